@@ -1,0 +1,1 @@
+"""What the tests share: forked ranks and a transport that exposes ordering faults."""
