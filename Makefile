@@ -1,0 +1,36 @@
+# Every target makes the virtual environment it needs. Pass options with ARGS, for example
+#   make test ARGS="-k lstm"        make bench ARGS="--model llama --ranks 4"
+PYTHON ?= python3
+ARGS ?=
+
+EXTRAS_demo = example
+EXTRAS_dev = test,lint
+EXTRAS_bench = bench
+
+.PHONY: demo test lint bench package-check
+
+demo: .venv-demo/installed
+	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+		examples/finetune.py $(ARGS)
+
+test: .venv-dev/installed
+	.venv-dev/bin/pytest $(ARGS)
+
+lint: .venv-dev/installed
+	.venv-dev/bin/ruff check
+	.venv-dev/bin/ruff format --check
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.training $(ARGS)
+
+package-check:
+	PYTHON=$(PYTHON) .ci/package-check
+
+# torch goes first, so that no other package chooses its build.
+.venv-%/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS_$*)]'
+	touch $@
