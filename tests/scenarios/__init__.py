@@ -1,0 +1,1 @@
+"""Ordinary training programs that sharding libraries tend to get wrong."""

@@ -1,0 +1,137 @@
+"""Every scenario, at every stage, size and transport, against one plain process."""
+
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import shardwise as sw
+from tests.scenarios.cases import SCENARIOS
+from tests.scenarios.trainers import ShardedTrainer, Trainer
+from tests.support.ranks import TRANSPORTS, run_ranks
+
+TOLERANCE = 2e-5  # absolute; weights are of order 1 and move by 0.01 or more
+# Ranks gather different units in these. The value is the number of steps before they do.
+DIVERGING = {"rank_dependent_block": 0, "rank_dependent_depth": 0, "eval_on_rank_zero": 1}
+
+
+class Setup(NamedTuple):
+    stage: int
+    size: int
+    transport: str
+
+    def __str__(self):
+        return f"stage{self.stage}-ranks{self.size}-{self.transport}"
+
+    @property
+    def gathers_collectively(self):
+        return self.stage == 3 and self.size > 1 and self.transport != "shared"
+
+    @property
+    def matching(self):
+        return [name for name in SCENARIOS if not (self.gathers_collectively and name in DIVERGING)]
+
+
+SETUPS = [
+    Setup(stage, size, transport)
+    for stage in (1, 2, 3)
+    for size in (1, 2, 3)
+    for transport in (TRANSPORTS if size > 1 else TRANSPORTS[:1])
+]
+
+
+@functools.cache
+def oracle(name, size):
+    return SCENARIOS[name]().train(Trainer(size), range(size))
+
+
+def assert_matches_oracle(name, results):
+    expected = oracle(name, len(results))
+    torch.testing.assert_close(results, expected, atol=TOLERANCE, rtol=0)
+
+
+def train(setup, names, timeout):
+    """Run scenarios one after another in one world. Returns results by name, then by rank."""
+
+    def job(world):
+        return {
+            name: SCENARIOS[name]().train(ShardedTrainer(setup.stage), [world.rank])[world.rank]
+            for name in names
+        }
+
+    ranks = run_ranks(setup.size, job, transport=setup.transport, timeout=timeout)
+    return {name: {rank: results[name] for rank, results in enumerate(ranks)} for name in names}
+
+
+@functools.cache
+def train_together(setup):
+    """One world for all scenarios is several times faster. Returns (results, failure)."""
+    try:
+        return train(setup, setup.matching, timeout=120), None
+    except Exception as failure:
+        return {}, failure
+
+
+@pytest.mark.parametrize(
+    ("setup", "name"), [(setup, name) for setup in SETUPS for name in setup.matching], ids=str
+)
+def test_scenario_matches_one_process(setup, name):
+    results, failure = train_together(setup)
+    if failure:  # it may be another scenario's
+        results = train(setup, [name], timeout=30)
+    assert_matches_oracle(name, results[name])
+
+
+@pytest.mark.parametrize("setup", SETUPS, ids=str)
+def test_one_world_serves_model_after_model(setup):
+    results, failure = train_together(setup)
+    if failure:
+        raise failure
+    assert list(results) == setup.matching
+
+
+class RecordingTrainer(ShardedTrainer):
+    """Keeps this rank's slices as they were at the start and after each step."""
+
+    def slices(self):
+        return [sw.local_shard(param).clone() for param in self.model.parameters()]
+
+    def prepare(self, model, optimizer):
+        super().prepare(model, optimizer)
+        self.history = [self.slices()]
+
+    def step(self):
+        super().step()
+        self.history.append(self.slices())
+
+
+@pytest.mark.parametrize("name", DIVERGING)
+@pytest.mark.parametrize("setup", [s for s in SETUPS if s.gathers_collectively], ids=str)
+def test_diverging_ranks_are_stopped_before_a_weight_changes(setup, name):
+    def job(world):
+        trainer = RecordingTrainer(setup.stage)
+        with pytest.raises(sw.DivergenceError):
+            SCENARIOS[name]().train(trainer, [world.rank])
+        return trainer.history, trainer.slices()
+
+    for history, slices in run_ranks(setup.size, job, transport=setup.transport, timeout=30):
+        assert len(history) - 1 == DIVERGING[name]
+        torch.testing.assert_close(slices, history[-1], atol=0, rtol=0)
+
+
+def test_no_scenario_has_gone_missing():
+    assert len(SCENARIOS) == 45
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_control_ranks_that_never_communicate_are_caught(name):
+    results = {rank: SCENARIOS[name]().train(Trainer(), [rank])[rank] for rank in range(2)}
+    with pytest.raises(AssertionError, match="not close"):
+        assert_matches_oracle(name, results)
+
+
+def test_control_gradients_one_percent_too_large_are_caught():
+    results = SCENARIOS["baseline"]().train(Trainer(world_size=2 / 1.01), range(2))
+    with pytest.raises(AssertionError, match="not close"):
+        assert_matches_oracle("baseline", results)
