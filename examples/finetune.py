@@ -1,0 +1,163 @@
+"""Fine-tune a causal language model on your text files, sharded across processes.
+
+    torchrun --standalone --nproc-per-node 2 examples/finetune.py [FILE ...]
+
+The lines that mention `sw` or `world` are all that differs from a one-process script.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from corpus import InputError, read_texts, split_blocks
+from tqdm import tqdm
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+import shardwise as sw
+
+PROMPT_TOKENS, SAMPLE_TOKENS = 12, 40
+
+
+def main(args: argparse.Namespace) -> None:
+    text = read_texts(args.files)
+    world = sw.init()
+    if world.device.type == "cpu":
+        share_cores()
+    check_model(args.model, args.context)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(text, verbose=False).input_ids
+    train_blocks, held_out = split_blocks(tokens, args.context, world.data_size)
+
+    torch.manual_seed(0)
+    # At stage 3 each weight is partitioned as it is loaded, so no rank ever holds the model.
+    with sw.sharded_init() if args.stage == 3 else contextlib.nullcontext():
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    compute_dtype = torch.bfloat16 if args.bf16 else None
+    optimizer = sw.shard(model, optimizer, stage=args.stage, compute_dtype=compute_dtype)
+
+    loss_before = evaluate(model, held_out, world)
+
+    torch.manual_seed(world.data_rank)  # each rank draws its own dropout masks
+    model.train()
+    batches = itertools.islice(endless_batches(train_blocks, args.batch_size, world), args.steps)
+    progress = tqdm(batches, total=args.steps, unit="step", disable=not world.is_main)
+    start = time.perf_counter()
+    for step, batch in enumerate(progress, 1):
+        optimizer.zero_grad()
+        loss = model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+        speed = step * batch.numel() * world.data_size / (time.perf_counter() - start)
+        progress.set_postfix_str(f"loss {loss.item():.3f}, {speed:.0f} tokens/s", refresh=False)
+    memory = describe_memory(model, optimizer)
+
+    # Every rank takes part in evaluation and generation: a forward pass may need its slices.
+    loss_after = evaluate(model, held_out, world)
+    sample = generate(model, held_out[:1].to(world.device))
+    if world.is_main:
+        print(f"Held-out loss: {loss_before:.3f} before, {loss_after:.3f} after")
+        print(f"Weights, gradients and optimizer state: {memory}")
+        print(f"Sample:\n{tokenizer.decode(sample)}")
+
+
+def endless_batches(blocks: torch.Tensor, size: int, world: sw.World) -> Iterator[torch.Tensor]:
+    """All ranks shuffle alike, epoch after epoch, and each takes its own rows of every batch."""
+    shuffle = torch.Generator().manual_seed(0)
+    epochs = (torch.randperm(len(blocks), generator=shuffle).tolist() for _ in itertools.count())
+    rows = itertools.chain.from_iterable(epochs)
+    own_rows = itertools.islice(rows, world.data_rank, None, world.data_size)
+    while True:
+        yield blocks[list(itertools.islice(own_rows, size))].to(world.device)
+
+
+@torch.no_grad()
+def evaluate(model: PreTrainedModel, blocks: torch.Tensor, world: sw.World) -> float:
+    model.eval()
+    own_blocks = blocks[world.data_rank :: world.data_size].to(world.device)
+    losses = [model(block, labels=block, use_cache=False).loss for block in own_blocks.split(1)]
+    total = torch.stack(losses).sum()
+    if world.size > 1:
+        dist.all_reduce(total)
+    return total.item() / len(blocks)
+
+
+def generate(model: PreTrainedModel, block: torch.Tensor) -> torch.Tensor:
+    """Continue the start of a block by a fixed length, so that all ranks run as many passes."""
+    prompt = block[:, : min(PROMPT_TOKENS, block.shape[1] // 2)]
+    length = min(SAMPLE_TOKENS, block.shape[1] - prompt.shape[1])
+    return model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=length,
+        max_new_tokens=length,
+        do_sample=True,
+        top_k=20,
+    )[0]
+
+
+def describe_memory(model: PreTrainedModel, optimizer: sw.ShardedOptimizer) -> str:
+    stats = optimizer.stats()
+    held = sum(stats[f"{kind}_bytes"] for kind in ("weight", "master", "gradient", "state"))
+    # Four float32 numbers for each parameter: itself, its gradient and AdamW's two averages.
+    unsharded = 16 * sum(param.numel() for param in model.parameters())
+    return (
+        f"{held / 2**20:,.1f} MiB a rank, {held / unsharded:.0%} "
+        f"of the {unsharded / 2**20:,.1f} MiB that unsharded training holds"
+    )
+
+
+def share_cores() -> None:
+    """torchrun leaves each rank one thread, however many cores there are."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def check_model(name: str, context: int) -> None:
+    try:
+        config = AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the model {name}: {str(error).splitlines()[0]}") from None
+    longest = getattr(config, "max_position_embeddings", context)
+    if not 2 <= context <= longest:
+        raise InputError(f"--context must be between 2 and {longest} for {name}")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("files", nargs="*", type=Path, help="text to train on (default: Python's reference)")
+    add("--model", default="distilbert/distilgpt2", help="a name or folder (default: %(default)s)")
+    add("--stage", type=int, choices=(1, 2, 3), default=3, help="(default: %(default)s)")
+    add("--bf16", action="store_true", help="compute in bfloat16, with float32 master weights")
+    add("--steps", type=positive, default=60, help="(default: %(default)s)")
+    add("--batch-size", type=positive, default=2, help="blocks a rank (default: %(default)s)")
+    add("--context", type=positive, default=128, help="tokens a block (default: %(default)s)")
+    add("--lr", type=float, default=1e-4, help="learning rate (default: %(default)s)")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        main(parse_arguments())
+    except InputError as error:
+        # One rank a host reports it. If the others failed too, torchrun might kill that one first.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            sys.exit(f"error: {error}")
