@@ -1,0 +1,113 @@
+"""Each engine set up as its documentation advises, all around torch's fused AdamW."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW, Optimizer
+
+import shardwise as sw
+from benchmarks.training.job import Job
+from benchmarks.training.models import batch_shape, first_of_type
+
+ADAMW = {"lr": 1e-4, "fused": True}
+
+Step = Callable[[Tensor], Tensor]  # trains on one batch and returns its loss
+
+
+def plain_step(model: nn.Module, optimizer: Optimizer, autocast: bool = False) -> Step:
+    def step(batch: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(input_ids=batch, labels=batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def shardwise(model: nn.Module, job: Job, stage: int, shared_memory: bool = True) -> Step:
+    sw.init(device="cpu", shared_memory=shared_memory)
+    optimizer = AdamW(model.parameters(), **ADAMW)
+    dtype = torch.bfloat16 if job.bf16 else None
+    return plain_step(model, sw.shard(model, optimizer, stage=stage, compute_dtype=dtype))
+
+
+def ddp(model: nn.Module, job: Job, shard_optimizer: bool = False) -> Step:
+    dist.init_process_group("gloo")
+    wrapper = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if shard_optimizer:
+        optimizer = ZeroRedundancyOptimizer(
+            model.parameters(), AdamW, parameters_as_bucket_view=True, **ADAMW
+        )
+    else:
+        optimizer = AdamW(model.parameters(), **ADAMW)
+    return plain_step(wrapper, optimizer, autocast=job.bf16)
+
+
+def fsdp2(model: nn.Module, job: Job) -> Step:
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (job.ranks,))
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if job.bf16 else None)
+    for module in (*first_of_type(model, nn.ModuleList), model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return plain_step(model, AdamW(model.parameters(), **ADAMW))
+
+
+# From DeepSpeed's ZeRO tutorial, without offload. Its other values there are the defaults.
+DEEPSPEED_ZERO = {
+    2: {"stage": 2, "overlap_comm": True},
+    3: {"stage": 3, "reduce_bucket_size": 10**7, "stage3_prefetch_bucket_size": 10**7},
+}
+
+
+def deepspeed(model: nn.Module, job: Job, stage: int) -> Step:
+    library = importlib.import_module("deepspeed")
+    # This kernel serves only inference; building it would take a minute and a compiler.
+    library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    library.init_distributed("gloo")
+    config = {
+        "train_micro_batch_size_per_gpu": batch_shape(job.tokens)[0],
+        "gradient_clipping": 0.0,  # the default is 1.0, and no other engine clips here
+        "bf16": {"enabled": job.bf16},
+        "zero_optimization": DEEPSPEED_ZERO[stage],
+    }
+    optimizer = AdamW(model.parameters(), **ADAMW)
+    engine, *_ = library.initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(batch: Tensor) -> Tensor:
+        loss = engine(input_ids=batch, labels=batch).loss
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+@dataclass(frozen=True)
+class Engine:
+    library: str  # imported before memory is counted
+    prepare: Callable[[nn.Module, Job], Step]
+
+
+ENGINES = {
+    "stage1": Engine("shardwise", partial(shardwise, stage=1)),
+    "stage2": Engine("shardwise", partial(shardwise, stage=2)),
+    "stage3": Engine("shardwise", partial(shardwise, stage=3)),
+    "stage2-gloo": Engine("shardwise", partial(shardwise, stage=2, shared_memory=False)),
+    "stage3-gloo": Engine("shardwise", partial(shardwise, stage=3, shared_memory=False)),
+    "ddp": Engine("torch", ddp),
+    "zero-redundancy": Engine("torch", partial(ddp, shard_optimizer=True)),
+    "fsdp2": Engine("torch", fsdp2),
+    "deepspeed2": Engine("deepspeed", partial(deepspeed, stage=2)),
+    "deepspeed3": Engine("deepspeed", partial(deepspeed, stage=3)),
+}

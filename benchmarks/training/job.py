@@ -1,0 +1,25 @@
+"""What every engine is asked to do, and what comes back."""
+
+from dataclasses import dataclass
+
+# DDP rebuilds its buckets in the second step, and DeepSpeed's prefetcher learns from the first.
+WARM_UP_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    ranks: int
+    threads: int  # a rank
+    tokens: int  # a rank and step
+    steps: int  # timed ones, after the warm-up
+    bf16: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    """One job under one engine."""
+
+    losses: list[list[float]]  # by rank, then by step, warm-up included
+    step_seconds: list[float]
+    peak_bytes: int

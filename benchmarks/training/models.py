@@ -1,0 +1,102 @@
+"""The models to train, built from their configurations with dropout off. None is downloaded."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
+from transformers.modeling_outputs import CausalLMOutput
+
+M = TypeVar("M", bound=nn.Module)
+LONGEST_SEQUENCE = 512  # BERT's limit
+
+
+def gpt2(**sizes: int) -> nn.Module:
+    config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False, **sizes)
+    return GPT2LMHeadModel(config)
+
+
+def tiny() -> nn.Module:
+    return gpt2(vocab_size=256, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+
+
+def llama() -> nn.Module:
+    """134M parameters, with separate input and output embeddings."""
+    config = LlamaConfig(
+        hidden_size=768,
+        intermediate_size=2048,
+        num_hidden_layers=12,
+        num_attention_heads=12,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)
+
+
+def bert() -> nn.Module:
+    return BertForMaskedLM(BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0))
+
+
+class SmallBlock(nn.Module):
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = x + 0.1 * layer(x).tanh()
+        return x
+
+
+class ManyParameters(nn.Module):
+    """2,000 tiny tensors, so that a step costs little but an engine's work for each of them."""
+
+    def __init__(self, vocabulary: int = 256, width: int = 16) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList(SmallBlock(width, depth=9) for _ in range(111))
+        self.head = nn.Linear(width, vocabulary, bias=False)
+
+    def forward(self, input_ids: Tensor, labels: Tensor) -> CausalLMOutput:
+        x = self.embedding(input_ids)
+        for block in self.blocks:
+            x = block(x)
+        logits = self.head(x).float()
+        return CausalLMOutput(loss=F.cross_entropy(logits.flatten(0, 1), labels.flatten()))
+
+
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "gpt2": gpt2,
+    "llama": llama,
+    "bert": bert,
+    "many": ManyParameters,
+    "tiny": tiny,
+}
+
+
+def first_of_type(model: nn.Module, kind: type[M]) -> M:
+    return next(module for module in model.modules() if isinstance(module, kind))
+
+
+def batch_shape(tokens: int) -> tuple[int, int]:
+    """The fewest sequences of equal length that hold `tokens` exactly."""
+    fewest = math.ceil(tokens / LONGEST_SEQUENCE)
+    rows = next(rows for rows in range(fewest, tokens + 1) if tokens % rows == 0)
+    if tokens // rows < 2:
+        raise ValueError(f"{tokens} tokens do not make equal sequences of 2 to {LONGEST_SEQUENCE}")
+    return rows, tokens // rows
+
+
+def make_batch(model: nn.Module, tokens: int, rank: int) -> Tensor:
+    vocabulary = first_of_type(model, nn.Embedding).num_embeddings
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(vocabulary, batch_shape(tokens), generator=generator)

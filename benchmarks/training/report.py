@@ -1,0 +1,65 @@
+"""Compare the engines' runs, and lay them out as Markdown tables."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from benchmarks.training.job import Run
+
+Results = dict[str, list[Run]]  # for each engine, a run a round
+
+
+def median_seconds(runs: Sequence[Run]) -> float:
+    return statistics.median(seconds for run in runs for seconds in run.step_seconds)
+
+
+def median_peak(runs: Sequence[Run]) -> float:
+    return statistics.median(run.peak_bytes for run in runs)
+
+
+def loss_gap(runs: Sequence[Run], reference: Run) -> float:
+    """The largest relative difference over all rounds, ranks and steps; infinite for a NaN."""
+    gaps = [
+        abs(loss - expected) / expected
+        for run in runs
+        for rank, expected_rank in zip(run.losses, reference.losses, strict=True)
+        for loss, expected in zip(rank, expected_rank, strict=True)
+    ]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
+
+
+def measurements(results: Results, gaps: dict[str, float]) -> str:
+    rows = []
+    for engine, runs in results.items():
+        by_round = [median_seconds([run]) for run in runs]
+        rows.append(
+            [
+                engine,
+                f"{median_seconds(runs):.3f}",
+                f"{min(by_round):.3f}-{max(by_round):.3f}" if len(runs) > 1 else "",
+                f"{median_peak(runs) / 2**30:.3f}",
+                f"{runs[0].losses[0][-1]:.4f}",
+                f"{gaps[engine]:.0e}",
+            ]
+        )
+    return table(["engine", "s/step", "over rounds", "peak GiB", "last loss", "loss gap"], rows)
+
+
+def ratios(results: Results, ours: Sequence[str], peers: Sequence[str]) -> str:
+    def compare(engine: str, peer: str) -> str:
+        speed = median_seconds(results[peer]) / median_seconds(results[engine])
+        memory = median_peak(results[engine]) / median_peak(results[peer])
+        return f"{speed:.2f}x, {memory:.2f}x"
+
+    rows = [[engine, *(compare(engine, peer) for peer in peers)] for engine in ours]
+    return table(["speed, memory against", *peers], rows)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Columns with no values are left out."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    padded = []
+    for title, *cells in columns:
+        width = max(map(len, [title, *cells]))
+        padded.append([cell.ljust(width) for cell in (title, "-" * width, *cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
