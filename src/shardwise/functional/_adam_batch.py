@@ -1,6 +1,6 @@
 """The arguments that every Adam kernel takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class AdamOptions:
 
 
 class AdamBatch(NamedTuple):
-    """Lists with one entry for each weight. `steps` already count the step being taken."""
+    """Lists with one entry for each weight. A kernel gets `steps` that count its own step."""
 
     masters: Sequence[Tensor]
     grads: Sequence[Tensor]
@@ -36,3 +36,17 @@ class AdamBatch(NamedTuple):
     exp_avg_sqs: Sequence[Tensor]
     steps: Sequence[Tensor]
     copies: Sequence[Tensor] | None
+
+    def sizes(self) -> list[int]:
+        return list(map(Tensor.numel, self.masters))
+
+    def addresses(self) -> list[list[int]]:
+        """Of the masters, gradients, both moments and copies; absent copies have address zero."""
+        rows = [list(map(Tensor.data_ptr, column)) for column in self[:4]]
+        copies = list(map(Tensor.data_ptr, self.copies or ()))
+        return [*rows, copies or [0] * len(self.masters)]
+
+
+# Updates a batch in place and leaves its gradients as they are. The last argument scales them.
+# `bias_correction` is not its concern: see `adam_update`.
+Kernel = Callable[[AdamBatch, AdamOptions, Tensor | None], None]

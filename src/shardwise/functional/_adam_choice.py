@@ -1,51 +1,54 @@
-"""Which Adam kernel serves a device. The Triton kernel must first agree with torch's there."""
+"""Which Adam kernel serves a device. One of ours must first agree with torch's there."""
 
 import importlib
-from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from shardwise._log import warn_once
-from shardwise.functional._adam_batch import AdamBatch, AdamOptions
+from shardwise.functional._adam_batch import AdamBatch, AdamOptions, Kernel
 from shardwise.functional._adam_chunked import chunked_update
 
-Kernel = Callable[[AdamBatch, AdamOptions, Tensor | None], None]
-
+# For each kind of device, the module whose `build` makes our kernel, and what that needs.
+_OWN_KERNELS = {
+    "cpu": ("shardwise.functional._adam_native", "a C compiler, as cc or named by CC"),
+    "cuda": ("shardwise.functional._adam_triton", "the version of Triton that torch requires"),
+}
 # Large updates, and between them every branch of the kernel.
 _TRIALS = (
     (AdamOptions(0.1, 0.8, 0.9, 1e-3, 0.2, decoupled=True), None),
-    (AdamOptions(0.1, 0.7, 0.95, 1e-2, 0.3, False, bias_correction=False, maximize=True), 0.37),
+    (AdamOptions(0.1, 0.3, 0.95, 1e-2, 0.3, decoupled=False, maximize=True), 0.37),
 )
-# (offset, size): whole blocks and a tail, the same off alignment, and a single element.
-_TRIAL_TENSORS = ((0, 5000), (1, 2500), (0, 1))
+# (offset, size): whole blocks and a tail, the same off alignment, and less than one vector.
+_TRIAL_TENSORS = ((0, 5000), (1, 2500), (0, 3))
 
 
 def choose_kernel(batch: AdamBatch) -> Kernel:
     """The fastest kernel that is right for this batch's device and dtypes."""
     master = batch.masters[0]
-    if not master.is_cuda or master.dtype != torch.float32:
+    if master.device.type not in _OWN_KERNELS or master.dtype != torch.float32:
         return chunked_update
     copy_dtype = None if batch.copies is None else batch.copies[0].dtype
-    return checked_triton_kernel(master.device, batch.grads[0].dtype, copy_dtype)
+    return checked_kernel(master.device, batch.grads[0].dtype, copy_dtype)
 
 
 @cache
-def checked_triton_kernel(
+def checked_kernel(
     device: torch.device, grad_dtype: torch.dtype, copy_dtype: torch.dtype | None
 ) -> Kernel:
-    """The Triton kernel if it passes a trial on this device, and otherwise torch's."""
+    """Our kernel for this device if it passes a trial there, and otherwise torch's."""
+    module, requirement = _OWN_KERNELS[device.type]
     try:
-        kernel: Kernel = importlib.import_module("shardwise.functional._adam_triton").triton_update
+        kernel: Kernel = importlib.import_module(module).build(grad_dtype, copy_dtype)
         if _agrees(kernel, device, grad_dtype, copy_dtype):
             return kernel
         problem = "disagrees with torch's"
-    except Exception as error:  # Triton's import, compiler and driver share no error class.
+    except Exception as error:  # imports, compilers and drivers share no error class
         problem = f"cannot run ({type(error).__name__}: {error})"
     warn_once(
-        f"The Triton Adam kernel {problem} on {device}. Using torch's fused operator, with "
-        "separate passes for scaling and casts. Install the Triton version that torch requires."
+        f"The one-pass Adam kernel for {device} {problem}. Using torch's fused operator, with "
+        f"separate passes for scaling and casts. The faster kernel needs {requirement}."
     )
     return chunked_update
 
@@ -85,6 +88,6 @@ def _trial_batch(
         grads=column(grad_dtype),
         exp_avgs=column(torch.float32),
         exp_avg_sqs=column(torch.float32, low=0.1),
-        steps=torch.tensor([1, 7, 1000], dtype=torch.float32, device=device).unbind(),
+        steps=torch.tensor([1, 7, torch.inf], dtype=torch.float32, device=device).unbind(),
         copies=None if copy_dtype is None else column(copy_dtype),
     )

@@ -2,9 +2,9 @@
 
 The kernel takes one dtype. Gradients are therefore cast and scaled into a scratch buffer, and
 weights cast back, in chunks that stay in the cache, so that main memory sees each byte once.
+This is the reference for our own kernels, and serves wherever they do not.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -15,7 +15,7 @@ from shardwise._torch.kernels import copy_each, fused_adam
 from shardwise.functional._adam_batch import AdamBatch, AdamOptions
 
 # In elements. Cuts at multiples of 64 give the same bits as an uncut tensor.
-CPU_CHUNK_PER_THREAD = 1 << 17
+CPU_CHUNK_PER_THREAD = 1 << 15
 # Large enough to hide kernel launches; it only bounds the scratch buffer.
 ACCELERATOR_CHUNK = 1 << 23
 
@@ -33,17 +33,13 @@ def chunked_update(batch: AdamBatch, options: AdamOptions, grad_factor: Tensor |
         weight_decay=options.weight_decay,
         maximize=options.maximize,
     )
-    if not options.bias_correction:
-        # Both corrections, 1 - beta ** step, are exactly one after infinitely many steps.
-        batch = batch._replace(steps=[batch.steps[0].new_full((), math.inf)] * len(batch.steps))
-
     staged = grad_factor is not None or batch.grads[0].dtype != first.dtype
     if not staged and batch.copies is None:
         kernel(batch.masters, batch.grads, batch.exp_avgs, batch.exp_avg_sqs, batch.steps)
         return
 
     limit = CPU_CHUNK_PER_THREAD * torch.get_num_threads() if first.is_cpu else ACCELERATOR_CHUNK
-    sizes = [master.numel() for master in batch.masters]
+    sizes = batch.sizes()
     scratch = first.new_empty(min(limit, sum(sizes)) if staged else 0)
     for chunk in _chunks(batch, sizes, limit):
         grads = _stage(chunk.grads, scratch, grad_factor) if staged else chunk.grads

@@ -4,7 +4,11 @@ The kernel finds its tensors in a table with one column for each weight. Its row
 block of that weight, its size, and the addresses of its master, gradient, moments and copy.
 """
 
+# Triton has no annotations, and may not be installed.
+# mypy: disable-error-code="import-untyped, import-not-found, untyped-decorator"
+
 from contextlib import nullcontext
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -12,22 +16,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardwise.functional._adam_batch import AdamBatch, AdamOptions
+from shardwise.functional._adam_batch import AdamBatch, AdamOptions, Kernel
 
 BLOCK = 1024
 TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-def triton_update(batch: AdamBatch, options: AdamOptions, grad_factor: Tensor | None) -> None:
-    """Update `batch` in place, leaving its gradients as they are."""
-    first = batch.masters[0]
-    sizes = list(map(Tensor.numel, batch.masters))
+def build(grad_dtype: torch.dtype, copy_dtype: torch.dtype | None) -> Kernel:
+    """The kernel for these dtypes. Triton compiles it at its first call."""
+    copy = None if copy_dtype is None else TRITON_DTYPES[copy_dtype]
+    return partial(_launch, TRITON_DTYPES[grad_dtype], copy)
+
+
+def _launch(
+    grad: tl.dtype,
+    copy: tl.dtype | None,
+    batch: AdamBatch,
+    options: AdamOptions,
+    grad_factor: Tensor | None,
+) -> None:
+    first, sizes = batch.masters[0], batch.sizes()
     *first_blocks, blocks = accumulate((-(-size // BLOCK) for size in sizes), initial=0)
     if not blocks:
         return
-    columns = (*batch[:4], batch.copies or batch.masters)
-    rows = [first_blocks, sizes, *(list(map(Tensor.data_ptr, column)) for column in columns)]
-    table = torch.tensor(rows, dtype=torch.int64, device="cpu")
+    table = torch.tensor([first_blocks, sizes, *batch.addresses()], dtype=torch.int64, device="cpu")
     if first.is_cuda:
         # Only a copy from pinned memory leaves the host free to run ahead.
         table = table.pin_memory().to(first.device, non_blocking=True)
@@ -41,8 +53,8 @@ def triton_update(batch: AdamBatch, options: AdamOptions, grad_factor: Tensor | 
             1.0 - options.beta2,
             float(options.eps),
             0.0 if options.decoupled else float(options.weight_decay),
-            GRAD=TRITON_DTYPES[batch.grads[0].dtype],
-            COPY=None if batch.copies is None else TRITON_DTYPES[batch.copies[0].dtype],
+            GRAD=grad,
+            COPY=copy,
             BLOCK=BLOCK,
             enable_fp_fusion=True,  # the default differs between versions of Triton
         )
@@ -56,10 +68,7 @@ def _coefficients(batch: AdamBatch, options: AdamOptions, grad_factor: Tensor | 
     steps = torch.stack([*batch.steps]).double()
     one = torch.ones_like(steps)
     lr = one * options.lr_beside(steps)
-    first, second = (
-        1 - beta**steps if options.bias_correction else one
-        for beta in (options.beta1, options.beta2)
-    )
+    first, second = 1 - options.beta1**steps, 1 - options.beta2**steps
     factor = one if grad_factor is None else one * grad_factor
     shrink = 1 - lr * options.weight_decay if options.decoupled else one
     signed_factor = -factor if options.maximize else factor
@@ -137,11 +146,13 @@ def _update_block(
     exp_avg_sqs = _pointer(addresses[3], tl.float32, ALIGNED) + offsets
 
     master = tl.load(masters, mask)
-    grad = tl.load(grads, mask).to(tl.float32) * factor
+    grad = _widened(tl.load(grads, mask), GRAD) * factor
     if l2 != 0:
         grad += l2 * master
     exp_avg = tl.load(exp_avgs, mask)
-    exp_avg += weight1 * (grad - exp_avg)
+    # Interpolating from the nearer end keeps the first moment accurate for any beta1.
+    gap = grad - exp_avg
+    exp_avg = tl.where(weight1 < 0.5, exp_avg + weight1 * gap, grad - (1 - weight1) * gap)
     exp_avg_sq = beta2 * tl.load(exp_avg_sqs, mask) + weight2 * grad * grad
     denominator = tl.div_rn(tl.sqrt_rn(exp_avg_sq), root_correction) + eps
     master = master * shrink - tl.div_rn(step_size * exp_avg, denominator)
@@ -161,10 +172,21 @@ def _pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> 
     return pointer
 
 
+# Both casts handle bf16 on its bits: the interpreter's own differ from a GPU's and from torch's.
+@triton.jit
+def _widened(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE:
+        bits = value.to(tl.uint16, bitcast=True).to(tl.uint32)
+        result = (bits << 16).to(tl.float32, bitcast=True)
+    else:
+        result = value.to(tl.float32)
+    return result
+
+
 @triton.jit
 def _rounded(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.bfloat16 == DTYPE:
-        # To nearest even, on the bits: the interpreter's own cast rounds differently from a GPU's.
+        # To nearest, with ties to even.
         bits = value.to(tl.uint32, bitcast=True)
         high = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         result = high.to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -1,6 +1,8 @@
 """Unscaling, clipping, Adam's update and the cast back, in one pass over memory."""
 
+import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -11,6 +13,9 @@ from shardwise.functional._adam_batch import AdamBatch, AdamOptions
 from shardwise.functional._adam_choice import choose_kernel
 
 __all__ = ["AdamOptions", "adam_update", "supports"]
+
+_HALVES = (torch.bfloat16, torch.float16)
+_layout = attrgetter("dtype", "device")
 
 
 def supports(device: torch.device, dtype: torch.dtype) -> bool:
@@ -41,25 +46,40 @@ def adam_update(
         grad_factor: A 0-dim fp32 tensor that multiplies the gradients, or `None`.
     """
     batch = AdamBatch(masters, grads, exp_avgs, exp_avg_sqs, steps, copies)
+    if not any(batch):
+        return
     _check(batch)
-    if masters:
-        kernel = choose_kernel(batch)
-        increment_each(steps)
-        kernel(batch, options, grad_factor)
+    kernel = choose_kernel(batch)
+    increment_each(steps)
+    if not options.bias_correction:
+        # Both corrections, 1 - beta ** step, are exactly one after infinitely many steps.
+        batch = batch._replace(steps=[steps[0].new_full((), math.inf)] * len(steps))
+    kernel(batch, options, grad_factor)
 
 
 def _check(batch: AdamBatch) -> None:
-    """The kernels walk raw memory, so a tensor that is too short would not raise by itself."""
-    sizes = list(map(Tensor.numel, batch.masters))
-    for name, column in batch._asdict().items():
-        expected = [1] * len(sizes) if name == "steps" else sizes
-        if column is not None and list(map(Tensor.numel, column)) != expected:
+    """The kernels walk raw memory, and would not notice a tensor of another size or layout."""
+    sizes = batch.sizes()
+    columns = {name: column for name, column in batch._asdict().items() if column is not None}
+    for name, column in columns.items():
+        if list(map(Tensor.numel, column)) != ([1] * len(sizes) if name == "steps" else sizes):
             raise ArgumentError(
                 f"The {name} do not match the master weights in number or size. "
                 "Pass one for each weight, and load only state saved for these weights."
             )
-    if sizes and not supports(batch.masters[0].device, batch.masters[0].dtype):
+    dtype, device = _layout(batch.masters[0])
+    if not supports(device, dtype):
         raise ArgumentError(
-            f"Fused Adam cannot update {batch.masters[0].dtype} weights on "
-            f"{batch.masters[0].device}. Keep fp32 master weights, or use functional.Adam."
+            f"Fused Adam cannot update {dtype} weights on {device}. "
+            "Keep fp32 master weights, or use functional.Adam."
         )
+    allowed = {"grads": (dtype, *_HALVES), "steps": (torch.float32,), "copies": _HALVES}
+    for name, column in columns.items():
+        dtypes = allowed.get(name, (dtype,))
+        layouts = set(map(_layout, column))
+        fits = any(layouts == {(option, device)} for option in dtypes)
+        if not fits or not all(map(Tensor.is_contiguous, column)):
+            raise ArgumentError(
+                f"Fused Adam cannot read these {name}, which are {layouts}. Make them "
+                f"contiguous, on {device}, and all of one dtype among {dtypes}."
+            )
