@@ -58,6 +58,9 @@ static inline uint16_t narrow(float value) {
     return (size > INFINITE ? 0x7e00 : half) | (bits >> 16 & 0x8000);
 }
 
+/* In floats. The processor's own prefetcher stops at every page; ours does not. */
+enum { CACHE_LINE = 16, STRIP = 64, AHEAD = 512 };
+
 static void update(float *restrict masters, const void *restrict grads, float *restrict exp_avgs,
                    float *restrict exp_avg_sqs, uint16_t *restrict copies, int64_t start,
                    int64_t stop, const struct options *options, double step) {
@@ -72,19 +75,30 @@ static void update(float *restrict masters, const void *restrict grads, float *r
     const float *wide_grads = grads;
     const uint16_t *half_grads = grads;
 
-    for (int64_t i = start; i < stop; i++) {
-        float grad = GRAD == float32 ? wide_grads[i] : widen(half_grads[i]);
-        float master = masters[i], exp_avg = exp_avgs[i];
-        grad *= factor;
-        grad = l2 != 0 ? MULTIPLY_ADD(master, l2, grad) : grad;
-        exp_avg = MULTIPLY_ADD(slope, grad - exp_avg, from_average ? exp_avg : grad);
-        float exp_avg_sq = MULTIPLY_ADD(weight2 * grad, grad, beta2 * exp_avg_sqs[i]);
-        float denominator = sqrtf(exp_avg_sq) / root_correction + eps;
-        master = master * shrink - step_size * exp_avg / denominator;
-        masters[i] = master;
-        exp_avgs[i] = exp_avg;
-        exp_avg_sqs[i] = exp_avg_sq;
-        if (COPY != none) copies[i] = narrow(master);
+    for (int64_t strip = start; strip < stop; strip += STRIP) {
+        const int64_t end = strip + STRIP < stop ? strip + STRIP : stop;
+        if (end + AHEAD <= stop)
+            for (int64_t i = strip + AHEAD; i < strip + AHEAD + STRIP; i += CACHE_LINE) {
+                __builtin_prefetch(masters + i);
+                __builtin_prefetch(exp_avgs + i);
+                __builtin_prefetch(exp_avg_sqs + i);
+                __builtin_prefetch(GRAD == float32 ? (void *)&wide_grads[i] : &half_grads[i]);
+                if (COPY != none) __builtin_prefetch(copies + i);
+            }
+        for (int64_t i = strip; i < end; i++) {
+            float grad = GRAD == float32 ? wide_grads[i] : widen(half_grads[i]);
+            float master = masters[i], exp_avg = exp_avgs[i];
+            grad *= factor;
+            grad = l2 != 0 ? MULTIPLY_ADD(master, l2, grad) : grad;
+            exp_avg = MULTIPLY_ADD(slope, grad - exp_avg, from_average ? exp_avg : grad);
+            float exp_avg_sq = MULTIPLY_ADD(weight2 * grad, grad, beta2 * exp_avg_sqs[i]);
+            float denominator = sqrtf(exp_avg_sq) / root_correction + eps;
+            master = master * shrink - step_size * exp_avg / denominator;
+            masters[i] = master;
+            exp_avgs[i] = exp_avg;
+            exp_avg_sqs[i] = exp_avg_sq;
+            if (COPY != none) copies[i] = narrow(master);
+        }
     }
 }
 

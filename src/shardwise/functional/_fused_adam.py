@@ -15,7 +15,6 @@ from shardwise.functional._adam_choice import choose_kernel
 __all__ = ["AdamOptions", "adam_update", "supports"]
 
 _HALVES = (torch.bfloat16, torch.float16)
-_layout = attrgetter("dtype", "device")
 
 
 def supports(device: torch.device, dtype: torch.dtype) -> bool:
@@ -67,7 +66,7 @@ def _check(batch: AdamBatch) -> None:
                 f"The {name} do not match the master weights in number or size. "
                 "Pass one for each weight, and load only state saved for these weights."
             )
-    dtype, device = _layout(batch.masters[0])
+    dtype, device = batch.masters[0].dtype, batch.masters[0].device
     if not supports(device, dtype):
         raise ArgumentError(
             f"Fused Adam cannot update {dtype} weights on {device}. "
@@ -76,10 +75,22 @@ def _check(batch: AdamBatch) -> None:
     allowed = {"grads": (dtype, *_HALVES), "steps": (torch.float32,), "copies": _HALVES}
     for name, column in columns.items():
         dtypes = allowed.get(name, (dtype,))
-        layouts = set(map(_layout, column))
-        fits = any(layouts == {(option, device)} for option in dtypes)
-        if not fits or not all(map(Tensor.is_contiguous, column)):
+        if not _readable(column, dtypes, device):
             raise ArgumentError(
-                f"Fused Adam cannot read these {name}, which are {layouts}. Make them "
-                f"contiguous, on {device}, and all of one dtype among {dtypes}."
+                f"Fused Adam cannot read these {name}. Make them contiguous, on {device}, "
+                f"and all of one dtype among {dtypes}."
             )
+
+
+def _readable(
+    tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype], device: torch.device
+) -> bool:
+    # There may be thousands of tensors: `map` stays out of Python, and `.device` is slow.
+    where, expected = ("is_cpu", True) if device.type == "cpu" else ("device", device)
+    found = set(map(attrgetter("dtype"), tensors))
+    return (
+        len(found) == 1
+        and found.pop() in dtypes
+        and set(map(attrgetter(where), tensors)) == {expected}
+        and all(map(Tensor.is_contiguous, tensors))
+    )
