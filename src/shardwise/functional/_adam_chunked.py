@@ -15,7 +15,7 @@ from shardwise._torch.kernels import copy_each, fused_adam
 from shardwise.functional._adam_batch import AdamBatch, AdamOptions
 
 # In elements. Cuts at multiples of 64 give the same bits as an uncut tensor.
-CPU_CHUNK_PER_THREAD = 1 << 15
+CPU_CHUNK_PER_THREAD = 1 << 17
 # Large enough to hide kernel launches; it only bounds the scratch buffer.
 ACCELERATOR_CHUNK = 1 << 23
 
@@ -52,6 +52,8 @@ def _stage(grads: Sequence[Tensor], scratch: Tensor, factor: Tensor | None) -> S
     """The gradients, scaled and in the dtype of `scratch`, as views of it."""
     sizes = [grad.numel() for grad in grads]
     used = scratch[: sum(sizes)]
+    if factor is not None and len(grads) == 1 and grads[0].dtype == used.dtype:
+        return [torch.mul(grads[0], factor, out=used)]
     views = used.split_with_sizes(sizes)
     copy_each(views, grads)
     if factor is not None:
