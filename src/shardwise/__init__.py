@@ -1,1 +1,33 @@
 """Train a PyTorch model across processes without changing the model or the loop."""
+
+from shardwise import functional
+from shardwise._comm.world import World, init
+from shardwise._engine.engine import full_grad
+from shardwise._engine.fused_adam import DistributedFusedAdam
+from shardwise._engine.optimizer import ShardedOptimizer
+from shardwise._engine.scaler import GradScaler
+from shardwise._engine.shard import shard
+from shardwise._errors import CheckpointError, DivergenceError, RankLostError, ShardwiseError
+from shardwise._params.gathered import gathered
+from shardwise._params.inspection import full_state_dict, is_sharded, local_shard
+from shardwise._params.sharded_init import sharded_init
+
+__all__ = [
+    "CheckpointError",
+    "DistributedFusedAdam",
+    "DivergenceError",
+    "GradScaler",
+    "RankLostError",
+    "ShardedOptimizer",
+    "ShardwiseError",
+    "World",
+    "full_grad",
+    "full_state_dict",
+    "functional",
+    "gathered",
+    "init",
+    "is_sharded",
+    "local_shard",
+    "shard",
+    "sharded_init",
+]

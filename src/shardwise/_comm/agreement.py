@@ -1,0 +1,47 @@
+"""Checks that make every rank raise the same error, or none."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+from shardwise._comm.group import Group
+from shardwise._errors import DivergenceError, ShardwiseError
+
+Facts = Sequence[tuple[str, str]]  # a subject, and what this rank has for it
+
+
+def digest(facts: object) -> str:
+    return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
+
+
+def require_same(group: Group, label: str, facts: Facts, remedy: str) -> None:
+    """Name the first fact on which a rank differs from rank 0."""
+    if len(set(group.meet(label, digest(facts)))) > 1:
+        explain_difference(group, label, facts, remedy)
+
+
+def explain_difference(group: Group, label: str, facts: Facts, remedy: str) -> None:
+    """The second half of `require_same`, for callers that compared digests in their own meeting."""
+    for row in zip_longest(*group.meet(label, facts), fillvalue=("", "nothing more")):
+        for rank, (subject, value) in enumerate(row):
+            if (subject, value) != tuple(row[0]):
+                first_subject, first_value = row[0]
+                theirs = value if subject == first_subject else f"{subject} {value}".strip()
+                raise DivergenceError(
+                    f"Ranks differ in {first_subject or subject}: rank 0 has {first_value}, "
+                    f"rank {rank} has {theirs}. {remedy}"
+                )
+
+
+@contextlib.contextmanager
+def failing_together(group: Group, label: str) -> Iterator[None]:
+    """Raise a `ShardwiseError` from a block without collectives on the other ranks too."""
+    try:
+        yield
+    except ShardwiseError as error:
+        group.meet(label, error)
+        raise
+    for rank, failure in enumerate(group.meet(label)):
+        if failure is not None:
+            raise type(failure)(f"On rank {rank}: {failure}")

@@ -1,0 +1,47 @@
+"""A link over Gloo's sends and receives. Its own reduce-scatter moves twice the bytes."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm.link import lost
+from shardwise._torch.distributed import private_gloo_group
+
+_ROUND_BYTES = 8 << 20
+
+
+class GlooLink:
+    def __init__(self, process_group: dist.ProcessGroup, timeout: float) -> None:
+        self.rank, self.size = process_group.rank(), process_group.size()
+        self.chunk_bytes = max(_ROUND_BYTES >> (self.size - 1).bit_length(), 1 << 18)
+        self.awaited: int | None = None
+        self._peers = [(self.rank + shift) % self.size for shift in range(1, self.size)]
+        self._gloo = private_gloo_group(process_group, timeout) if self._peers else None
+
+    def signal(self, frame: bytes) -> list[bytes]:
+        frames = [bytearray(frame) for _ in range(self.size)]
+        tensors = [torch.frombuffer(each, dtype=torch.uint8) for each in frames]
+        self.swap([tensors[self.rank]] * self.size, tensors)
+        return [bytes(each) for each in frames]
+
+    def swap(self, sends: Sequence[Tensor], landings: Sequence[Tensor]) -> list[Tensor]:
+        gloo = self._gloo
+        if gloo is not None:
+            works = []
+            try:
+                for peer in self._peers:
+                    if landings[peer].numel():
+                        works.append((peer, gloo.recv([landings[peer]], peer, 0)))
+                    if sends[peer].numel():
+                        works.append((peer, gloo.send([sends[peer]], peer, 0)))
+                for peer, work in works:
+                    self.awaited = peer
+                    work.wait()
+            except RuntimeError as error:
+                raise lost(peer) from error
+        return [*landings[: self.rank], sends[self.rank], *landings[self.rank + 1 :]]
+
+    def close(self) -> None:
+        self._gloo = None

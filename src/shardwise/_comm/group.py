@@ -1,0 +1,138 @@
+"""Ranks that work together: collectives on tensors, and meetings that exchange small values.
+
+Note [One order]
+Every rank issues a group's operations in the same order, as NCCL demands. Each carries a label.
+Host transports compare labels before they move data. On an accelerator that would stall the
+host, so the labels are folded into a digest that the next meeting compares.
+"""
+
+import os
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm import local_sockets
+from shardwise._comm.backend_transport import BackendTransport
+from shardwise._comm.channel import Channel, Pending
+from shardwise._comm.gloo_link import GlooLink
+from shardwise._comm.host_transport import HostTransport
+from shardwise._comm.shared_link import SharedLink
+from shardwise._comm.shared_region import SharedRegion
+from shardwise._comm.transport import Stamp, Transport, Work
+from shardwise._errors import ShardwiseError
+from shardwise._log import warn_once
+
+
+class Group:
+    def __init__(self, process_group: dist.ProcessGroup, timeout: float) -> None:
+        self.rank, self.size = process_group.rank(), process_group.size()
+        self.bytes_sent = self.collectives = 0
+        self._history = self._serial = 0
+        self._channel = Channel(GlooLink(process_group, timeout), timeout)
+        self._host: Transport = HostTransport(self._channel)
+        self._accelerator: Transport = BackendTransport(process_group)
+
+    def use_shared_memory(self) -> None:
+        """Move host traffic from Gloo to shared memory, if all ranks can."""
+        peers = local_sockets.connect(self.rank, lambda value: self.meet("init", value))
+        if isinstance(peers, str):
+            warn_once(f"Shared memory is not available ({peers}); using Gloo, which is slower.")
+        else:
+            self._channel.link = SharedLink(self.rank, peers)
+
+    @property
+    def shares_memory(self) -> bool:
+        return isinstance(self._channel.link, SharedLink)
+
+    def new_region(self, nbytes: int) -> SharedRegion:
+        link = self._channel.link
+        assert isinstance(link, SharedLink)
+        self.meet(f"share {nbytes} bytes")
+        descriptor = self._channel.submit("share", lambda: link.new_memory(nbytes)).wait()
+        try:
+            return SharedRegion(descriptor, nbytes)
+        finally:
+            os.close(descriptor)
+
+    def next_serial(self) -> int:
+        """A number that names the same new object on every rank."""
+        self._serial += 1
+        return self._serial
+
+    def close(self, reason: str) -> None:
+        self._channel.close(reason, patience=0 if self._channel.failure else 2)
+
+    def disown(self, reason: str) -> None:
+        """In a forked child: let go of the parent's sockets, so that its death stays visible."""
+        self._channel.failure = ShardwiseError(reason)
+        if self.shares_memory:
+            self._channel.link.close()
+
+    # Meetings: on the host, and never waiting for a device.
+
+    def meet(self, label: str, payload: object = None) -> list[Any]:
+        """Wait for every rank and return their payloads."""
+        return self.post(label, payload).wait()
+
+    def post(self, label: str, payload: object = None) -> Pending[list[Any]]:
+        """Meet without waiting yet."""
+        stamp = Stamp(label, self._history)
+
+        def job() -> list[Any]:
+            while (payloads := self._channel.agree(stamp, payload)) is None:
+                pass  # some rank has yielded and is on its way here
+            return payloads
+
+        return self._channel.submit(label, job)
+
+    def meet_unless(self, other_label: str, label: str, payload: object) -> list[Any] | None:
+        """Meet, or return None if other ranks wait in `other_label` for this one to join them."""
+        stamp = Stamp(label, self._history, other_label)
+        return self._channel.submit(label, lambda: self._channel.agree(stamp, payload)).wait()
+
+    # Collectives: see `Transport`.
+
+    def reduce_scatter(self, label: str, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
+        stamp = self._stamp(label, whole.nbytes, sent=whole.nbytes - part.nbytes)
+        return self._transport(whole).reduce_scatter(stamp, part, whole, accumulate)
+
+    def all_gather(self, label: str, whole: Tensor, part: Tensor) -> Work:
+        stamp = self._stamp(label, whole.nbytes, sent=whole.nbytes - part.nbytes)
+        return self._transport(whole).all_gather(stamp, whole, part)
+
+    def broadcast(self, label: str, tensor: Tensor, source: int) -> Work:
+        sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
+        stamp = self._stamp(f"{label} from rank {source}", tensor.nbytes, sent)
+        return self._transport(tensor).broadcast(stamp, tensor, source)
+
+    def all_to_all(
+        self,
+        label: str,
+        received: Tensor,
+        sent: Tensor,
+        received_sizes: Sequence[int],
+        sent_sizes: Sequence[int],
+    ) -> Work:
+        stamp = self._stamp(label, None, sent.nbytes - sent_sizes[self.rank] * sent.itemsize)
+        return self._transport(sent).all_to_all(stamp, received, sent, received_sizes, sent_sizes)
+
+    def stack(self, label: str, tensor: Tensor) -> Tensor:
+        """Every rank's small tensor along a new first dimension."""
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        self.all_gather(label, stacked.view(-1), tensor.contiguous().view(-1)).wait()
+        return stacked
+
+    def _stamp(self, label: str, nbytes: int | None, sent: int) -> Stamp:
+        if self._channel.failure is not None:
+            raise self._channel.failure
+        stamp = Stamp(label if nbytes is None else f"{label} ({nbytes} bytes)", self._history)
+        self._history = zlib.crc32(stamp.label.encode(), self._history)
+        self.bytes_sent += sent
+        self.collectives += 1
+        return stamp
+
+    def _transport(self, tensor: Tensor) -> Transport:
+        return self._host if tensor.is_cpu else self._accelerator

@@ -1,0 +1,73 @@
+"""Collectives on host memory, over shared memory or Gloo alike."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.channel import Channel
+from shardwise._comm.transport import Stamp, Work
+from shardwise._memory import as_bytes
+
+
+class HostTransport:
+    """Data moves only once all ranks have shown the same stamp, so no wrong sum is ever formed."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._rank, self._size = channel.link.rank, channel.link.size
+
+    def reduce_scatter(self, stamp: Stamp, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
+        def job(_: int) -> None:
+            link = self._channel.link
+            step = min(link.chunk_bytes // part.itemsize, len(part))
+            slices, scratch = whole.view(self._size, -1), part.new_empty(self._size + 1, step)
+            for start in range(0, len(part), step):
+                target = part[start : start + step]
+                spare, *landings = scratch[:, : len(target)]
+                sends = [as_bytes(each) for each in slices[:, start : start + step]]
+                received = link.swap(sends, [as_bytes(each) for each in landings])
+                # Summing in rank order gives the same bits on every run and transport.
+                total, *others = (each.view(part.dtype) for each in received)
+                for other in others:
+                    total = torch.add(total, other, out=spare if accumulate else target)
+                if accumulate:
+                    target.add_(total, alpha=1 / self._size)
+                else:
+                    torch.mul(total, 1 / self._size, out=target)
+
+        return self._submit(stamp, whole.nbytes, job)
+
+    def all_gather(self, stamp: Stamp, whole: Tensor, part: Tensor) -> Work:
+        sends = [as_bytes(part)] * self._size
+        return self._move(stamp, sends, as_bytes(whole).view(self._size, part.nbytes).unbind())
+
+    def broadcast(self, stamp: Stamp, tensor: Tensor, source: int) -> Work:
+        data = as_bytes(tensor)
+        sends = [data if self._rank == source else data[:0]] * self._size
+        landings = [data if rank == source else data[:0] for rank in range(self._size)]
+        return self._move(stamp, sends, landings)
+
+    def all_to_all(
+        self,
+        stamp: Stamp,
+        received: Tensor,
+        sent: Tensor,
+        received_sizes: Sequence[int],
+        sent_sizes: Sequence[int],
+    ) -> Work:
+        sends = [as_bytes(each) for each in sent.split(list(sent_sizes))]
+        landings = [as_bytes(each) for each in received.split(list(received_sizes))]
+        return self._move(stamp, sends, landings)
+
+    def _move(self, stamp: Stamp, sends: Sequence[Tensor], landings: Sequence[Tensor]) -> Work:
+        longest = max(len(each) for each in sends)
+        return self._submit(stamp, longest, lambda most: self._channel.move(sends, landings, most))
+
+    def _submit(self, stamp: Stamp, nbytes: int, job: Callable[[int], None]) -> Work:
+        def agreed_job() -> None:
+            sizes = self._channel.agree(stamp, nbytes)
+            assert sizes is not None  # nobody yields to a collective
+            job(max(sizes))
+
+        return self._channel.submit(stamp.label, agreed_job)

@@ -1,0 +1,78 @@
+"""Connects the ranks of one host with each other, and with nobody else."""
+
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_HANDSHAKE_SECONDS = 10
+_TOKEN_BYTES = 32
+
+
+def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.socket] | str:
+    """A socket to every other rank, or on every rank the reason why there can be none.
+
+    `share` returns every rank's value, over a connection that the ranks already trust.
+    """
+    # An abstract address leaves no file behind. Anyone can connect to it, hence the token.
+    address, token = b"\0shardwise-" + secrets.token_hex(16).encode(), os.urandom(_TOKEN_BYTES)
+    peers: dict[int, socket.socket] = {}
+    with contextlib.ExitStack() as listening, contextlib.ExitStack() as connected:
+
+        def on_all_ranks(action: Callable[[], Any]) -> list[Any]:
+            try:
+                outcome = action()
+            except (OSError, AttributeError) as error:  # other systems lack some of these calls
+                outcome = OSError(f"rank {rank}: {error}")
+            outcomes = share(outcome)
+            for each in outcomes:
+                if isinstance(each, OSError):
+                    raise each
+            return outcomes
+
+        def listen() -> tuple[object, bytes, bytes]:
+            nonlocal listener
+            os.close(os.memfd_create("shardwise"))
+            listener = listening.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(address)
+            listener.listen(socket.SOMAXCONN)
+            listener.settimeout(_HANDSHAKE_SECONDS)
+            return _host(), address, token
+
+        def call_lower_ranks() -> None:
+            for other in range(rank):
+                peers[other] = connected.enter_context(socket.socket(socket.AF_UNIX))
+                peers[other].connect(addresses[other])
+                peers[other].sendall(token)
+
+        def accept_higher_ranks() -> None:
+            while len(peers) < len(tokens) - 1:
+                caller, _ = listener.accept()
+                caller.setblocking(False)  # every rank has sent its token by now
+                with contextlib.suppress(OSError, ValueError):
+                    peers[tokens.index(caller.recv(_TOKEN_BYTES))] = caller
+                    connected.enter_context(caller)
+                    continue
+                caller.close()
+
+        listener: socket.socket
+        try:
+            hosts, addresses, tokens = zip(*on_all_ranks(listen), strict=True)
+            if len(set(hosts)) > 1:
+                return "the ranks run on several hosts"
+            on_all_ranks(call_lower_ranks)
+            on_all_ranks(accept_higher_ranks)
+        except OSError as error:
+            return str(error)
+        connected.pop_all()
+    for peer in peers.values():
+        peer.setblocking(True)
+    return peers
+
+
+def _host() -> object:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return boot, Path("/proc/self/ns/net").stat().st_ino

@@ -1,0 +1,1 @@
+"""A gradient's way from backward to the updated weight, and the public constructors."""

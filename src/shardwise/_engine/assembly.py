@@ -1,0 +1,250 @@
+"""Builds an engine. Everything is checked, on every rank, before anything is changed."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise._comm.agreement import failing_together, require_same
+from shardwise._comm.group import Group
+from shardwise._engine import direct, precision
+from shardwise._engine.engine import Engine
+from shardwise._engine.rule import Rule
+from shardwise._engine.settings import Settings
+from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._log import warn_once
+from shardwise._memory import dense_strides
+from shardwise._params import loose, scopes
+from shardwise._params.discovery import UnitChoice, UnitPlan, plan_units
+from shardwise._params.gathered import keep_ranks_in_step
+from shardwise._params.placement import Placement
+from shardwise._params.selection import Named, is_ordinary, shardable
+from shardwise._params.slot import slot_of
+from shardwise._params.unit import unit_of
+
+_SAME_SETUP = "Every rank must build the same model and optimizer, and pass the same options."
+
+
+def assemble(
+    group: Group,
+    device: torch.device | None,
+    settings: Settings,
+    optimizers: list[Optimizer],
+    model: nn.Module | None = None,
+    units: UnitChoice | None = None,
+) -> Engine:
+    """Without a device, the parameters stay where they are."""
+    with failing_together(group, "shard"):
+        settings.check()
+        if loose.construction():
+            raise ShardwiseError(
+                "The model is still being built. Shard it after the `sharded_init` block."
+            )
+        held = _held_by(optimizers)
+        named = {} if model is None else {param: name for name, param in model.named_parameters()}
+        named |= {param: name for param, name in held.items() if param not in named}
+        managed = shardable(named)
+        device = device or _common_device(managed)
+        plans = _plan(model, units, managed) if settings.stage == 3 else []
+    facts = [(f"the option {name}", repr(value)) for name, value in vars(settings).items()]
+    facts += _describe(named, model, optimizers)
+    facts += [
+        (f"unit {i}", f"{managed[p.params[0]]} and {len(p.params) - 1} more")
+        for i, p in enumerate(plans)
+    ]
+    require_same(group, "shard", facts, _SAME_SETUP)
+    with failing_together(group, "check optimizers"):
+        loads = [0] * group.size
+        rules = [Rule(optimizer, group, device, settings, loads) for optimizer in optimizers]
+
+    _retire_engines_of(managed)
+    kept = (
+        precision.kept_as_they_are(model) if model is not None and settings.compute_dtype else set()
+    )
+    placement = Placement(
+        group,
+        device,
+        int(settings.bucket_mb * 2**20),
+        dtype_of=lambda param: _compute_dtype(
+            param, None if param in kept else settings.compute_dtype
+        ),
+        is_trained=lambda param: (
+            (param in held or (bool(held) and param.requires_grad)) and _needs_master(param)
+        ),
+    )
+    if settings.stage == 3:
+        buckets = placement.partition(
+            [{param: managed[param] for param in plan.params} for plan in plans]
+        )
+    else:
+        buckets = placement.keep_whole(managed)
+    gathers = any((unit := unit_of(param)) and unit.communicates for param in managed)
+    engine = Engine(group, settings, rules, gathers)
+    engine.add(buckets)
+    for rule in rules:
+        rule.add(list(rule.groups()))
+    if model is not None:
+        _prepare_model(model, group, device, settings, plans)
+        keep_ranks_in_step(model.modules(), gathers)
+    return engine
+
+
+def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
+    """Give the optimizer another group. Parameters that are new to the engine stay whole."""
+    optimizer, group = rule.optimizer, engine.group
+    engine.require_current()
+    before = len(optimizer.param_groups)
+    try:
+        with failing_together(group, "add_param_group"):
+            try:
+                type(optimizer).add_param_group(optimizer, options)
+            except (TypeError, ValueError) as error:
+                raise ArgumentError(f"{error}. Correct the group and add it again.") from error
+            held = _held_by([each.optimizer for each in engine.rules])
+            added = {param: held[param] for param in optimizer.param_groups[-1]["params"]}
+            new = shardable(
+                {p: name for p, name in added.items() if slot_of(p) not in engine.gradients.params}
+            )
+            rule.check()
+        require_same(
+            group, "add_param_group", _describe(added, None, [optimizer], state=False), _SAME_SETUP
+        )
+    except ShardwiseError:
+        del optimizer.param_groups[before:]
+        raise
+    if new:
+        if engine.settings.stage == 3:
+            warn_once(
+                "Parameters that are added after `shard` keep their whole weights on every rank."
+            )
+        engine.gradients.settle("add_param_group")
+        _retire_engines_of(new)
+        buckets = engine.gradients.buckets
+        placement = Placement(
+            group,
+            buckets[0].device if buckets else _common_device(new),
+            int(engine.settings.bucket_mb * 2**20),
+            dtype_of=lambda param: _compute_dtype(param, engine.settings.compute_dtype),
+            is_trained=_needs_master,
+        )
+        engine.add(placement.keep_whole(new))
+    rule.add([slot for param in added if (slot := slot_of(param))])
+
+
+def _compute_dtype(param: nn.Parameter, wanted: torch.dtype | None) -> torch.dtype:
+    return wanted if wanted and param.is_floating_point() else param.dtype
+
+
+def _needs_master(param: nn.Parameter) -> bool:
+    """A frozen 16-bit weight has no more bits to keep, and gets its master when it is unfrozen."""
+    return param.requires_grad or param.itemsize > 2
+
+
+def _held_by(optimizers: list[Optimizer]) -> Named:
+    held: Named = {}
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for number, group in enumerate(groups):
+        for index, param in enumerate(group["params"]):
+            names = group.get("param_names")
+            name = names[index] if names else f"parameter {index} of group {number}"
+            if param in held:
+                raise ArgumentError(
+                    f"{name} is also {held[param]}. Give each parameter to one group, once."
+                )
+            held[param] = name
+    return held
+
+
+def _common_device(named: Named) -> torch.device:
+    devices = {param.device for param in named}
+    if len(devices) > 1:
+        raise ArgumentError(f"The parameters are on several devices ({devices}). Move them to one.")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def _plan(model: nn.Module | None, units: UnitChoice | None, managed: Named) -> list[UnitPlan]:
+    if model is None:
+        raise ArgumentError("Stage 3 needs the model. Call shardwise.shard(model, optimizer).")
+    plans = plan_units(model, units)
+    planned = {param for plan in plans for param in plan.params}
+    plans.append(UnitPlan([param for param in managed if param not in planned], []))
+    plans = [
+        UnitPlan([param for param in plan.params if param in managed], plan.modules)
+        for plan in plans
+    ]
+    return [plan for plan in plans if plan.params]
+
+
+def _describe(
+    named: Named, model: nn.Module | None, optimizers: list[Optimizer], state: bool = True
+) -> list[tuple[str, str]]:
+    def tensor(value: Tensor) -> str:
+        slot = slot_of(value)
+        strides = slot.strides if slot else dense_strides(value) if is_ordinary(value) else ()
+        return f"shape {tuple(value.shape)}, strides {strides}, {value.dtype}"
+
+    def option(value: object) -> str:
+        simple = isinstance(value, int | float | str | tuple | None) or (
+            isinstance(value, Tensor) and value.numel() == 1
+        )
+        return (
+            repr(value.item() if isinstance(value, Tensor) and simple else value)
+            if simple
+            else type(value).__name__
+        )
+
+    facts = [(name, f"{tensor(p)}, requires_grad={p.requires_grad}") for p, name in named.items()]
+    if model is not None:
+        facts += [(f"the buffer {name}", tensor(buffer)) for name, buffer in model.named_buffers()]
+    for number, optimizer in enumerate(optimizers):
+        facts.append((f"optimizer {number}", type(optimizer).__name__))
+        for index, group in enumerate(optimizer.param_groups):
+            where = f"group {index} of optimizer {number}"
+            facts += [
+                (f"member {i} of {where}", named.get(p, "")) for i, p in enumerate(group["params"])
+            ]
+            facts += [
+                (f"{key} of {where}", option(value))
+                for key, value in sorted(group.items())
+                if key != "params"
+            ]
+        if state:
+            states = [
+                (named[p], sorted(each))
+                for p, each in optimizer.state.items()
+                if p in named and each
+            ]
+            facts += [
+                (f"the optimizer state of {name}", repr(keys)) for name, keys in sorted(states)
+            ]
+    return facts
+
+
+def _retire_engines_of(params: Iterable[nn.Parameter]) -> None:
+    for param in params:
+        if (slot := slot_of(param)) and (engine := slot.bucket.engine()):
+            engine.retire()
+
+
+@torch.no_grad()
+def _prepare_model(
+    model: nn.Module, group: Group, device: torch.device, settings: Settings, plans: list[UnitPlan]
+) -> None:
+    model.to(device)  # what is left to move: buffers, and parameters that stay whole
+    unmanaged = [param for param in model.parameters() if not slot_of(param) and is_ordinary(param)]
+    for tensor in (*unmanaged, *filter(is_ordinary, model.buffers())):
+        first = tensor.detach().clone(memory_format=torch.contiguous_format)
+        group.broadcast("start a buffer", first.view(-1), 0).wait()
+        if not torch.equal(first, tensor):  # an expanded buffer cannot be written
+            tensor.copy_(first)
+    if plans:
+        for module in model.modules():
+            if next(module.parameters(), None) is not None:
+                scopes.watch(module)
+        for plan in plans:
+            for module in plan.modules:
+                scopes.add_needs(module, plan.params[:1])
+    if settings.compute_dtype:
+        precision.cast_inputs(model, settings.compute_dtype)
+    direct.install(model)

@@ -1,0 +1,235 @@
+"""Ties buckets, gradients and update rules together. Every public optimizer is one of these."""
+
+import math
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._comm.agreement import digest, explain_difference, require_same
+from shardwise._comm.group import Group
+from shardwise._engine.gradients import AveragedElsewhere, Gradients
+from shardwise._engine.norms import total_norm
+from shardwise._engine.reducer import Reducer
+from shardwise._engine.rule import Options, Rule
+from shardwise._engine.schedule import Schedule
+from shardwise._engine.settings import Settings
+from shardwise._engine.sites import Owners
+from shardwise._engine.sliced_gradients import SlicedGradients
+from shardwise._engine.stepping_gradients import SteppingGradients, refusal
+from shardwise._engine.whole_gradients import WholeGradients
+from shardwise._errors import ShardwiseError
+from shardwise._memory import checksum
+from shardwise._params import scopes
+from shardwise._params.bucket import Bucket
+from shardwise._params.gathered import is_held
+from shardwise._params.partitioned import finish_writes
+from shardwise._params.slot import Slot, slot_of
+from shardwise._torch.tensors import leaves
+
+_PATIENCE = 4  # open buckets: one being filled for each of a few dtypes or groups
+
+
+class Engine:
+    def __init__(self, group: Group, settings: Settings, rules: list[Rule], gathers: bool) -> None:
+        """`gathers` says that backward issues collectives of its own to fetch weights."""
+        self.group, self.settings, self.rules = group, settings, rules
+        self.gradients = self._choose_gradients(gathers)
+        self._retired = False
+        self._edited: set[Slot] = set()  # by the user, since the ranks last compared
+        self._written: dict[Slot, None] = {}  # by an update, and not yet published
+        self._groups: dict[Rule, dict[Slot, Options]] = {}  # read once for each update
+
+    def _choose_gradients(self, gathers: bool) -> Gradients:
+        settings = self.settings
+        if not settings.average_gradients:
+            return AveragedElsewhere(self.group)
+        schedule = None
+        if settings.overlap and not gathers:
+            schedule = Schedule(math.inf if settings.step_in_backward else _PATIENCE)
+        if settings.step_in_backward:
+            return SteppingGradients(self.group, settings.reduce_dtype, schedule, self)
+        kind = WholeGradients if settings.stage == 1 else SlicedGradients
+        return kind(self.group, settings.reduce_dtype, schedule)
+
+    def add(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
+            bucket.engine = weakref.ref(self)
+        self.gradients.add(buckets)
+
+    def retire(self) -> None:
+        if not self._retired:
+            self.gradients.unhook()
+            self._retired = True
+            for bucket in self.gradients.buckets:
+                bucket.engine = lambda: None
+
+    def backward_passed(self, bucket: Bucket) -> None:
+        assert isinstance(self.gradients, Reducer)
+        self.gradients.backward_passed(bucket)
+
+    # The step.
+
+    @torch.no_grad()
+    def step(self, rules: list[Rule]) -> None:
+        self._meet_to_update("step", rules)
+        if isinstance(self.gradients, SteppingGradients):
+            self.gradients.stepped.clear()
+            return
+        self._update(rules, lambda groups: [slot for slot in groups if self.gradients.has(slot)])
+        self.publish()
+
+    @torch.no_grad()
+    def rewrite(self, rule: Rule, purpose: str, method: Callable[[Optimizer], object]) -> None:
+        """Run another method of an optimizer that changes the weights."""
+        self._meet_to_update(purpose, [rule])
+        self._written.update(dict.fromkeys(rule.run(method, {})))
+        self.publish()
+
+    def _meet_to_update(self, purpose: str, rules: list[Rule]) -> None:
+        self.require_current()
+        scopes.close_all()
+        self.prepare(self.gradients.buckets)
+        options = [fact for rule in rules for fact in rule.hyperparameters()]
+        slots = list(self.gradients.params)
+        edited = [index for index, slot in enumerate(slots) if slot in self._edited]
+        self._edited.clear()
+        notes = self.gradients.settle(purpose, (digest(options), edited))
+        if len({theirs for theirs, _ in notes}) > 1:
+            remedy = (
+                "Feed schedulers the same values on every rank, such as a loss averaged over ranks."
+            )
+            explain_difference(self.group, "compare hyperparameters", options, remedy)
+        edited = sorted({index for _, theirs in notes for index in theirs})
+        if edited and self.group.size > 1:
+            require_same(
+                self.group,
+                "compare edited weights",
+                [
+                    (f"their edits of {slots[i].name}", f"checksum {checksum(slots[i].param)}")
+                    for i in edited
+                ],
+                "Make the same edit on every rank, or make it on one inside "
+                "`with shardwise.gathered(param, modifier_rank=...):`.",
+            )
+
+    def prepare(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
+            for slot in bucket.slots:
+                if is_held(slot.param):
+                    raise ShardwiseError(
+                        f"{slot.name} is inside a `gathered` block. Step after the block."
+                    )
+            self._edited.update(bucket.before_update())
+
+    def update(self, slots: list[Slot]) -> None:
+        """Step the given parameters, in the middle of backward."""
+        self._update(self.rules, lambda groups: [slot for slot in slots if slot in groups])
+
+    def _update(
+        self, rules: list[Rule], choose: Callable[[dict[Slot, Options]], list[Slot]]
+    ) -> None:
+        for rule in rules:
+            if rule not in self._groups:
+                self._groups[rule] = self._read_groups(rule)
+            groups = self._groups[rule]
+            chosen = {slot: groups[slot] for slot in choose(groups)}
+            for bucket in {slot.bucket for slot in chosen}:
+                bucket.ensure_master()
+            self._written.update(dict.fromkeys(rule.update(chosen, self.gradients)))
+
+    def _read_groups(self, rule: Rule) -> dict[Slot, Options]:
+        for group in rule.optimizer.param_groups:
+            for param in group["params"]:
+                if slot_of(param) not in self.gradients.params and param.requires_grad:
+                    raise ShardwiseError(
+                        f"The optimizer holds a trainable parameter of shape {tuple(param.shape)} that "
+                        "was not sharded with it. Add new parameters with add_param_group(); "
+                        "subclasses of Parameter must stay frozen."
+                    )
+        return {
+            slot: group for slot, group in rule.groups().items() if slot in self.gradients.params
+        }
+
+    def publish(self) -> None:
+        written, self._written, self._groups = self._written, {}, {}
+        for slot in written:
+            slot.mark_written()
+        changed = {slot.bucket for slot in written}
+        finish_writes([bucket for bucket in self.gradients.buckets if bucket in changed])
+        if any(isinstance(rule.site, Owners) for rule in self.rules):
+            self.gradients.rehook()
+
+    # Gradients as a whole.
+
+    def _with_gradients(self, rules: list[Rule], purpose: str, note: object = None) -> list[Slot]:
+        self.require_current()
+        if isinstance(self.gradients, SteppingGradients):
+            raise refusal(purpose)
+        self.gradients.settle(purpose if note is None else f"{purpose} {note}")
+        return [
+            slot for rule in rules for slot in self._read_groups(rule) if self.gradients.has(slot)
+        ]
+
+    def _norm(self, slots: list[Slot], order: float) -> Tensor:
+        if not slots:
+            return torch.zeros(
+                (), device=self.gradients.buckets[0].device if self.gradients.buckets else None
+            )
+        pieces, factor = self.gradients.unscaled_pieces(slots)
+        norm = total_norm(self.group, pieces, order)
+        return norm if factor is None or order == 0 else norm * factor.abs()
+
+    @torch.no_grad()
+    def clip(self, max_norm: float, order: float, error_if_nonfinite: bool) -> Tensor:
+        slots = self._with_gradients(self.rules, "Clipping", f"to {max_norm} in norm {order}")
+        norm = self._norm(slots, order)
+        if error_if_nonfinite and not norm.isfinite():
+            raise ShardwiseError(
+                f"The total norm of order {order} of the gradients is non-finite, so they cannot be "
+                "clipped. Skip this step, or pass error_if_nonfinite=False."
+            )
+        if max_norm != math.inf:
+            self.gradients.scale(slots, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    @torch.no_grad()
+    def unscale(self, rules: list[Rule], factor: Tensor) -> Tensor:
+        """Returns whether any rank's gradients overflowed."""
+        slots = self._with_gradients(rules, "Loss scaling")
+        overflowed = ~self._norm(slots, 2).isfinite()
+        self.gradients.scale(slots, factor.to(overflowed.device))
+        return overflowed
+
+    def require_current(self) -> None:
+        if self._retired:
+            raise ShardwiseError(
+                "This optimizer's parameters have since been sharded with another one. Use that, "
+                "or give all optimizers of a model to one call: shard(model, [first, second])."
+            )
+
+    def stats(self) -> dict[str, int]:
+        buckets = self.gradients.buckets
+        copies = 1 if self.settings.stage == 3 else self.group.size
+        states = leaves([list(rule.optimizer.state.values()) for rule in self.rules])
+        return {
+            "weight_bytes": copies * sum(bucket.shard.nbytes for bucket in buckets),
+            "master_bytes": sum(bucket.master.nbytes for bucket in buckets if bucket.has_master),
+            "gradient_bytes": self.gradients.nbytes,
+            "state_bytes": sum(value.nbytes for value in states if isinstance(value, Tensor)),
+            "bytes_sent": self.group.bytes_sent,
+            "collectives": self.group.collectives,
+        }
+
+
+def full_grad(param: Tensor) -> Tensor | None:
+    """A copy of the whole averaged gradient, or None if there is none. Every rank calls it."""
+    slot = slot_of(param)
+    engine: Engine | None = slot.bucket.engine() if slot else None
+    if slot is None or engine is None:
+        return None if param.grad is None else param.grad.detach().clone()
+    with torch.no_grad():
+        engine.gradients.settle(f"full_grad({slot.name})")
+        return engine.gradients.whole(slot) if engine.gradients.has(slot) else None

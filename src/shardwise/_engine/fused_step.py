@@ -1,0 +1,75 @@
+"""Adam on slices through the one-pass kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._engine.gradients import Gradients
+from shardwise._engine.sites import Slices
+from shardwise._params.slot import Slot
+from shardwise.functional._fused_adam import AdamOptions, adam_update, supports
+
+Options = dict[str, Any]
+
+
+def wants_kernel(optimizer: Optimizer, group: Options, prefer_fused: bool) -> bool:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or group["amsgrad"]:
+        return False
+    left_open = group["fused"] is None and group["foreach"] is None and not group["capturable"]
+    return bool(group["fused"]) or (left_open and prefer_fused)
+
+
+def fused_step(
+    optimizer: Optimizer, group: Options, slots: list[Slot], site: Slices, gradients: Gradients
+) -> list[Slot]:
+    """Returns the slots that the kernel cannot take."""
+    kinds: dict[tuple[torch.dtype, torch.device], list[Slot]] = {}
+    for slot in slots:
+        if slot.piece.length:
+            kinds.setdefault((slot.bucket.dtype, slot.bucket.device), []).append(slot)
+    beta1, beta2 = map(float, group["betas"])
+    options = AdamOptions(
+        lr=group["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        eps=group["eps"],
+        weight_decay=group["weight_decay"],
+        decoupled=group.get("adam_w_mode", group["decoupled_weight_decay"]),
+        bias_correction=group.get("bias_correction", True),
+        maximize=group["maximize"],
+    )
+    rest = []
+    for members in kinds.values():
+        bucket = members[0].bucket
+        grads, factor = gradients.unscaled_pieces(members)
+        if not supports(bucket.device, bucket.master.dtype):
+            rest += members
+            continue
+        if grads[0].itemsize > 2 and grads[0].dtype != bucket.master.dtype:
+            grads = [grad.to(bucket.master.dtype) for grad in grads]
+        masters = [site.piece(slot) for slot in members]
+        states = [
+            _state(optimizer.state[s.param], m) for s, m in zip(members, masters, strict=True)
+        ]
+        adam_update(
+            masters,
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["step"] for state in states],
+            [slot.in_slice(slot.bucket.shard) for slot in members] if bucket.has_master else None,
+            options,
+            factor,
+        )
+    return rest
+
+
+def _state(state: dict[str, Tensor], master: Tensor) -> dict[str, Tensor]:
+    if not state:
+        state["step"] = master.new_zeros((), dtype=torch.float32)
+        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
+    elif state["step"].is_cpu != master.is_cpu or state["step"].dtype != torch.float32:
+        state["step"] = state["step"].to(master.device, torch.float32)  # as another Adam left it
+    return state

@@ -1,0 +1,98 @@
+"""What the update needs from gradients, wherever they are kept."""
+
+import abc
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._comm.agreement import digest
+from shardwise._comm.group import Group
+from shardwise._errors import DivergenceError
+from shardwise._params.bucket import Bucket
+from shardwise._params.slot import Slot
+from shardwise._torch.tensors import multiply_all
+
+
+class Gradients(abc.ABC):
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.name = f"optimizer {group.next_serial()}"
+        self.buckets: list[Bucket] = []
+        self.params: dict[Slot, nn.Parameter] = {}
+        self.deferring = False
+
+    def add(self, buckets: list[Bucket]) -> None:
+        self.buckets += buckets
+        self.params |= {slot: slot.param for bucket in buckets for slot in bucket.slots}
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.deferring = self.deferring, True
+        try:
+            yield
+        finally:
+            self.deferring = before
+
+    @abc.abstractmethod
+    def settle(self, purpose: str, note: object = None) -> list[Any]:
+        """Meet the other ranks, with all gradients complete. Returns every rank's note."""
+
+    @abc.abstractmethod
+    def has(self, slot: Slot) -> bool:
+        """The same on every rank once settled."""
+
+    @abc.abstractmethod
+    def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
+        """This rank's elements of gradients that exist."""
+
+    def unscaled_pieces(self, slots: Collection[Slot]) -> tuple[list[Tensor], Tensor | None]:
+        """`pieces` for a caller that can multiply them by a factor as it reads them."""
+        return self.pieces(slots), None
+
+    def scale(self, slots: Collection[Slot], factor: Tensor) -> None:
+        multiply_all([self._ordinary(slot) for slot in slots], factor)
+
+    def whole(self, slot: Slot) -> Tensor:
+        return self._ordinary(slot).clone()
+
+    def tidy(self) -> None:  # noqa: B027  (optional)
+        """Free what the user has discarded. Needs no other rank."""
+
+    def rehook(self) -> None:  # noqa: B027
+        """Call after a parameter has briefly had another dtype, which makes autograd forget it."""
+
+    def unhook(self) -> None:  # noqa: B027
+        """Another engine takes the parameters over."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(param.grad.nbytes for param in self.params.values() if param.grad is not None)
+
+    def _ordinary(self, slot: Slot) -> Tensor:
+        grad = self.params[slot].grad
+        assert grad is not None
+        return grad.detach()
+
+
+class AveragedElsewhere(Gradients):
+    """`param.grad` is already the mean on every rank, as under DDP."""
+
+    def settle(self, purpose: str, note: object = None) -> list[Any]:
+        present = digest([self.has(slot) for slot in self.params])
+        replies = self.group.meet(f"{purpose} of {self.name}", (present, note))
+        if any(theirs != present for theirs, _ in replies):
+            raise DivergenceError(
+                "With average_gradients=False every rank must have gradients for the same "
+                "parameters. Wrap the model in DDP, or let Shardwise average them."
+            )
+        return [theirs for _, theirs in replies]
+
+    def has(self, slot: Slot) -> bool:
+        return self.params[slot].grad is not None
+
+    @torch.no_grad()
+    def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
+        return [slot.cut(self._ordinary(slot).to_dense()) for slot in slots]

@@ -1,0 +1,233 @@
+"""The optimizer that a training loop sees."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._comm.world import data_group
+from shardwise._engine.assembly import add_group, assemble
+from shardwise._engine.engine import Engine
+from shardwise._engine.lending import REDIRECTED
+from shardwise._engine.local_state import load_local, save_local
+from shardwise._engine.rule import Rule
+from shardwise._engine.settings import Settings
+from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._log import warn_once
+from shardwise._torch.optim import (
+    adopt_hooks,
+    known_to_schedulers,
+    leave_scaling_to_the_scaler,
+    tell_schedulers_of_step,
+)
+from shardwise._torch.tensors import ignoring_subclasses
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+
+
+class ShardedOptimizer(Optimizer):
+    """Any optimizer, with its state divided among the ranks. It also averages the gradients.
+
+    Args:
+        params: Parameters or groups, as for `optimizer_class`. Rank 0's values win.
+        optimizer_class: A `torch.optim.Optimizer` class.
+        stage: 1 keeps whole gradients; 2 keeps only this rank's slice of them.
+        average_gradients: False if something else averages them, as a DDP wrapper does.
+        defaults: Passed to `optimizer_class`.
+    """
+
+    _engine: Engine
+
+    def __init__(
+        self,
+        params: Params,
+        optimizer_class: Callable[..., Optimizer],
+        *,
+        stage: int = 1,
+        average_gradients: bool = True,
+        **defaults: Any,
+    ) -> None:
+        if stage == 2 and not average_gradients:
+            warn_once("With average_gradients=False gradients stay whole, as at stage 1.")
+        self._shard(build(optimizer_class, params, defaults), Settings(stage, average_gradients))
+
+    def _shard(self, optimizer: Optimizer, settings: Settings, process_group: Any = None) -> None:
+        first = next((param for group in optimizer.param_groups for param in group["params"]), None)
+        device = first.device if first is not None and not first.is_meta else None
+        self._attach(assemble(data_group(process_group, device), None, settings, [optimizer]))
+
+    @classmethod
+    def _of(cls, engine: Engine) -> Self:
+        optimizer = object.__new__(cls)
+        optimizer._attach(engine)
+        return optimizer
+
+    def _attach(self, engine: Engine) -> None:
+        # The user's optimizers keep the groups and the state, so schedulers on either side agree.
+        self._engine = engine
+        self._stepping = engine.rules
+        originals = [rule.optimizer for rule in engine.rules]
+        self.defaults = originals[0].defaults
+        adopt_hooks(self, originals)
+        for rule in engine.rules:
+            self._redirect(rule)
+
+    def _redirect(self, rule: Rule) -> None:
+        """Calls on the original optimizer come here, since it now holds only a part of its state."""
+        original, alone = rule.optimizer, len(self._engine.rules) == 1
+
+        @known_to_schedulers
+        def step(closure: Callable[[], Any] | None = None) -> Any:
+            self._stepping = [rule]
+            try:
+                return self.step(closure)
+            finally:
+                self._stepping = self._engine.rules
+
+        def refuse(*_: object) -> None:
+            raise ShardwiseError(
+                "Save and load the optimizer that `shard` returned, not its parts."
+            )
+
+        methods: dict[str, Callable[..., Any]] = {
+            "step": step,
+            "zero_grad": functools.partial(self._zero_grad, [rule]),
+            "add_param_group": functools.partial(add_group, self._engine, rule),
+            "state_dict": self.state_dict if alone else refuse,
+            "load_state_dict": self.load_state_dict if alone else refuse,
+        }
+        for name in REDIRECTED:
+            if name not in methods and (method := getattr(type(original), name, None)):
+                methods[name] = functools.partial(self._engine.rewrite, rule, name, method)
+                vars(self)[name] = functools.partial(self._call_on_originals, name)
+        vars(original).update(methods, _sharded=self)
+        leave_scaling_to_the_scaler(original)
+
+    def _call_on_originals(self, name: str) -> None:
+        for rule in self._engine.rules:
+            if hasattr(rule.optimizer, name):
+                getattr(rule.optimizer, name)()
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        first, *others = (rule.optimizer.param_groups for rule in self._engine.rules)
+        return [*first, *(group for groups in others for group in groups)] if others else first
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._only_original("Replacing param_groups").param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        """Each parameter's state on this rank: slices of it, or all of it at its owner."""
+        first, *others = (rule.optimizer.state for rule in self._engine.rules)
+        return (
+            {key: value for each in (first, *others) for key, value in each.items()}
+            if others
+            else first
+        )
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._only_original("Replacing the state").state = state
+
+    def _only_original(self, what: str) -> Optimizer:
+        if len(self._engine.rules) > 1:
+            raise ShardwiseError(
+                f"{what} is ambiguous with several optimizers. Do it on the one you mean."
+            )
+        return self._engine.rules[0].optimizer
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the weights. Every rank calls it."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._engine.step(self._stepping)
+        for rule in self._stepping:
+            tell_schedulers_of_step(rule.optimizer)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._zero_grad(self._engine.rules, set_to_none)
+
+    def _zero_grad(self, rules: list[Rule], set_to_none: bool = True) -> None:
+        with ignoring_subclasses():
+            for rule in rules:
+                Optimizer.zero_grad(rule.optimizer, set_to_none)
+        self._engine.gradients.tidy()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Every rank calls it."""
+        self._only_original("add_param_group").add_param_group(param_group)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Backward passes in the block keep whole local gradients and send nothing.
+
+        Stage 3 reduces them all the same, so that it never holds a whole gradient.
+        """
+        settings = self._engine.settings
+        if settings.stage == 3 and not settings.step_in_backward:
+            return contextlib.nullcontext()
+        return self._engine.gradients.no_sync()
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float | str = 2.0, error_if_nonfinite: bool = False
+    ) -> Tensor:
+        """Clip by the norm over all parameters and ranks, and return it. Every rank calls it."""
+        try:
+            limit, order = float(max_norm), float(norm_type)
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                "clip_grad_norm_(max_norm, norm_type) takes numbers; it knows the parameters itself."
+            ) from None
+        return self._engine.clip(limit, order, error_if_nonfinite)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the state. It needs no other rank."""
+        self._engine.require_current()
+        return save_local(self._engine)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what the same rank of the same layout saved."""
+        self._engine.require_current()
+        load_local(self._engine, state_dict)
+
+    def stats(self) -> dict[str, int]:
+        """Bytes that this rank holds now, by kind, and its traffic so far."""
+        self._engine.require_current()
+        return self._engine.stats()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ShardwiseError(
+            "A sharded optimizer cannot be copied or pickled. Use its state_dict()."
+        )
+
+
+def build(
+    optimizer_class: Callable[..., Optimizer], params: Params, defaults: dict[str, Any]
+) -> Optimizer:
+    try:
+        optimizer = optimizer_class(params, **defaults)
+    except (TypeError, ValueError) as error:
+        name = getattr(optimizer_class, "__name__", repr(optimizer_class))
+        raise ArgumentError(f"{name} cannot be built with these arguments: {error}") from error
+    if not isinstance(optimizer, Optimizer):
+        raise ArgumentError(
+            f"optimizer_class must make a torch.optim.Optimizer, not {type(optimizer).__name__}."
+        )
+    return optimizer
+
+
+def sharded_form(optimizer: object) -> ShardedOptimizer | None:
+    """The optimizer itself if it is sharded, or the sharded one that stands for it."""
+    return (
+        optimizer
+        if isinstance(optimizer, ShardedOptimizer)
+        else getattr(optimizer, "_sharded", None)
+    )

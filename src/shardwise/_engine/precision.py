@@ -1,0 +1,75 @@
+"""Which parameters compute in 16 bits, and the casts of inputs that this needs."""
+
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from shardwise._params.slot import slot_of
+from shardwise._torch.tensors import is_norm_with_statistics, leaves, map_only, own_parameters
+
+
+def kept_as_they_are(model: nn.Module) -> set[nn.Parameter]:
+    """Parameters that the model marks as fp32, and those that must match fp32 statistics."""
+    kept: set[nn.Parameter] = set()
+    for module in model.modules():
+        if is_norm_with_statistics(module):
+            kept.update(module.parameters())
+        marks = [
+            mark
+            for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+            for mark in getattr(module, attribute, None) or ()
+        ]
+        if marks:
+            pattern = "|".join(re.escape(mark).replace(r"\*", ".*") for mark in marks)
+            marked = re.compile(rf"(^|\.)({pattern})($|\.)")
+            kept.update(param for name, param in module.named_parameters() if marked.search(name))
+    return kept
+
+
+def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:
+    """Cast the model's floating inputs, and those of torch's own layers.
+
+    An fp32 buffer or module turns activations back into fp32, which such a layer would refuse.
+    Other modules are left to their own casts.
+    """
+    for module in model.modules():
+        params = own_parameters(module)
+        if parametrize.is_parametrized(module):
+            params += module.parametrizations.parameters()  # type: ignore[union-attr]
+        dtypes = {param.dtype for param in params if slot_of(param) and param.is_floating_point()}
+        if len(dtypes) == 1 and _is_stock_layer(module):
+            module.register_forward_pre_hook(
+                functools.partial(_cast, dtypes.pop()), with_kwargs=True
+            )
+        elif module is model:
+            module.register_forward_pre_hook(
+                functools.partial(_cast, dtype), with_kwargs=True, prepend=True
+            )
+
+
+def _is_stock_layer(module: nn.Module) -> bool:
+    stock = [
+        kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn.modules.")
+    ]
+    is_layer = stock[0].__module__.rpartition(".")[2] not in ("module", "container")
+    return is_layer and not is_norm_with_statistics(module)
+
+
+def _cast(dtype: torch.dtype, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def differs(value: object) -> bool:
+        return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
+
+    if not any(map(differs, leaves((args, kwargs)))):
+        return None
+    cast: dict[int, Tensor] = {}  # attention takes a faster path if its inputs are one object
+
+    def convert(value: Tensor) -> Tensor:
+        if differs(value) and id(value) not in cast:
+            cast[id(value)] = value.to(dtype)
+        return cast.get(id(value), value)
+
+    return map_only(Tensor, convert, (args, kwargs))

@@ -1,0 +1,64 @@
+"""When, during backward, each bucket is reduced.
+
+The order is the same on every rank; the moment is each rank's own. A bucket goes when its
+gradients have arrived, or when too many others wait behind it. Whatever arrives after that is
+reduced in a second round when backward ends, so a wrong guess costs time and never correctness.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from shardwise._params.bucket import Bucket
+from shardwise._params.slot import Slot
+
+
+class Schedule:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience  # how many buckets may be open before the first is forced out
+        self._order: list[Bucket] = []
+        self._expected: Counter[Slot] = Counter()  # reentrant checkpoints deliver more than once
+        self.begin(frozenset())
+
+    def add(self, buckets: list[Bucket]) -> None:
+        trainable = [bucket for bucket in buckets if bucket.slots[0].param.requires_grad]
+        self._order[:0] = reversed(trainable)
+
+    def begin(self, trainable: frozenset[Slot]) -> None:
+        self._queue = deque(self._order)
+        self._arrivals: Counter[Slot] = Counter()
+        self._open: set[Bucket] = set()
+        self._missing = {
+            bucket: len(trainable.intersection(bucket.slots)) for bucket in self._order
+        }
+        self.latest_last: dict[Bucket, None] = {}
+
+    def arrived(self, slot: Slot) -> Iterator[Bucket]:
+        """The buckets to reduce now."""
+        bucket = slot.bucket
+        self.latest_last.pop(bucket, None)
+        self.latest_last[bucket] = None
+        self._arrivals[slot] += 1
+        if bucket in self._missing:
+            self._open.add(bucket)
+            self._missing[bucket] -= self._arrivals[slot] == (self._expected[slot] or 1)
+        while self._queue and (
+            self._missing[self._queue[0]] <= 0 or len(self._open) > self._patience
+        ):
+            first = self._queue.popleft()
+            self._open.discard(first)
+            del self._missing[first]
+            yield first
+
+    def rest(self) -> list[Bucket]:
+        rest, self._queue = list(self._queue), deque()
+        return rest
+
+    def learn(self, orders: list[list[Bucket]]) -> None:
+        """Follow, from now on, the order in which the slowest rank finished each bucket."""
+        place: dict[Bucket, float] = {}
+        for order in orders:
+            for index, bucket in enumerate(order, start=1):
+                place[bucket] = max(place.get(bucket, 0), index / len(order))
+        if place:
+            self._order = sorted(place, key=place.__getitem__)
+            self._expected = self._arrivals

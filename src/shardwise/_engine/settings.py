@@ -1,0 +1,34 @@
+"""The options of an engine, checked once."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from shardwise._errors import ArgumentError
+
+DEFAULT_BUCKET_MB = 32.0
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Settings:
+    stage: int
+    average_gradients: bool = True
+    compute_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    step_in_backward: bool = False
+    bucket_mb: float = DEFAULT_BUCKET_MB
+    overlap: bool = True
+    prefer_fused: bool = False  # where the user left Adam's implementation open
+
+    def check(self) -> None:
+        if type(self.stage) is not int or self.stage not in (1, 2, 3):
+            raise ArgumentError(f"stage must be 1, 2 or 3, not {self.stage!r}.")
+        for name in "compute_dtype", "reduce_dtype":
+            if (dtype := getattr(self, name)) not in (None, *_FLOATS):
+                raise ArgumentError(f"{name} must be None or one of {_FLOATS}, not {dtype!r}.")
+        if not isinstance(self.bucket_mb, int | float) or not 0 < self.bucket_mb < math.inf:
+            raise ArgumentError(
+                f"The bucket size must be a positive number of MiB, not {self.bucket_mb!r}."
+            )

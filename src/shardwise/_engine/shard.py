@@ -1,0 +1,126 @@
+"""`shard`: the entry point for a model and its optimizers."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from shardwise._comm.agreement import failing_together
+from shardwise._comm.world import data_group, init
+from shardwise._engine.assembly import assemble
+from shardwise._engine.engine import Engine
+from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
+from shardwise._engine.settings import DEFAULT_BUCKET_MB, Settings
+from shardwise._errors import ArgumentError
+from shardwise._params.discovery import UnitChoice
+
+
+class _NoSync:
+    """`model.no_sync`. It keeps the engine alive, and does not follow the model into a copy."""
+
+    def __init__(self, engine: Engine, optimizer: ShardedOptimizer | None) -> None:
+        self._engine, self._optimizer = engine, optimizer
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return self._optimizer.no_sync() if self._optimizer else contextlib.nullcontext()
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return functools.partial, (contextlib.nullcontext,)
+
+
+@overload
+def shard(model: nn.Module, optimizer: None, **options: Any) -> None: ...
+@overload
+def shard(
+    model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **options: Any
+) -> ShardedOptimizer: ...
+def shard(  # type: ignore[misc]
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
+    *,
+    stage: int = 3,
+    compute_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    offload: str | None = None,
+    offload_dir: str | os.PathLike[str] | None = None,
+    step_in_backward: bool = False,
+    units: UnitChoice | None = None,
+    bucket_mb: float = DEFAULT_BUCKET_MB,
+) -> ShardedOptimizer | None:
+    """Shard a model in place, on this rank's device, and return the optimizer to step.
+
+    Every rank calls it with the same model and options. Rank 0's weights and buffers win.
+
+    Args:
+        optimizer: One, a list of them, or None for a model that is not trained.
+        stage: What is divided: optimizer state (1), also gradients (2), also weights (3).
+        compute_dtype: The dtype of the weights that the model sees. Updates go to fp32 masters.
+        reduce_dtype: The dtype in which gradients are summed and kept; by default at least fp32.
+        offload, offload_dir: Only None is supported.
+        step_in_backward: Update each bucket during backward, and keep no gradients.
+        units: At stage 3, the modules that are gathered as one: modules, classes, names, or a
+            function that says whether a module is one.
+        bucket_mb: The most that one collective moves, in MiB, unless one parameter is larger.
+    """
+    device, group = init().device, data_group()
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers = [] if optimizer is None else optimizers
+    under_ddp = isinstance(model, DistributedDataParallel)
+    with failing_together(group, "shard"):
+        _check_objects(model, optimizers, expected=optimizer is not None)
+        if offload is not None or offload_dir is not None:
+            raise ArgumentError(
+                "Offloading is not supported. Leave offload and offload_dir at None."
+            )
+        if units is not None and stage != 3:
+            raise ArgumentError(
+                f"units= decides what stage 3 gathers; leave it out at stage {stage}."
+            )
+        if step_in_backward and not optimizers:
+            raise ArgumentError("step_in_backward=True needs an optimizer.")
+        if under_ddp and (stage != 1 or compute_dtype or reduce_dtype or step_in_backward):
+            raise ArgumentError(
+                "A model in a DDP wrapper can only be sharded at stage 1, with no other options. "
+                "Pass the model without the wrapper: Shardwise averages the gradients itself."
+            )
+    settings = Settings(
+        stage,
+        average_gradients=not under_ddp,
+        compute_dtype=compute_dtype,
+        reduce_dtype=reduce_dtype,
+        step_in_backward=bool(step_in_backward),
+        bucket_mb=bucket_mb,
+        prefer_fused=True,
+    )
+    engine = assemble(group, device, settings, optimizers, model, units)  # type: ignore[arg-type]
+    sharded = ShardedOptimizer._of(engine) if optimizers else None
+    if not under_ddp:
+        vars(model)["no_sync"] = _NoSync(engine, sharded)
+    return sharded
+
+
+def _check_objects(model: object, optimizers: Sequence[object], expected: bool) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(
+            f"shard(model, optimizer) takes an nn.Module first, not {type(model).__name__}."
+        )
+    if expected and not optimizers:
+        raise ArgumentError(
+            "The list of optimizers is empty. Pass None for a model that is not trained."
+        )
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise ArgumentError(
+                f"shard() takes optimizer objects, not {each!r}. Build the optimizer first."
+            )
+        if sharded_form(each):
+            raise ArgumentError(
+                f"This {type(each).__name__} is already sharded. Call shard() once for each "
+                "optimizer; for several models, pass an nn.ModuleList of them."
+            )

@@ -1,0 +1,207 @@
+"""Where an update happens: on each rank's slices, or on whole tensors at one owner each."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._comm.group import Group
+from shardwise._layout.owners import assign_owners
+from shardwise._params.bucket import Bucket, master_dtype
+from shardwise._params.slot import Slot, by_bucket
+from shardwise._torch.tensors import copy_all, read_data, write_data
+
+State = dict[str, Any]
+Loans = dict[Slot, Tensor]  # what the optimizer sees in place of each parameter, with its `.grad`
+
+# State of element-wise optimizers that is one number even for a parameter that is one number.
+_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+class Site(abc.ABC):
+    @abc.abstractmethod
+    def add(self, slots: list[Slot]) -> None: ...
+
+    @abc.abstractmethod
+    def share_of(self, slot: Slot) -> object:
+        """Names the elements whose state this rank keeps."""
+
+    @abc.abstractmethod
+    def localise(self, slot: Slot, state: State) -> State | None:
+        """This rank's part of the state that an optimizer holds for a whole parameter."""
+
+    @abc.abstractmethod
+    def lend(
+        self, slots: list[Slot], grads: dict[Slot, Tensor]
+    ) -> contextlib.AbstractContextManager[Loans]:
+        """Master weights for the optimizer to change. Every rank calls it with the same slots."""
+
+
+class Slices(Site):
+    def __init__(self) -> None:
+        self._pieces: Loans = {}  # kept, since a functional rule knows a tensor by its identity
+
+    def add(self, slots: list[Slot]) -> None:
+        """A slot's piece follows from its bucket."""
+
+    def share_of(self, slot: Slot) -> object:
+        return slot.piece.in_tensor, slot.piece.length
+
+    def piece(self, slot: Slot) -> Tensor:
+        if slot not in self._pieces:
+            self._pieces[slot] = slot.in_slice(slot.bucket.master)
+        return self._pieces[slot]
+
+    def localise(self, slot: Slot, state: State) -> State | None:
+        def cut(key: str, value: object) -> object:
+            if isinstance(value, Tensor) and value.shape == slot.shape and key not in _COUNTERS:
+                return _for_master(slot, slot.cut(value))
+            return value
+
+        return {key: cut(key, value) for key, value in state.items()} if slot.piece.length else None
+
+    @contextlib.contextmanager
+    def lend(self, slots: list[Slot], grads: dict[Slot, Tensor]) -> Iterator[Loans]:
+        loans = {slot: self.piece(slot) for slot in slots if slot.piece.length}
+        for slot, piece in loans.items():
+            piece.grad = grads[slot].to(piece.dtype) if slot in grads else None
+        try:
+            yield loans
+        finally:
+            for piece in loans.values():
+                piece.grad = None
+        _round_to_shards(slots)
+
+
+class Owners(Site):
+    """Weights and gradients stay sliced; a step moves 1/N of them to each rank and back.
+
+    The optimizer sees the user's own parameter objects, so whatever it has noted about them holds.
+    """
+
+    def __init__(self, group: Group, loads: list[int]) -> None:
+        self._group, self._loads = group, loads
+        self._owner: dict[Slot, int] = {}
+
+    def add(self, slots: list[Slot]) -> None:
+        # Frozen parameters have no state, so they must not count towards the balance.
+        for trainable, loads in (True, self._loads), (False, list(self._loads)):
+            chosen = [slot for slot in slots if slot.param.requires_grad == trainable]
+            owners = assign_owners([slot.shape.numel() for slot in chosen], loads)
+            self._owner.update(zip(chosen, owners, strict=True))
+
+    def share_of(self, slot: Slot) -> object:
+        return self._owner[slot]
+
+    def localise(self, slot: Slot, state: State) -> State | None:
+        def move(value: object) -> object:
+            if isinstance(value, Tensor) and value.dim():
+                return _for_master(slot, value)
+            return value
+
+        owned = self._owner[slot] == self._group.rank
+        return {key: move(value) for key, value in state.items()} if owned else None
+
+    @contextlib.contextmanager
+    def lend(self, slots: list[Slot], grads: dict[Slot, Tensor]) -> Iterator[Loans]:
+        routes = [
+            _Route(bucket, members, self._owner) for bucket, members in by_bucket(slots).items()
+        ]
+        weights = [
+            route.to_owners(lambda slot: slot.in_slice(slot.bucket.master)) for route in routes
+        ]
+        whole_grads: dict[Slot, Tensor] = {}
+        for bucket, members in by_bucket(list(grads)).items():
+            route = _Route(bucket, members, self._owner)
+            whole_grads |= route.split(route.to_owners(grads.__getitem__))
+        with contextlib.ExitStack() as stack:
+            wholes = {
+                s: w
+                for route, flat in zip(routes, weights, strict=True)
+                for s, w in route.split(flat).items()
+            }
+            for slot, whole in wholes.items():
+                stack.enter_context(standing_in(slot.param, whole, whole_grads.get(slot)))
+            yield {slot: slot.param for slot in wholes}
+            for slot, whole in wholes.items():
+                if not slot.param.is_set_to(whole):  # the optimizer assigned to `.data`
+                    whole.copy_(slot.param)
+        for route, flat in zip(routes, weights, strict=True):
+            route.from_owners(flat)
+        _round_to_shards(slots)
+
+
+class _Route:
+    """Between the slices of some of a bucket's tensors and their owners.
+
+    Slices follow each other in the bucket, so what an owner receives in rank order is its
+    tensors end to end.
+    """
+
+    def __init__(self, bucket: Bucket, slots: list[Slot], owner: dict[Slot, int]) -> None:
+        self._bucket, ranks = bucket, range(bucket.group.size)
+        self._slots = sorted(slots, key=lambda slot: (owner[slot], slot.index))
+        self._owned = [slot for slot in self._slots if owner[slot] == bucket.group.rank]
+        self._for_owners = [0 for _ in ranks]
+        for slot in slots:
+            self._for_owners[owner[slot]] += slot.piece.length
+        self._from_ranks = [
+            sum(bucket.layout.piece(s.index, r).length for s in self._owned) for r in ranks
+        ]
+
+    def to_owners(self, piece_of: Callable[[Slot], Tensor]) -> Tensor:
+        bucket = self._bucket
+        sent = torch.cat([piece_of(slot) for slot in self._slots]).to(bucket.master.dtype)
+        received = sent.new_empty(sum(self._from_ranks))
+        label = f"send {bucket.label} to owners"
+        bucket.group.all_to_all(label, received, sent, self._from_ranks, self._for_owners).wait()
+        return received
+
+    def split(self, flat: Tensor) -> dict[Slot, Tensor]:
+        parts = flat.split([slot.shape.numel() for slot in self._owned]) if self._owned else ()
+        return {
+            s: part.as_strided(s.shape, s.strides)
+            for s, part in zip(self._owned, parts, strict=True)
+        }
+
+    def from_owners(self, flat: Tensor) -> None:
+        bucket = self._bucket
+        received = flat.new_empty(sum(self._for_owners))
+        label = f"return {bucket.label} from owners"
+        bucket.group.all_to_all(label, received, flat, self._for_owners, self._from_ranks).wait()
+        pieces = received.split([slot.piece.length for slot in self._slots])
+        copy_all([slot.in_slice(bucket.master) for slot in self._slots], list(pieces))
+
+
+@contextlib.contextmanager
+def standing_in(param: nn.Parameter, data: Tensor, grad: Tensor | None) -> Iterator[None]:
+    """Make the parameter object an ordinary one over other data for a while."""
+    guise = type(param)
+    param.__class__ = nn.Parameter if isinstance(param, nn.Parameter) else guise
+    own_data, own_grad = read_data(param), param.grad
+    param.grad = None
+    try:
+        write_data(param, data)
+        param.grad = grad
+        yield
+    finally:
+        param.grad = None
+        write_data(param, own_data)
+        param.grad = own_grad
+        param.__class__ = guise
+
+
+def _for_master(slot: Slot, value: Tensor) -> Tensor:
+    dtype = master_dtype(slot.bucket.dtype) if value.is_floating_point() else value.dtype
+    return value.to(slot.bucket.device, dtype, copy=True)
+
+
+def _round_to_shards(slots: list[Slot]) -> None:
+    rounded = [slot for slot in slots if slot.bucket.has_master]
+    copy_all(
+        [s.in_slice(s.bucket.shard) for s in rounded],
+        [s.in_slice(s.bucket.master) for s in rounded],
+    )

@@ -1,0 +1,192 @@
+"""Stages 2 and 3: a gradient is whole only on its way into a bucket, and a rank keeps its slice."""
+
+import weakref
+import zlib
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.group import Group
+from shardwise._comm.transport import Work
+from shardwise._engine.handle import GradientHandle, Share
+from shardwise._engine.reducer import Reducer, store
+from shardwise._engine.schedule import Schedule
+from shardwise._errors import ShardwiseError
+from shardwise._params.bucket import Bucket
+from shardwise._params.slot import Slot, by_bucket
+from shardwise._torch.autograd import in_backward
+from shardwise._torch.tensors import ignoring_subclasses, multiply_all
+
+
+class SlicedGradients(Reducer):
+    def __init__(
+        self, group: Group, reduce_dtype: torch.dtype | None, schedule: Schedule | None
+    ) -> None:
+        super().__init__(group, reduce_dtype, schedule)
+        self._staging: dict[Bucket, Tensor] = {}
+        self._slices: dict[Bucket, Tensor] = {}
+        self._pieces: dict[Slot, Tensor] = {}
+        self._filled: set[Bucket] = set()  # their slices hold gradients, and zeros for the rest
+        self._shares: dict[Slot, Share] = {}
+        self._edit_history = 0
+        # Unscaling and clipping wait here, so that the update can do them as it reads.
+        self._factor: Tensor | None = None
+        self._scaled: set[Slot] = set()
+
+    def _slice(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._slices:
+            part = self._slices[bucket] = bucket.new_slice(self.dtype_of(bucket))
+            with torch.inference_mode(False):
+                self._pieces |= {slot: slot.in_slice(part) for slot in bucket.slots}
+        return self._slices[bucket]
+
+    def _staging_of(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._staging:
+            self._staging[bucket] = bucket.new_whole(self.dtype_of(bucket))
+        return self._staging[bucket]
+
+    def _destination(self, slot: Slot) -> tuple[Tensor, bool]:
+        fresh = slot not in self._staged.get(slot.bucket, ())
+        return slot.in_bucket(self._staging_of(slot.bucket)), fresh
+
+    def _before_accumulate(self, slot: Slot) -> None:
+        if slot in self._shown:
+            with ignoring_subclasses():
+                self.params[slot].grad = None  # autograd then hands over its tensor uncopied
+
+    def _collect(self, slot: Slot) -> None:
+        grad = self.params[slot].grad
+        if isinstance(grad, GradientHandle):
+            self._take_share(slot, grad)
+        elif grad is not None:
+            store(grad, *self._stage(slot))
+        if grad is not None or slot in self._shown or slot in self._staged.get(slot.bucket, ()):
+            self._show(slot)
+
+    def _take_share(self, slot: Slot, handle: GradientHandle) -> None:
+        """The user has assigned something computed from handles, which is already averaged."""
+        local = handle.local_for(slot)
+        if slot.bucket not in self._filled:
+            self._slice(slot.bucket).zero_()
+            self._filled.add(slot.bucket)
+        self._pieces[slot].copy_(local)
+        self._averaged.add(slot)
+
+    def _show(self, slot: Slot) -> None:
+        if slot not in self._shown:
+            self._slice(slot.bucket)
+            share = self._shares[slot] = Share(slot, self._pieces[slot], weakref.ref(self))
+            self._shown[slot] = GradientHandle(share)
+        self.params[slot].grad = self._shown[slot]
+
+    def _begin(self, reduces: bool) -> None:
+        super()._begin(reduces)
+        self._apply_factor()
+
+    def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work:
+        whole = self._staging_of(bucket)
+        del self._staging[bucket]
+        for slot in bucket.slots:
+            if slot not in staged:
+                slot.in_bucket(whole).zero_()
+        accumulate = bucket in self._filled
+        self._filled.add(bucket)
+        return self.group.reduce_scatter(
+            f"reduce {bucket.label}", self._slice(bucket), whole, accumulate
+        )
+
+    def _complete(self, present: list[Slot]) -> None:
+        for slot in present:
+            if slot not in self._shown:
+                self._show(slot)
+        self._filled &= {slot.bucket for slot in present}
+        self._edit_history = 0
+
+    def _discard(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            share = weakref.ref(self._shares.pop(slot))
+            if kept := share():  # the user still holds the handle
+                complete = slot.bucket in self._filled and slot.bucket not in self._staging
+                factor = self._factor if slot in self._scaled and self._factor is not None else 1
+                kept.detach(kept.local * factor if complete else None)
+        self._scaled.difference_update(slots)
+        for bucket, members in by_bucket(slots).items():
+            if not self._staged.get(bucket):
+                self._staging.pop(bucket, None)
+            if self._averaged.isdisjoint(bucket.slots):
+                self._filled.discard(bucket)
+            else:
+                for slot in members:
+                    self._pieces[slot].zero_()
+        if not self._shown:
+            self._edit_history = 0
+
+    def _edits(self) -> object:
+        return self._edit_history
+
+    # What handles call.
+
+    def prepare_use(self, slot: Slot) -> None:
+        if in_backward():
+            raise ShardwiseError(
+                f"The gradient of {slot.name} is used while backward is still summing it. If the "
+                "model is wrapped in DDP, drop the wrapper or pass average_gradients=False; "
+                "otherwise use shardwise.full_grad(param) after backward."
+            )
+        if self._pass or any(self._staged.values()):
+            self.settle("use of a gradient")
+        self._apply_factor()
+
+    def zero(self, slot: Slot) -> bool:
+        """Zero a gradient that `no_sync` left unreduced without reducing it first."""
+        if self._pass or slot not in self._staged.get(slot.bucket, ()):
+            return False
+        slot.in_bucket(self._staging[slot.bucket]).zero_()
+        self._pieces[slot].zero_()
+        return True
+
+    def note_edit(self, description: str) -> None:
+        self._edit_history = zlib.crc32(description.encode(), self._edit_history)
+
+    # What the update calls.
+
+    def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
+        self._apply_factor()
+        return [self._pieces[slot] for slot in slots]
+
+    def unscaled_pieces(self, slots: Collection[Slot]) -> tuple[list[Tensor], Tensor | None]:
+        if (
+            self._factor is None
+            or self._factor.dtype != torch.float32
+            or not self._scaled.issuperset(slots)
+        ):
+            return self.pieces(slots), None
+        return [self._pieces[slot] for slot in slots], self._factor
+
+    def scale(self, slots: Collection[Slot], factor: Tensor) -> None:
+        if self._factor is not None and self._scaled == set(slots):
+            self._factor = self._factor * factor
+        else:
+            self._apply_factor()
+            self._factor, self._scaled = factor, set(slots)
+
+    def _apply_factor(self) -> None:
+        if self._factor is not None:
+            multiply_all([self._pieces[slot] for slot in self._scaled], self._factor)
+            self._factor, self._scaled = None, set()
+
+    def whole(self, slot: Slot) -> Tensor:
+        self._apply_factor()
+        return slot.bucket.assemble("read the gradient of", self._slices[slot.bucket], [slot])[0]
+
+    def unhook(self) -> None:
+        """Gradients go back to being whole, for the next engine to take."""
+        self.settle("hand-over")
+        super().unhook()
+        for slot in self._shown:
+            self.params[slot].grad = self.whole(slot)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (*self._slices.values(), *self._staging.values()))

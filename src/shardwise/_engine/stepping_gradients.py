@@ -1,0 +1,107 @@
+"""`step_in_backward`: a bucket is updated as soon as it is reduced, and no gradient is kept."""
+
+import contextlib
+import weakref
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.channel import Pending
+from shardwise._comm.group import Group
+from shardwise._comm.transport import Work
+from shardwise._engine.reducer import store
+from shardwise._engine.schedule import Schedule
+from shardwise._engine.sliced_gradients import SlicedGradients
+from shardwise._errors import ShardwiseError
+from shardwise._params.bucket import Bucket
+from shardwise._params.slot import Slot
+
+
+class Updater(Protocol):
+    def prepare(self, buckets: list[Bucket]) -> None: ...
+    def update(self, slots: list[Slot]) -> None: ...
+    def publish(self) -> None: ...
+
+
+@dataclass
+class _Update:
+    """Waiting for it applies it. All ranks do so at the same point of their common order."""
+
+    gradients: "SteppingGradients"
+    bucket: Bucket
+    part: Tensor
+    reduction: Work
+    present: Pending[list[list[int]]]
+
+    def wait(self) -> None:
+        self.reduction.wait()
+        indices = sorted({index for theirs in self.present.wait() for index in theirs})
+        self.gradients.apply(self.part, [self.bucket.slots[index] for index in indices])
+
+
+class SteppingGradients(SlicedGradients):
+    def __init__(
+        self,
+        group: Group,
+        reduce_dtype: torch.dtype | None,
+        schedule: Schedule | None,
+        updater: Updater,
+    ) -> None:
+        super().__init__(group, reduce_dtype, schedule)
+        self._updater: Updater = weakref.proxy(updater)
+        self.stepped: set[Slot] = set()  # since the last `step()`
+        self._late: list[Slot] = []
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        raise refusal("no_sync()")
+
+    def _begin(self, reduces: bool) -> None:
+        if self.stepped:
+            raise refusal("A second backward pass before optimizer.step()")
+        super()._begin(reduces)
+
+    def _collect(self, slot: Slot) -> None:
+        param = self.params[slot]
+        if param.grad is not None:
+            store(param.grad, *self._stage(slot))
+            param.grad = None
+
+    def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work:
+        self._updater.prepare([bucket])
+        for slot in staged:
+            slot.mark_written()  # from now on, other ranks may change the weight
+        reduction = super()._reduce(bucket, staged)
+        self._filled.clear()
+        present = self.group.post(f"update {bucket.label}", [slot.index for slot in staged])
+        return _Update(self, bucket, self._slices.pop(bucket), reduction, present)
+
+    def _slice(self, bucket: Bucket) -> Tensor:
+        self._slices[bucket] = bucket.new_slice(self.dtype_of(bucket))
+        return self._slices[bucket]
+
+    @torch.no_grad()
+    def apply(self, part: Tensor, slots: list[Slot]) -> None:
+        self._late += [slot for slot in slots if slot in self.stepped]
+        slots = [slot for slot in slots if slot not in self.stepped]
+        self.stepped.update(slots)
+        self._pieces = {slot: slot.in_slice(part) for slot in slots}
+        self._updater.update(slots)
+        self._pieces = {}
+
+    def _complete(self, present: list[Slot]) -> None:
+        self._updater.publish()
+        late, self._late = self._late, []
+        if late:
+            raise refusal(
+                f"A second gradient for {late[0].name}, after its update (reentrant checkpointing "
+                "of a shared weight does that),"
+            )
+
+
+def refusal(what: str) -> ShardwiseError:
+    return ShardwiseError(
+        f"{what} cannot work with step_in_backward=True, which updates each weight as soon as its "
+        "gradient is there and keeps no gradients. Shard with step_in_backward=False."
+    )

@@ -1,0 +1,108 @@
+"""Stage 1: after backward, `param.grad` is the whole mean, an ordinary tensor.
+
+Autograd adds to it as usual. The mean of (an earlier mean + each rank's new gradient) is the
+right total, so a bucket can simply be averaged again whenever it has changed.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.group import Group
+from shardwise._comm.transport import Work
+from shardwise._engine.reducer import Reducer, store
+from shardwise._engine.schedule import Schedule
+from shardwise._params.bucket import Bucket
+from shardwise._params.slot import Slot, by_bucket
+from shardwise._torch.tensors import version
+
+
+class WholeGradients(Reducer):
+    def __init__(
+        self, group: Group, reduce_dtype: torch.dtype | None, schedule: Schedule | None
+    ) -> None:
+        super().__init__(group, reduce_dtype, schedule)
+        self._wholes: dict[Bucket, Tensor] = {}
+        self._means: dict[Bucket, Tensor] = {}  # slices, until backward ends
+        self._versions: dict[Bucket, int] = {}
+
+    def _whole(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._wholes:
+            self._wholes[bucket] = bucket.new_whole(self.dtype_of(bucket))
+        return self._wholes[bucket]
+
+    def _destination(self, slot: Slot) -> tuple[Tensor, bool]:
+        fresh = slot not in self._shown
+        return self._show(slot) if fresh else self._shown[slot], fresh
+
+    def _show(self, slot: Slot) -> Tensor:
+        self.params[slot].grad = self._shown[slot] = slot.in_bucket(self._whole(slot.bucket))
+        return self._shown[slot]
+
+    def _is_intact(self, slot: Slot, grad: Tensor | None) -> bool:
+        if grad is None or grad is not self._shown.get(slot):
+            return super()._is_intact(slot, grad)
+        whole = self._wholes[slot.bucket]  # `grad.data = ...` moves the same object elsewhere
+        return not grad.numel() or grad.data_ptr() == whole.data_ptr() + slot.start * whole.itemsize
+
+    def _before_accumulate(self, slot: Slot) -> None:
+        """Autograd may add to the view in place."""
+
+    def _collect(self, slot: Slot) -> None:
+        grad = self.params[slot].grad
+        if grad is not None:
+            if grad is not self._shown.get(slot):
+                store(grad, self._show(slot), fresh=True)
+            self._stage(slot)
+
+    def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work:
+        whole = self._whole(bucket)
+        for slot in bucket.slots:
+            if slot not in self._shown:
+                slot.in_bucket(whole).zero_()
+        # Not in place: a late gradient may still be added, and the bucket is then redone.
+        mean = self._means[bucket] = bucket.new_slice(whole.dtype)
+        return self.group.reduce_scatter(f"reduce {bucket.label}", mean, whole, accumulate=False)
+
+    def _complete(self, present: list[Slot]) -> None:
+        means, self._means = self._means, {}
+        gather = self.group.all_gather
+        for work in [
+            gather(f"spread {b.label}", self._wholes[b], mean) for b, mean in means.items()
+        ]:
+            work.wait()
+        for slot in present:
+            if slot not in self._shown:
+                self._show(slot)
+        self._free_unused(means)
+        self._versions = {bucket: version(whole) for bucket, whole in self._wholes.items()}
+
+    def _discard(self, slots: list[Slot]) -> None:
+        self._free_unused(by_bucket(slots))
+
+    def _free_unused(self, buckets: Collection[Bucket]) -> None:
+        """The next gradients get new memory, since the user may have kept these."""
+        for bucket in buckets:
+            if not any(slot in self._shown for slot in bucket.slots):
+                del self._wholes[bucket]
+                self._versions.pop(bucket, None)
+
+    def _edits(self) -> object:
+        return sorted(self._numbers[b] for b in self._edited) if self._edited else None
+
+    @property
+    def _edited(self) -> list[Bucket]:
+        return [b for b, seen in self._versions.items() if version(self._wholes[b]) != seen]
+
+    def _finish(self) -> None:
+        if self._pass and not self._pass.reduces:
+            self._versions = {}  # each rank has added its own gradients, which is no edit
+        super()._finish()
+
+    def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
+        return [slot.in_slice(slot.bucket.own_slice(self._wholes[slot.bucket])) for slot in slots]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(whole.nbytes for whole in self._wholes.values())

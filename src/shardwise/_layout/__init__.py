@@ -1,0 +1,1 @@
+"""Where elements lie and who owns them: integer arithmetic only."""

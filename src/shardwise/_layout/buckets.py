@@ -1,0 +1,51 @@
+"""Tensors in flat buckets, and each rank's slice of a bucket."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+# Vectorised kernels round the tail of a run differently. With every start and cut on a multiple
+# of this, stepping on slices gives the bits of stepping on whole tensors.
+ALIGNMENT = 64
+
+
+class Piece(NamedTuple):
+    """The elements of one tensor that lie in one rank's slice."""
+
+    in_tensor: int
+    in_slice: int
+    length: int
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def pack(sizes: Sequence[int], capacity: int) -> list[range]:
+    """Cut a sequence of tensors into buckets. A tensor above the capacity gets its own."""
+    buckets = []
+    first = filled = 0
+    for index, size in enumerate(sizes):
+        if index > first and filled + aligned(size) > capacity:
+            buckets.append(range(first, index))
+            first, filled = index, 0
+        filled += aligned(size)
+    if sizes:
+        buckets.append(range(first, len(sizes)))
+    return buckets
+
+
+class BucketLayout:
+    """Tensors end to end, cut into equal slices with no regard for where a tensor ends."""
+
+    def __init__(self, sizes: Sequence[int], ranks: int) -> None:
+        self.sizes = tuple(sizes)
+        *self.starts, used = accumulate(map(aligned, sizes), initial=0)
+        self.slice_size = aligned(max(1, -(-used // ranks)))
+        self.size = self.slice_size * ranks
+
+    def piece(self, index: int, rank: int) -> Piece:
+        start, cut = self.starts[index], rank * self.slice_size
+        first = max(start, cut)
+        last = min(start + self.sizes[index], cut + self.slice_size)
+        return Piece(first - start, first - cut, last - first) if first < last else Piece(0, 0, 0)

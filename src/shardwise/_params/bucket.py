@@ -1,0 +1,90 @@
+"""Parameters of one dtype in a flat buffer, of which each rank owns a slice."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.group import Group
+from shardwise._comm.transport import Work
+from shardwise._layout.buckets import BucketLayout
+from shardwise._memory import allocate, with_own_storage
+from shardwise._params.slot import Slot
+
+
+def master_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which small updates still add up."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def merge(master: Tensor, rounded: Tensor) -> Tensor:
+    """An edit to rounded weights replaces the elements that it changed, and no others."""
+    if master.dtype == rounded.dtype:
+        return rounded
+    return torch.where(rounded == master.to(rounded.dtype), master, rounded)
+
+
+class Bucket(abc.ABC):
+    """Subclasses differ in where the other ranks' slices are when the model needs them."""
+
+    shard: Tensor  # this rank's slice, in the dtype that the model computes in
+    master: Tensor  # the slice that is updated: `shard` itself unless that has under 32 bits
+
+    def __init__(
+        self, group: Group, slots: list[Slot], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.group, self.slots, self.dtype, self.device = group, slots, dtype, device
+        self.layout = BucketLayout([slot.shape.numel() for slot in slots], group.size)
+        more = f" and {len(slots) - 1} more" if len(slots) > 1 else ""
+        self.label = f"{slots[0].name}{more} [{group.next_serial()}]"
+        self.engine: Callable[[], Any] = lambda: None  # a weak reference to whoever trains it
+        for index, slot in enumerate(slots):
+            slot.bucket, slot.index = self, index
+            slot.start, slot.piece = self.layout.starts[index], self.layout.piece(index, group.rank)
+
+    @abc.abstractmethod
+    def fill(self, whole: Tensor) -> None:
+        """Take the first values, of which the dtype is the master's, and the parameters."""
+
+    @abc.abstractmethod
+    def read(self, slots: list[Slot], exact: bool) -> list[Tensor]:
+        """Whole copies of parameters; from the master if `exact`. Every rank calls it."""
+
+    @abc.abstractmethod
+    def before_update(self) -> list[Slot]:
+        """Make the master current and safe to write. Returns what the user has edited."""
+
+    @abc.abstractmethod
+    def publish(self) -> Work | None:
+        """Start making a changed `shard` known to the other ranks."""
+
+    @property
+    def has_master(self) -> bool:
+        return self.master is not self.shard
+
+    def ensure_master(self) -> None:
+        self.master = self.master.to(master_dtype(self.dtype))
+
+    def new_whole(self, dtype: torch.dtype) -> Tensor:
+        return allocate(self.layout.size, dtype, self.device)
+
+    def new_slice(self, dtype: torch.dtype) -> Tensor:
+        return allocate(self.layout.slice_size, dtype, self.device)
+
+    def own_slice(self, whole: Tensor) -> Tensor:
+        return whole.view(self.group.size, -1)[self.group.rank]
+
+    def assemble(self, what: str, part: Tensor, slots: list[Slot]) -> list[Tensor]:
+        """Whole tensors from buffers laid out like the ranks' slices."""
+        whole = self.new_whole(part.dtype)
+        self.group.all_gather(f"{what} {self.label}", whole, part).wait()
+        if len(self.slots) == 1:
+            return [with_own_storage(whole, 0, slot.shape, slot.strides) for slot in slots]
+        return [slot.in_bucket(whole).clone() for slot in slots]
+
+    def _fill_master(self, whole: Tensor) -> None:
+        self.master = self.shard
+        if whole.dtype != self.dtype:
+            self.master = self.new_slice(whole.dtype).copy_(self.own_slice(whole))

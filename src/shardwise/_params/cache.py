@@ -1,0 +1,54 @@
+"""Which units are gathered: those in use, the one before, and the one expected next."""
+
+from shardwise._params.unit import Unit
+from shardwise._torch.autograd import in_backward
+
+
+class GatherCache:
+    """Everything here follows from the sequence of requests alone; see Note [One order]."""
+
+    def __init__(self) -> None:
+        self._resident: dict[Unit, None] = {}
+        self._latest: Unit | None = None
+        self._context: object = None  # direction and previous unit: tells apart two uses of one
+
+    def need(self, unit: Unit) -> None:
+        if not unit.communicates:
+            return
+        previous = self._latest
+        if unit is not previous:
+            if previous is not None:
+                previous.successors[self._context] = unit
+            self._latest, self._context = unit, (in_backward(), previous)
+        elif unit in self._resident:
+            return
+        expected = unit.successors.get(self._context)
+        self._evict(but=(previous, unit, expected))
+        self._fetch(unit)
+        if expected and not expected.retired and not expected.in_gathered_block:
+            self._fetch(expected)
+
+    def restart(self) -> None:
+        """A forward or backward pass begins, so nothing follows the latest unit."""
+        if self._latest is not None:
+            self._latest.successors[self._context] = None
+        self._latest = None
+
+    def clear(self) -> None:
+        self.restart()
+        self._evict(but=())
+
+    def _fetch(self, unit: Unit) -> None:
+        self._resident[unit] = None
+        for bucket in unit.buckets:
+            bucket.start_gather()
+
+    def _evict(self, but: tuple[Unit | None, ...]) -> None:
+        for unit in [each for each in self._resident if not each.pins and each not in but]:
+            del self._resident[unit]
+            for bucket in unit.buckets:
+                bucket.release()
+
+
+# One for the process, so that several models together stay within the same few units.
+cache = GatherCache()

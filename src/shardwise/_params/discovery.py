@@ -1,0 +1,110 @@
+"""Finds the modules whose parameters are gathered together."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardwise._errors import ArgumentError
+
+UnitChoice = Iterable[nn.Module | type[nn.Module] | str] | Callable[[nn.Module], bool]
+
+# Below this many elements a module is not worth a collective of its own, unless it is a block.
+_WORTH_A_UNIT = 1 << 16
+_LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+@dataclass
+class UnitPlan:
+    params: list[nn.Parameter]
+    modules: list[nn.Module]  # those that keep it whole while they run; several if it is tied
+
+
+def plan_units(model: nn.Module, choice: UnitChoice | None) -> list[UnitPlan]:
+    """A parameter belongs to the innermost chosen module around it, or else to the model."""
+    chosen = _find_blocks(model) if choice is None else _resolve(model, choice)
+    users: dict[nn.Parameter, dict[nn.Module, None]] = {}
+
+    def visit(module: nn.Module, unit: nn.Module) -> None:
+        unit = module if module in chosen else unit
+        for param in module.parameters(recurse=False):
+            users.setdefault(param, {})[unit] = None
+        for child in module.children():
+            visit(child, unit)
+
+    visit(model, model)
+    plans: dict[tuple[nn.Module, ...], UnitPlan] = {}
+    for param, modules in users.items():
+        plans.setdefault(tuple(modules), UnitPlan([], list(modules))).params.append(param)
+    return list(plans.values())
+
+
+def _find_blocks(model: nn.Module) -> set[nn.Module]:
+    names = {
+        name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()
+    }
+    total, chosen = _size(model), set()
+
+    def visit(module: nn.Module, in_list: bool) -> None:
+        size = _size(module)
+        if type(module).__name__ in names and module is not model:
+            chosen.add(module)
+            return
+        # The members of a list are blocks, except a large stage that holds a list of its own.
+        is_stage = size > max(total // 3, 16 * _WORTH_A_UNIT) and _holds_blocks(module, names)
+        if in_list and not is_stage and _can_run(module):
+            chosen.add(module)
+            return
+        own = sum(param.shape.numel() for param in module.parameters(recurse=False))
+        if own >= min(_WORTH_A_UNIT, total / 8) and _can_run(module):
+            chosen.add(module)
+        for child in module.children():
+            visit(child, in_list=isinstance(module, _LISTS))
+
+    visit(model, in_list=False)
+    return chosen
+
+
+def _size(module: nn.Module) -> int:
+    return sum(param.shape.numel() for param in module.parameters())
+
+
+def _holds_blocks(module: nn.Module, names: set[str]) -> bool:
+    return any(
+        isinstance(each, _LISTS) or type(each).__name__ in names for each in module.modules()
+    )
+
+
+def _can_run(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _resolve(model: nn.Module, choice: UnitChoice) -> set[nn.Module]:
+    modules = dict(model.named_modules())
+    if isinstance(choice, type | str) or (isinstance(choice, nn.Module) and _can_run(choice)):
+        choice = [choice]
+    if isinstance(choice, Iterable):
+        rules = list(choice)
+    elif callable(choice):
+        return _some({module for module in modules.values() if choice(module)}, choice)
+    else:
+        rules = [choice]
+
+    def matches(rule: object, name: str, module: nn.Module) -> bool:
+        if isinstance(rule, type):
+            return isinstance(module, rule)
+        return rule is module or rule in (name, type(module).__name__)
+
+    chosen: set[nn.Module] = set()
+    for rule in rules:
+        chosen |= _some({m for name, m in modules.items() if matches(rule, name, m)}, rule)
+    return chosen
+
+
+def _some(modules: set[nn.Module], rule: object) -> set[nn.Module]:
+    if not modules:
+        raise ArgumentError(
+            f"units: {rule!r} matches no module of the model. Pass modules, their classes, their "
+            "names or class names, or a function that says whether a module is a unit."
+        )
+    return modules

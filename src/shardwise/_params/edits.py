@@ -1,0 +1,68 @@
+"""In-place, element-wise edits of a partitioned parameter, applied to its slices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.agreement import require_same
+from shardwise._errors import ShardwiseError
+from shardwise._memory import checksum
+from shardwise._params.partitioned import finish_writes
+from shardwise._params.slot import Slot
+from shardwise._torch.tensors import leaves, map_only
+
+
+def describe_operands(operands: object) -> str:
+    """Equal on two ranks only if the operands are."""
+
+    def describe(operand: object) -> str:
+        if isinstance(operand, Tensor):
+            return f"a tensor with checksum {checksum(operand)}"
+        return operand.name if isinstance(operand, Slot) else repr(operand)
+
+    return ", ".join(map(describe, leaves(operands))) or "nothing"
+
+
+def cut_operand(slot: Slot, operand: Tensor) -> Tensor:
+    """The part of an ordinary operand that meets this rank's piece."""
+    if operand.dim() == 0:
+        return operand
+    try:
+        return slot.cut(operand).to(slot.bucket.device)
+    except RuntimeError:
+        raise ShardwiseError(
+            f"A tensor of shape {tuple(operand.shape)} does not broadcast to {slot.name}, which "
+            f"has shape {tuple(slot.shape)}. Pass the whole tensor, not one rank's part."
+        ) from None
+
+
+@torch.no_grad()
+def edit_slices(slot: Slot, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:
+    """Operands are ordinary values, or the slots of other partitioned parameters."""
+    bucket = slot.bucket
+    # The meeting also keeps a rank from writing shared weights that another still reads.
+    require_same(
+        bucket.group,
+        f"{name} on {slot.name}",
+        [(f"the operands of {name} on {slot.name}", describe_operands((args, kwargs)))],
+        "Make the same edit on every rank, or make it on one inside "
+        "`with shardwise.gathered(param, modifier_rank=...):`.",
+    )
+
+    def local(operand: Slot | Tensor) -> Tensor:
+        if isinstance(operand, Tensor):
+            return cut_operand(slot, operand)
+        if operand.lies_like(slot):
+            return operand.in_slice(operand.bucket.master)
+        return cut_operand(slot, operand.bucket.read([operand], exact=True)[0])
+
+    args, kwargs = map_only((Slot, Tensor), local, (args, kwargs))
+    bucket.before_update()
+    master = slot.in_slice(bucket.master)
+    func(master, *args, **kwargs)
+    if bucket.has_master:
+        slot.in_slice(bucket.shard).copy_(master)
+    slot.mark_written()
+    finish_writes([bucket])

@@ -1,0 +1,166 @@
+"""Stage 3: a rank holds its slice of a bucket, and the whole only while it is in use.
+
+Note [Freeing by reference count]
+Releasing a bucket only drops our reference to the gathered buffer. Whatever still points into it
+(a view that a module kept, a tensor saved for a higher-order backward) keeps it alive and valid.
+That costs memory in rare cases, where freeing the storage would crash.
+"""
+
+import mmap
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.group import Group
+from shardwise._comm.shared_region import SharedRegion
+from shardwise._comm.transport import Work
+from shardwise._errors import ShardwiseError
+from shardwise._params.bucket import Bucket, merge
+from shardwise._params.slot import Slot
+
+if TYPE_CHECKING:
+    from shardwise._params.unit import Unit
+
+
+class PartitionedBucket(Bucket):
+    unit: "Unit"
+
+    def __init__(
+        self, group: Group, slots: list[Slot], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(group, slots, dtype, device)
+        self._gathered: Tensor | None = None
+        self._work: Work | None = None
+        self._writes = 0
+        self._earlier: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
+
+    @property
+    def communicates(self) -> bool:
+        """Whether a gather is a collective."""
+        return self.group.size > 1
+
+    def fill(self, whole: Tensor) -> None:
+        self.shard = self._new_shard().copy_(self.own_slice(whole))
+        self._fill_master(whole)
+        self.take_parameters()
+
+    def take_parameters(self) -> None:
+        for slot in self.slots:
+            slot.register()
+            self.unit.show(slot)
+
+    def _new_shard(self) -> Tensor:
+        return self.new_slice(self.dtype)
+
+    def start_gather(self) -> None:
+        if self._gathered is None:
+            self._gathered = self.new_whole(self.dtype)
+            self._work = self.group.all_gather(f"gather {self.label}", self._gathered, self.shard)
+
+    def whole(self) -> Tensor:
+        if not self.communicates:
+            return self.shard
+        self.start_gather()
+        assert self._gathered is not None
+        if self._work is not None:
+            work, self._work = self._work, None
+            work.wait()
+            self._refresh_earlier(self._gathered)
+        return self._gathered
+
+    def _refresh_earlier(self, gathered: Tensor) -> None:
+        """A view that a module kept from an earlier forward pass follows the weights."""
+        buffers = [(gathered.untyped_storage(), self._writes)]
+        buffers += [(alive, at) for ref, at in self._earlier if (alive := ref()) is not None]
+        for storage, writes in buffers:
+            if writes != self._writes:
+                storage.copy_(gathered.untyped_storage())
+        self._earlier = [(weakref.ref(storage), self._writes) for storage, _ in buffers]
+
+    def release(self) -> None:
+        work, self._work, self._gathered = self._work, None, None
+        if work is not None:
+            work.wait()
+
+    def discard_local_writes(self) -> None:
+        """Forget what this rank wrote into its gathered copy."""
+        self.release()
+
+    def read(self, slots: list[Slot], exact: bool) -> list[Tensor]:
+        self.check_for_lost_writes()
+        return self.assemble("read", self.master if exact else self.shard, slots)
+
+    def write(self, slot: Slot, value: Tensor) -> None:
+        """Store this rank's piece of an edited parameter."""
+        master, piece = slot.in_slice(self.master), slot.cut(value)
+        master.copy_(merge(master, piece))
+        if self.has_master:
+            slot.in_slice(self.shard).copy_(master)
+
+    def before_update(self) -> list[Slot]:
+        self.check_for_lost_writes()
+        self.release()
+        return []
+
+    def publish(self) -> None:
+        self._writes += 1
+
+    def check_for_lost_writes(self) -> None:
+        if self.unit.pins:
+            return
+        for slot in self.slots:
+            if slot.active and not slot.gathered and slot.was_edited():
+                slot.note_version()
+                self.discard_local_writes()
+                raise ShardwiseError(
+                    f"A view of {slot.name} was written after the parameter had been partitioned "
+                    "again, so the write reached no slice. Edit it inside "
+                    "`with shardwise.gathered(param, modifier_rank=0):`."
+                )
+
+
+class MappedBucket(PartitionedBucket):
+    """The slices lie side by side in the host's shared memory, so a gather is a mapping.
+
+    A rank may write its slice only between two meetings, when no other is reading.
+    """
+
+    region: SharedRegion
+    offset: int
+
+    @property
+    def communicates(self) -> bool:
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        return -(-self.layout.size * self.dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+
+    def _new_shard(self) -> Tensor:
+        size = self.layout.slice_size
+        start = self.offset + self.group.rank * size * self.dtype.itemsize
+        return self.region.writable(start, size, self.dtype)
+
+    def whole(self) -> Tensor:
+        return self.region.readable(self.offset, self.layout.size, self.dtype)
+
+    def discard_local_writes(self) -> None:
+        self.region.forget_private_writes(self.offset, self.nbytes)
+
+
+def map_buckets(group: Group, buckets: list[MappedBucket]) -> None:
+    region, offset = group.new_region(sum(bucket.nbytes for bucket in buckets)), 0
+    for bucket in buckets:
+        bucket.region, bucket.offset = region, offset
+        offset += bucket.nbytes
+
+
+def finish_writes(buckets: list[Bucket]) -> None:
+    """Return once every rank can see what each has written to its slices of these buckets."""
+    for work in [bucket.publish() for bucket in buckets]:
+        if work is not None:
+            work.wait()
+    for group in dict.fromkeys(each.group for each in buckets if isinstance(each, MappedBucket)):
+        group.meet("publish weights")

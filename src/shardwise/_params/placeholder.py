@@ -1,0 +1,245 @@
+"""A parameter while it is partitioned. Each use gathers it, reaches its slices, or raises."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+
+from shardwise._errors import ShardwiseError
+from shardwise._params import edits, loose, operators, scopes
+from shardwise._params.slot import Slot, slot_of
+from shardwise._params.unit import Guises, placeholder, unit_of
+from shardwise._params.views import guard_views
+from shardwise._torch.autograd import accumulator, in_backward, in_custom_function, never_compiled
+from shardwise._torch.tensors import as_leaf, ignoring_subclasses, leaves, map_only, read_data
+
+Function = Callable[..., Any]
+
+
+class _Partitioned(Tensor):
+    """What a partitioned parameter and its `.data` have in common."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = operators.name_of(func)
+        if name in operators.METADATA and func is not torch.autograd.grad:
+            with ignoring_subclasses():
+                return func(*args, **(kwargs or {}))
+        return _call(func, name, args, kwargs or {})
+
+    def detach(self) -> Tensor:
+        origin = _origin(self)
+        if not isinstance(origin, _Partitioned):
+            return origin.detach()
+        alias = as_leaf(PartitionedData, placeholder(_slot(self)))
+        alias.origin = origin
+        return alias
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if _origin(value) is not _origin(self):
+            _assign(self, value)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        if not isinstance(_origin(self), _Partitioned):
+            return repr(self.detach())
+        slot = _slot(self)
+        return (
+            f"Partitioned parameter(shape={tuple(slot.shape)}, dtype={self.dtype}, "
+            f"device={self.device}, requires_grad={self.requires_grad}; rank "
+            f"{slot.bucket.group.rank} of {slot.bucket.group.size} holds {slot.piece.length} elements)"
+        )
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if isinstance(_origin(self), _Partitioned):
+            raise _refusal("Pickling", self)
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        origin = _origin(self)
+        if not isinstance(origin, _Partitioned):
+            return self.detach().clone()
+        if origin is not self or not _is_loose(self):
+            raise _refusal("deepcopy", self)
+        twin = loose.converted(_slot(self), self.dtype, self.device)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin.requires_grad_(self.requires_grad)
+
+
+class PartitionedParameter(_Partitioned, nn.Parameter):
+    """Has the parameter's shape, dtype and identity, and none of its values."""
+
+
+class PartitionedData(_Partitioned):
+    """`param.data` or `param.detach()`: stands for the parameter, so that no write is lost."""
+
+    origin: Tensor
+
+
+GUISES = Guises(PartitionedParameter)
+
+
+def _origin(tensor: Tensor) -> Tensor:
+    return tensor.origin if isinstance(tensor, PartitionedData) else tensor
+
+
+def _slot(tensor: Tensor) -> Slot:
+    slot = slot_of(_origin(tensor))
+    assert slot is not None
+    return slot
+
+
+def _is_loose(tensor: Tensor) -> bool:
+    unit = unit_of(_origin(tensor))
+    return unit is not None and unit.loose
+
+
+@never_compiled
+def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func in (torch.autograd.grad, torch.autograd.backward):
+        args, kwargs = map_only(PartitionedParameter, _edge, (args, kwargs))
+        return func(*args, **kwargs)
+    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    ours = [tensor for tensor in tensors if isinstance(_origin(tensor), _Partitioned)]
+    if any(isinstance(tensor, PartitionedData) and tensor.requires_grad for tensor in tensors):
+        raise _refusal("Making a new parameter", next(t for t in tensors if _origin(t) is not t))
+    if not ours:
+        return _on_whole(func, args, kwargs)
+    first = args[0] if args and args[0] is ours[0] else None
+
+    if len(ours) == 1 and _needs_no_values(name, is_first=first is not None):
+        args, kwargs = map_only(_Partitioned, lambda tensor: _blank(tensor, name), (args, kwargs))
+        return func(*args, **kwargs)
+    target = None
+    if first is not None and name in operators.CONVERSIONS:
+        sample = torch.empty([0] * first.dim(), dtype=first.dtype, device=first.device)
+        target = func(sample, *args[1:], **kwargs)
+        if not isinstance(target, Tensor):
+            return target  # `type()`
+        layout = kwargs.get(
+            "memory_format", torch.contiguous_format if name == "contiguous" else None
+        )
+        if layout not in (None, torch.preserve_format) and not first.is_contiguous(
+            memory_format=layout
+        ):
+            target = None
+        elif target is sample:
+            return first
+
+    running = scopes.in_forward() or in_backward() or in_custom_function()
+    if (construction := loose.construction()) and not running and all(map(_is_loose, ours)):
+        construction.make_whole([_slot(tensor) for tensor in ours])
+        return _on_whole(func, args, kwargs)
+    writes = operators.writes_first_argument(name, kwargs) and name not in operators.READS
+    if running or (not writes and _is_differentiable(name, tensors) and "out" not in kwargs):
+        return _on_gathered(func, args, kwargs, ours)
+    if writes and name.startswith("_foreach_"):
+        return _edit_each(name.removeprefix("_foreach_"), args, kwargs)
+    if first is not None and writes and operators.is_elementwise(name):
+        return _edit(func, name, args, kwargs)
+    if first is not None and target is not None and _is_loose(first):
+        return loose.converted(_slot(first), target.dtype, target.device).detach()
+    raise _refusal(f"`{name}`", ours[0])
+
+
+def _edge(param: Tensor) -> GradientEdge:
+    """Names the parameter to autograd without being a use of it."""
+    if not param.requires_grad:
+        raise ShardwiseError(
+            f"{_slot(param).name} does not require grad; leave it out of `inputs`."
+        )
+    return GradientEdge(accumulator(param), 0)
+
+
+def _needs_no_values(name: str, is_first: bool) -> bool:
+    if is_first:
+        return name in operators.GEOMETRY or operators.is_factory(name)
+    return name in operators.TEMPLATED
+
+
+def _blank(tensor: Tensor, name: str) -> Tensor:
+    slot = _slot(tensor)
+    device = "meta" if name in operators.GEOMETRY else tensor.device
+    return torch.empty_strided(slot.shape, slot.strides, dtype=tensor.dtype, device=device)
+
+
+def _is_differentiable(name: str, tensors: list[Tensor]) -> bool:
+    if not torch.is_grad_enabled() or name in operators.READS:
+        return False
+    # A view or cast of a frozen weight may yet meet an input that requires grad.
+    may_meet_one = name in operators.VIEWS or name in operators.CONVERSIONS
+    may_meet_one = may_meet_one and isinstance(tensors[0], PartitionedParameter)
+    return may_meet_one or any(tensor.requires_grad for tensor in tensors)
+
+
+def _on_whole(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = map_only(PartitionedData, lambda data: data.origin.detach(), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _on_gathered(
+    func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], ours: list[Tensor]
+) -> Any:
+    params = [_origin(tensor) for tensor in ours]
+    with scopes.using([unit for param in params if (unit := unit_of(param))]):
+        result = _on_whole(func, args, kwargs)
+        guard_views(result, {_slot(param): read_data(param) for param in params})
+        return result
+
+
+def _edit(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    target: Tensor = args[0]
+    if target.requires_grad and torch.is_grad_enabled():
+        raise ShardwiseError(
+            f"`{name}` would write to {_slot(target).name}, a leaf that requires grad. "
+            "Edit it under torch.no_grad()."
+        )
+
+    def operand(tensor: Tensor) -> Slot | Tensor:
+        return _slot(tensor) if isinstance(_origin(tensor), _Partitioned) else tensor.detach()
+
+    edits.edit_slices(_slot(target), func, name, *map_only(Tensor, operand, (args[1:], kwargs)))
+    return target
+
+
+def _edit_each(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for index, target in enumerate(args[0]):
+        rest = [arg[index] if isinstance(arg, list | tuple) else arg for arg in args[1:]]
+        getattr(target, name)(*rest, **kwargs)
+
+
+def _assign(target: Tensor, value: Tensor) -> None:
+    """`target.data = value`, which is also how `Module.to` converts a parameter."""
+    if isinstance(target, PartitionedData):
+        raise _refusal("Assigning to `.data.data`", target)
+    if _is_loose(target) and isinstance(value, PartitionedData) and _is_loose(value):
+        loose.converted(_slot(value), value.dtype, value.device, into=_slot(target).param)
+    elif _is_loose(target) and (construction := loose.construction()):
+        construction.make_whole([_slot(target)])
+        target.data = value.detach()
+    elif (value.shape, value.dtype) == (target.shape, target.dtype):
+        target.detach().copy_(value.detach())
+    else:
+        raise _refusal("Changing the shape or dtype", target)
+
+
+def _refusal(what: str, tensor: Tensor) -> ShardwiseError:
+    slot = slot_of(_origin(tensor))
+    return ShardwiseError(
+        f"{what} needs the whole of {slot.name if slot else 'a parameter'}, which is partitioned "
+        "across the ranks. Do it inside `with shardwise.gathered(param_or_module):` on every rank, "
+        "with modifier_rank=0 to keep edits. shardwise.full_state_dict(model) copies all weights; "
+        "to cast or move a model, do so before `shard`."
+    )

@@ -1,0 +1,65 @@
+"""Which parameters can be sharded, which stay whole, and which are refused."""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from shardwise._errors import ShardwiseError
+from shardwise._params.slot import slot_of
+from shardwise._params.unit import unit_of
+from shardwise._params.whole import RoundedParameter
+
+Named = dict[nn.Parameter, str]
+
+
+def is_ordinary(param: torch.Tensor) -> bool:
+    known = type(param) in (nn.Parameter, RoundedParameter, torch.Tensor) or slot_of(param)
+    return bool(known) and param.layout == torch.strided and not param.is_quantized
+
+
+def shardable(named: Named) -> Named:
+    """Leaves out integer parameters and frozen ones of unknown kinds, such as quantised weights."""
+    chosen = {}
+    for param, name in named.items():
+        if nn.parameter.is_lazy(param):
+            raise ShardwiseError(
+                f"{name} has no shape yet. Run the lazy module once before sharding."
+            )
+        if not is_ordinary(param):
+            if param.requires_grad:
+                raise ShardwiseError(
+                    f"{name} is a trainable {type(param).__name__} with layout {param.layout}, which "
+                    "Shardwise cannot slice. Freeze it, or make it a dense nn.Parameter."
+                )
+        elif param.is_meta:
+            raise ShardwiseError(
+                f"{name} is on the meta device and has no values. Build the model inside "
+                "`with shardwise.sharded_init():` instead."
+            )
+        elif (slot := slot_of(param)) and slot.gathered:
+            raise ShardwiseError(f"{name} is inside a `gathered` block. Shard it after the block.")
+        elif param.is_floating_point() or param.is_complex():
+            chosen[param] = name
+    for first, second in overlapping(param for param in chosen if not unit_of(param)):
+        raise ShardwiseError(
+            f"{chosen[first]} and {chosen[second]} are two parameters over the same memory, and "
+            "sharding would separate them. Tie them by assigning the same nn.Parameter to both."
+        )
+    return chosen
+
+
+def overlapping(params: Iterable[nn.Parameter]) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
+    """Pairs that share elements. Views with gaps, such as column blocks, count by first element."""
+
+    def end(param: nn.Parameter) -> int:
+        span = 1 + sum(
+            (size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True)
+        )
+        return param.data_ptr() + (param.nbytes if span == param.numel() else 1)
+
+    in_order = sorted((param for param in params if param.numel()), key=torch.Tensor.data_ptr)
+    for first, second in pairwise(in_order):
+        if first.device == second.device and second.data_ptr() < end(first):
+            yield first, second

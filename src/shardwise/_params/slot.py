@@ -1,0 +1,104 @@
+"""What Shardwise knows about one parameter."""
+
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._layout.buckets import Piece
+from shardwise._memory import dense_strides, in_memory_order
+from shardwise._torch.tensors import ignoring_subclasses, version
+
+if TYPE_CHECKING:
+    from shardwise._params.bucket import Bucket
+
+_slots: dict[int, "Slot"] = {}
+
+
+class Slot:
+    """A parameter's place in a bucket. It lives beside the parameter and does not keep it alive."""
+
+    bucket: "Bucket"
+    index: int  # among the bucket's slots
+    start: int  # in the whole bucket
+    piece: Piece  # this rank's
+
+    def __init__(self, param: nn.Parameter, name: str) -> None:
+        earlier = slot_of(param)
+        self.name = name
+        with ignoring_subclasses():
+            self.shape = param.shape
+        same_shape = earlier and earlier.shape == self.shape
+        self.strides: tuple[int, ...] = (
+            earlier.strides if earlier and same_shape else dense_strides(param)
+        )
+        self.generation = 0  # counts the writes that make an earlier forward pass stale
+        self.seen_version = 0
+        self.data_escaped = False  # writes through `.data` leave no trace in the version
+        self.gathered = False  # whole inside a `gathered` block
+        key = id(param)
+        self._param = weakref.ref(param, lambda _, slots=_slots: slots.pop(key, None))  # type: ignore[misc]
+
+    @property
+    def param(self) -> nn.Parameter:
+        param = self._param()
+        assert param is not None
+        return param
+
+    @property
+    def active(self) -> bool:
+        """False once the parameter is gone or has moved to another bucket."""
+        return _slots.get(id(self._param())) is self
+
+    def register(self) -> None:
+        _slots[id(self.param)] = self
+        self.note_version()
+
+    def unregister(self) -> None:
+        del _slots[id(self.param)]
+
+    def note_version(self) -> None:
+        with ignoring_subclasses():
+            self.seen_version = version(self.param)
+
+    def was_edited(self) -> bool:
+        with ignoring_subclasses():
+            return version(self.param) != self.seen_version
+
+    def mark_written(self) -> None:
+        """Tell autograd of a write that went through the slices."""
+        self.generation += 1
+        torch.autograd.graph.increment_version(self.param)
+        self.note_version()
+
+    def in_bucket(self, whole: Tensor) -> Tensor:
+        """The parameter-shaped view of a buffer laid out like the whole bucket."""
+        return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.start)
+
+    def in_slice(self, part: Tensor) -> Tensor:
+        """This rank's piece of a buffer laid out like its slice."""
+        return part[self.piece.in_slice : self.piece.in_slice + self.piece.length]
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        """This rank's piece of a tensor that broadcasts to the parameter's shape."""
+        flat = in_memory_order(tensor.expand(self.shape), self.strides)
+        return flat[self.piece.in_tensor : self.piece.in_tensor + self.piece.length]
+
+    def lies_like(self, other: "Slot") -> bool:
+        """Whether both hold the same elements of equally shaped tensors, on every rank."""
+        mine, theirs = self.bucket, other.bucket
+        return (self.shape, self.strides, self.start, mine.layout.slice_size, mine.group) == (
+            (other.shape, other.strides, other.start, theirs.layout.slice_size, theirs.group)
+        )
+
+
+def slot_of(tensor: Tensor) -> Slot | None:
+    return _slots.get(id(tensor))
+
+
+def by_bucket(slots: "list[Slot]") -> "dict[Bucket, list[Slot]]":
+    buckets: dict[Bucket, list[Slot]] = {}
+    for slot in slots:
+        buckets.setdefault(slot.bucket, []).append(slot)
+    return buckets

@@ -1,0 +1,153 @@
+"""Partitioned parameters that are gathered and released together."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._comm.agreement import require_same
+from shardwise._memory import checksum
+from shardwise._params.partitioned import PartitionedBucket, finish_writes
+from shardwise._params.slot import Slot, slot_of
+from shardwise._torch.tensors import unreadable_scalar, write_data
+
+
+class OpenParameter(nn.Parameter):
+    """A partitioned parameter while its module runs: whole, and as fast as a plain one."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()  # unlike the real `.data`, this lets the version count a write
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not value.is_set_to(self):
+            self.detach().copy_(value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+@dataclass(frozen=True)
+class Guises:
+    """The classes that a parameter takes in turn."""
+
+    partitioned: type[nn.Parameter]
+    open: type[nn.Parameter] = OpenParameter
+    gathered: type[nn.Parameter] = nn.Parameter
+
+
+class Unit:
+    def __init__(
+        self, buckets: list[PartitionedBucket], guises: Guises, loose: bool = False
+    ) -> None:
+        self.buckets, self.guises = buckets, guises
+        self.loose = loose  # one parameter, partitioned as it was made and not yet given to `shard`
+        self.communicates = buckets[0].communicates
+        self.pins = 0  # running modules that use it
+        self.retired = False
+        self.successors: dict[object, Unit | None] = {}  # see `GatherCache`
+        self.last_use: Any = None  # see `BackwardProgress`
+        for bucket in buckets:
+            bucket.unit = self
+
+    @property
+    def in_gathered_block(self) -> bool:
+        return all(slot.gathered for bucket in self.buckets for slot in bucket.slots)
+
+    def open(self) -> None:
+        for bucket in self.buckets:
+            bucket.check_for_lost_writes()
+        wholes = [bucket.whole() for bucket in self.buckets]
+        self.pins = 1
+        for bucket, whole in zip(self.buckets, wholes, strict=True):
+            for slot in self._shown(bucket):
+                self._wear(slot, self.guises.open, slot.in_bucket(whole))
+
+    def close(self) -> None:
+        self.pins = 0
+        edits = {}
+        for bucket in self.buckets:
+            for slot in self._shown(bucket):
+                if slot.was_edited():
+                    edits[slot] = slot.param.detach()
+                    slot.note_version()
+                self.show(slot)
+        if edits:
+            self._keep(edits)
+
+    def show(self, slot: Slot) -> None:
+        """Give a parameter that no `gathered` block holds the class and data that fit the unit."""
+        bucket = slot.bucket
+        assert isinstance(bucket, PartitionedBucket)
+        if self.pins:
+            self._wear(slot, self.guises.open, slot.in_bucket(bucket.whole()))
+        else:
+            self._wear(slot, self.guises.partitioned, placeholder(slot))
+
+    def show_gathered(self, slot: Slot, value: Tensor) -> None:
+        slot.gathered = True
+        self._wear(slot, self.guises.gathered, value)
+
+    def retire(self) -> None:
+        """The parameters have moved on: free the slices now, not at the next collection."""
+        self.retired = True
+        for bucket in self.buckets:
+            bucket.release()
+            del bucket.shard, bucket.master
+
+    @staticmethod
+    def _shown(bucket: PartitionedBucket) -> list[Slot]:
+        return [slot for slot in bucket.slots if slot.active and not slot.gathered]
+
+    @staticmethod
+    def _wear(slot: Slot, guise: type[nn.Parameter], data: Tensor) -> None:
+        param = slot.param
+        param.__class__ = nn.Parameter
+        write_data(param, data)
+        param.__class__ = guise
+
+    def _keep(self, edits: dict[Slot, Tensor]) -> None:
+        """Store what a forward pass wrote into its weights, as `max_norm` does."""
+        try:
+            require_same(
+                self.buckets[0].group,
+                f"a forward pass wrote to {', '.join(slot.name for slot in edits)}",
+                [
+                    (f"what forward wrote to {s.name}", f"checksum {checksum(v)}")
+                    for s, v in edits.items()
+                ],
+                "The write was undone. A weight can change in forward only in the same way on "
+                "every rank; keep data-dependent state in a buffer.",
+            )
+            with torch.no_grad():
+                for bucket in self.buckets:
+                    for slot in bucket.slots:
+                        if slot in edits:
+                            bucket.write(slot, edits[slot])
+            finish_writes(list(self.buckets))
+        finally:
+            for bucket in self.buckets:
+                bucket.discard_local_writes()
+
+
+def unit_of(tensor: Tensor) -> Unit | None:
+    slot = slot_of(tensor)
+    return slot.bucket.unit if slot and isinstance(slot.bucket, PartitionedBucket) else None
+
+
+def placeholder(slot: Slot) -> Tensor:
+    """The true shape, so that code which only asks for it works, over a single element."""
+    return _nothing(slot.bucket.dtype, slot.bucket.device).expand(slot.shape)
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return unreadable_scalar(
+        dtype,
+        device,
+        "This parameter is partitioned by Shardwise and has no values here. Use it inside "
+        "`with shardwise.gathered(param):`.",
+    )

@@ -1,0 +1,60 @@
+"""Views that outlive the gather they were taken from."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from shardwise._errors import ShardwiseError
+from shardwise._params import operators
+from shardwise._params.slot import Slot
+from shardwise._torch.tensors import ignoring_subclasses, leaves, share_storage
+
+
+class GatheredView(Tensor):
+    """Reads like any tensor. A write would reach no slice, so it raises."""
+
+    slot: Slot
+    generation: int
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: tuple[type, ...],
+        args: tuple[Any, ...] = (),
+        kwargs: Any = None,
+    ) -> Any:
+        name, kwargs = operators.name_of(func), kwargs or {}
+        if name not in operators.METADATA and any(kind is not cls for kind in types):
+            return NotImplemented  # a partitioned parameter among the operands goes first
+        views = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, GatheredView)]
+        written = (
+            args[:1] if operators.writes_first_argument(name, kwargs) else (),
+            kwargs.get("out"),
+        )
+        for view in leaves(written):
+            if isinstance(view, GatheredView):
+                raise ShardwiseError(
+                    f"`{name}` would write to a view of {view.slot.name}, which is partitioned. "
+                    "Edit it inside `with shardwise.gathered(param, modifier_rank=0):`."
+                )
+        for view in views:
+            if view.generation != view.slot.generation and name not in operators.METADATA:
+                raise ShardwiseError(
+                    f"This view of {view.slot.name} was taken before the parameter changed. Take "
+                    "it again, or clone it inside `with shardwise.gathered(param):`."
+                )
+        with ignoring_subclasses():
+            result = func(*args, **kwargs)
+            guard_views(result, {view.slot: view for view in views})
+        return result
+
+
+def guard_views(result: object, sources: Mapping[Slot, Tensor]) -> None:
+    for tensor in leaves(result):
+        if type(tensor) is Tensor:
+            for slot, source in sources.items():
+                if share_storage(tensor, source):
+                    tensor.__class__ = GatheredView
+                    vars(tensor).update(slot=slot, generation=slot.generation)

@@ -1,0 +1,102 @@
+"""Stages 1 and 2: every rank holds the whole bucket, and the parameters are views of it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._comm.transport import Work
+from shardwise._errors import ShardwiseError
+from shardwise._memory import with_own_storage
+from shardwise._params.bucket import Bucket, merge
+from shardwise._params.slot import Slot, slot_of
+from shardwise._torch.tensors import read_data, write_data
+
+
+class RoundedParameter(nn.Parameter):
+    """A 16-bit parameter that notices the writes which its fp32 master would otherwise miss."""
+
+    @property
+    def data(self) -> Tensor:
+        self._may_be_written()
+        return read_data(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self._may_be_written()
+        write_data(self, value)
+
+    def _may_be_written(self) -> None:
+        if slot := slot_of(self):
+            slot.data_escaped = True
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        """Loading fp32 values keeps all their bits."""
+        super().copy_(other, non_blocking)
+        if (slot := slot_of(self)) and isinstance(other, Tensor):
+            slot.in_slice(slot.bucket.master).copy_(slot.cut(other.detach()))
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+class WholeBucket(Bucket):
+    def fill(self, whole: Tensor) -> None:
+        self._whole = whole.to(self.dtype)
+        self.shard = self.own_slice(self._whole)
+        self._fill_master(whole)
+        self._views = [
+            with_own_storage(self._whole, s.start, s.shape, s.strides) for s in self.slots
+        ]
+        for slot, view in zip(self.slots, self._views, strict=True):
+            slot.param.__class__ = RoundedParameter if self.has_master else nn.Parameter
+            write_data(slot.param, view)
+            slot.register()
+
+    def ensure_master(self) -> None:
+        had_master = self.has_master
+        super().ensure_master()
+        if self.has_master and not had_master:
+            for slot in self.slots:
+                slot.param.__class__ = RoundedParameter
+
+    def read(self, slots: list[Slot], exact: bool) -> list[Tensor]:
+        if not (exact and self.has_master):
+            return [slot.param.detach().clone() for slot in slots]
+        masters = self.assemble("read", self.master, slots)
+        return [merge(m, slot.param.detach()) for slot, m in zip(slots, masters, strict=True)]
+
+    def before_update(self) -> list[Slot]:
+        edited = []
+        for slot, view in zip(self.slots, self._views, strict=True):
+            replaced = not slot.param.is_set_to(view) and self._reattach(slot, view)
+            if touched := replaced or slot.was_edited():
+                edited.append(slot)
+                slot.note_version()
+            if self.has_master and (touched or slot.data_escaped):
+                master = slot.in_slice(self.master)
+                master.copy_(merge(master, slot.in_slice(self.shard)))
+        return edited
+
+    def _reattach(self, slot: Slot, view: Tensor) -> bool:
+        """Take over the values that an assignment to `param.data` brought."""
+        value = slot.param.detach()
+        if (value.shape, value.dtype, value.device) != (view.shape, view.dtype, view.device):
+            raise ShardwiseError(
+                f"{slot.name} was sharded as {_describe(view)} and is now {_describe(value)}. "
+                "Resize, cast and move a model before sharding it, or shard it again with a new "
+                "optimizer; compute_dtype= trains in 16 bits."
+            )
+        view.copy_(value.clone())  # the value may be another view of the same memory
+        write_data(slot.param, view)
+        return True
+
+    def publish(self) -> Work | None:
+        if self.group.size == 1:
+            return None
+        return self.group.all_gather(f"publish {self.label}", self._whole, self.shard)
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"

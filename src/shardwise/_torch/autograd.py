@@ -1,0 +1,88 @@
+"""What the autograd engine offers only under private names."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+# Unlike `torch.compiler.disable`, this does not import the compiler until it is called.
+never_compiled = torch._disable_dynamo
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of a `torch.autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_function_transform() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or a tracer is at work."""
+    transformed = torch._C._are_functorch_transforms_active()
+    return transformed or torch.autograd.forward_ad._current_level >= 0 or torch.jit.is_tracing()
+
+
+def accumulator(param: Tensor) -> Node:
+    """The node that writes `param.grad`. It exists for as long as someone holds it."""
+    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.enable_grad():
+        trainable = param.requires_grad
+        node = get_gradient_edge(param.requires_grad_(True)).node
+        param.requires_grad_(trainable)
+    return node
+
+
+def will_run(node: Node) -> bool | None:
+    """Whether this backward pass runs an accumulator; None if `autograd.grad` takes its input."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+def has_gradient_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def innermost_saved_tensor_hooks() -> SavedTensorHooks | None:
+    hooks: SavedTensorHooks | None = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks
+
+
+class AfterBackward:
+    """Calls a function when the running backward pass ends, however deeply it is nested."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+        self._queue()
+
+    @property
+    def failed(self) -> bool:
+        """Whether backward raised, so that the function will never be called."""
+        return self._queued() is None
+
+    def _queue(self) -> None:
+        callback = self._run
+        # Only the engine holds this object, and drops it together with a pass that failed.
+        self._queued: Callable[[], object] = weakref.ref(callback)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def _run(self) -> None:
+        outer = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        if outer is None:
+            self._function()
+            return
+
+        # Reentrant checkpointing runs a whole backward pass inside one node of the outer pass.
+        def queue_in_outer_pass(*_: object) -> None:
+            hook.remove()
+            self._queue()
+
+        hook = outer.register_hook(queue_in_outer_pass)
+        self._queued = weakref.ref(queue_in_outer_pass)

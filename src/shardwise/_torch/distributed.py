@@ -1,0 +1,35 @@
+"""Names in `torch.distributed` that are private or were renamed."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+
+def _first_existing(*names: str) -> Any:
+    return next(getattr(dist, name) for name in names if hasattr(dist, name))
+
+
+reduce_scatter = _first_existing("reduce_scatter_single", "reduce_scatter_tensor")
+all_gather = _first_existing("all_gather_single", "all_gather_into_tensor")
+
+
+def serves(group: dist.ProcessGroup, device_type: str) -> bool:
+    """Whether `group` has a backend that was made for this kind of accelerator."""
+    native = dist.get_default_backend_for_device(torch.device(device_type))
+    return native in str(dist.get_backend(group))
+
+
+def private_gloo_group(like: dist.ProcessGroup, timeout: float) -> Any:
+    """A Gloo group of the same ranks that torch does not list and no other rank must help make."""
+    store = distributed_c10d._get_process_group_store(like)
+    # A launcher's store outlives a destroyed group, so each new group needs fresh keys.
+    generation = (store.add("shardwise/joined", 1) - 1) // like.size()
+    return dist.ProcessGroupGloo(
+        dist.PrefixStore(f"shardwise/{generation}", store),
+        like.rank(),
+        like.size(),
+        timedelta(seconds=timeout),
+    )

@@ -1,0 +1,95 @@
+"""Private parts of `torch.optim.Optimizer` and `torch.amp.GradScaler`."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def adopt_hooks(wrapper: Optimizer, wrapped: list[Optimizer]) -> None:
+    """Set up an optimizer whose `__init__` never ran, with the hooks of those it stands for."""
+    for name in _STEP_HOOKS:
+        hooks = getattr(wrapped[0], name)
+        for other in wrapped[1:]:
+            hooks.update(getattr(other, name))
+            setattr(other, name, hooks)
+    vars(wrapper).update({key: value for key, value in vars(wrapped[0]).items() if _is_hooks(key)})
+    wrapper._patch_step_function()
+
+
+def _is_hooks(name: str) -> bool:
+    return name.startswith("_optimizer_") and name.endswith("_hooks")
+
+
+def plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer's attributes without hooks and without a scheduler's wrapper around `step`."""
+    attributes = vars(optimizer).items()
+    return {
+        key: OrderedDict() if _is_hooks(key) else value
+        for key, value in attributes
+        if key != "step"
+    }
+
+
+@contextlib.contextmanager
+def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    hooks = {name: getattr(optimizer, name) for name in _STEP_HOOKS}
+    vars(optimizer).update({name: OrderedDict() for name in hooks})
+    try:
+        yield
+    finally:
+        vars(optimizer).update(hooks)
+
+
+def unhooked_step(optimizer: Optimizer) -> None:
+    """The step of the optimizer's class, without the global hooks that torch wraps around it."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def known_to_schedulers(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a scheduler from warning that `step` was replaced."""
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step
+
+
+def tell_schedulers_of_step(optimizer: Optimizer) -> None:
+    vars(optimizer)["_opt_called"] = True
+
+
+def leave_scaling_to_the_scaler(optimizer: Optimizer) -> None:
+    """A fused optimizer otherwise promises to unscale and skip inside its own step."""
+    vars(optimizer)["_step_supports_amp_scaling"] = False
+
+
+class ExtensibleScaler(torch.amp.GradScaler):
+    """Torch's scaler with two places to extend under names of our own."""
+
+    def _unscale(self, optimizer: Optimizer, factor: Tensor) -> Tensor | None:
+        """Unscale and say whether a gradient overflowed, or return None to leave it to torch."""
+        return None
+
+    def _skipped(self) -> None:
+        """Called for each step that an overflow cancels."""
+
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        overflowed = self._unscale(optimizer, inv_scale)
+        if overflowed is None:
+            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        return {overflowed.device: overflowed.float()}
+
+    def _maybe_opt_step(
+        self, optimizer: Optimizer, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> float | None:
+        if any(flag.item() for flag in optimizer_state["found_inf_per_device"].values()):
+            self._skipped()
+            return None
+        return optimizer.step(*args, **kwargs)  # type: ignore[no-any-return]

@@ -1,0 +1,97 @@
+"""Private names that concern tensors and their subclasses."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _foreach_utils, _pytree
+
+TensorType = TypeVar("TensorType", bound=Tensor)
+Operator = torch._ops.OpOverload
+
+ignoring_subclasses = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+leaves = _pytree.tree_leaves
+map_only = _pytree.tree_map_only
+read_data = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
+write_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+check_and_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
+
+def version(tensor: Tensor) -> int:
+    """Counts in-place writes to a tensor and its views."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another tensor uses the same storage."""
+    storage = tensor.untyped_storage()
+    # One user is the tensor and one the Python object of the storage.
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def share_storage(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def without_storage(
+    cls: type[TensorType], shape: Sequence[int], strides: Sequence[int], like: Tensor
+) -> TensorType:
+    """An instance of a `__torch_dispatch__` subclass that has a shape and no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=like.dtype, device=like.device)
+
+
+def as_leaf(cls: type[TensorType], data: Tensor) -> TensorType:
+    return Tensor._make_subclass(cls, data, False)
+
+
+def accept_in_foreach(cls: type[Tensor]) -> None:
+    """Make torch's gradient utilities pass whole lists of `cls` to one operator."""
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def writes_first_argument(operator: Operator) -> bool:
+    alias = operator._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
+
+
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype=dtype)) if tensors else []
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """`module.parameters(recurse=False)`, fast enough for a forward hook."""
+    return [param for param in module._parameters.values() if param is not None]
+
+
+def has_pre_hook(module: nn.Module, hook: object) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+def is_norm_with_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def unreadable_scalar(dtype: torch.dtype, device: torch.device, message: str) -> Tensor:
+    """A NaN whose memory raises `message` in native code that no tensor subclass can intercept."""
+    with torch.inference_mode(False):
+        scalar = torch.full((), torch.nan, dtype=dtype, device=device)
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(scalar.untyped_storage()._cdata, message)
+    return scalar

@@ -1,0 +1,1 @@
+"""Other libraries' names as thin adapters, with no algorithm of their own."""
