@@ -155,7 +155,7 @@ def _join_and_run(rank, size, listener, transport, job):
         return job(rank)
     if transport == "lazy":
         importlib.import_module("tests.support.lazy_transport").install()
-    return job(sw.init(shared_memory=transport == "shared"))
+    return job(sw.init(device="cpu", shared_memory=transport == "shared"))
 
 
 @contextlib.contextmanager
