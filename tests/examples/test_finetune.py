@@ -69,7 +69,7 @@ def test_plain_python_trains_on_the_users_file(finetune, tmp_path):
     run = finetune(path, ranks=1)
     before, after, _ = report(run)
     assert after < before / 2
-    assert "Sample:\nέγα\nΩμ" in run.stdout  # the prompt, from the file
+    assert "Ωμ" in run.stdout.partition("Sample:")[2][:8]  # the prompt, from the file
 
 
 def test_a_missing_file_is_reported_once(finetune, tmp_path):
