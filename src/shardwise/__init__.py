@@ -11,6 +11,7 @@ from shardwise._errors import CheckpointError, DivergenceError, RankLostError, S
 from shardwise._params.gathered import gathered
 from shardwise._params.inspection import full_state_dict, is_sharded, local_shard
 from shardwise._params.sharded_init import sharded_init
+from shardwise._params.splitting import split, tensor_parallel
 
 __all__ = [
     "CheckpointError",
@@ -30,4 +31,6 @@ __all__ = [
     "local_shard",
     "shard",
     "sharded_init",
+    "split",
+    "tensor_parallel",
 ]

@@ -29,6 +29,7 @@ from shardwise._log import warn_once
 class Group:
     def __init__(self, process_group: dist.ProcessGroup, timeout: float) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
+        self.process_group = process_group
         self.bytes_sent = self.collectives = 0
         self._history = self._serial = 0
         self._channel = Channel(GlooLink(process_group, timeout), timeout)
@@ -102,6 +103,10 @@ class Group:
     def all_gather(self, label: str, whole: Tensor, part: Tensor) -> Work:
         stamp = self._stamp(label, whole.nbytes, sent=whole.nbytes - part.nbytes)
         return self._transport(whole).all_gather(stamp, whole, part)
+
+    def all_reduce(self, label: str, total: Tensor, tensor: Tensor) -> Work:
+        stamp = self._stamp(label, tensor.nbytes, 2 * tensor.nbytes * (self.size - 1) // self.size)
+        return self._transport(tensor).all_reduce(stamp, total, tensor)
 
     def broadcast(self, label: str, tensor: Tensor, source: int) -> Work:
         sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0

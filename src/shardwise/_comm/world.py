@@ -55,6 +55,23 @@ class _Membership:
     shared_memory: bool
     forked: bool = False
     groups: dict[dist.ProcessGroup, Group] = field(default_factory=dict)
+    _grids: dict[int, tuple[dist.ProcessGroup, dist.ProcessGroup]] = field(default_factory=dict)
+
+    def grid(self, tensor_size: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+        """This rank's tensor group, of neighbours, and its data group. Every rank calls it."""
+        if tensor_size not in self._grids:
+            ranks = range(self.world.size)
+            rows = [list(ranks[first : first + tensor_size]) for first in ranks[::tensor_size]]
+            columns = [list(ranks[first::tensor_size]) for first in range(tensor_size)]
+            self._grids[tensor_size] = self._own_among(rows), self._own_among(columns)
+        return self._grids[tensor_size]
+
+    def _own_among(self, partition: list[list[int]]) -> dist.ProcessGroup:
+        if len(partition) == 1:
+            return self.default_group
+        own: dist.ProcessGroup
+        own, _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=self.timeout))
+        return own
 
     def group(self, process_group: dist.ProcessGroup) -> Group:
         if process_group not in self.groups:
@@ -62,6 +79,7 @@ class _Membership:
             options = [
                 ("shared_memory", repr(self.shared_memory)),
                 ("device", self.world.device.type),
+                ("tensor_parallel", repr(self.world.tensor_size)),
             ]
             require_same(group, "init", options, "Give init() the same options on every rank.")
             if self.shared_memory and group.size > 1 and self.world.device.type == "cpu":
@@ -125,47 +143,81 @@ def init(
     """Join the launcher's ranks, adopt the process group that exists, or make a world of one.
 
     Args:
-        tensor_parallel: Ranks that split each tensor. Only 1 is supported.
+        tensor_parallel: How many neighbouring ranks split each tensor and share each batch.
         replicas: Copies of the sharded state. Only 1 is supported.
         device: By default this rank's accelerator, or the CPU if there is none.
         timeout: Seconds that a rank waits for another before it raises.
         shared_memory: Whether CPU ranks of one host may communicate through shared memory.
     """
     global _membership
-    for name, value in ("tensor_parallel", tensor_parallel), ("replicas", replicas):
-        if value != 1:
-            raise ArgumentError(f"init({name}={value!r}) is not supported; leave it at 1.")
+    if replicas != 1:
+        raise ArgumentError(f"init(replicas={replicas!r}) is not supported; leave it at 1.")
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise ArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     chosen = _resolve_device(device)
     if chosen.type != "cpu":
         torch.accelerator.set_device_index(chosen.index)
     made_default_group = not dist.is_initialized()
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) if made_default_group else dist.get_world_size()
+    _require_divisor(tensor_parallel, ranks)
     if made_default_group:
         _start_default_group(chosen, timeout)
     rank, size, default_group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
     assert default_group is not None
-    world = World(rank, size, chosen, data_rank=rank, data_size=size, tensor_rank=0, tensor_size=1)
+    data_rank, tensor_rank = divmod(rank, tensor_parallel)
+    data_size = size // tensor_parallel
+    world = World(rank, size, chosen, data_rank, data_size, tensor_rank, tensor_parallel)
     membership = _Membership(world, default_group, made_default_group, timeout, bool(shared_memory))
     membership.group(default_group)
+    if tensor_parallel > 1:  # now, so that later one group can start working without the others
+        for process_group in membership.grid(tensor_parallel):
+            membership.group(process_group)
     _membership = membership
     return world
+
+
+def _require_divisor(tensor_size: object, ranks: int) -> None:
+    if type(tensor_size) is not int or tensor_size < 1 or ranks % tensor_size:
+        raise ArgumentError(
+            f"A tensor-parallel group of {tensor_size!r} ranks does not fit a job of {ranks}. "
+            "Choose a divisor of the number of ranks, or launch more of them with torchrun."
+        )
+
+
+def _joined(device: torch.device | None = None) -> _Membership:
+    if _current() is None:
+        init(device=device)
+    assert _membership is not None
+    return _membership
+
+
+def world_group() -> Group:
+    membership = _joined()
+    return membership.group(membership.default_group)
 
 
 def data_group(
     process_group: dist.ProcessGroup | None = None, device: torch.device | None = None
 ) -> Group:
     """The ranks to shard over. If there is no world yet, it is made on `device`."""
-    if _current() is None:
-        init(device=device)
-    assert _membership is not None
+    membership = _joined(device)
     if process_group is None:
-        return _membership.group(_membership.default_group)
+        size = membership.world.tensor_size
+        process_group = membership.default_group if size == 1 else membership.grid(size)[1]
     if not isinstance(process_group, dist.ProcessGroup):
         raise ArgumentError(
-            f"process_group must be a torch process group that includes this rank, not {process_group!r}."
+            "process_group must be a torch process group that includes this rank, "
+            f"not {process_group!r}."
         )
-    return _membership.group(process_group)
+    return membership.group(process_group)
+
+
+def tensor_group(size: int | None = None) -> Group:
+    """The ranks that split a tensor; by default as many as `init` was told."""
+    membership = _joined()
+    size = membership.world.tensor_size if size is None else size
+    _require_divisor(size, membership.world.size)
+    return membership.group(membership.grid(size)[0])
 
 
 def _resolve_device(device: torch.device | str | int | None) -> torch.device:

@@ -1,0 +1,135 @@
+"""`split` and `tensor_parallel`: turn parameters, whole or partitioned, into split ones."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._comm.agreement import digest, failing_together, require_same
+from shardwise._comm.group import Group
+from shardwise._comm.world import data_group, tensor_group
+from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._layout.ownership import Ownership
+from shardwise._params import loose
+from shardwise._params.discovery import _find_blocks as find_blocks
+from shardwise._params.first_rank import adopt_first_ranks
+from shardwise._params.placement import current_values
+from shardwise._params.selection import is_ordinary
+from shardwise._params.slot import slot_of
+from shardwise._params.unit import unit_of
+from shardwise._tensor import calls
+from shardwise._tensor.example import example_call, run_example
+from shardwise._tensor.parameter import SplitParameter, make_split, split_of
+from shardwise._tensor.planning import checked_dim, plan_from_patterns, plan_from_trace
+from shardwise._tensor.report import TensorPlan, counting, describe
+from shardwise._tensor.split import Split
+from shardwise._tensor.tracing import Tracer
+
+
+def split(param: nn.Parameter, dim: int) -> None:
+    """Split a parameter in place across the tensor-parallel group. Every rank calls it.
+
+    It keeps its identity and its whole shape. The values of the group's first rank win.
+    """
+    group = tensor_group()
+    with failing_together(group, "split"):
+        require_splittable(param, "The parameter")
+        dim = checked_dim(param, dim, "The parameter")
+    split_as(param, Split(group, dim, Ownership.balanced(param.shape[dim], group.size)))
+
+
+def tensor_parallel(
+    model: nn.Module, plan: Mapping[str, int] | None = None, *, example_inputs: object = None
+) -> TensorPlan:
+    """Split a model across the tensor-parallel group, before its optimizer is built.
+
+    Args:
+        plan: Patterns of parameter names, each with the dimension to split. By default the plan
+            is found by tracing one forward pass.
+        example_inputs: A tensor, a tuple of arguments or a dict of keywords, the same on every
+            rank. Hugging Face text and image models need none.
+    """
+    group = tensor_group()
+    with failing_together(group, "tensor_parallel"):
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(
+                f"tensor_parallel() takes an nn.Module, not {type(model).__name__}."
+            )
+        call = example_call(model, example_inputs)
+        if plan is None and call is None:
+            raise ArgumentError(
+                f"{type(model).__name__} does not say what inputs it takes, so it cannot be traced. "
+                "Pass example_inputs=, or a plan."
+            )
+        names = {param: name for name, param in model.named_parameters()}
+        if plan is None and call is not None:
+            with torch.no_grad(), Tracer() as tracer:
+                run_example(model, call)
+            chosen = plan_from_trace(model, tracer, group.size)
+            chosen = {
+                param: how for param, how in chosen.items() if is_ordinary(param) or split_of(param)
+            }
+        else:
+            chosen = plan_from_patterns(model, plan, group.size)  # type: ignore[arg-type]
+        for param in chosen:
+            require_splittable(param, names[param])
+    facts = [
+        (f"the plan for {name}", f"{tuple(p.shape)}, split {chosen.get(p)}")
+        for p, name in names.items()
+    ]
+    require_same(group, "tensor_parallel", facts, "Pass the same model and plan on every rank.")
+    for param, (dim, ownership) in chosen.items():
+        split_as(param, Split(group, dim, ownership))
+    adopt_first_ranks(group, [*model.parameters(), *model.buffers()])
+
+    report = describe(model, group.size)
+    if call is not None:
+        modules = {module: name for name, module in model.named_modules()}
+        with torch.enable_grad(), counting(report, modules, find_blocks(model)):
+            run_example(model, call)
+    return report
+
+
+def require_splittable(param: object, name: str) -> None:
+    if not isinstance(param, nn.Parameter):
+        raise ArgumentError(f"split() takes an nn.Parameter, not {type(param).__name__}.")
+    if split_of(param):
+        raise ShardwiseError(f"{name} is split already. Split each parameter, tied or not, once.")
+    slot, unit = slot_of(param), unit_of(param)
+    if slot and (slot.gathered or not (unit and unit.loose)):
+        raise ShardwiseError(
+            f"{name} is sharded already. Split before `shard`, and outside `gathered`."
+        )
+    if not is_ordinary(param) or param.is_meta or not param.is_floating_point():
+        raise ShardwiseError(
+            f"{name} is a {type(param).__name__} of {param.dtype} on {param.device}. Only dense "
+            "floating-point parameters that have values can be split; leave it whole."
+        )
+
+
+def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = SplitParameter) -> None:
+    group = how.group
+    facts = [("the parameter to split", f"{tuple(param.shape)} of {param.dtype} along {how.dim}")]
+    require_same(
+        group, "split", facts, "Split the same parameters, in the same order, on every rank."
+    )
+    if construction := loose.construction():
+        construction.partition([param])
+    slot, unit = slot_of(param), unit_of(param)
+    with torch.no_grad():
+        (whole,) = current_values([param])
+        if not unit:  # partitioned values are the same everywhere
+            whole = whole.contiguous()
+            whole = whole if group.rank == 0 else torch.empty_like(whole)
+            group.broadcast("start a split parameter", whole.view(-1), 0).wait()
+        part = nn.Parameter(
+            how.take(whole).clone(memory_format=torch.contiguous_format), param.requires_grad
+        )
+    del whole
+    if slot and unit:
+        slot.unregister()
+        unit.retire()
+    make_split(param, part, how, guise)
+    if slot and unit:
+        loose.partition(data_group(), part, slot.name, unit.guises)
+    calls.install()

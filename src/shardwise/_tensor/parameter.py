@@ -1,0 +1,101 @@
+"""A split parameter: the object that the model holds, over an ordinary parameter for the part.
+
+Everything else in Shardwise shards that inner parameter like any other.
+"""
+
+import copy
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._tensor.split import Split
+from shardwise._tensor.tensor import SplitTensor, part_of, placeholder, wrap
+from shardwise._torch.observation import is_observed, read_grad, write_grad
+from shardwise._torch.tensors import ignoring_subclasses, write_data
+
+
+class SplitParameter(SplitTensor, nn.Parameter):
+    part: nn.Parameter
+
+    def _leads_to_part(self) -> bool:
+        return not is_observed(self)
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        grad = self.part.grad
+        return None if grad is None else wrap(grad, self.sharding)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is None:
+            self.part.grad = None
+        elif isinstance(value, SplitTensor):
+            self.part.grad = part_of(value, self.sharding)
+        else:
+            self.part.grad = self.sharding.take(value.detach()).clone()
+
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        return self.part.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def requires_grad_(self, mode: bool = True, **named: bool) -> Tensor:  # type: ignore[override]
+        mode = named.get("requires_grad", mode)
+        self.part.requires_grad_(mode)
+        with ignoring_subclasses():
+            return Tensor.requires_grad_(self, mode)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        param = weakref.ref(self)
+        return self.part.register_post_accumulate_grad_hook(lambda _: hook(param()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = nn.Parameter(placeholder(self.part, self.sharding), self.requires_grad)
+        make_split(twin, copy.deepcopy(self.part, memo), self.sharding, type(self))
+        return twin
+
+
+def make_split(
+    param: nn.Parameter, part: nn.Parameter, split: Split, guise: type[SplitParameter]
+) -> None:
+    """Turn the object `param` into the split parameter over `part`."""
+    param.__class__ = nn.Parameter
+    if param.grad is not None:
+        part.grad, param.grad = split.take(param.grad).clone(), None
+    if "sharding" not in vars(param):
+        param.requires_grad_(True).register_post_accumulate_grad_hook(_pass_gradient_on)
+        param.requires_grad_(part.requires_grad)
+    vars(param).update(part=part, sharding=split)
+    show_split(param, guise)
+
+
+def show_split(param: nn.Parameter, guise: type[nn.Parameter]) -> None:
+    param.__class__ = nn.Parameter
+    write_data(param, placeholder(vars(param)["part"], vars(param)["sharding"]))
+    param.__class__ = guise
+
+
+def _pass_gradient_on(param: Tensor) -> None:
+    """A whole gradient has reached the parameter itself; see Note [Two ways for a gradient]."""
+    with ignoring_subclasses():
+        grad = read_grad(param)
+        write_grad(param, None)
+        split = split_of(param)
+        if grad is not None and split is not None:
+            torch.autograd.backward(inner(param), split.take(grad))
+
+
+def split_of(param: Tensor) -> Split | None:
+    """Also inside `gathered`, where the parameter is of the plain class."""
+    split = vars(param).get("sharding")
+    return split if isinstance(split, Split) else None
+
+
+def inner(param: Tensor) -> Any:
+    """The parameter that holds this rank's part: the parameter itself unless it is split."""
+    return vars(param)["part"] if split_of(param) else param

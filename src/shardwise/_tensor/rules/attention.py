@@ -1,0 +1,65 @@
+"""Attention, with each rank computing its own heads."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._tensor.dispatch import rule
+from shardwise._tensor.randomness import own_random_numbers
+from shardwise._tensor.split import Split
+from shardwise._tensor.tensor import Function, SplitTensor, broadcast_part, shared, wrap
+
+
+def _key_heads(tensor: Tensor, split: Split, ndim: int, grouped: bool) -> Tensor:
+    """The key or value heads that this rank's query heads attend with."""
+    if not grouped or split.dim != ndim - 3 or tensor.dim() != ndim:
+        return broadcast_part(tensor, split, ndim)
+    repeats = split.ownership.size // tensor.shape[split.dim]
+    if isinstance(tensor, SplitTensor) and tensor.sharding[:2] == split[:2]:
+        if tensor.sharding.ownership.stretched(repeats) == split.ownership:
+            return tensor.local
+    heads = split.at(0).take(torch.arange(split.ownership.size, device=tensor.device))
+    return shared(tensor, split).index_select(split.dim, heads // repeats)
+
+
+@rule("scaled_dot_product_attention")
+def attention(
+    func: Function,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor | None:
+    ndim = query.dim()
+    if (
+        not isinstance(query, SplitTensor)
+        or query.sharding.dim >= ndim - 2
+        or max(key.dim(), value.dim()) > ndim
+    ):
+        return None
+    split, grouped = query.sharding, kwargs.get("enable_gqa", False)
+    if key.dim() == ndim and key.shape[split.dim] > split.ownership.size:
+        return None
+    operands = [query.local, *(_key_heads(each, split, ndim, grouped) for each in (key, value))]
+    mask = None if attn_mask is None else broadcast_part(attn_mask, split, ndim)
+    with own_random_numbers(split.group) if dropout_p else contextlib.nullcontext():
+        if operands[0].shape[split.dim]:
+            return wrap(func(*operands, mask, dropout_p, *args, **kwargs), split)
+    # Kernels refuse zero heads, yet this rank's graph must lead to the same collectives.
+    nothing = torch.stack(
+        [each.sum().to(query.dtype) for each in (*operands, mask) if each is not None]
+    ).sum()
+    if torch.is_autocast_enabled(query.device.type):
+        nothing = nothing.to(torch.get_autocast_dtype(query.device.type))
+    shape = [1 if dim == split.dim else size for dim, size in enumerate(query.shape[:-2])]
+    batch = torch.broadcast_shapes(
+        shape, *(each.shape[:-3] + (1,) for each in (key, value) if split.dim == ndim - 3)
+    )
+    return wrap(
+        nothing.expand(split.local_shape((*batch, query.shape[-2], value.shape[-1]))), split
+    )

@@ -1,0 +1,139 @@
+"""Linear layers, matrix products and embeddings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwise._tensor.collectives import total
+from shardwise._tensor.dispatch import rule
+from shardwise._tensor.tensor import (
+    Function,
+    SplitTensor,
+    broadcast_part,
+    part_of,
+    shared,
+    whole_of,
+    wrap,
+)
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def _layer(
+    product: Product, inputs: Tensor, weight: Tensor, bias: Tensor | None, outputs_dim: int
+) -> Tensor | None:
+    last = inputs.dim() - 1
+    if weight.dim() != 2 or last < 0 or inputs.shape[-1] != weight.shape[1 - outputs_dim]:
+        return None
+    if isinstance(weight, SplitTensor) and weight.sharding.dim == outputs_dim:
+        split = weight.sharding.at(last)
+        own_bias = None if bias is None else broadcast_part(bias, split, inputs.dim())
+        return wrap(product(shared(inputs, split), weight.local, own_bias), split)
+    if isinstance(weight, SplitTensor):
+        split = weight.sharding
+    elif not isinstance(inputs, SplitTensor):
+        return None
+    elif inputs.sharding.dim != last:
+        split = inputs.sharding
+        own_bias = None if bias is None else broadcast_part(bias, split, inputs.dim())
+        return wrap(product(inputs.local, shared(weight, split), own_bias), split)
+    elif weight.numel() < inputs.numel():  # whichever is smaller gets gathered
+        split = inputs.sharding.at(1 - outputs_dim)
+    else:
+        return None
+    result = total(
+        product(part_of(inputs, split.at(last)), part_of(weight, split), None), split.group
+    )
+    return result if bias is None else result + whole_of(bias).to(result.dtype)
+
+
+@rule("linear")
+def linear(
+    func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    return _layer(F.linear, input, weight, bias, outputs_dim=0)
+
+
+@rule("addmm")
+def addmm(
+    func: Function, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor | None:
+    if (beta, alpha) != (1, 1):
+        return scaled_sum(func, input, mat1, mat2, beta=beta, alpha=alpha)
+
+    def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return rows @ weight if bias is None else torch.addmm(bias, rows, weight)
+
+    return _layer(product, mat1, mat2, input, outputs_dim=1)
+
+
+@rule("baddbmm")
+def scaled_sum(
+    func: Function,
+    input: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Tensor:
+    product = (batch1 @ batch2) * alpha
+    return product + input.to(product.dtype) * beta if beta else product
+
+
+@rule("matmul", "__matmul__", "mm", "bmm")
+def matmul(
+    func: Function, input: Tensor, other: Tensor | None = None, mat2: Any = None
+) -> Tensor | None:
+    left, right = input, mat2 if other is None else other
+    if right.dim() == 2:
+        return _layer(lambda rows, weight, _: rows @ weight, left, right, None, outputs_dim=1)
+    if min(left.dim(), right.dim()) < 2 or left.shape[-1] != right.shape[-2]:
+        return None
+    lead = left if isinstance(left, SplitTensor) else right
+    ndim = max(left.dim(), right.dim())
+    from_end = lead.sharding.dim - lead.dim()
+    split = lead.sharding.at(ndim + from_end)
+    if from_end < -2:
+        if (
+            torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])[split.dim]
+            != split.ownership.size
+        ):
+            return None
+        return wrap(broadcast_part(left, split, ndim) @ broadcast_part(right, split, ndim), split)
+    if lead is left and from_end == -2:
+        return wrap(lead.local @ shared(right, split), split)
+    if lead is right and from_end == -1:
+        return wrap(shared(left, split) @ lead.local, split)
+    term = part_of(left, split.at(left.dim() - 1)) @ part_of(right, split.at(right.dim() - 2))
+    return total(term, split.group)
+
+
+@rule("embedding")
+def embedding(func: Function, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+    if (
+        not isinstance(weight, SplitTensor)
+        or isinstance(input, SplitTensor)
+        or func is not F.embedding
+    ):
+        return None
+    if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
+        return None
+    split, table, padding = weight.sharding, weight.local, options.get("padding_idx")
+    if not table.numel():  # a rank without a part still takes part in the graph
+        rows = table.sum().expand(*input.shape, table.shape[1])
+    elif split.dim == 1:
+        rows = F.embedding(input, table, padding)
+    else:
+        places = (
+            split.local_indices(input.device).index_select(0, input.reshape(-1)).view(input.shape)
+        )
+        rows = F.embedding(places.clamp(min=0), table).masked_fill((places < 0).unsqueeze(-1), 0)
+        if padding is not None:
+            rows = torch.where(
+                (input == padding % weight.shape[0]).unsqueeze(-1), rows.detach(), rows
+            )
+    return wrap(rows, split.at(input.dim())) if split.dim == 1 else total(rows, split.group)

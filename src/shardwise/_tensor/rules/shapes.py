@@ -1,0 +1,173 @@
+"""Operators that rearrange, cut or join tensors."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._layout.ownership import Ownership, after_reshape
+from shardwise._tensor.dispatch import rule
+from shardwise._tensor.split import Split
+from shardwise._tensor.tensor import Function, SplitTensor, part_of, wrap
+from shardwise._torch.tensors import map_only
+
+RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "ravel")
+REORDERINGS = (
+    "transpose",
+    "permute",
+    "t",
+    "T",
+    "mT",
+    "movedim",
+    "moveaxis",
+    "swapaxes",
+    "swapdims",
+    "unsqueeze",
+)
+
+
+def _rehearse(func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own result, and its own errors, for tensors of the whole shapes."""
+    args, kwargs = map_only(
+        Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs)
+    )
+    return func(*args, **kwargs)
+
+
+@rule(*RESHAPES)
+def reshape(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    result = _rehearse(func, input, *args, **kwargs)
+    if result.dtype != input.dtype:
+        return None
+    if not isinstance(input, SplitTensor):
+        return input.reshape(result.shape)
+    found = after_reshape(input.shape, input.sharding.dim, input.sharding.ownership, result.shape)
+    if found is None:
+        return None
+    split = Split(input.sharding.group, *found)
+    return wrap(input.local.reshape(split.local_shape(result.shape)), split)
+
+
+@rule(*REORDERINGS)
+def reorder(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor:
+    marked = torch.empty(
+        [1 + (dim == input.sharding.dim) for dim in range(input.dim())], device="meta"
+    )
+    dim = func(marked, *args, **kwargs).shape.index(2)
+    return wrap(func(input.local, *args, **kwargs), input.sharding.at(dim))
+
+
+@rule("expand", "expand_as", "broadcast_to")
+def expand(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    shape = _rehearse(func, input, *args, **kwargs).shape
+    if not isinstance(input, SplitTensor):
+        return input.expand(shape)
+    split = input.sharding.at(input.sharding.dim + len(shape) - input.dim())
+    if shape[split.dim] != split.ownership.size:
+        return None
+    return wrap(input.local.expand(split.local_shape(shape)), split)
+
+
+@rule("repeat_interleave")
+def repeat_interleave(
+    func: Function, input: Tensor, repeats: Any = None, dim: int | None = None, **_: Any
+) -> Tensor | None:
+    if not isinstance(input, SplitTensor) or not isinstance(repeats, int) or dim is None:
+        return None
+    split = input.sharding
+    if dim % input.dim() == split.dim:
+        split = Split(split.group, split.dim, split.ownership.stretched(repeats))
+    return wrap(func(input.local, repeats, dim), split)
+
+
+@rule("__getitem__")
+def index(func: Function, tensor: Tensor, where: Any) -> Tensor | None:
+    items = list(where) if isinstance(where, tuple) else [where]
+    basic = all(item is None or item is ... or type(item) in (int, slice) for item in items)
+    if not isinstance(tensor, SplitTensor) or not basic:
+        return None
+    _rehearse(func, tensor, where)
+    rest = [slice(None)] * (
+        tensor.dim() - sum(item is not None and item is not ... for item in items)
+    )
+    at = items.index(...) if ... in items else len(items)
+    items[at : at + 1] = rest
+    place = [number for number, item in enumerate(items) if item is not None][tensor.sharding.dim]
+    group, _, ownership = tensor.sharding
+    if not isinstance(items[place], slice) or items[place].step not in (None, 1):
+        return None
+    first, stop, _ = items[place].indices(ownership.size)
+    kept, skipped = ownership.between(first, stop), ownership.between(0, first).count(group.rank)
+    items[place] = slice(skipped, skipped + kept.count(group.rank))
+    dim = sum(not isinstance(item, int) for item in items[:place])
+    return wrap(tensor.local[tuple(items)], Split(group, dim, kept))
+
+
+@rule("narrow")
+def narrow(func: Function, input: SplitTensor, dim: int, start: int, length: int) -> Tensor:
+    _rehearse(func, input, dim, int(start), length)
+    first = int(start) + (input.shape[dim] if start < 0 else 0)
+    return input[(*[slice(None)] * (dim % input.dim()), slice(first, first + length))]
+
+
+@rule("select")
+def select(func: Function, input: SplitTensor, dim: int, index: int) -> Tensor:
+    return input[(*[slice(None)] * (dim % input.dim()), index)]
+
+
+@rule("unbind")
+def unbind(func: Function, input: SplitTensor, dim: int = 0) -> tuple[Tensor, ...] | None:
+    dim, split = dim % input.dim(), input.sharding
+    if dim == split.dim:
+        return None
+    return tuple(
+        wrap(each, split.at(split.dim - (dim < split.dim))) for each in input.local.unbind(dim)
+    )
+
+
+@rule("split", "split_with_sizes", "chunk")
+def cut(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % input.dim()
+    sizes = [each.shape[dim] for each in _rehearse(func, input, *args, **kwargs)]
+    group, split_dim, ownership = input.sharding
+    if dim != split_dim:
+        return tuple(wrap(each, input.sharding) for each in input.local.split(sizes, dim))
+    owners = [
+        ownership.between(stop - size, stop)
+        for size, stop in zip(sizes, accumulate(sizes), strict=True)
+    ]
+    parts = input.local.split([each.count(group.rank) for each in owners], dim)
+    return tuple(
+        wrap(part, Split(group, dim, each)) for part, each in zip(parts, owners, strict=True)
+    )
+
+
+@rule("cat", "concat")
+def concatenate(
+    func: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = None
+) -> Tensor | None:
+    lead = next(each for each in tensors if isinstance(each, SplitTensor))
+    tensors = [each for each in tensors if each is lead or each.shape != (0,)]  # torch skips these
+    dim, split = (dim if axis is None else axis) % lead.dim(), lead.sharding
+    if dim != split.dim:
+        fits = all(
+            each.dim() == lead.dim() and each.shape[split.dim] == lead.shape[split.dim]
+            for each in tensors
+        )
+        return (
+            wrap(torch.cat([part_of(each, split) for each in tensors], dim), split)
+            if fits
+            else None
+        )
+    alike = [t for t in tensors if isinstance(t, SplitTensor) and t.sharding[:2] == split[:2]]
+    if len(alike) < len(tensors):
+        return None
+    ownership = sum((each.sharding.ownership for each in alike), Ownership(()))
+    return wrap(torch.cat([each.local for each in alike], dim), Split(split.group, dim, ownership))
+
+
+@rule("stack")
+def stack(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([each.unsqueeze(dim) for each in tensors], dim)

@@ -1,0 +1,69 @@
+"""How one tensor is split, and the moves between its parts and its whole."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.group import Group
+from shardwise._layout.ownership import Ownership
+
+
+class Split(NamedTuple):
+    group: Group
+    dim: int  # never negative
+    ownership: Ownership
+
+    def at(self, dim: int) -> "Split":
+        return Split(self.group, dim, self.ownership)
+
+    def whole_shape(self, local_shape: Sequence[int]) -> tuple[int, ...]:
+        return self._with_length(local_shape, self.ownership.size)
+
+    def local_shape(self, shape: Sequence[int], rank: int | None = None) -> tuple[int, ...]:
+        return self._with_length(
+            shape, self.ownership.count(self.group.rank if rank is None else rank)
+        )
+
+    def _with_length(self, shape: Sequence[int], length: int) -> tuple[int, ...]:
+        return (*shape[: self.dim], length, *shape[self.dim + 1 :])
+
+    def take(self, whole: Tensor) -> Tensor:
+        """This rank's part; a view if it is one run."""
+        runs = [
+            whole.narrow(self.dim, start, length)
+            for rank, start, _, length in self.ownership.placed()
+            if rank == self.group.rank
+        ] or [whole.narrow(self.dim, 0, 0)]
+        return runs[0] if len(runs) == 1 else torch.cat(runs, self.dim)
+
+    def join(self, local: Tensor, label: str) -> Tensor:
+        """The whole, in new memory. Every rank of the group calls it."""
+        shapes = [
+            torch.Size(self.local_shape(local.shape, rank)) for rank in range(self.group.size)
+        ]
+        padded = torch.empty(
+            max(1, *map(torch.Size.numel, shapes)), dtype=local.dtype, device=local.device
+        )
+        padded[: local.numel()].view(local.shape).copy_(local)
+        stacked = self.group.stack(f"{label} {self.whole_shape(local.shape)}", padded)
+        parts = [
+            flat[: shape.numel()].view(shape) for flat, shape in zip(stacked, shapes, strict=True)
+        ]
+        runs = [
+            parts[rank].narrow(self.dim, at, length)
+            for rank, _, at, length in self.ownership.placed()
+        ]
+        return torch.cat(runs or parts[:1], self.dim)
+
+    def local_indices(self, device: torch.device) -> Tensor:
+        """For each index of the whole, its place in this rank's part, or -1."""
+        places = torch.full((self.ownership.size,), -1, device=device)
+        for rank, start, at, length in self.ownership.placed():
+            if rank == self.group.rank:
+                torch.arange(at, at + length, out=places[start : start + length])
+        return places
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
+        return self

@@ -1,0 +1,176 @@
+"""Follows the output features of each linear layer through one forward pass.
+
+Beside each activation runs a tensor that says which feature every element comes from. Operators
+that only move elements are applied to it as they are. Operators that combine elements tie their
+features together: a head's, or a gate's with what it gates. A layer whose input still tells
+several sets apart can be split on its input side, and so ends the split.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise import _operators as operators
+from shardwise._tensor.features import Features
+from shardwise._tensor.rules.reductions import reduced_dims
+from shardwise._tensor.rules.shapes import REORDERINGS, RESHAPES
+from shardwise._tensor.tensor import Function
+from shardwise._torch.tensors import leaves, map_only
+
+_MOVES = frozenset({
+    *RESHAPES, *REORDERINGS, "expand", "broadcast_to", "repeat_interleave", "__getitem__", "narrow",
+    "select", "unbind", "split", "split_with_sizes", "chunk", "cat", "concat", "stack",
+})  # fmt: skip
+_KEEPS = frozenset({*operators.CONVERSIONS, "clone", "detach", "dropout", "softmax", "log_softmax"})
+
+
+@dataclass
+class Layer:
+    """The first use of a weight as a linear layer."""
+
+    outputs_dim: int
+    bias: nn.Parameter | None
+    features: Tensor  # of its outputs if it starts a split, and of its inputs if it ends one
+    ends_split: bool
+    consistent: bool = True  # all its uses are of the same kind
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.features = Features()
+        self.layers: dict[nn.Parameter, Layer] = {}
+        self.tables: dict[nn.Parameter, None] = {}  # embeddings
+        self._origins = WeakIdKeyDictionary()
+
+    def __torch_function__(
+        self, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = operators.name_of(func), kwargs or {}
+        result = func(*args, **kwargs)
+        if name not in operators.METADATA and args:
+            outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+            origins = self._follow(func, name, args, kwargs, outputs) if outputs else None
+            for output, origin in zip(outputs, leaves(origins), strict=False):
+                if origin is not None:
+                    self._origins[output] = origin.expand(output.shape)
+        return result
+
+    def _origin(self, value: object) -> Tensor | None:
+        """None also once all the features are tied together, since nothing can split them."""
+        origin: Tensor | None = self._origins.get(value) if isinstance(value, Tensor) else None
+        if origin is None or not origin.numel():
+            return None
+        roots = self.features.roots(origin)
+        return roots if roots.min() != roots.max() else None
+
+    def _follow(
+        self, func: Function, name: str, args: Any, kwargs: Any, outputs: list[Tensor]
+    ) -> Any:
+        if name == "embedding" and isinstance(args[1], nn.Parameter):
+            self.tables[args[1]] = None
+        if name == "linear" and len(args) > 1 and _is_matrix(args[1]):
+            return self._layer(
+                args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"), 0
+            )
+        if name == "addmm" and len(args) == 3 and _is_matrix(args[2]):
+            return self._layer(args[1], args[2], args[0], 1)
+        is_product = name in ("matmul", "__matmul__", "mm", "bmm") and len(args) == 2
+        if is_product and _is_matrix(args[1]):
+            return self._layer(args[0], args[1], None, 1)
+        operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        origins = [self._origin(operand) for operand in operands]
+        if all(origin is None for origin in origins):
+            return None
+        if name in _KEEPS:
+            return origins[0]
+        if name in _MOVES:
+            return self._move(func, args, kwargs, operands, origins)
+        if operators.acts_elementwise(name):
+            return self._unite_all(origins)
+        if name == "scaled_dot_product_attention" and all(each is not None for each in origins[:3]):
+            return self._attention(*origins[:3])
+        if is_product or (name == "baddbmm" and len(args) == 3):
+            left, right = origins[-2:]
+            if min(operand.dim() for operand in operands[-2:]) >= 2:
+                return self._unite_all([self._along(left, [-1]), self._along(right, [-2])])
+        if name in ("layer_norm", "rms_norm") and len(args) > 1:
+            return self._along(origins[0], list(range(-len(args[1]), 0)))
+        if name in ("sum", "mean"):
+            dims = reduced_dims(args[0], args[1] if len(args) > 1 else kwargs.get("dim"))
+            origin = self._along(origins[0], sorted(dims)) if len(dims) < args[0].dim() else None
+            return None if origin is None else origin.reshape(outputs[0].shape)
+        return None
+
+    def _move(
+        self,
+        func: Function,
+        args: Any,
+        kwargs: Any,
+        operands: list[Tensor],
+        origins: list[Tensor | None],
+    ) -> Any:
+        if any(
+            origin is None and operand.numel()
+            for operand, origin in zip(operands, origins, strict=True)
+        ):
+            return None
+        if any(isinstance(leaf, torch.dtype) for leaf in leaves((args, kwargs))):
+            return None
+        stand_ins = {
+            id(operand): torch.empty(operand.shape, dtype=torch.int64, device="cpu")
+            if origin is None
+            else origin.contiguous()
+            for operand, origin in zip(operands, origins, strict=True)
+        }
+        args, kwargs = map_only(Tensor, lambda operand: stand_ins[id(operand)], (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _along(self, origin: Tensor | None, dims: list[int]) -> Tensor | None:
+        return None if origin is None else self.features.unite_along(origin, dims)
+
+    def _unite_all(self, origins: list[Tensor | None]) -> Tensor | None:
+        united = None
+        for origin in origins:
+            if origin is not None:
+                united = origin if united is None else self.features.unite(united, origin)
+        return united
+
+    def _attention(self, query: Any, key: Any, value: Any) -> Tensor | None:
+        heads = [self.features.unite_along(each, [-2, -1]) for each in (query, key, value)]
+        if query.dim() > 2:
+            heads = [
+                each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in heads
+            ]
+        return self._unite_all([*heads])
+
+    def _layer(
+        self, inputs: Tensor, weight: nn.Parameter, bias: object, outputs_dim: int
+    ) -> Tensor | None:
+        origin = self._origin(inputs)
+        if origin is not None:
+            rows = origin.reshape(-1, origin.shape[-1])
+            origin = self.features.unite_along(rows, [0])[0]
+            origin = origin if origin.min() != origin.max() else None
+        if weight not in self.layers:
+            features = self.features.new(weight.shape[outputs_dim]) if origin is None else origin
+            own_bias = bias if isinstance(bias, nn.Parameter) and bias.dim() == 1 else None
+            self.layers[weight] = Layer(
+                outputs_dim, own_bias, features, ends_split=origin is not None
+            )
+        layer = self.layers[weight]
+        if (layer.outputs_dim, layer.ends_split) != (outputs_dim, origin is not None):
+            layer.consistent = False
+            return None
+        if origin is None:
+            return layer.features
+        self.features.unite(layer.features, origin)
+        return None
+
+
+def _is_matrix(value: object) -> bool:
+    return isinstance(value, nn.Parameter) and value.dim() == 2 and value.numel() > 0
