@@ -48,6 +48,13 @@ class LazyTransport(HostTransport):
         return LateWork(work, part, snapshot, result, whole.copy_)
 
     @torch.inference_mode(False)
+    def all_reduce(self, stamp, total, tensor):
+        snapshot, result = tensor.clone(), torch.empty_like(total)
+        work = super().all_reduce(stamp, result, snapshot)
+        spoil(total)
+        return LateWork(work, tensor, snapshot, result, total.copy_)
+
+    @torch.inference_mode(False)
     def broadcast(self, stamp, tensor, source):
         result = tensor.clone()
         work = super().broadcast(stamp, result, source)

@@ -34,6 +34,8 @@ class BackendTransport:
         self._options: dict[str, Any] = {"group": process_group, "async_op": True}
 
     def reduce_scatter(self, stamp: Stamp, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
+        if whole.is_complex():  # NCCL sums only real numbers
+            part, whole = part.view(part.dtype.to_real()), whole.view(whole.dtype.to_real())
         total = torch.empty_like(part) if accumulate else part
         work = distributed.reduce_scatter(total, whole, **self._options)
         if accumulate:
@@ -42,6 +44,9 @@ class BackendTransport:
 
     def all_gather(self, stamp: Stamp, whole: Tensor, part: Tensor) -> Work:
         return _Then(distributed.all_gather(as_bytes(whole), as_bytes(part), **self._options), None)
+
+    def all_reduce(self, stamp: Stamp, total: Tensor, tensor: Tensor) -> Work:
+        return _Then(dist.all_reduce(total.copy_(tensor), **self._options), None)
 
     def broadcast(self, stamp: Stamp, tensor: Tensor, source: int) -> Work:
         return _Then(dist.broadcast(as_bytes(tensor), group_src=source, **self._options), None)

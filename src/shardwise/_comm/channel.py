@@ -62,7 +62,7 @@ class Channel:
         self._thread.start()
 
     def _serve(self) -> None:
-        with torch.no_grad():
+        with torch.inference_mode():  # the only mode that may write to every tensor
             while pending := self._queue.get():
                 pending.run()
 

@@ -1,6 +1,6 @@
 """Collectives on host memory, over shared memory or Gloo alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -19,24 +19,40 @@ class HostTransport:
 
     def reduce_scatter(self, stamp: Stamp, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
         def job(_: int) -> None:
-            link = self._channel.link
-            step = min(link.chunk_bytes // part.itemsize, len(part))
-            slices, scratch = whole.view(self._size, -1), part.new_empty(self._size + 1, step)
-            for start in range(0, len(part), step):
-                target = part[start : start + step]
-                spare, *landings = scratch[:, : len(target)]
-                sends = [as_bytes(each) for each in slices[:, start : start + step]]
-                received = link.swap(sends, [as_bytes(each) for each in landings])
-                # Summing in rank order gives the same bits on every run and transport.
-                total, *others = (each.view(part.dtype) for each in received)
-                for other in others:
-                    total = torch.add(total, other, out=spare if accumulate else target)
+            rows = whole.view(self._size, len(part)).unbind()
+            for target, total in self._sums(part, rows, in_place=not accumulate):
                 if accumulate:
                     target.add_(total, alpha=1 / self._size)
                 else:
                     torch.mul(total, 1 / self._size, out=target)
 
         return self._submit(stamp, whole.nbytes, job)
+
+    def all_reduce(self, stamp: Stamp, total: Tensor, tensor: Tensor) -> Work:
+        def job(_: int) -> None:
+            for target, result in self._sums(total, [tensor] * self._size, in_place=True):
+                target.copy_(result)  # does nothing unless there is one rank
+
+        return self._submit(stamp, tensor.nbytes, job)
+
+    def _sums(
+        self, output: Tensor, rows: Sequence[Tensor], in_place: bool
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Sends each rank its row. Yields each chunk of `output` with the sum that came for it."""
+        link = self._channel.link
+        step = max(1, min(link.chunk_bytes // output.itemsize, len(output)))
+        scratch = output.new_empty(self._size + 1, step)
+        for start in range(0, len(output), step):
+            target = output[start : start + step]
+            spare, *landings = scratch[:, : len(target)]
+            cuts = {id(row): as_bytes(row[start : start + step]) for row in rows}
+            sends = [cuts[id(row)] for row in rows]
+            received = link.swap(sends, [as_bytes(each) for each in landings])
+            # Summing in rank order gives the same bits on every run and transport.
+            total, *others = (each.view(output.dtype) for each in received)
+            for other in others:
+                total = torch.add(total, other, out=target if in_place else spare)
+            yield target, total
 
     def all_gather(self, stamp: Stamp, whole: Tensor, part: Tensor) -> Work:
         sends = [as_bytes(part)] * self._size

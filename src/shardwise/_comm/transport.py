@@ -28,6 +28,9 @@ class Transport(Protocol):
     def all_gather(self, stamp: Stamp, whole: Tensor, part: Tensor) -> Work:
         """Fill `whole` with every rank's `part`, which may be that rank's slice of `whole`."""
 
+    def all_reduce(self, stamp: Stamp, total: Tensor, tensor: Tensor) -> Work:
+        """Write the sum of all ranks' `tensor` to `total`, with the same bits on each."""
+
     def broadcast(self, stamp: Stamp, tensor: Tensor, source: int) -> Work: ...
 
     def all_to_all(

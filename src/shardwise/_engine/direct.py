@@ -4,6 +4,7 @@ On a CPU, a temporary of that size costs more in page faults and copying than co
 An accelerator's caching allocator has no such cost, so there autograd's own path is used.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -47,17 +48,24 @@ class _Redirect(TorchFunctionMode):
         return func(*args, **kwargs) if result is None else result
 
 
-_running: list[tuple[nn.Module, _Redirect]] = []
+class _Running(threading.local):
+    """Torch keeps a stack of modes for each thread."""
+
+    def __init__(self) -> None:
+        self.modes: list[tuple[nn.Module, _Redirect]] = []
+
+
+_running = _Running()
 
 
 def _enter(module: nn.Module, _args: object) -> None:
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        _running.append((module, _Redirect().__enter__()))
+        _running.modes.append((module, _Redirect().__enter__()))
 
 
 def _leave(module: nn.Module, _args: object, _output: object) -> None:
-    if not torch.compiler.is_compiling() and _running and _running[-1][0] is module:
-        _running.pop()[1].__exit__(None, None, None)
+    if not torch.compiler.is_compiling() and _running.modes and _running.modes[-1][0] is module:
+        _running.modes.pop()[1].__exit__(None, None, None)
 
 
 def _reducer_of(slot: Slot) -> Reducer | None:
@@ -82,7 +90,7 @@ def _deliver(
     reducer = _reducer_of(slot)
     if reducer is None:
         return compute()
-    accumulates = will_run(reducer.nodes[slot])
+    accumulates = will_run(reducer.arrivals.node(slot))
     if accumulates is False:
         return None  # only other gradients were asked for
     if accumulates is None or torch.is_grad_enabled() or has_gradient_hooks(slot.param):

@@ -16,7 +16,6 @@ from shardwise._engine.reducer import Reducer
 from shardwise._engine.rule import Options, Rule
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.settings import Settings
-from shardwise._engine.sites import Owners
 from shardwise._engine.sliced_gradients import SlicedGradients
 from shardwise._engine.stepping_gradients import SteppingGradients, refusal
 from shardwise._engine.whole_gradients import WholeGradients
@@ -27,7 +26,6 @@ from shardwise._params.bucket import Bucket
 from shardwise._params.gathered import is_held
 from shardwise._params.partitioned import finish_writes
 from shardwise._params.slot import Slot, slot_of
-from shardwise._torch.tensors import leaves
 
 _PATIENCE = 4  # open buckets: one being filled for each of a few dtypes or groups
 
@@ -76,7 +74,7 @@ class Engine:
     def step(self, rules: list[Rule]) -> None:
         self._meet_to_update("step", rules)
         if isinstance(self.gradients, SteppingGradients):
-            self.gradients.stepped.clear()
+            self.gradients.finish_step(rules)
             return
         self._update(rules, lambda groups: [slot for slot in groups if self.gradients.has(slot)])
         self.publish()
@@ -91,6 +89,7 @@ class Engine:
     def _meet_to_update(self, purpose: str, rules: list[Rule]) -> None:
         self.require_current()
         scopes.close_all()
+        self._groups = {}  # an update that raised has left them behind
         self.prepare(self.gradients.buckets)
         options = [fact for rule in rules for fact in rule.hyperparameters()]
         slots = list(self.gradients.params)
@@ -145,8 +144,8 @@ class Engine:
             for param in group["params"]:
                 if slot_of(param) not in self.gradients.params and param.requires_grad:
                     raise ShardwiseError(
-                        f"The optimizer holds a trainable parameter of shape {tuple(param.shape)} that "
-                        "was not sharded with it. Add new parameters with add_param_group(); "
+                        f"The optimizer holds a trainable parameter of shape {tuple(param.shape)} "
+                        "that was not sharded with it. Add new parameters with add_param_group(); "
                         "subclasses of Parameter must stay frozen."
                     )
         return {
@@ -159,8 +158,6 @@ class Engine:
             slot.mark_written()
         changed = {slot.bucket for slot in written}
         finish_writes([bucket for bucket in self.gradients.buckets if bucket in changed])
-        if any(isinstance(rule.site, Owners) for rule in self.rules):
-            self.gradients.rehook()
 
     # Gradients as a whole.
 
@@ -188,8 +185,8 @@ class Engine:
         norm = self._norm(slots, order)
         if error_if_nonfinite and not norm.isfinite():
             raise ShardwiseError(
-                f"The total norm of order {order} of the gradients is non-finite, so they cannot be "
-                "clipped. Skip this step, or pass error_if_nonfinite=False."
+                f"The total norm of order {order} of the gradients is non-finite, so they cannot "
+                "be clipped. Skip this step, or pass error_if_nonfinite=False."
             )
         if max_norm != math.inf:
             self.gradients.scale(slots, (max_norm / (norm + 1e-6)).clamp(max=1.0))
@@ -213,12 +210,11 @@ class Engine:
     def stats(self) -> dict[str, int]:
         buckets = self.gradients.buckets
         copies = 1 if self.settings.stage == 3 else self.group.size
-        states = leaves([list(rule.optimizer.state.values()) for rule in self.rules])
         return {
             "weight_bytes": copies * sum(bucket.shard.nbytes for bucket in buckets),
             "master_bytes": sum(bucket.master.nbytes for bucket in buckets if bucket.has_master),
             "gradient_bytes": self.gradients.nbytes,
-            "state_bytes": sum(value.nbytes for value in states if isinstance(value, Tensor)),
+            "state_bytes": sum(rule.state_bytes for rule in self.rules),
             "bytes_sent": self.group.bytes_sent,
             "collectives": self.group.collectives,
         }

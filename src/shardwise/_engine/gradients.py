@@ -61,9 +61,6 @@ class Gradients(abc.ABC):
     def tidy(self) -> None:  # noqa: B027  (optional)
         """Free what the user has discarded. Needs no other rank."""
 
-    def rehook(self) -> None:  # noqa: B027
-        """Call after a parameter has briefly had another dtype, which makes autograd forget it."""
-
     def unhook(self) -> None:  # noqa: B027
         """Another engine takes the parameters over."""
 

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 class Keeper(Protocol):
-    def prepare_use(self, slot: Slot) -> None: ...
+    def prepare_use(self, slot: Slot, together: bool) -> None: ...
     def zero(self, slot: Slot) -> bool: ...
     def note_edit(self, description: str) -> None: ...
 
@@ -43,11 +43,11 @@ class Share:
         self.keeper, self.valid = lambda: None, own_copy is not None
         self.local = self.local if own_copy is None else own_copy
 
-    def read(self) -> Tensor:
+    def read(self, together: bool = False) -> Tensor:
+        if keeper := self.keeper():
+            keeper.prepare_use(self.slot, together)
         if not self.valid:
             raise _refusal("Using a gradient that was discarded before it was reduced", self.slot)
-        if keeper := self.keeper():
-            keeper.prepare_use(self.slot)
         return self.local
 
 
@@ -59,7 +59,8 @@ class GradientHandle(Tensor):
     def __new__(cls, share: Share, flat: bool = False) -> "GradientHandle":
         slot = share.slot
         shape, strides = ((slot.shape.numel(),), (1,)) if flat else (slot.shape, slot.strides)
-        handle = tensors.without_storage(cls, shape, strides, like=share.local)
+        with torch.inference_mode(False):  # a view must be able to share its base's version
+            handle = tensors.without_storage(cls, shape, strides, like=share.local)
         handle.share = share
         return handle
 
@@ -115,9 +116,13 @@ class GradientHandle(Tensor):
         elif first and name in _REDUCTIONS:
             if (result := _reduce(func, name, handle, args[1:], kwargs)) is not None:
                 return result
-        elif name in _SAME_SHAPE or (operators.is_elementwise(name) and "out" not in kwargs):
-            if first or not tensors.writes_first_argument(func):
-                return _elementwise(func, name, handle, args, kwargs)
+        elif name in _SAME_SHAPE or operators.is_elementwise(name):
+            target = kwargs.get("out", args[0] if tensors.writes_first_argument(func) else None)
+            if target is None or isinstance(target, cls):
+                return _elementwise(func, name, handle, target, args, kwargs)
+        # Inference mode hands over operators that autograd would have taken apart.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         raise _refusal(f"`{name}`", handle.share.slot)
 
 
@@ -141,25 +146,26 @@ _REDUCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], float]] = {
 
 
 def _elementwise(
-    func: Operator, name: str, handle: GradientHandle, args: Any, kwargs: Any
+    func: Operator,
+    name: str,
+    handle: GradientHandle,
+    target: GradientHandle | None,
+    args: Any,
+    kwargs: Any,
 ) -> Tensor:
-    share, slot = handle.share, handle.share.slot
-    writes, keeper = tensors.writes_first_argument(func), share.keeper()
+    slot, keeper = handle.share.slot, None if target is None else target.share.keeper()
     if name == "zero_" and keeper and keeper.zero(slot):
         return handle
     others = [leaf for leaf in leaves((args, kwargs)) if not isinstance(leaf, GradientHandle)]
     if whole := [each for each in others if isinstance(each, Tensor) and each.dim()]:
         if handle.shape != slot.shape:
             raise _refusal(f"`{name}` on a flattened handle", slot)
+        handle.share.read(together=True)
+        subject = f"what `{name}` combines with the gradient of {slot.name}"
         require_same(
             slot.bucket.group,
             f"{name} on the gradient of {slot.name}",
-            [
-                (
-                    f"what `{name}` combines with the gradient of {slot.name}",
-                    describe_operands(whole),
-                )
-            ],
+            [(subject, describe_operands(whole))],
             "The gradient is already the mean over all ranks, so edit it in the same way on each, "
             "or work on shardwise.full_grad(param).",
         )
@@ -174,18 +180,23 @@ def _elementwise(
     local_args, local_kwargs = map_only(Tensor, local, (args, kwargs))
     local_kwargs.pop("memory_format", None)
     result = func(*local_args, **local_kwargs)
-    if not writes:
+    if target is None:
         return GradientHandle(Share(slot, result), flat=handle.shape != slot.shape)
     if keeper:
-        keeper.note_edit(
-            f"{name} {slot.name} {[each for each in others if not isinstance(each, Tensor)]}"
-        )
-    return handle
+        keeper.note_edit(f"{name} {slot.name} {[_number(each) for each in others]}")
+    return target
+
+
+def _number(operand: object) -> object:
+    """The value of a scalar operand, where reading it waits for no device."""
+    if not isinstance(operand, Tensor):
+        return operand
+    return operand.item() if operand.is_cpu and not operand.dim() else None
 
 
 def _reduce(func: Operator, name: str, handle: GradientHandle, args: Any, kwargs: Any) -> Any:
     """The reduction over all elements, or None if this one keeps a dimension."""
-    slot, local = handle.share.slot, handle.share.read()
+    slot = handle.share.slot
     if name == "_local_scalar_dense":
         return handle.sum().to(handle.dtype).item()
     if any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
@@ -195,14 +206,12 @@ def _reduce(func: Operator, name: str, handle: GradientHandle, args: Any, kwargs
         return None
     if name == "linalg_vector_norm":
         return _norms([handle], args[0] if args else 2, expected.dtype)[0].view(expected.shape)
-    combine, neutral = _REDUCTIONS[name]
+    (combine, neutral), local = _REDUCTIONS[name], handle.share.read(together=True)
     if not local.is_floating_point() and neutral in (torch.inf, -torch.inf):
         return None
     mine = local.new_full((), neutral, dtype=expected.dtype)
     if local.numel():
-        mine = (local.count_nonzero() if name == "count_nonzero" else combine(local)).to(
-            expected.dtype
-        )
+        mine = combine((local != 0 if name == "count_nonzero" else local).to(expected.dtype))
     total = combine(slot.bucket.group.stack(f"{name} of the gradient of {slot.name}", mine))
     return (total / handle.numel() if name == "mean" else total).view(expected.shape)
 
@@ -211,7 +220,7 @@ def _norms(
     handles: list[GradientHandle], order: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor]:
     group = handles[0].share.slot.bucket.group
-    pieces = [handle.share.read() for handle in handles]
+    pieces = [handle.share.read(together=not index) for index, handle in enumerate(handles)]
     label = f"norm of the gradient of {handles[0].share.slot.name}"
     norms = combine_norms(group.stack(label, local_norms(pieces, order)), order)
     return [norm.to(dtype or piece.real.dtype) for norm, piece in zip(norms, pieces, strict=True)]
@@ -228,6 +237,7 @@ def _for_each(name: str, args: Any, kwargs: Any) -> list[Tensor] | None:
 def _check_and_unscale(grads: list[Tensor], found_inf: Tensor, factor: Tensor) -> None:
     """Torch's own GradScaler: an overflow in any rank's slice must make all ranks skip."""
     handles = [grad for grad in grads if isinstance(grad, GradientHandle)]
+    handles[0].share.read(together=True)
     pieces = [grad.share.read() if isinstance(grad, GradientHandle) else grad for grad in grads]
     tensors.check_and_unscale(pieces, found_inf, factor)
     found_inf.copy_(handles[0].share.slot.bucket.group.stack("overflow check", found_inf).amax(0))

@@ -1,17 +1,15 @@
 """An optimizer's `state_dict` for one rank: no communication, and valid for that rank alone."""
 
 import copy
+import itertools
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch.optim import Optimizer
 
 from shardwise._comm.agreement import digest
 from shardwise._engine.engine import Engine
-from shardwise._engine.lending import lent
+from shardwise._engine.lending import lent_as_masters
 from shardwise._errors import CheckpointError
-from shardwise._params.bucket import master_dtype
-from shardwise._params.slot import slot_of
 
 StateDict = dict[str, Any]
 _MARK = "shardwise"
@@ -39,18 +37,22 @@ def save_local(engine: Engine) -> StateDict:
     extras, offset = [], 0
     for rule in engine.rules:
         part = dict(type(rule.optimizer).state_dict(rule.optimizer))
-        shifted = _shifted(part.pop("state"), part.pop("param_groups"), offset)
+        usual = {"state", "param_groups"} <= part.keys()
+        if usual:
+            shifted = _shifted(part.pop("state"), part.pop("param_groups"), offset)
+        else:  # a format of the class's own stays in one piece
+            shifted = _shifted({}, _numbered_groups(rule.optimizer), offset)
         saved["state"] |= shifted["state"]
         saved["param_groups"] += shifted["param_groups"]
         offset += sum(len(group["params"]) for group in shifted["param_groups"])
-        extras.append(part)  # what a class saves besides
+        extras.append((usual, part))  # what a class saves besides
     return saved | {_MARK: _mark(engine) | {"extras": extras}}
 
 
 def load_local(engine: Engine, saved: StateDict) -> None:
     _check(engine, saved)
     groups, offset = list(saved["param_groups"]), 0
-    for rule, extras in zip(engine.rules, saved[_MARK]["extras"], strict=True):
+    for rule, (usual, extras) in zip(engine.rules, saved[_MARK]["extras"], strict=True):
         optimizer = rule.optimizer
         own, groups = groups[: len(optimizer.param_groups)], groups[len(optimizer.param_groups) :]
         numbers = {number for group in own for number in group["params"]}
@@ -59,23 +61,18 @@ def load_local(engine: Engine, saved: StateDict) -> None:
             for key, value in saved["state"].items()
             if key in numbers or not isinstance(key, int)
         }
-        part = extras | _shifted(copy.deepcopy(state), own, -offset)
+        part = extras | (_shifted(state, own, -offset) if usual else {})
         offset += len(numbers)
-        # Torch casts loaded state to each parameter's dtype; it must be the master's.
-        with lent(
-            optimizer,
-            {
-                param: _like_master(param)
-                for group in optimizer.param_groups
-                for param in group["params"]
-            },
-        ):
-            type(optimizer).load_state_dict(optimizer, part)
+        with lent_as_masters(optimizer):
+            type(optimizer).load_state_dict(optimizer, copy.deepcopy(part))
 
 
-def _like_master(param: Tensor) -> Tensor:
-    dtype = master_dtype(param.dtype) if slot_of(param) else param.dtype
-    return param if dtype == param.dtype else torch.empty(0, dtype=dtype, device=param.device)
+def _numbered_groups(optimizer: Optimizer) -> list[StateDict]:
+    numbers = itertools.count()
+    return [
+        group | {"params": [next(numbers) for _ in group["params"]]}
+        for group in optimizer.param_groups
+    ]
 
 
 def _shifted(state: dict[Any, Any], groups: list[StateDict], offset: int) -> StateDict:

@@ -77,7 +77,7 @@ class ShardedOptimizer(Optimizer):
             self._redirect(rule)
 
     def _redirect(self, rule: Rule) -> None:
-        """Calls on the original optimizer come here, since it now holds only a part of its state."""
+        """Calls on the original optimizer come here, since it now holds only part of its state."""
         original, alone = rule.optimizer, len(self._engine.rules) == 1
 
         @known_to_schedulers
@@ -184,7 +184,7 @@ class ShardedOptimizer(Optimizer):
             limit, order = float(max_norm), float(norm_type)
         except (TypeError, ValueError):
             raise ArgumentError(
-                "clip_grad_norm_(max_norm, norm_type) takes numbers; it knows the parameters itself."
+                "clip_grad_norm_(max_norm, norm_type) takes numbers, and no parameters."
             ) from None
         return self._engine.clip(limit, order, error_if_nonfinite)
 

@@ -8,26 +8,24 @@ finds the others there runs an empty pass beside theirs: its gradients count as 
 
 import abc
 import functools
-import weakref
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
-from torch.utils.hooks import RemovableHandle
 
 from shardwise._comm.agreement import digest
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
+from shardwise._engine.arrivals import Arrivals
 from shardwise._engine.gradients import Gradients
 from shardwise._engine.schedule import Schedule
 from shardwise._errors import DivergenceError, ShardwiseError
 from shardwise._params.bucket import Bucket, master_dtype
 from shardwise._params.slot import Slot
-from shardwise._torch.autograd import AfterBackward, accumulator, in_backward, never_compiled
+from shardwise._torch.autograd import AfterBackward, in_backward
 from shardwise._torch.tensors import ignoring_subclasses
 
 _MOST_IN_FLIGHT = 2  # bounds the memory of buckets that are on their way
@@ -41,10 +39,15 @@ class _Pass:
     accumulating: bool = False  # autograd has delivered a complete gradient
     in_flight: deque[Work] = field(default_factory=deque)
 
+    @property
+    def cut_short(self) -> bool:
+        return self.end is not None and self.end.failed
+
 
 class _Report(NamedTuple):
-    """What a rank tells the others when its backward pass ends."""
+    """What a rank tells the others when a round of reductions ends."""
 
+    finished: bool  # with its backward pass
     inherited: str
     present: int  # a bit for each parameter that has a gradient here
     unreduced: list[int]  # buckets
@@ -65,8 +68,7 @@ class Reducer(Gradients):
         self._averaged: set[Slot] = set()  # those that hold other ranks' contributions
         self._staged: dict[Bucket, set[Slot]] = {}  # local contributions that are not reduced yet
         self._numbers: dict[Bucket, int] = {}
-        self.nodes: dict[Slot, Node] = {}
-        self._hooks: dict[Slot, list[RemovableHandle]] = {}
+        self.arrivals = Arrivals(self)
 
     # What subclasses provide.
 
@@ -108,29 +110,15 @@ class Reducer(Gradients):
     def add(self, buckets: list[Bucket]) -> None:
         super().add(buckets)
         self._numbers = {bucket: number for number, bucket in enumerate(self.buckets)}
-        for bucket in buckets:
-            if self.dtype_of(bucket) != bucket.dtype:
-                for slot in bucket.slots:
-                    slot.param.grad_dtype = None  # type: ignore[attr-defined]
+        for slot in (slot for bucket in buckets for slot in bucket.slots):
+            if self.dtype_of(slot.bucket) != slot.bucket.dtype:
+                slot.param.grad_dtype = None  # type: ignore[attr-defined]
+            self.arrivals.watch(slot, slot.param)
         if self._schedule:
             self._schedule.add(buckets)
-        self.rehook()
-
-    def rehook(self) -> None:
-        # Weak, since the collector cannot see a cycle that runs through an autograd node.
-        reducer = weakref.ref(self)
-        for slot, param in self.params.items():
-            if (node := accumulator(param)) is not self.nodes.get(slot):
-                self.nodes[slot] = node
-                self._hooks[slot] = [
-                    node.register_prehook(functools.partial(_before, reducer, slot)),
-                    node.register_hook(functools.partial(_after, reducer, slot)),
-                ]
 
     def unhook(self) -> None:
-        for hooks in self._hooks.values():
-            for hook in hooks:
-                hook.remove()
+        self.arrivals.stop()
 
     def destination(self, slot: Slot) -> tuple[Tensor, bool]:
         """For an operator that writes its gradient straight into the bucket."""
@@ -142,7 +130,12 @@ class Reducer(Gradients):
         self._staged.setdefault(slot.bucket, set()).add(slot)
         return place
 
-    def _arrived(self, slot: Slot) -> None:
+    def arriving(self, slot: Slot) -> None:
+        self._ensure_pass()
+        self._before_accumulate(slot)
+
+    @torch.no_grad()
+    def arrived(self, slot: Slot) -> None:
         running = self._pass
         assert running is not None
         with ignoring_subclasses():
@@ -151,18 +144,20 @@ class Reducer(Gradients):
         if running.reduces and self._schedule:
             for bucket in self._schedule.arrived(slot):
                 self._launch(bucket)
+            if self._schedule.overflowing:
+                self._end_round(running, finished=False)
 
     def backward_passed(self, bucket: Bucket) -> None:
         """See `BackwardProgress`. Under `autograd.grad` no pass is running."""
         running = self._pass
-        if running and running.accumulating and running.end and not running.end.failed:
-            if any(self.params[slot].requires_grad for slot in bucket.slots):
-                self._launch(bucket)
+        under_way = running and running.accumulating and not running.cut_short
+        if under_way and any(self.params[slot].requires_grad for slot in bucket.slots):
+            self._launch(bucket)
 
     # A backward pass.
 
     def _ensure_pass(self) -> None:
-        if self._pass is None or self._pass.end is None or self._pass.end.failed:
+        if self._pass is None or self._pass.cut_short:
             self._finish()
             self._begin(reduces=not self.deferring)
             assert self._pass is not None
@@ -192,6 +187,8 @@ class Reducer(Gradients):
     def _finish(self) -> None:
         """Also ends a pass that an exception cut short."""
         running = self._pass
+        if running and running.cut_short:
+            self._recover()
         if running is None or not running.reduces:
             self._pass = None
             return
@@ -204,27 +201,37 @@ class Reducer(Gradients):
         self._averaged = set(self._shown)
         _require_one_state([report.inherited for report in reports])
 
+    def _recover(self) -> None:
+        """Backward raised. As in autograd, what had not reached `param.grad` by then is lost."""
+        for slots in self._staged.values():
+            slots.intersection_update(self._shown)
+
     def _reduce_the_rest(self, running: _Pass) -> list[_Report]:
+        reports = self._end_round(running, finished=True)
+        while not all(report.finished for report in reports):
+            reports = self._end_round(running, finished=True)
+        while running.in_flight:
+            running.in_flight.popleft().wait()
+        if self._schedule:
+            self._schedule.learn([[self.buckets[n] for n in each.order] for each in reports])
+        return reports
+
+    def _end_round(self, running: _Pass, finished: bool) -> list[_Report]:
+        """Reduce every bucket in which a gradient waits on some rank."""
         schedule, numbers = self._schedule, self._numbers
         for bucket in schedule.rest() if schedule else ():
             self._launch(bucket)
         report = _Report(
+            finished,
             running.inherited,
-            present=self._bits(self._shown)
-            | self._bits({s for each in self._staged.values() for s in each}),
+            present=self._bits(set(self._shown).union(*self._staged.values())),
             unreduced=[numbers[bucket] for bucket, slots in self._staged.items() if slots],
             order=[numbers[bucket] for bucket in schedule.latest_last] if schedule else [],
         )
         replies = self.group.meet(f"end of backward for {self.name}", tuple(report))
         reports = [_Report(*reply) for reply in replies]
-        for number in sorted(
-            {number for each in reports for number in each.unreduced}, reverse=True
-        ):
+        for number in sorted({n for each in reports for n in each.unreduced}, reverse=True):
             self._launch(self.buckets[number])
-        while running.in_flight:
-            running.in_flight.popleft().wait()
-        if schedule:
-            schedule.learn([[self.buckets[number] for number in each.order] for each in reports])
         return reports
 
     def _bits(self, slots: Collection[Slot]) -> int:
@@ -264,14 +271,23 @@ class Reducer(Gradients):
                 f"{purpose} was called while backward is running and gradients are incomplete. "
                 "Call it afterwards, or use shard(step_in_backward=True)."
             )
+
+        def state_and_note() -> object:
+            self._reconcile()
+            return self._state(), note
+
+        replies = self._meet_between_passes(purpose, state_and_note)
+        _require_one_state([state for state, _ in replies])
+        return [theirs for _, theirs in replies]
+
+    def _meet_between_passes(self, purpose: str, payload: Callable[[], object]) -> list[Any]:
+        """First runs passes until no rank is in one or has anything left to reduce."""
         self._finish()
         while True:
-            self._reconcile()
-            mine = any(self._staged.values()), self._state(), note
+            mine = payload(), any(self._staged.values())
             replies = self.group.meet_unless(self._announcement, f"{purpose} of {self.name}", mine)
-            if replies is not None and not any(unreduced for unreduced, _, _ in replies):
-                _require_one_state([state for _, state, _ in replies])
-                return [theirs for _, _, theirs in replies]
+            if replies is not None and not any(unreduced for _, unreduced in replies):
+                return [theirs for theirs, _ in replies]
             self._begin(reduces=True)
             self._finish()
 
@@ -283,20 +299,6 @@ def _require_one_state(states: list[str]) -> None:
             "After backward they are sums over all ranks, so zero_grad, clipping and scaling must "
             "be the same everywhere. To drop or weight one rank's batch, scale its loss instead."
         )
-
-
-@never_compiled
-def _before(reference: weakref.ref[Reducer], slot: Slot, _gradients: object) -> None:
-    if reducer := reference():
-        reducer._ensure_pass()
-        reducer._before_accumulate(slot)
-
-
-@never_compiled
-def _after(reference: weakref.ref[Reducer], slot: Slot, _inputs: object, _outputs: object) -> None:
-    if reducer := reference():
-        with torch.no_grad():
-            reducer._arrived(slot)
 
 
 def store(gradient: Tensor, destination: Tensor, fresh: bool) -> None:

@@ -2,7 +2,8 @@
 
 The order is the same on every rank; the moment is each rank's own. A bucket goes when its
 gradients have arrived, or when too many others wait behind it. Whatever arrives after that is
-reduced in a second round when backward ends, so a wrong guess costs time and never correctness.
+a stray. The ranks agree on a further round for those when backward ends, or sooner if they pile
+up, so a wrong guess costs time, and neither memory nor correctness.
 """
 
 from collections import Counter, deque
@@ -27,6 +28,7 @@ class Schedule:
         self._queue = deque(self._order)
         self._arrivals: Counter[Slot] = Counter()
         self._open: set[Bucket] = set()
+        self._strays: set[Bucket] = set()
         self._missing = {
             bucket: len(trainable.intersection(bucket.slots)) for bucket in self._order
         }
@@ -41,6 +43,8 @@ class Schedule:
         if bucket in self._missing:
             self._open.add(bucket)
             self._missing[bucket] -= self._arrivals[slot] == (self._expected[slot] or 1)
+        else:
+            self._strays.add(bucket)
         while self._queue and (
             self._missing[self._queue[0]] <= 0 or len(self._open) > self._patience
         ):
@@ -49,8 +53,14 @@ class Schedule:
             del self._missing[first]
             yield first
 
+    @property
+    def overflowing(self) -> bool:
+        return len(self._strays) > self._patience
+
     def rest(self) -> list[Bucket]:
-        rest, self._queue = list(self._queue), deque()
+        """Ends the round: every later arrival is a stray."""
+        rest = list(self._queue)
+        self._queue, self._missing, self._open, self._strays = deque(), {}, set(), set()
         return rest
 
     def learn(self, orders: list[list[Bucket]]) -> None:

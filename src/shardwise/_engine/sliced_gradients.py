@@ -127,15 +127,17 @@ class SlicedGradients(Reducer):
 
     # What handles call.
 
-    def prepare_use(self, slot: Slot) -> None:
+    def prepare_use(self, slot: Slot, together: bool) -> None:
+        """`together` says that the use needs all ranks, some of which may be in backward."""
         if in_backward():
             raise ShardwiseError(
                 f"The gradient of {slot.name} is used while backward is still summing it. If the "
                 "model is wrapped in DDP, drop the wrapper or pass average_gradients=False; "
                 "otherwise use shardwise.full_grad(param) after backward."
             )
-        if self._pass or any(self._staged.values()):
-            self.settle("use of a gradient")
+        if together or self._pass or any(self._staged.values()):
+            with torch.no_grad():
+                self._meet_between_passes(f"use of {slot.name}.grad", lambda: None)
         self._apply_factor()
 
     def zero(self, slot: Slot) -> bool:

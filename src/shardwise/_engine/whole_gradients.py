@@ -4,6 +4,7 @@ Autograd adds to it as usual. The mean of (an earlier mean + each rank's new gra
 right total, so a bucket can simply be averaged again whenever it has changed.
 """
 
+import weakref
 from collections.abc import Collection
 
 import torch
@@ -25,7 +26,9 @@ class WholeGradients(Reducer):
         super().__init__(group, reduce_dtype, schedule)
         self._wholes: dict[Bucket, Tensor] = {}
         self._means: dict[Bucket, Tensor] = {}  # slices, until backward ends
-        self._versions: dict[Bucket, int] = {}
+        self._versions: dict[Bucket, int] = {}  # when the ranks last held the same
+        self._edited: set[Bucket] = set()  # since then, by the user
+        self._handed_out: weakref.WeakValueDictionary[Slot, Tensor] = weakref.WeakValueDictionary()
 
     def _whole(self, bucket: Bucket) -> Tensor:
         if bucket not in self._wholes:
@@ -37,8 +40,10 @@ class WholeGradients(Reducer):
         return self._show(slot) if fresh else self._shown[slot], fresh
 
     def _show(self, slot: Slot) -> Tensor:
-        self.params[slot].grad = self._shown[slot] = slot.in_bucket(self._whole(slot.bucket))
-        return self._shown[slot]
+        with torch.inference_mode(False):
+            grad = slot.in_bucket(self._whole(slot.bucket))
+        self.params[slot].grad = self._shown[slot] = self._handed_out[slot] = grad
+        return grad
 
     def _is_intact(self, slot: Slot, grad: Tensor | None) -> bool:
         if grad is None or grad is not self._shown.get(slot):
@@ -77,9 +82,13 @@ class WholeGradients(Reducer):
                 self._show(slot)
         self._free_unused(means)
         self._versions = {bucket: version(whole) for bucket, whole in self._wholes.items()}
+        self._edited = set()
 
     def _discard(self, slots: list[Slot]) -> None:
         self._free_unused(by_bucket(slots))
+        for slot in slots:
+            if slot.bucket in self._wholes and (kept := self._handed_out.get(slot)) is not None:
+                kept.data = kept.clone()  # the user holds it, and its place will be written again
 
     def _free_unused(self, buckets: Collection[Bucket]) -> None:
         """The next gradients get new memory, since the user may have kept these."""
@@ -87,18 +96,20 @@ class WholeGradients(Reducer):
             if not any(slot in self._shown for slot in bucket.slots):
                 del self._wholes[bucket]
                 self._versions.pop(bucket, None)
+                self._edited.discard(bucket)
 
     def _edits(self) -> object:
-        return sorted(self._numbers[b] for b in self._edited) if self._edited else None
+        self._edited |= {b for b, at in self._versions.items() if version(self._wholes[b]) != at}
+        return sorted(self._numbers[bucket] for bucket in self._edited)
 
-    @property
-    def _edited(self) -> list[Bucket]:
-        return [b for b, seen in self._versions.items() if version(self._wholes[b]) != seen]
+    def _begin(self, reduces: bool) -> None:
+        super()._begin(reduces)
+        self._versions = {}  # each rank now adds its own gradients, which is no edit
 
-    def _finish(self) -> None:
-        if self._pass and not self._pass.reduces:
-            self._versions = {}  # each rank has added its own gradients, which is no edit
-        super()._finish()
+    def _recover(self) -> None:
+        """The user may have zeroed gradients that were already sent."""
+        for slot in self._shown:
+            self._stage(slot)
 
     def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
         return [slot.in_slice(slot.bucket.own_slice(self._wholes[slot.bucket])) for slot in slots]

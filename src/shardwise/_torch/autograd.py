@@ -1,12 +1,14 @@
 """What the autograd engine offers only under private names."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -29,13 +31,23 @@ def in_function_transform() -> bool:
     return transformed or torch.autograd.forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
+@contextlib.contextmanager
+def _trainable(param: Tensor) -> Iterator[None]:
+    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.enable_grad():
+        before = param.requires_grad
+        param.requires_grad_(True)
+        yield
+        param.requires_grad_(before)
+
+
 def accumulator(param: Tensor) -> Node:
     """The node that writes `param.grad`. It exists for as long as someone holds it."""
-    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.enable_grad():
-        trainable = param.requires_grad
-        node = get_gradient_edge(param.requires_grad_(True)).node
-        param.requires_grad_(trainable)
-    return node
+    with _trainable(param):
+        return get_gradient_edge(param).node
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()  # type: ignore[attr-defined, no-any-return]
 
 
 def will_run(node: Node) -> bool | None:
@@ -46,8 +58,19 @@ def will_run(node: Node) -> bool | None:
         return None
 
 
+def observe_gradient(param: Tensor, hook: Callable[..., None]) -> RemovableHandle:
+    """Register a hook that ignores the gradient's values, also on a frozen parameter."""
+    vars(hook)["ignores_values"] = True
+    with _trainable(param):
+        handle: RemovableHandle = param.register_hook(unserializable_hook(hook))
+    return handle
+
+
 def has_gradient_hooks(param: Tensor) -> bool:
-    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+    """Whether some hook expects autograd to deliver the gradient's values."""
+    hooks = (param._backward_hooks or {}).values()
+    reads = any(not hasattr(hook, "ignores_values") for hook in hooks)
+    return reads or bool(param._post_accumulate_grad_hooks)
 
 
 def innermost_saved_tensor_hooks() -> SavedTensorHooks | None:
@@ -74,7 +97,7 @@ class AfterBackward:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def _run(self) -> None:
-        outer = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        outer = running_node()
         if outer is None:
             self._function()
             return

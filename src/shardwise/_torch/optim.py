@@ -10,10 +10,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_STATE_HOOKS = [
+    f"_optimizer_{action}_{when}_hooks"
+    for action in ("state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
+
+
+def _ensure_hooks(optimizer: Optimizer) -> None:
+    """A class that wraps another optimizer often never calls `Optimizer.__init__`."""
+    for name in (*_STEP_HOOKS, *_STATE_HOOKS):
+        vars(optimizer).setdefault(name, OrderedDict())
 
 
 def adopt_hooks(wrapper: Optimizer, wrapped: list[Optimizer]) -> None:
     """Set up an optimizer whose `__init__` never ran, with the hooks of those it stands for."""
+    for each in wrapped:
+        _ensure_hooks(each)
     for name in _STEP_HOOKS:
         hooks = getattr(wrapped[0], name)
         for other in wrapped[1:]:
@@ -39,6 +52,7 @@ def plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    _ensure_hooks(optimizer)
     hooks = {name: getattr(optimizer, name) for name in _STEP_HOOKS}
     vars(optimizer).update({name: OrderedDict() for name in hooks})
     try:
@@ -47,10 +61,10 @@ def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
         vars(optimizer).update(hooks)
 
 
-def unhooked_step(optimizer: Optimizer) -> None:
+def unhooked_step(optimizer: Optimizer, *args: object) -> None:
     """The step of the optimizer's class, without the global hooks that torch wraps around it."""
     step: Any = type(optimizer).step
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args)
 
 
 def known_to_schedulers(step: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,95 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from tests.support.comparison import at_both_stages, compare, each_step
+from tests.support.ranks import run_ranks
+from tests.support.training import assert_same_gradients, loss_of, sharded, small_model
+
+READINGS = (
+    torch.norm,
+    torch.mean,
+    torch.min,
+    torch.count_nonzero,
+    lambda grad: grad.data.norm(1).item(),
+    lambda grad: grad.detach().float().flatten().abs().max(),
+    lambda grad: grad.square().sum(dtype=torch.float64),
+    lambda grad: grad.isfinite().all(),
+    lambda grad: (grad > 0).any(),
+)
+REFUSED = (
+    lambda grad: grad[0],
+    lambda grad: grad.sum(0),
+    lambda grad: grad.t() @ grad,
+    lambda grad: grad.numpy(),
+    lambda grad: torch.cat([grad, grad]),
+    lambda grad: torch.zeros(grad.shape).add_(grad),
+)
+
+
+def after_backward(world, stage):
+    plain, (model, optimizer) = small_model(), sharded(small_model(), stage=stage)
+    loss_of(plain, range(world.size)).backward()
+    loss_of(model, [world.rank]).backward()
+    return plain, model, optimizer
+
+
+@at_both_stages
+def test_readings_are_those_of_the_whole_gradient(world, stage):
+    plain, model, _ = after_backward(world, stage)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_same_gradients(model, plain)
+            for read in READINGS:
+                for name in "2.weight", "4.bias":
+                    got, expected = (read(m.get_parameter(name).grad) for m in (model, plain))
+                    torch.testing.assert_close(got, expected, rtol=1e-6, atol=1e-6)
+
+
+@at_both_stages
+def test_clipping_in_any_norm(world, stage):
+    for order in 2, 1, 3.5, 0, math.inf, -math.inf:
+        plain, model, optimizer = after_backward(world, stage)
+        for limit in 0.1, 0.01:
+            expected = nn.utils.clip_grad_norm_(plain.parameters(), limit, order)
+            torch.testing.assert_close(optimizer.clip_grad_norm_(limit, order), expected)
+        expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.005, order)
+        got = nn.utils.clip_grad_norm_(model.parameters(), 0.005, order)
+        torch.testing.assert_close(got, expected)
+        assert_same_gradients(model, plain, tolerance=1e-7)
+
+
+def test_what_needs_the_whole_gradient_points_to_full_grad():
+    def job(world):
+        plain, model, _ = after_backward(world, stage=2)
+        for use in REFUSED:
+            with pytest.raises(sw.ShardwiseError, match="full_grad"):
+                use(model[0].weight.grad)
+        assert_same_gradients(model, plain)
+
+    run_ranks(2, job)
+
+
+def test_edits_that_differ_between_ranks_are_refused():
+    def job(world):
+        for factor in world.rank, torch.tensor(world.rank), torch.full((13,), world.rank):
+            _, model, optimizer = after_backward(world, stage=2)
+            with pytest.raises(sw.DivergenceError, match="same"):
+                model[0].weight.grad.mul_(factor)
+                optimizer.step()
+
+    run_ranks(2, job)
+
+
+def test_a_norm_waits_for_ranks_with_more_backward_passes():
+    @each_step
+    def uneven(model, optimizer, ranks, step):
+        loss_of(model, ranks, step).backward()
+        if 1 in ranks:
+            (loss_of(model, [1], 10) / len(ranks)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+
+    run_ranks(2, compare, 2, uneven)
