@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 
 from shardwise._engine.gradients import Gradients
 from shardwise._engine.sites import Slices
+from shardwise._errors import ArgumentError
+from shardwise._params.bucket import master_dtype
 from shardwise._params.slot import Slot
 from shardwise.functional._fused_adam import AdamOptions, adam_update, supports
 
@@ -21,6 +23,19 @@ def wants_kernel(optimizer: Optimizer, group: Options, prefer_fused: bool) -> bo
     return bool(group["fused"]) or (left_open and prefer_fused)
 
 
+def require_kernel_if_needed(optimizer: Optimizer, group: Options, device: torch.device) -> None:
+    """Torch's own step would ignore the options that `DistributedFusedAdam` adds to Adam."""
+    if type(optimizer) is not torch.optim.Adam or "adam_w_mode" not in optimizer.defaults:
+        return
+    dtypes = {master_dtype(param.dtype) for param in group["params"] if param.requires_grad}
+    if not wants_kernel(optimizer, group, True) or not all(supports(device, d) for d in dtypes):
+        raise ArgumentError(
+            "DistributedFusedAdam takes real parameters on a device with fused Adam, and neither "
+            "amsgrad nor another implementation. Use "
+            "ShardedOptimizer(params, torch.optim.AdamW, stage=2)."
+        )
+
+
 def fused_step(
     optimizer: Optimizer, group: Options, slots: list[Slot], site: Slices, gradients: Gradients
 ) -> list[Slot]:
@@ -29,6 +44,7 @@ def fused_step(
     for slot in slots:
         if slot.piece.length:
             kinds.setdefault((slot.bucket.dtype, slot.bucket.device), []).append(slot)
+    extras = group if "adam_w_mode" in optimizer.defaults else {}
     beta1, beta2 = map(float, group["betas"])
     options = AdamOptions(
         lr=group["lr"],
@@ -36,8 +52,8 @@ def fused_step(
         beta2=beta2,
         eps=group["eps"],
         weight_decay=group["weight_decay"],
-        decoupled=group.get("adam_w_mode", group["decoupled_weight_decay"]),
-        bias_correction=group.get("bias_correction", True),
+        decoupled=extras.get("adam_w_mode", group["decoupled_weight_decay"]),
+        bias_correction=extras.get("bias_correction", True),
         maximize=group["maximize"],
     )
     rest = []

@@ -7,10 +7,15 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._params.bucket import master_dtype
+from shardwise._params.slot import slot_of
+from shardwise._torch.identity import exchange
 from shardwise._torch.optim import without_step_hooks
+from shardwise._torch.tensors import ignoring_subclasses, leaves
 
 # Methods that Shardwise replaces on the instance. `train` and `eval` are those of schedule-free
 # optimizers, which rewrite the weights.
@@ -25,24 +30,60 @@ REDIRECTED = (
 )
 
 
+def family(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer and those that it wraps, as Lookahead does."""
+    members = [optimizer]
+    for member in members:
+        for name, value in vars(member).items():
+            if name not in ("state", "param_groups", "_sharded"):
+                wrapped = (each for each in leaves(value) if isinstance(each, Optimizer))
+                members += [each for each in dict.fromkeys(wrapped) if each not in members]
+    return members
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 @contextlib.contextmanager
 def lent(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """The optimizer holds only these parameters, each in the form of its stand-in."""
-    originals = [group["params"] for group in optimizer.param_groups]
+    members = family(optimizer)
+    # Read before any is changed, since a wrapper usually shares its groups.
+    originals = [
+        [{key: group[key] for key in ("params", "param_names") if key in group} for group in groups]
+        for groups in (member.param_groups for member in members)
+    ]
     redirections = {
-        name: vars(optimizer).pop(name) for name in REDIRECTED if name in vars(optimizer)
+        name: vars(optimizer).pop(name)
+        for name in REDIRECTED
+        if callable(vars(optimizer).get(name))
     }
-    for group in optimizer.param_groups:
-        group["params"] = [stand_ins[param] for param in group["params"] if param in stand_ins]
-    _rekey(optimizer, stand_ins)
+    for member, lists in zip(members, originals, strict=True):
+        for group, own in zip(member.param_groups, lists, strict=True):
+            kept = [index for index, param in enumerate(own["params"]) if param in stand_ins]
+            group.update({key: [each[index] for index in kept] for key, each in own.items()})
+            group["params"] = [stand_ins[param] for param in group["params"]]
+        _rekey(member, stand_ins)
     try:
         with without_step_hooks(optimizer):
             yield
     finally:
-        _rekey(optimizer, {stand_in: param for param, stand_in in stand_ins.items()})
-        for group, params in zip(optimizer.param_groups, originals, strict=True):
-            group["params"] = params
+        for member, lists in zip(members, originals, strict=True):
+            _rekey(member, {stand_in: param for param, stand_in in stand_ins.items()})
+            for group, own in zip(member.param_groups, lists, strict=True):
+                group.update(own)
         vars(optimizer).update(redirections)
+
+
+def lent_as_masters(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+    """For loading: torch casts state to each parameter's dtype, which must be the master's."""
+
+    def like_master(param: Tensor) -> Tensor:
+        dtype = master_dtype(param.dtype) if slot_of(param) else param.dtype
+        return param if dtype == param.dtype else torch.empty(0, dtype=dtype, device=param.device)
+
+    return lent(optimizer, {param: like_master(param) for param in parameters(optimizer)})
 
 
 def _rekey(optimizer: Optimizer, keys: Mapping[Tensor, Tensor]) -> None:
@@ -50,3 +91,34 @@ def _rekey(optimizer: Optimizer, keys: Mapping[Tensor, Tensor]) -> None:
     for old, new in keys.items():
         if old is not new and old in state:
             state[new] = state.pop(old)
+
+
+@contextlib.contextmanager
+def standing_in(param: Tensor, data: Tensor, grad: Tensor | None) -> Iterator[None]:
+    """Make the parameter object an ordinary one over other data for a while."""
+    guise = type(param)
+    with ignoring_subclasses():
+        other = nn.Parameter(data, param.requires_grad)
+    other.grad = grad
+    exchange(param, other)
+    param.__class__ = nn.Parameter if isinstance(param, nn.Parameter) else guise
+    try:
+        yield
+    finally:
+        param.__class__ = guise
+        exchange(param, other)
+
+
+@contextlib.contextmanager
+def gradients_hidden(params: list[nn.Parameter]) -> Iterator[None]:
+    """From an optimizer that also reaches its parameters by a list of its own."""
+    with ignoring_subclasses():
+        grads = [param.grad for param in params]
+        for param in params:
+            param.grad = None
+    try:
+        yield
+    finally:
+        with ignoring_subclasses():
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad

@@ -26,7 +26,8 @@ def kept_as_they_are(model: nn.Module) -> set[nn.Parameter]:
         if marks:
             pattern = "|".join(re.escape(mark).replace(r"\*", ".*") for mark in marks)
             marked = re.compile(rf"(^|\.)({pattern})($|\.)")
-            kept.update(param for name, param in module.named_parameters() if marked.search(name))
+            named = module.named_parameters(remove_duplicate=False)
+            kept.update(param for name, param in named if marked.search(name))
     return kept
 
 
@@ -40,26 +41,33 @@ def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:
         params = own_parameters(module)
         if parametrize.is_parametrized(module):
             params += module.parametrizations.parameters()  # type: ignore[union-attr]
-        dtypes = {param.dtype for param in params if slot_of(param) and param.is_floating_point()}
-        if len(dtypes) == 1 and _is_stock_layer(module):
-            module.register_forward_pre_hook(
-                functools.partial(_cast, dtypes.pop()), with_kwargs=True
-            )
+        params = [param for param in params if slot_of(param) and param.is_floating_point()]
+        if len({param.dtype for param in params}) == 1 and _is_stock_layer(module):
+            # A norm with fp32 statistics takes 16-bit inputs, and then returns 16 bits.
+            if not (is_norm_with_statistics(module) and params[0].itemsize > dtype.itemsize):
+                _cast_like(params[0], module, prepend=False)
         elif module is model:
-            module.register_forward_pre_hook(
-                functools.partial(_cast, dtype), with_kwargs=True, prepend=True
-            )
+            computing = (param for param in model.parameters() if param.dtype == dtype)
+            if (first := next(computing, None)) is not None:
+                _cast_like(first, module, prepend=True)
+
+
+def _cast_like(param: Tensor, module: nn.Module, prepend: bool) -> None:
+    """The hook follows a parameter, so it stays right in a copy of the model that is cast again."""
+    hook = functools.partial(_cast, param)
+    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=prepend)
 
 
 def _is_stock_layer(module: nn.Module) -> bool:
     stock = [
         kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn.modules.")
     ]
-    is_layer = stock[0].__module__.rpartition(".")[2] not in ("module", "container")
-    return is_layer and not is_norm_with_statistics(module)
+    return stock[0].__module__.rpartition(".")[2] not in ("module", "container")
 
 
-def _cast(dtype: torch.dtype, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _cast(like: Tensor, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    dtype = like.dtype
+
     def differs(value: object) -> bool:
         return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
 

@@ -2,47 +2,55 @@
 
 import contextlib
 import copy
+import inspect
 import warnings
-from typing import Any
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._engine.lending import lent
-from shardwise._engine.sites import standing_in
+from shardwise._engine.lending import REDIRECTED, family, lent, parameters, standing_in
+from shardwise._engine.noise import seeded
 from shardwise._errors import ShardwiseError
 from shardwise._params.bucket import master_dtype
 from shardwise._params.selection import is_ordinary
 from shardwise._torch.optim import plain_attributes, unhooked_step
-from shardwise._torch.tensors import leaves
+from shardwise._torch.tensors import ignoring_subclasses, leaves
 
 # Large and small gradients, so that a global clip or a floor comes into play.
-_GRADIENT_SCALES = (1.0, 1.0, 1e3, 1.0, 1e-3, 1.0, 1.0, 1.0)
-_SAMPLES_PER_GROUP = 4
+_GRADIENT_SCALES = (1.0, 1.0, 1.0, 1.0, 1e-3, 1.0, 1e4, 1.0)
+_TOLERANCE = 1e-5  # of a tensor's largest element
 
 _KNOWN_REFUSALS = {
     torch.optim.LBFGS: "its search direction and line search couple all parameters",
     torch.optim.SparseAdam: "it needs sparse gradients, and gradients are reduced as dense ones",
 }
 
+Outcome = dict[Tensor, list[Tensor]]  # each parameter's change and state
 
-def require_independent(optimizer: Optimizer, device: torch.device) -> None:
-    """Refuse the optimizer unless a rank that sees some parameters updates them as one process would."""
+
+def require_independent(
+    optimizer: Optimizer, device: torch.device, elsewhere: Container[Tensor]
+) -> bool:
+    """Refuse the optimizer unless it updates some parameters as it would among all of them.
+
+    Returns whether it draws random numbers. The state of `elsewhere` is on other ranks.
+    """
     for kind, reason in _KNOWN_REFUSALS.items():
-        if isinstance(optimizer, kind):
+        if any(isinstance(member, kind) for member in family(optimizer)):
             raise _refusal(optimizer, reason)
     failure = None
     for longest_side in 8, 256:  # some optimizers need a minimum size
         try:
-            with warnings.catch_warnings(action="ignore"):
-                independent = _Probe(optimizer, device, longest_side).finds_independence()
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                verdict = _Probe(optimizer, device, longest_side, elsewhere).verdict()
         except Exception as error:
             failure = error
             continue
-        if not independent:
-            raise _refusal(optimizer, "the update of one parameter depends on the others")
-        return
+        if isinstance(verdict, str):
+            raise _refusal(optimizer, verdict)
+        return verdict
     reason = f"a trial step without a closure raised {type(failure).__name__}: {failure}"
     raise _refusal(optimizer, reason) from failure
 
@@ -55,94 +63,144 @@ def _refusal(optimizer: Optimizer, reason: str) -> ShardwiseError:
 
 
 class _Probe:
-    def __init__(self, optimizer: Optimizer, device: torch.device, longest_side: int) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        device: torch.device,
+        longest_side: int,
+        elsewhere: Container[Tensor],
+    ) -> None:
         self._optimizer, self._device, self._longest_side = optimizer, device, longest_side
-        self._all = [param for group in optimizer.param_groups for param in group["params"]]
-        self._sample: list[Any] = []
+        self._all = parameters(optimizer)
+        usable = [
+            param
+            for param in self._all
+            if is_ordinary(param) and (param.is_floating_point() or param.is_complex())
+        ]
+        self._numbers = {param: number for number, param in enumerate(usable)}
+        chosen: set[Tensor] = set()
         for group in optimizer.param_groups:
-            usable = [
-                p for p in group["params"] if is_ordinary(p) and p.requires_grad and p.numel()
-            ]
-            self._sample += usable[: _SAMPLES_PER_GROUP - 1] + usable[_SAMPLES_PER_GROUP - 1 :][-1:]
+            # Optimizers often treat matrices and vectors differently, and frozen ones may thaw.
+            kinds: dict[tuple[int, bool], list[Tensor]] = {}
+            for param in group["params"]:
+                if param in self._numbers and param.numel() and param not in elsewhere:
+                    kinds.setdefault((param.dim(), param.requires_grad), []).append(param)
+            chosen.update(param for kind in kinds.values() for param in (*kind[:2], kind[-1]))
+        self._sample = [param for param in usable if param in chosen]
 
-    def finds_independence(self) -> bool:
-        if len(self._sample) < 2:
-            return True
+    def verdict(self) -> bool | str:
+        """Whether the optimizer draws random numbers, or why it is refused."""
+        if not self._sample:
+            return False
         together = self._run(self._sample, seed=0)
-        if _same(together, self._run(self._sample, seed=1)):
-            subsets = [self._sample[0::2], self._sample[1::2]]
-        else:  # it draws random numbers, and only the first parameter gets the same ones
-            subsets = [self._sample[:1]]
-        return all(_same(self._run(subset, seed=0), together) for subset in subsets)
+        draws_noise = not _same(together, self._run(self._sample, seed=1))
+        # With noise, only the first parameter gets the same random numbers alone as in company.
+        by_kind = sorted(self._sample, key=lambda param: param.dim())
+        subsets = [self._sample[:1]] if draws_noise else [by_kind[0::2], by_kind[1::2]]
+        if not all(_same(self._run(subset, seed=0), together) for subset in subsets if subset):
+            return "the update of one parameter depends on the others"
+        if self._closure_calls() > 1:
+            return "its step evaluates the closure several times"
+        return draws_noise
 
-    def _tiny(self, like: Tensor, seed: int) -> Tensor:
-        shape = [min(size, self._longest_side) for size in like.shape]
-        generator = torch.Generator().manual_seed(seed)
-        return torch.randn(shape, generator=generator, device="cpu").to(
-            self._device, master_dtype(like.dtype)
-        )
+    def _tiny(self, param: Tensor, draw: int) -> Tensor:
+        with ignoring_subclasses():
+            shape, dtype = [min(size, self._longest_side) for size in param.shape], param.dtype
+        generator = torch.Generator().manual_seed(draw * len(self._numbers) + self._numbers[param])
+        values = torch.randn(shape, generator=generator, device="cpu")
+        return values.to(self._device, master_dtype(dtype))
+
+    def _start(self, param: Tensor) -> Tensor:
+        values = self._tiny(param, 0)
+        values.view(-1)[1::2] = 0  # here even the smallest update keeps all its bits
+        return values
 
     def _clone(self) -> Optimizer:
         """A copy with the same parameter objects and small state."""
+        members = family(self._optimizer)
+        clones = [object.__new__(type(member)) for member in members]
         memo: dict[int, object] = {id(param): param for param in self._all}
-        for param, state in self._optimizer.state.items():
-            for value in leaves(state):
-                if isinstance(value, Tensor) and isinstance(param, Tensor) and value.dim():
-                    corner = value[tuple(slice(self._longest_side) for _ in value.shape)]
-                    memo[id(value)] = corner.detach().to(
-                        self._device, master_dtype(value.dtype), copy=True
-                    )
-        clone = object.__new__(type(self._optimizer))
-        memo[id(self._optimizer)] = clone
-        for name, value in plain_attributes(self._optimizer).items():
-            try:
-                vars(clone)[name] = copy.deepcopy(value, memo)
-            except (TypeError, RuntimeError):  # a lock, a process group, a model
-                vars(clone)[name] = value
-        for group in clone.param_groups:
-            if isinstance(group.get("lr"), int | float) and not group["lr"]:  # as a warm-up begins
-                group["lr"] = group.get("initial_lr") or 1e-2
-        return clone
+        memo.update(zip(map(id, members), clones, strict=True))
+        for value in leaves([member.state.get(p) for member in members for p in self._all]):
+            if isinstance(value, Tensor) and value.dim() and id(value) not in memo:
+                corner = value.detach()[tuple(slice(self._longest_side) for _ in value.shape)]
+                memo[id(value)] = corner.to(self._device, master_dtype(value.dtype), copy=True)
+        for member, clone in zip(members, clones, strict=True):
+            for name, value in plain_attributes(member).items():
+                if name == "_sharded" or (name in REDIRECTED and callable(value)):
+                    continue
+                try:
+                    vars(clone)[name] = copy.deepcopy(value, memo)
+                except (TypeError, RuntimeError):  # a lock, a process group, a model
+                    vars(clone)[name] = value
+        for group in (group for clone in clones for group in clone.param_groups):
+            if isinstance(lr := group.get("lr"), int | float | Tensor) and not lr:
+                group["lr"] = group.get("initial_lr") or 1e-2  # as when a warm-up begins
+        return clones[0]
 
-    @torch.no_grad()
-    def _run(self, params: list[Any], seed: int) -> dict[int, list[Tensor]]:
-        clone = self._clone()
-        numbers = {param: number for number, param in enumerate(self._sample)}
-        accelerators = [] if self._device.type == "cpu" else [self._device]
+    @contextlib.contextmanager
+    def _trial(self, params: list[Tensor]) -> Iterator[Optimizer]:
         with contextlib.ExitStack() as stack:
-            kind = self._device.type if accelerators else "cuda"
-            stack.enter_context(torch.random.fork_rng(accelerators, device_type=kind))
-            torch.default_generator.manual_seed(seed)
-            if accelerators:
-                torch.get_device_module(self._device).manual_seed(seed)
+            stack.enter_context(seeded(self._device, 0))
+            # All of them, so that the real weights are out of reach by any path.
+            for param in self._numbers:
+                stack.enter_context(standing_in(param, self._start(param), None))
+            clone = self._clone()
             for param in params:
-                stack.enter_context(standing_in(param, self._tiny(param, numbers[param]), None))
+                param.requires_grad_()
             stack.enter_context(lent(clone, {param: param for param in params}))
-            getattr(clone, "train", lambda: None)()
-            for step, scale in enumerate(_GRADIENT_SCALES):
-                for param in params:
-                    # Mostly one direction, so that estimates of a global step size move.
-                    drift, noise = (
-                        self._tiny(param, 100 * each + numbers[param]) for each in (1, step + 2)
-                    )
-                    param.grad = scale * (drift + noise / 4)
-                unhooked_step(clone)
-            return {
-                numbers[param]: [
-                    each.detach().clone()
-                    for each in leaves((param, clone.state[param]))
-                    if isinstance(each, Tensor)
-                ]
-                for param in params
-            }
+            if hasattr(type(clone), "train"):
+                clone.train()  # type: ignore[attr-defined]
+            yield clone
+
+    def _give_gradients(self, params: list[Tensor], step: int) -> None:
+        for param in params:
+            # Mostly one direction, so that estimates of a global step size move.
+            drift, noise = self._tiny(param, 1), self._tiny(param, 2 + step)
+            param.grad = _GRADIENT_SCALES[step] * (drift + noise / 4)
+
+    def _run(self, params: list[Tensor], seed: int) -> Outcome:
+        outcome: Outcome = {param: [] for param in params}
+        with self._trial(params) as clone:
+            starts = [param.detach().clone() for param in params]
+            for step in range(len(_GRADIENT_SCALES)):
+                self._give_gradients(params, step)
+                with seeded(self._device, seed + 2 * step):
+                    unhooked_step(clone)
+                for param, start in zip(params, starts, strict=True):
+                    outcome[param].append(param - start)
+            for param in params:
+                state = leaves([member.state.get(param) for member in family(clone)])
+                outcome[param] += [each.clone() for each in state if isinstance(each, Tensor)]
+        return outcome
+
+    def _closure_calls(self) -> int:
+        calls = 0
+
+        def closure() -> Tensor:
+            nonlocal calls
+            calls += 1
+            self._give_gradients(self._sample, 0)
+            return torch.ones((), device=self._device)
+
+        # A step that fails with a closure is of no concern, since it never gets one.
+        with self._trial(self._sample) as clone, contextlib.suppress(Exception):
+            self._give_gradients(self._sample, 0)
+            inspect.unwrap(type(clone).step)(clone, closure)
+        return calls
 
 
-def _same(some: dict[int, list[Tensor]], all_of_them: dict[int, list[Tensor]]) -> bool:
+def _same(some: Outcome, all_of_them: Outcome) -> bool:
     return all(
-        len(tensors) == len(all_of_them[number])
-        and all(
-            torch.allclose(mine.double(), theirs.double(), rtol=1e-6, atol=1e-9, equal_nan=True)
-            for mine, theirs in zip(tensors, all_of_them[number], strict=True)
-        )
-        for number, tensors in some.items()
+        len(tensors) == len(all_of_them[param]) and all(map(_close, tensors, all_of_them[param]))
+        for param, tensors in some.items()
     )
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or not first.numel():
+        return first.shape == second.shape
+    if not (first.is_floating_point() or first.is_complex()):
+        return torch.equal(first, second)
+    first, second = (each.nan_to_num(0, 0, 0) for each in (first, second))
+    return bool((first - second).abs().max() <= _TOLERANCE * second.abs().max())

@@ -2,17 +2,19 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise._comm.group import Group
+from shardwise._engine.lending import gradients_hidden, standing_in
 from shardwise._layout.owners import assign_owners
 from shardwise._params.bucket import Bucket, master_dtype
 from shardwise._params.slot import Slot, by_bucket
-from shardwise._torch.tensors import copy_all, read_data, write_data
+from shardwise._torch.tensors import copy_all, map_only
 
 State = dict[str, Any]
 Loans = dict[Slot, Tensor]  # what the optimizer sees in place of each parameter, with its `.grad`
@@ -32,6 +34,10 @@ class Site(abc.ABC):
     @abc.abstractmethod
     def localise(self, slot: Slot, state: State) -> State | None:
         """This rank's part of the state that an optimizer holds for a whole parameter."""
+
+    @abc.abstractmethod
+    def join(self, slot: Slot, parts: list[State]) -> State:
+        """The inverse of `localise`, from the parts of the ranks that have one, in rank order."""
 
     @abc.abstractmethod
     def lend(
@@ -56,12 +62,18 @@ class Slices(Site):
         return self._pieces[slot]
 
     def localise(self, slot: Slot, state: State) -> State | None:
-        def cut(key: str, value: object) -> object:
-            if isinstance(value, Tensor) and value.shape == slot.shape and key not in _COUNTERS:
-                return _for_master(slot, slot.cut(value))
-            return value
+        def cut(key: str, value: Any) -> object:
+            return _for_master(slot, slot.cut(value)) if has_elements(key, value) else value
 
         return {key: cut(key, value) for key, value in state.items()} if slot.piece.length else None
+
+    def join(self, slot: Slot, parts: list[State]) -> State:
+        return {
+            key: torch.cat([part[key] for part in parts]).as_strided(slot.shape, slot.strides)
+            if has_elements(key, value)
+            else value
+            for key, value in parts[0].items()
+        }
 
     @contextlib.contextmanager
     def lend(self, slots: list[Slot], grads: dict[Slot, Tensor]) -> Iterator[Loans]:
@@ -97,16 +109,28 @@ class Owners(Site):
         return self._owner[slot]
 
     def localise(self, slot: Slot, state: State) -> State | None:
-        def move(value: object) -> object:
-            if isinstance(value, Tensor) and value.dim():
-                return _for_master(slot, value)
-            return value
+        def move(key: str, value: Tensor) -> Tensor:
+            follows = value.dim() or (not slot.shape and has_elements(key, value))
+            return _for_master(slot, value) if follows else value
 
-        owned = self._owner[slot] == self._group.rank
-        return {key: move(value) for key, value in state.items()} if owned else None
+        if self._owner[slot] != self._group.rank:
+            return None
+        return {
+            key: map_only(Tensor, functools.partial(move, key), value)
+            for key, value in state.items()
+        }
+
+    def join(self, slot: Slot, parts: list[State]) -> State:
+        return parts[0]
+
+    def elsewhere(self) -> set[Tensor]:
+        """The parameters that other ranks own."""
+        return {slot.param for slot, owner in self._owner.items() if owner != self._group.rank}
 
     @contextlib.contextmanager
     def lend(self, slots: list[Slot], grads: dict[Slot, Tensor]) -> Iterator[Loans]:
+        for bucket in by_bucket(slots):
+            bucket.ensure_master()
         routes = [
             _Route(bucket, members, self._owner) for bucket, members in by_bucket(slots).items()
         ]
@@ -123,6 +147,7 @@ class Owners(Site):
                 for route, flat in zip(routes, weights, strict=True)
                 for s, w in route.split(flat).items()
             }
+            stack.enter_context(gradients_hidden([s.param for s in slots if s not in wholes]))
             for slot, whole in wholes.items():
                 stack.enter_context(standing_in(slot.param, whole, whole_grads.get(slot)))
             yield {slot: slot.param for slot in wholes}
@@ -176,22 +201,9 @@ class _Route:
         copy_all([slot.in_slice(bucket.master) for slot in self._slots], list(pieces))
 
 
-@contextlib.contextmanager
-def standing_in(param: nn.Parameter, data: Tensor, grad: Tensor | None) -> Iterator[None]:
-    """Make the parameter object an ordinary one over other data for a while."""
-    guise = type(param)
-    param.__class__ = nn.Parameter if isinstance(param, nn.Parameter) else guise
-    own_data, own_grad = read_data(param), param.grad
-    param.grad = None
-    try:
-        write_data(param, data)
-        param.grad = grad
-        yield
-    finally:
-        param.grad = None
-        write_data(param, own_data)
-        param.grad = own_grad
-        param.__class__ = guise
+def has_elements(key: str, value: object) -> bool:
+    """Whether this state of an element-wise optimizer has a number for each weight."""
+    return isinstance(value, Tensor) and key not in _COUNTERS
 
 
 def _for_master(slot: Slot, value: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from shardwise._comm.channel import Pending
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
 from shardwise._engine.reducer import store
+from shardwise._engine.rule import Rule
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.sliced_gradients import SlicedGradients
 from shardwise._errors import ShardwiseError
@@ -20,6 +21,8 @@ from shardwise._params.slot import Slot
 
 
 class Updater(Protocol):
+    rules: list[Rule]
+
     def prepare(self, buckets: list[Bucket]) -> None: ...
     def update(self, slots: list[Slot]) -> None: ...
     def publish(self) -> None: ...
@@ -53,6 +56,18 @@ class SteppingGradients(SlicedGradients):
         self._updater: Updater = weakref.proxy(updater)
         self.stepped: set[Slot] = set()  # since the last `step()`
         self._late: list[Slot] = []
+        self._used: dict[Rule, list[tuple[str, str]]] = {}  # the hyperparameters of those updates
+
+    def finish_step(self, rules: list[Rule]) -> None:
+        """What `step()` has left to do: check that an ordinary step would have done the same."""
+        waiting = [rule for rule in self._updater.rules if rule not in rules]
+        self.stepped &= {slot for rule in waiting for slot in rule.groups()}
+        for rule, used in [(rule, self._used.pop(rule, [])) for rule in rules]:
+            for (name, then), (_, now) in zip(used, rule.hyperparameters(), strict=False):
+                if then != now:
+                    raise refusal(
+                        f"Changing {name} from {then} to {now} after backward() and before step()"
+                    )
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         raise refusal("no_sync()")
@@ -86,12 +101,15 @@ class SteppingGradients(SlicedGradients):
         self._late += [slot for slot in slots if slot in self.stepped]
         slots = [slot for slot in slots if slot not in self.stepped]
         self.stepped.update(slots)
+        for slot in slots:
+            slot.mark_written()  # also those for which only other ranks had a gradient
         self._pieces = {slot: slot.in_slice(part) for slot in slots}
         self._updater.update(slots)
         self._pieces = {}
 
     def _complete(self, present: list[Slot]) -> None:
         self._updater.publish()
+        self._used = {rule: rule.hyperparameters() for rule in self._updater.rules}
         late, self._late = self._late, []
         if late:
             raise refusal(
