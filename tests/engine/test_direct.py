@@ -77,6 +77,13 @@ def cast_there_and_back(model, optimizer, ranks, step):
 
 
 @each_step
+def frozen_after_forward(model, optimizer, ranks, step):
+    value = loss(model.requires_grad_(True), ranks, step)
+    model[1].requires_grad_(False)
+    value.backward()
+
+
+@each_step
 def retried(model, optimizer, ranks, step):
     hidden = model[:3](torch.arange(4))
     hidden.register_hook(lambda _: 1 / 0)
@@ -94,7 +101,7 @@ def compiled(model, optimizer, ranks, step):
 @at_both_stages
 def test_the_result_is_autograds(world, stage):
     programs = [accumulating, hooked, penalised, checkpointed, autocast]
-    programs += [cast_there_and_back, retried]
+    programs += [cast_there_and_back, frozen_after_forward, retried]
     for program in programs + [compiled] * (world.size == 2):
         compare(world, stage, program, tied_model)
 

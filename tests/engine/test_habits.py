@@ -36,6 +36,11 @@ def casting_there_and_back(model, optimizer, ranks, step):
 
 
 @each_step
+def sharing_memory(model, optimizer, ranks, step):
+    loss_of(model.share_memory(), ranks, step).backward()
+
+
+@each_step
 def editing_weights(model, optimizer, ranks, step):
     model[0].weight.data.clamp_(-0.2, 0.2)
     vector = nn.utils.parameters_to_vector(model.parameters())
@@ -52,6 +57,7 @@ def editing_gradients(model, optimizer, ranks, step):
     first.grad.data.mul_(torch.arange(13) % 2).add_(first.data, alpha=0.1)
     torch.nan_to_num(last.grad, out=last.grad)
     last.grad = last.grad / last.grad.abs().max()
+    model[2].weight.grad.detach_().zero_()
     model[2].bias.grad = None
     model[3].bias.grad.data = torch.ones(23)
 
@@ -107,6 +113,7 @@ HABITS = (
     closures_and_a_scheduler,
     growing,
     casting_there_and_back,
+    sharing_memory,
     editing_weights,
     editing_gradients,
     keeping_a_gradient,

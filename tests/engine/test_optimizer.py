@@ -101,6 +101,22 @@ def test_copies_are_independent_plain_models(world, stage):
     assert_same_weights(model, one_process(world.size, steps=1))
 
 
+def test_save_pretrained_writes_the_trained_weights(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def job(world):
+        config = GPT2Config(vocab_size=31, n_embd=9, n_head=3, n_layer=1)
+        model, optimizer = sharded(GPT2LMHeadModel(config), stage=2)
+        ids = torch.arange(7)[None] + world.rank
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        model.save_pretrained(tmp_path)
+        torch.distributed.barrier()
+        assert_same_weights(model, GPT2LMHeadModel.from_pretrained(tmp_path), tolerance=0)
+
+    run_ranks(2, job)
+
+
 @at_both_stages
 def test_a_modifiers_edit_reaches_every_rank(world, stage):
     model, _ = sharded(small_model(), stage=stage)

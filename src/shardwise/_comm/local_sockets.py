@@ -20,6 +20,7 @@ def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.so
     # An abstract address leaves no file behind. Anyone can connect to it, hence the token.
     address, token = b"\0shardwise-" + secrets.token_hex(16).encode(), os.urandom(_TOKEN_BYTES)
     peers: dict[int, socket.socket] = {}
+    listener: socket.socket
     with contextlib.ExitStack() as listening, contextlib.ExitStack() as connected:
 
         def on_all_ranks(action: Callable[[], Any]) -> list[Any]:
@@ -58,7 +59,6 @@ def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.so
                     continue
                 caller.close()
 
-        listener: socket.socket
         try:
             hosts, addresses, tokens = zip(*on_all_ranks(listen), strict=True)
             if len(set(hosts)) > 1:

@@ -211,9 +211,9 @@ def _describe(
             ]
         if state:
             states = [
-                (named[p], sorted(each))
-                for p, each in optimizer.state.items()
-                if p in named and each
+                (name, sorted(optimizer.state[p]))
+                for p, name in named.items()
+                if optimizer.state.get(p)
             ]
             facts += [
                 (f"the optimizer state of {name}", repr(keys)) for name, keys in sorted(states)

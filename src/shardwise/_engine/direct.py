@@ -59,13 +59,17 @@ _running = _Running()
 
 
 def _enter(module: nn.Module, _args: object) -> None:
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        _running.modes.append((module, _Redirect().__enter__()))
+    if (
+        not torch.compiler.is_compiling()
+        and torch.is_grad_enabled()
+        and not in_function_transform()
+    ):
+        _running.modes.append((module, _Redirect().__enter__()))  # type: ignore[no-untyped-call]
 
 
 def _leave(module: nn.Module, _args: object, _output: object) -> None:
     if not torch.compiler.is_compiling() and _running.modes and _running.modes[-1][0] is module:
-        _running.modes.pop()[1].__exit__(None, None, None)
+        _running.modes.pop()[1].__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 
 def _reducer_of(slot: Slot) -> Reducer | None:
@@ -91,8 +95,8 @@ def _deliver(
     if reducer is None:
         return compute()
     accumulates = will_run(reducer.arrivals.node(slot))
-    if accumulates is False:
-        return None  # only other gradients were asked for
+    if accumulates is False or not slot.param.requires_grad:
+        return None  # only other gradients were asked for, or it was frozen since forward
     if accumulates is None or torch.is_grad_enabled() or has_gradient_hooks(slot.param):
         return compute()
     write(*reducer.destination(slot))
@@ -162,8 +166,9 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transpose: boo
     if bias is not None and bias.shape != (width,):
         return None
     # Reshaped outside the function, whose output could otherwise not be edited in place.
-    rows = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias, slot, transpose)
-    return rows.view(*inputs.shape[:-1], width)  # type: ignore[no-any-return]
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    rows = _Product.apply(rows, weight, bias, slot, transpose)  # type: ignore[no-untyped-call]
+    return rows.view(*inputs.shape[:-1], width)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -187,7 +192,7 @@ def _embedding(
     if slot is None or any(value not in (None, False) for value in options.values()):
         return None
     padding = None if padding_idx is None else padding_idx % len(weight)
-    rows = _Lookup.apply(input.reshape(-1), weight, slot, padding)
+    rows = _Lookup.apply(input.reshape(-1), weight, slot, padding)  # type: ignore[no-untyped-call]
     return rows.view(*input.shape, weight.shape[1])  # type: ignore[no-any-return]
 
 

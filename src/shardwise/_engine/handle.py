@@ -78,7 +78,7 @@ class GradientHandle(Tensor):
         if value is not self:
             self.copy_(value)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return (
             f"Sharded gradient(of={self.share.slot.name}, shape={tuple(self.shape)}, "
             f"dtype={self.dtype}; shardwise.full_grad(param) returns its values)"
@@ -96,9 +96,9 @@ class GradientHandle(Tensor):
     numpy = tolist = data_ptr = __array__ = __reduce_ex__ = __dlpack__ = _needs_memory
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Operator, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if func is tensors.check_and_unscale:
             return _check_and_unscale(*args)

@@ -112,7 +112,7 @@ class Reducer(Gradients):
         self._numbers = {bucket: number for number, bucket in enumerate(self.buckets)}
         for slot in (slot for bucket in buckets for slot in bucket.slots):
             if self.dtype_of(slot.bucket) != slot.bucket.dtype:
-                slot.param.grad_dtype = None  # type: ignore[attr-defined]
+                slot.param.grad_dtype = None
             self.arrivals.watch(slot, slot.param)
         if self._schedule:
             self._schedule.add(buckets)

@@ -41,7 +41,8 @@ class WholeGradients(Reducer):
 
     def _show(self, slot: Slot) -> Tensor:
         with torch.inference_mode(False):
-            grad = slot.in_bucket(self._whole(slot.bucket))
+            # Detached, since a view would refuse the `grad.detach_()` of older training loops.
+            grad = slot.in_bucket(self._whole(slot.bucket)).detach()
         self.params[slot].grad = self._shown[slot] = self._handed_out[slot] = grad
         return grad
 

@@ -46,13 +46,19 @@ class WholeBucket(Bucket):
         self._whole = whole.to(self.dtype)
         self.shard = self.own_slice(self._whole)
         self._fill_master(whole)
-        self._views = [
-            with_own_storage(self._whole, s.start, s.shape, s.strides) for s in self.slots
-        ]
-        for slot, view in zip(self.slots, self._views, strict=True):
+        self._views: dict[Slot, Tensor] = {}
+        for slot in self.slots:
             slot.param.__class__ = RoundedParameter if self.has_master else nn.Parameter
-            write_data(slot.param, view)
+            write_data(slot.param, self._view(slot))
             slot.register()
+
+    def _view(self, slot: Slot) -> Tensor:
+        """`share_memory_()` moves a view's storage out of the bucket; it is then made anew."""
+        view, address = self._views.get(slot), self._whole.data_ptr()
+        if view is None or view.data_ptr() not in (0, address + slot.start * view.itemsize):
+            view = with_own_storage(self._whole, slot.start, slot.shape, slot.strides)
+            self._views[slot] = view
+        return view
 
     def ensure_master(self) -> None:
         had_master = self.has_master
@@ -69,7 +75,8 @@ class WholeBucket(Bucket):
 
     def before_update(self) -> list[Slot]:
         edited = []
-        for slot, view in zip(self.slots, self._views, strict=True):
+        for slot in self.slots:
+            view = self._view(slot)
             replaced = not slot.param.is_set_to(view) and self._reattach(slot, view)
             if touched := replaced or slot.was_edited():
                 edited.append(slot)

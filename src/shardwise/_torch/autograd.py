@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 # Unlike `torch.compiler.disable`, this does not import the compiler until it is called.
-never_compiled = torch._disable_dynamo
+never_compiled = torch._disable_dynamo  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:
@@ -28,7 +28,7 @@ def in_custom_function() -> bool:
 def in_function_transform() -> bool:
     """Whether `torch.func`, forward-mode differentiation or a tracer is at work."""
     transformed = torch._C._are_functorch_transforms_active()
-    return transformed or torch.autograd.forward_ad._current_level >= 0 or torch.jit.is_tracing()
+    return transformed or torch.autograd.forward_ad._current_level >= 0 or torch._C._is_tracing()
 
 
 @contextlib.contextmanager
@@ -47,13 +47,13 @@ def accumulator(param: Tensor) -> Node:
 
 
 def running_node() -> Node | None:
-    return torch._C._current_autograd_node()  # type: ignore[attr-defined, no-any-return]
+    return torch._C._current_autograd_node()
 
 
 def will_run(node: Node) -> bool | None:
     """Whether this backward pass runs an accumulator; None if `autograd.grad` takes its input."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
         return None
 

@@ -28,7 +28,7 @@ def private_gloo_group(like: dist.ProcessGroup, timeout: float) -> Any:
     # A launcher's store outlives a destroyed group, so each new group needs fresh keys.
     generation = (store.add("shardwise/joined", 1) - 1) // like.size()
     return dist.ProcessGroupGloo(
-        dist.PrefixStore(f"shardwise/{generation}", store),
+        dist.PrefixStore(f"shardwise/{generation}", store),  # type: ignore[attr-defined]
         like.rank(),
         like.size(),
         timedelta(seconds=timeout),
