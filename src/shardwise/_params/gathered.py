@@ -67,7 +67,7 @@ def gathered(
         what: A module, a parameter, or an iterable of parameters.
         modifier_rank: The rank whose edits everyone keeps. Without one, an edit is an error.
     """
-    named = _parameters(what)
+    named = parameters_in(what)
     group = next((slot.bucket.group for slot in map(slot_of, named) if slot), None) or data_group()
     require_same(
         group,
@@ -101,14 +101,14 @@ def gathered(
             _release(hold)
 
 
-def _parameters(what: object) -> Named:
+def parameters_in(what: object) -> Named:
     if isinstance(what, nn.Module):
         return {param: name for name, param in what.named_parameters() if is_ordinary(param)}
     items = list(what) if isinstance(what, Iterable) and not isinstance(what, Tensor) else [what]
     named: Named = {}
     for item in items:
         if isinstance(item, nn.Module):
-            named |= _parameters(item)
+            named |= parameters_in(item)
         elif isinstance(item, nn.Parameter) or (isinstance(item, Tensor) and slot_of(item)):
             slot = slot_of(item)
             named[item] = slot.name if slot else "a parameter"  # type: ignore[index]
@@ -158,7 +158,7 @@ def _conclude(group: Group, holds: list[_Hold]) -> None:
         if None in hold.modifiers:
             hold.checksum = checksum(param)
         if slot and unit and unit.loose:  # it may have a new shape
-            loose.partition(group, param, slot.name, unit.guises, modifier)
+            loose.partition(group, param, slot.name, slot.guises, modifier)
             slot, unit = slot_of(param), unit_of(param)
             assert slot
             assert unit

@@ -1,16 +1,23 @@
 """Parameters that are partitioned one by one as a model is built, before `shard` groups them."""
 
+import contextlib
+import copy
+import functools
 import threading
 import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise._comm.group import Group
 from shardwise._memory import in_memory_order
+from shardwise._params.guises import Guises
 from shardwise._params.partitioned import PartitionedBucket
 from shardwise._params.slot import Slot, slot_of
-from shardwise._params.unit import Guises, Unit, placeholder, unit_of
+from shardwise._params.unit import Unit, unit_of
 from shardwise._torch.tensors import is_aliased, write_data
 
 # A layer sets up its weight and its bias together.
@@ -50,32 +57,83 @@ def converted(
     source: Slot, dtype: torch.dtype, device: torch.device, into: nn.Parameter | None = None
 ) -> nn.Parameter:
     """A partitioned copy of a loose parameter, made without communication."""
-    unit = unit_of(source.param)
-    assert unit is not None
-    param = nn.Parameter(placeholder(source), requires_grad=False) if into is None else into
+    # Not made from the placeholder, whose version counter it would share with all other copies.
+    param = nn.Parameter(source.bucket.shard.new_empty(0), False) if into is None else into
     slot = Slot(param, source.name)
     slot.shape, slot.strides = source.shape, source.strides
     bucket = PartitionedBucket(source.bucket.group, [slot], dtype, device)
     bucket.shard = bucket.new_slice(dtype).copy_(source.bucket.shard)
-    _install(param, slot, bucket, unit.guises)
+    _install(param, slot, bucket, source.guises)
     return param
 
 
+def copied(source: Slot, memo: dict[int, Any]) -> nn.Parameter:
+    """`deepcopy` of a loose parameter."""
+    param = source.param
+    twin = converted(source, param.dtype, param.device).requires_grad_(param.requires_grad)
+    vars(twin).update(copy.deepcopy(vars(param), memo))
+    source.guises.enroll(twin)
+    if running := construction():
+        running.blocks[-1].made.append(weakref.ref(twin))
+    return twin
+
+
+@dataclass
+class _Block:
+    """One `sharded_init`."""
+
+    guises: Guises
+    dtype: torch.dtype | None
+    made: list[weakref.ref[nn.Parameter]] = field(default_factory=list)
+
+
+class _Waiting(NamedTuple):
+    param: weakref.ref[nn.Parameter]
+    name: str
+    guises: Guises
+
+
 class Construction:
-    """Keeps the latest parameters whole, as plain ones, and partitions the rest.
+    """Keeps the latest parameters whole and partitions the rest.
 
     Every rank runs the same initialisers on whole tensors, and rank 0's values are the ones
     kept. So the weights do not depend on the number of ranks.
     """
 
-    def __init__(self, group: Group, guises: Guises) -> None:
-        self.group, self.guises = group, guises
-        self._whole: dict[int, tuple[weakref.ref[nn.Parameter], str]] = {}
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.blocks: list[_Block] = []
+        self._whole: dict[int, _Waiting] = {}
+
+    @contextlib.contextmanager
+    def block(self, guises: Guises, dtype: torch.dtype | None) -> Iterator[None]:
+        """The innermost block with a dtype casts a parameter, after all its initialisers."""
+        block = _Block(guises, dtype)
+        self.blocks.append(block)
+        try:
+            yield
+        finally:
+            self.blocks.pop()
+        if dtype is not None:
+            for ref in block.made:
+                if (param := ref()) is not None:
+                    _cast(param, dtype)
+        elif self.blocks:
+            self.blocks[-1].made += block.made
+
+    def final_dtype(self, param: nn.Parameter) -> torch.dtype:
+        dtypes = [block.dtype for block in self.blocks if block.dtype]
+        return dtypes[-1] if dtypes and param.is_floating_point() else param.dtype
 
     def add(self, param: nn.Parameter, name: str) -> None:
-        self._whole.pop(id(param), None)
+        block, earlier = self.blocks[-1], self._whole.pop(id(param), None)
         self._make_room(_KEPT_WHOLE - 1)
-        self._whole[id(param)] = weakref.ref(param), name
+        if earlier and earlier.param() is param:
+            self._keep_whole(param, name, earlier.guises)
+        else:
+            block.guises.enroll(param)
+            block.made.append(weakref.ref(param))
+            self._keep_whole(param, name, block.guises)
 
     def make_whole(self, slots: list[Slot]) -> None:
         slots = list(dict.fromkeys(slots))
@@ -86,27 +144,65 @@ class Construction:
             (value,) = slot.bucket.read([slot], exact=True)
             slot.unregister()
             unit.retire()
-            param.__class__ = nn.Parameter
+            self._keep_whole(param, slot.name, slot.guises)
             write_data(param, value)
-            self._whole[id(param)] = weakref.ref(param), slot.name
+
+    def is_waiting(self, param: Tensor) -> bool:
+        return id(param) in self._whole and self._whole[id(param)].param() is param
 
     def waiting(self) -> list[nn.Parameter]:
         """The parameters that are still whole, oldest first."""
-        found = [(key, ref()) for key, (ref, _) in self._whole.items()]
-        for key, param in found:
-            if param is None or slot_of(param) or param.is_meta:
+        params = []
+        for key, entry in list(self._whole.items()):
+            if (param := entry.param()) is None:
                 del self._whole[key]
-        return [param for key, param in found if key in self._whole and param is not None]
+            elif param.is_meta:
+                self._let_go(param)
+            else:
+                params.append(param)
+        return params
 
     def partition(self, params: list[nn.Parameter]) -> None:
-        for param in params:
-            if id(param) in self._whole:
-                partition(self.group, param, self._whole.pop(id(param))[1], self.guises)
+        for param in filter(self.is_waiting, params):
+            _, name, guises = self._let_go(param)
+            partition(self.group, param, name, guises)
+
+    def close(self) -> None:
+        """What is still whole stays so, as plain parameters."""
+        for param in self.waiting():
+            self._let_go(param)
+
+    def _keep_whole(self, param: nn.Parameter, name: str, guises: Guises) -> None:
+        self._whole[id(param)] = entry = _Waiting(weakref.ref(param), name, guises)
+        param.__class__ = guises.waiting
+        # No registration hook sees a copy. A subclass could, but nn.Parameter() refuses those.
+        vars(param)["__deepcopy__"] = functools.partial(self._copy, entry)
+
+    def _let_go(self, param: nn.Parameter) -> _Waiting:
+        param.__class__ = nn.Parameter
+        vars(param).pop("__deepcopy__", None)
+        return self._whole.pop(id(param))
+
+    def _copy(self, entry: _Waiting, _memo: object) -> nn.Parameter:
+        source = entry.param()
+        assert source is not None
+        twin = nn.Parameter(source.detach().clone(), source.requires_grad)
+        self.add(twin, entry.name)
+        return twin
 
     def _make_room(self, keep: int) -> None:
         waiting = self.waiting()
         older = waiting[: max(0, len(waiting) - keep)]
         self.partition([param for param in older if not _may_be_written_elsewhere(param)])
+
+
+def _cast(param: nn.Parameter, dtype: torch.dtype) -> None:
+    if param.is_floating_point() and param.dtype != dtype:
+        slot, unit = slot_of(param), unit_of(param)
+        if slot is None or slot.gathered:
+            param.data = param.data.to(dtype)
+        elif unit and unit.loose:
+            converted(slot, dtype, param.device, into=param)
 
 
 def _may_be_written_elsewhere(param: nn.Parameter) -> bool:
@@ -117,6 +213,11 @@ def _may_be_written_elsewhere(param: nn.Parameter) -> bool:
 def construction() -> Construction | None:
     """The one that is running on this thread."""
     return getattr(_thread, "construction", None)
+
+
+def is_waiting(param: Tensor) -> bool:
+    running = construction()
+    return running is not None and running.is_waiting(param)
 
 
 def set_construction(running: Construction | None) -> None:

@@ -35,7 +35,9 @@ READS = _names("""
     __dlpack__ __cuda_array_interface__ equal allclose is_nonzero is_set_to data_ptr storage
     untyped_storage _typed_storage share_memory_ is_shared is_pinned pin_memory
 """)
-_FILLS = _names("zero_ fill_ copy_ masked_fill_ clip_")
+# Their results can write to the tensor behind torch's back.
+EXPORTS = _names("numpy __array__ __dlpack__ __cuda_array_interface__")
+_FILLS = _names("zero_ fill_ copy_ masked_fill_ clip_ constant_")
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -47,6 +49,11 @@ def name_of(function: Callable[..., Any]) -> str:
 
 def is_factory(name: str) -> bool:
     return name.endswith("_like") or name.startswith("new")
+
+
+def selects_all(index: object) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(part is ... or (isinstance(part, slice) and part == slice(None)) for part in parts)
 
 
 def writes_first_argument(name: str, kwargs: dict[str, Any]) -> bool:

@@ -1,6 +1,5 @@
 """A parameter while it is partitioned. Each use gathers it, reaches its slices, or raises."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,19 @@ from torch.autograd.graph import GradientEdge
 
 from shardwise._errors import ShardwiseError
 from shardwise._params import edits, loose, operators, scopes
+from shardwise._params.guises import Guises
 from shardwise._params.slot import Slot, slot_of
-from shardwise._params.unit import Guises, placeholder, unit_of
+from shardwise._params.unit import placeholder, unit_of
 from shardwise._params.views import guard_views
 from shardwise._torch.autograd import accumulator, in_backward, in_custom_function, never_compiled
-from shardwise._torch.tensors import as_leaf, ignoring_subclasses, leaves, map_only, read_data
+from shardwise._torch.tensors import (
+    as_leaf,
+    called_by_parameter_constructor,
+    ignoring_subclasses,
+    leaves,
+    map_only,
+    read_data,
+)
 
 Function = Callable[..., Any]
 
@@ -30,12 +37,17 @@ class _Partitioned(Tensor):
         if name in operators.METADATA and func is not torch.autograd.grad:
             with ignoring_subclasses():
                 return func(*args, **(kwargs or {}))
-        return _call(func, name, args, kwargs or {})
+        kwargs = dict(kwargs or {})
+        if not args and "tensor" in kwargs:  # as `nn.init` passes it
+            args = (kwargs.pop("tensor"),)
+        return _call(func, name, args, kwargs)
 
     def detach(self) -> Tensor:
         origin = _origin(self)
         if not isinstance(origin, _Partitioned):
             return origin.detach()
+        if origin is self and called_by_parameter_constructor():
+            return _new_parameter(self)
         alias = as_leaf(PartitionedData, placeholder(_slot(self)))
         alias.origin = origin
         return alias
@@ -53,10 +65,11 @@ class _Partitioned(Tensor):
         if not isinstance(_origin(self), _Partitioned):
             return repr(self.detach())
         slot = _slot(self)
+        group = slot.bucket.group
         return (
             f"Partitioned parameter(shape={tuple(slot.shape)}, dtype={self.dtype}, "
             f"device={self.device}, requires_grad={self.requires_grad}; rank "
-            f"{slot.bucket.group.rank} of {slot.bucket.group.size} holds {slot.piece.length} elements)"
+            f"{group.rank} of {group.size} holds {slot.piece.length} elements)"
         )
 
     def __format__(self, format_spec: str) -> str:
@@ -73,9 +86,7 @@ class _Partitioned(Tensor):
             return self.detach().clone()
         if origin is not self or not _is_loose(self):
             raise _refusal("deepcopy", self)
-        twin = loose.converted(_slot(self), self.dtype, self.device)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin.requires_grad_(self.requires_grad)
+        return loose.copied(_slot(self), memo)
 
 
 class PartitionedParameter(_Partitioned, nn.Parameter):
@@ -128,14 +139,7 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
         target = func(sample, *args[1:], **kwargs)
         if not isinstance(target, Tensor):
             return target  # `type()`
-        layout = kwargs.get(
-            "memory_format", torch.contiguous_format if name == "contiguous" else None
-        )
-        if layout not in (None, torch.preserve_format) and not first.is_contiguous(
-            memory_format=layout
-        ):
-            target = None
-        elif target is sample:
+        if target is sample and _keeps_layout(first, name, kwargs):
             return first
 
     running = scopes.in_forward() or in_backward() or in_custom_function()
@@ -147,11 +151,37 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
         return _on_gathered(func, args, kwargs, ours)
     if writes and name.startswith("_foreach_"):
         return _edit_each(name.removeprefix("_foreach_"), args, kwargs)
+    if first is not None and name == "__setitem__" and operators.selects_all(args[1]):
+        name = "copy_" if isinstance(args[2], Tensor) else "fill_"
+        func, args = getattr(Tensor, name), (first, args[2])
     if first is not None and writes and operators.is_elementwise(name):
         return _edit(func, name, args, kwargs)
     if first is not None and target is not None and _is_loose(first):
-        return loose.converted(_slot(first), target.dtype, target.device).detach()
+        slot = _slot(first)
+        if target.is_meta:
+            return torch.empty_strided(slot.shape, slot.strides, dtype=target.dtype, device="meta")
+        if _keeps_layout(first, name, kwargs):
+            return loose.converted(slot, target.dtype, target.device).detach()
+        (whole,) = slot.bucket.read([slot], exact=True)
+        param = nn.Parameter(func(whole, *args[1:], **kwargs), requires_grad=False)
+        loose.partition(slot.bucket.group, param, slot.name, slot.guises)
+        return param.detach()
     raise _refusal(f"`{name}`", ours[0])
+
+
+def _keeps_layout(tensor: Tensor, name: str, kwargs: dict[str, Any]) -> bool:
+    default = torch.contiguous_format if name == "contiguous" else torch.preserve_format
+    layout = kwargs.get("memory_format") or default
+    return layout == torch.preserve_format or tensor.is_contiguous(memory_format=layout)
+
+
+def _new_parameter(tensor: Tensor) -> Tensor:
+    """`nn.Parameter(tensor)`, which shares the values, as `weight_norm` has it."""
+    construction = loose.construction()
+    if construction is None or not _is_loose(tensor):
+        raise _refusal("Making a new parameter", tensor)
+    construction.make_whole([_slot(tensor)])
+    return as_leaf(type(tensor), read_data(tensor))
 
 
 def _edge(param: Tensor) -> GradientEdge:

@@ -38,9 +38,8 @@ class Placement:
         kind = MappedBucket if shared else PartitionedBucket
         buckets: list[Bucket] = []
         for named in units:
-            earlier = unit_of(next(iter(named)))
             own = [kind(self.group, *each, self.device) for each in self._cut(named)]
-            Unit(own, earlier.guises if earlier else GUISES)
+            Unit(own, GUISES)
             buckets += own
         if mapped := [bucket for bucket in buckets if isinstance(bucket, MappedBucket)]:
             map_buckets(self.group, mapped)

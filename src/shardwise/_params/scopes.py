@@ -12,10 +12,10 @@ from shardwise._params.cache import cache
 from shardwise._params.saved import BackwardProgress, Trace, WeightHooks
 from shardwise._params.unit import Unit, unit_of
 from shardwise._torch.autograd import in_backward, innermost_saved_tensor_hooks, never_compiled
-from shardwise._torch.tensors import has_pre_hook, own_parameters
+from shardwise._torch.tensors import has_pre_hook, own_parameters, saved_tensor_hooks_allowed
 
 # What a module needs besides its own parameters.
-_needs: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Parameter]]] = (
+_needs: weakref.WeakKeyDictionary[nn.Module, dict[int, weakref.ref[nn.Parameter]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -41,7 +41,10 @@ def watch(module: nn.Module) -> None:
 def add_needs(module: nn.Module, params: Iterable[nn.Parameter]) -> None:
     """Keep the units of `params` whole throughout the module's forward."""
     watch(module)
-    _needs.setdefault(module, []).extend(map(weakref.ref, params))
+    _needs.setdefault(module, {}).update({id(param): weakref.ref(param) for param in params})
+    for scope in _open:
+        if scope.owner is module:  # asked for by the forward pass itself
+            _pin(scope, _units_of(module))
 
 
 def in_forward() -> bool:
@@ -68,8 +71,7 @@ def close_all() -> None:
 
 @never_compiled
 def _before_forward(module: nn.Module, _args: object) -> None:
-    params = [*(ref() for ref in _needs.get(module, ())), *own_parameters(module)]
-    _enter(module, [unit for param in params if param is not None and (unit := unit_of(param))])
+    _enter(module, _units_of(module))
 
 
 @never_compiled
@@ -77,18 +79,33 @@ def _after_forward(module: nn.Module, _args: object, _output: object) -> None:
     _leave(module)
 
 
+def _units_of(module: nn.Module) -> list[Unit]:
+    params = [*(ref() for ref in _needs.get(module, {}).values()), *own_parameters(module)]
+    return [unit for param in params if param is not None and (unit := unit_of(param))]
+
+
 def _enter(owner: object, units: Iterable[Unit]) -> None:
-    nested = bool(_open)
     if in_backward():
         BackwardProgress.current()
         trace = None
-    elif nested:
+    elif _open:
         trace = _open[-1].trace
     else:
         trace = Trace()
         cache.restart()
     scope = _Scope(owner, trace)
     _open.append(scope)
+    _pin(scope, units)
+    if saved_tensor_hooks_allowed() and not WeightHooks.made(
+        outer := innermost_saved_tensor_hooks()
+    ):
+        hooks = WeightHooks(trace, outer)
+        hooks.__enter__()
+        scope.hooks = hooks
+
+
+def _pin(scope: _Scope, units: Iterable[Unit]) -> None:
+    trace, nested = scope.trace, scope is not _open[0]
     for unit in units:
         if unit.pins:
             unit.pins += 1
@@ -101,10 +118,6 @@ def _enter(owner: object, units: Iterable[Unit]) -> None:
                 trace.add(unit)
                 unit.last_use = trace.now() if nested else None
         scope.pinned.append(unit)
-    if not WeightHooks.made(outer := innermost_saved_tensor_hooks()):
-        hooks = WeightHooks(trace, outer)
-        hooks.__enter__()
-        scope.hooks = hooks
 
 
 def _leave(owner: object) -> None:

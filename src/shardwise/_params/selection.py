@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardwise._errors import ShardwiseError
+from shardwise._params.loose import is_waiting
 from shardwise._params.slot import slot_of
 from shardwise._params.unit import unit_of
 from shardwise._params.whole import RoundedParameter
@@ -16,6 +17,7 @@ Named = dict[nn.Parameter, str]
 
 def is_ordinary(param: torch.Tensor) -> bool:
     known = type(param) in (nn.Parameter, RoundedParameter, torch.Tensor) or slot_of(param)
+    known = known or is_waiting(param)
     return bool(known) and param.layout == torch.strided and not param.is_quantized
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Iterator
 
 import torch
@@ -13,10 +12,10 @@ from shardwise._comm.world import data_group
 from shardwise._errors import ArgumentError
 from shardwise._params import loose, scopes
 from shardwise._params.gathered import keep_ranks_in_step
+from shardwise._params.guises import Guises
 from shardwise._params.placeholder import GUISES, PartitionedData
-from shardwise._params.selection import overlapping
+from shardwise._params.selection import is_ordinary, overlapping
 from shardwise._params.slot import slot_of
-from shardwise._params.unit import Guises, unit_of
 
 
 def sharded_init(*, dtype: torch.dtype | None = None) -> contextlib.AbstractContextManager[None]:
@@ -35,56 +34,58 @@ def constructing(dtype: torch.dtype | None, guises: Guises) -> Iterator[None]:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ArgumentError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
     outer = loose.construction()
-    construction = outer or loose.Construction(data_group(), guises)
-    made: list[weakref.ref[nn.Parameter]] = []
-
-    def on_parameter(
-        module: nn.Module, name: str, param: nn.Parameter | None
-    ) -> nn.Parameter | None:
-        if param is None or loose.construction() is not construction:
-            return None
-        if isinstance(param, PartitionedData):  # nn.Parameter(other.weight.data)
-            param = nn.Parameter(param.detach()[...], param.requires_grad)
-        if slot_of(param):
-            scopes.watch(module)
-        elif type(param) is nn.Parameter and (param.is_floating_point() or param.is_complex()):
-            scopes.watch(module)
-            if not param.is_meta:
-                construction.add(param, f"{type(module).__name__}.{name}")
-                made.append(weakref.ref(param))
-        return param
-
-    def on_module(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
-        if loose.construction() is construction:
-            scopes.watch(parent)
-            keep_ranks_in_step([parent], construction.group.size > 1)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(module_hooks.register_module_parameter_registration_hook(on_parameter))
-        if not outer:
-            stack.enter_context(module_hooks.register_module_module_registration_hook(on_module))
-            stack.enter_context(_loading_one_by_one())
-            stack.callback(loose.set_construction, None)
-            loose.set_construction(construction)
-        # After an exception the ranks may be in different places, so the rest stays whole.
+    running = contextlib.nullcontext(outer) if outer else _running(loose.Construction(data_group()))
+    with running as construction, construction.block(guises, dtype):
         yield
-        if not outer:
+
+
+def adopt(module: nn.Module) -> None:
+    """Inside `constructing`: treat a module that exists as if it were made now."""
+    for each in module.modules():
+        _on_module(each)
+        for name, param in each.named_parameters(recurse=False):
+            _on_parameter(each, name, param)
+
+
+@contextlib.contextmanager
+def _running(construction: loose.Construction) -> Iterator[loose.Construction]:
+    with (
+        module_hooks.register_module_parameter_registration_hook(_on_parameter),
+        module_hooks.register_module_module_registration_hook(_on_module),
+        _loading_one_by_one(),
+    ):
+        loose.set_construction(construction)
+        try:
+            # After an exception the ranks may be in different places, so the rest stays whole.
+            yield construction
             waiting = construction.waiting()
             # Partitioning would untie these; `shard` explains that to the user.
             tied = {id(param) for pair in overlapping(waiting) for param in pair}
             construction.partition([param for param in waiting if id(param) not in tied])
-        if dtype is not None:
-            _cast([param for ref in made if (param := ref()) is not None], dtype)
+        finally:
+            loose.set_construction(None)
+            construction.close()
 
 
-def _cast(params: list[nn.Parameter], dtype: torch.dtype) -> None:
-    for param in params:
-        if param.is_floating_point() and param.dtype != dtype:
-            slot, unit = slot_of(param), unit_of(param)
-            if slot is None:
-                param.data = param.data.to(dtype)
-            elif unit and unit.loose:
-                loose.converted(slot, dtype, param.device, into=param)
+def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> nn.Parameter | None:
+    if param is None or (construction := loose.construction()) is None:
+        return None
+    if isinstance(param, PartitionedData):  # nn.Parameter(other.weight.data)
+        param = nn.Parameter(param.detach()[...], param.requires_grad)
+    known = is_ordinary(param) or type(param) is construction.blocks[-1].guises.waiting
+    if slot_of(param):
+        scopes.watch(module)
+    elif known and (param.is_floating_point() or param.is_complex()):
+        scopes.watch(module)
+        if not param.is_meta:
+            construction.add(param, f"{type(module).__name__}.{name}")
+    return param
+
+
+def _on_module(parent: nn.Module, *_: object) -> None:
+    if construction := loose.construction():
+        scopes.watch(parent)
+        keep_ranks_in_step([parent], construction.group.size > 1)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from shardwise._torch.tensors import ignoring_subclasses, version
 
 if TYPE_CHECKING:
     from shardwise._params.bucket import Bucket
+    from shardwise._params.guises import Guises
 
 _slots: dict[int, "Slot"] = {}
 
@@ -23,6 +24,7 @@ class Slot:
     index: int  # among the bucket's slots
     start: int  # in the whole bucket
     piece: Piece  # this rank's
+    guises: "Guises"  # only in a unit
 
     def __init__(self, param: nn.Parameter, name: str) -> None:
         earlier = slot_of(param)

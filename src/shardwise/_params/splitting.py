@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from shardwise._comm.agreement import digest, failing_together, require_same
-from shardwise._comm.group import Group
+from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.world import data_group, tensor_group
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership

@@ -1,49 +1,28 @@
 """Partitioned parameters that are gathered and released together."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._comm.agreement import require_same
+from shardwise._errors import ShardwiseError
 from shardwise._memory import checksum
+from shardwise._params.guises import Guises
+from shardwise._params.guises import OpenParameter as OpenParameter
 from shardwise._params.partitioned import PartitionedBucket, finish_writes
 from shardwise._params.slot import Slot, slot_of
-from shardwise._torch.tensors import unreadable_scalar, write_data
-
-
-class OpenParameter(nn.Parameter):
-    """A partitioned parameter while its module runs: whole, and as fast as a plain one."""
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()  # unlike the real `.data`, this lets the version count a write
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        if not value.is_set_to(self):
-            self.detach().copy_(value)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(self.detach().clone(), self.requires_grad)
-
-
-@dataclass(frozen=True)
-class Guises:
-    """The classes that a parameter takes in turn."""
-
-    partitioned: type[nn.Parameter]
-    open: type[nn.Parameter] = OpenParameter
-    gathered: type[nn.Parameter] = nn.Parameter
+from shardwise._torch.tensors import write_data
+from shardwise._torch.unreadable import unreadable_scalar
 
 
 class Unit:
     def __init__(
         self, buckets: list[PartitionedBucket], guises: Guises, loose: bool = False
     ) -> None:
-        self.buckets, self.guises = buckets, guises
+        """`guises` serves the parameters that bring none from an earlier unit."""
+        self.buckets = buckets
         self.loose = loose  # one parameter, partitioned as it was made and not yet given to `shard`
         self.communicates = buckets[0].communicates
         self.pins = 0  # running modules that use it
@@ -52,6 +31,8 @@ class Unit:
         self.last_use: Any = None  # see `BackwardProgress`
         for bucket in buckets:
             bucket.unit = self
+            for slot in bucket.slots:
+                slot.guises = getattr(slot_of(slot.param), "guises", guises)
 
     @property
     def in_gathered_block(self) -> bool:
@@ -64,7 +45,7 @@ class Unit:
         self.pins = 1
         for bucket, whole in zip(self.buckets, wholes, strict=True):
             for slot in self._shown(bucket):
-                self._wear(slot, self.guises.open, slot.in_bucket(whole))
+                self._wear(slot, slot.guises.open, slot.in_bucket(whole))
 
     def close(self) -> None:
         self.pins = 0
@@ -83,13 +64,13 @@ class Unit:
         bucket = slot.bucket
         assert isinstance(bucket, PartitionedBucket)
         if self.pins:
-            self._wear(slot, self.guises.open, slot.in_bucket(bucket.whole()))
+            self._wear(slot, slot.guises.open, slot.in_bucket(bucket.whole()))
         else:
-            self._wear(slot, self.guises.partitioned, placeholder(slot))
+            self._wear(slot, slot.guises.partitioned, placeholder(slot))
 
     def show_gathered(self, slot: Slot, value: Tensor) -> None:
         slot.gathered = True
-        self._wear(slot, self.guises.gathered, value)
+        self._wear(slot, slot.guises.gathered, value)
 
     def retire(self) -> None:
         """The parameters have moved on: free the slices now, not at the next collection."""
@@ -148,6 +129,7 @@ def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
     return unreadable_scalar(
         dtype,
         device,
-        "This parameter is partitioned by Shardwise and has no values here. Use it inside "
-        "`with shardwise.gathered(param):`.",
+        ShardwiseError,
+        "needs the values of a parameter that is partitioned across the ranks. Use it, and run "
+        "backward through that use, inside `with shardwise.gathered(param):`.",
     )

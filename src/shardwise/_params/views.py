@@ -29,15 +29,12 @@ class GatheredView(Tensor):
         if name not in operators.METADATA and any(kind is not cls for kind in types):
             return NotImplemented  # a partitioned parameter among the operands goes first
         views = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, GatheredView)]
-        written = (
-            args[:1] if operators.writes_first_argument(name, kwargs) else (),
-            kwargs.get("out"),
-        )
-        for view in leaves(written):
+        may_write = operators.writes_first_argument(name, kwargs) or name in operators.EXPORTS
+        for view in leaves((args[:1] if may_write else (), kwargs.get("out"))):
             if isinstance(view, GatheredView):
                 raise ShardwiseError(
-                    f"`{name}` would write to a view of {view.slot.name}, which is partitioned. "
-                    "Edit it inside `with shardwise.gathered(param, modifier_rank=0):`."
+                    f"`{name}` could write to a view of {view.slot.name}, which is partitioned. "
+                    "Do it inside `with shardwise.gathered(param, modifier_rank=0):`."
                 )
         for view in views:
             if view.generation != view.slot.generation and name not in operators.METADATA:

@@ -1,5 +1,6 @@
 """Private names that concern tensors and their subclasses."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -88,10 +89,11 @@ def is_norm_with_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
-def unreadable_scalar(dtype: torch.dtype, device: torch.device, message: str) -> Tensor:
-    """A NaN whose memory raises `message` in native code that no tensor subclass can intercept."""
-    with torch.inference_mode(False):
-        scalar = torch.full((), torch.nan, dtype=dtype, device=device)
-    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        forbid(scalar.untyped_storage()._cdata, message)
-    return scalar
+def called_by_parameter_constructor() -> bool:
+    """For a `detach` method: `nn.Parameter(t)` demands a result of the same class as `t`."""
+    return sys._getframe(2).f_code is nn.Parameter.__new__.__code__
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    """`torch.func.grad` and its relatives forbid them."""
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())

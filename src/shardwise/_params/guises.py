@@ -1,0 +1,76 @@
+"""The classes that a partitioned parameter takes in turn."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._errors import ShardwiseError
+from shardwise._params import operators
+from shardwise._torch.tensors import no_torch_function, share_storage
+
+
+class _CountingWrites(Tensor):
+    """Writes through the real `.data` leave the version as it is, and would reach no slice."""
+
+    __torch_function__ = no_torch_function
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise ShardwiseError(
+                f"A partitioned parameter of shape {tuple(self.shape)} and {self.dtype} cannot "
+                "change either during forward. Resize and cast the model before `shard`."
+            )
+        if not value.is_set_to(self):
+            self.detach().copy_(value)
+
+
+class _OpenView(_CountingWrites):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+
+def _passing_on(take_view: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = take_view(self, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            for view in result if isinstance(result, tuple) else (result,):
+                if type(view) is Tensor and share_storage(view, self):
+                    view.__class__ = _OpenView
+        return result
+
+    return method
+
+
+for _name in (*operators.VIEWS, "detach"):
+    _member = getattr(Tensor, _name)
+    _member = _passing_on(_member) if callable(_member) else property(_passing_on(_member.__get__))
+    setattr(_CountingWrites, _name, _member)
+
+
+class CopiedAsPlain(nn.Parameter):
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+class OpenParameter(_CountingWrites, CopiedAsPlain):
+    """A partitioned parameter while its module runs: whole, and as fast as a plain one."""
+
+
+@dataclass(frozen=True)
+class Guises:
+    partitioned: type[nn.Parameter]
+    open: type[nn.Parameter] = OpenParameter
+    gathered: type[nn.Parameter] = nn.Parameter
+    waiting: type[nn.Parameter] = nn.Parameter  # whole for now, while a model is being built
+    enroll: Callable[[nn.Parameter], object] = lambda _: None  # told of each new parameter

@@ -1,0 +1,50 @@
+"""Tensors that refuse to be read or written, also by native code.
+
+`torch.tensor(t)` and C++ extensions never consult `__torch_function__`. Every operator does pass
+through the dispatcher, and a dispatch key survives `param.data = t` and the taking of views.
+"""
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+_KEY = "TESTING_ONLY_GenericWrapper"  # torch reserves it and registers nothing for it
+_NEED_NO_VALUES = """
+    _has_compatible_shallow_copy_type detach alias expand view view_as as_strided empty_like
+    set_.source_Storage_storage_offset
+"""
+
+
+class _KeyCarrier(Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+@functools.cache  # the registrations last as long as these objects
+def _register(error: type[Exception], message: str) -> list[torch.library.Library]:
+    def refuse(operator: object, *args: object, **kwargs: object) -> NoReturn:
+        raise error(f"`{operator}` {message}")
+
+    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    everything.fallback(refuse, _KEY)
+    for name in _NEED_NO_VALUES.split():
+        aten.impl(name, torch.library.fallthrough_kernel, _KEY)
+    return [everything, aten]
+
+
+def unreadable_scalar(
+    dtype: torch.dtype, device: torch.device, error: type[Exception], message: str
+) -> Tensor:
+    """Operators on it raise `error`. Code that takes its address finds a NaN."""
+    _register(error, message)
+    keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
+    with torch.inference_mode(False):
+        scalar = torch.full((), torch.nan, dtype=dtype, device=device)
+        storage = scalar.untyped_storage()
+        scalar.data = Tensor._make_wrapper_subclass(
+            _KeyCarrier, (), dtype=dtype, device=device, _extra_dispatch_keys=keys
+        )
+        return scalar.set_(storage, 0, (), ())
