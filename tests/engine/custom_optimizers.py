@@ -1,5 +1,6 @@
 """Optimizers with the habits of third-party ones."""
 
+import inspect
 import random
 from collections import defaultdict
 
@@ -177,6 +178,10 @@ class BareLookahead(Lookahead):
         self.inner = torch.optim.SGD(params, lr=0.1, momentum=0.9)
         self.param_groups, self.defaults = self.inner.param_groups, self.inner.defaults
         self.state = defaultdict(dict)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        inspect.unwrap(Simple.step)(self)  # without the wrapper that runs hooks
 
     def zero_grad(self, set_to_none=True):
         self.inner.zero_grad(set_to_none)

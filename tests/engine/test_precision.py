@@ -45,7 +45,9 @@ def step_both(world, model, optimizer, masters, reference, dtype, steps=2, input
         for each in optimizer, reference:
             each.step()
             each.zero_grad()
-    assert_same_weights(model, masters)
+    # A weight that was loaded in 16 bits and never trained has no master.
+    weights = {name: value.float() for name, value in sw.full_state_dict(model).items()}
+    torch.testing.assert_close(weights, dict(masters.state_dict()), rtol=1e-6, atol=1e-6)
 
 
 @STAGES

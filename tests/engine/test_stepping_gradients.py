@@ -77,10 +77,11 @@ class Irregular(nn.Module):
         self.extra = nn.Parameter(torch.ones(65))
         self.double()
 
-    def forward(self, rank, step):
+    def forward(self, rank, step, same_modules):
         ids = torch.arange(5) + 3 * rank + step
         hidden = self.layers[0](self.layers[step % 2 + 1](self.layers[0](self.embedding(ids))))
-        return self.head(hidden * self.extra if rank == 1 else hidden).square().mean()
+        uses_extra = step == 1 if same_modules else rank == 1
+        return self.head(hidden * self.extra if uses_extra else hidden).square().mean()
 
 
 @SETUPS
@@ -89,13 +90,13 @@ def test_tied_reused_and_unused_parameters(stage, transport, size, units):
     def job(world):
         options = {"units": units} if stage == 3 else {"bucket_mb": 100 if units else 0.01}
         model, optimizer = stepping(Irregular(), stage=stage, **options)
-        plain = Irregular()
+        plain, gathers = Irregular(), stage == 3 and transport != "shared"
         reference = sgd(plain.parameters())
         for step in range(3):
-            model(world.rank, step).backward()
+            model(world.rank, step, gathers).backward()
             assert all(param.grad is None for param in model.parameters())
             assert optimizer.stats()["gradient_bytes"] == 0
-            (sum(plain(rank, step) for rank in range(size)) / size).backward()
+            (sum(plain(rank, step, gathers) for rank in range(size)) / size).backward()
             for each in optimizer, reference:
                 each.step()
                 each.zero_grad()
@@ -148,12 +149,29 @@ def test_what_needs_gradients_is_refused(stage, transport, size):
         with refused("Changing lr"):
             optimizer.step()
 
-        model, optimizer = stepping(nn.Sequential(nn.Linear(13, 13)), stage=stage)
-        hidden = batch(world.rank)[0].requires_grad_()
+    run_ranks(size, job, transport=transport)
+
+
+@SETUPS
+def test_a_second_gradient_is_refused_unless_the_update_waited_for_it(stage, transport, size):
+    def backward(model, rank):
+        hidden = batch(rank)[0].requires_grad_()
         for _ in range(2):
             hidden = checkpoint(model, hidden, use_reentrant=True)
-        with refused("second gradient for 0"):
-            hidden.sum().backward()
+        hidden.mean().backward()
+
+    def job(world):
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Linear(13, 13))
+        model, _optimizer = stepping(copy.deepcopy(plain), stage=stage)
+        if stage < 3 or transport == "shared":
+            with pytest.raises(sw.ShardwiseError, match="second gradient for 0"):
+                backward(model, world.rank)
+        else:
+            backward(model, 0)
+            backward(plain, 0)
+            sgd(plain.parameters()).step()
+            assert_same_weights(model, plain)
 
     run_ranks(size, job, transport=transport)
 

@@ -103,6 +103,7 @@ class FunctionalStep:
 
     def _options(self, group: Options) -> Options:
         options, held = {}, vars(self._optimizer) | group
+        significant = (self._usual.keys() & held.keys()) - _SPEED_ONLY
         for name in dict.fromkeys([*self._usual, *group]):
             if name in self._accepted and name in held:
                 value = held[name]
@@ -111,16 +112,15 @@ class FunctionalStep:
                 options[name] = value.item() if copies else value
             elif name in self._accepted:
                 raise ShardwiseError(
-                    f"{self._class.__name__} takes `{name}`, but this {self._key.__name__} does not "
-                    "keep it under that name. Put it in the optimizer's `defaults`."
+                    f"{self._class.__name__} takes `{name}`, but this {self._key.__name__} does "
+                    "not keep it under that name. Put it in the optimizer's `defaults`."
                 )
-            elif name in self._usual and name in held and name not in _SPEED_ONLY:
-                if _differs(held[name], self._usual[name]):
-                    raise ShardwiseError(
-                        f"{self._class.__name__} takes no `{name}`, which this "
-                        f"{self._key.__name__} sets to {held[name]!r}. Add that argument to the "
-                        "rule, or leave it at its default."
-                    )
+            elif name in significant and _differs(held[name], self._usual[name]):
+                raise ShardwiseError(
+                    f"{self._class.__name__} takes no `{name}`, which this {self._key.__name__} "
+                    f"sets to {held[name]!r}. Add that argument to the rule, or leave it at its "
+                    "default."
+                )
         return options
 
 

@@ -44,7 +44,7 @@ def fused_step(
     for slot in slots:
         if slot.piece.length:
             kinds.setdefault((slot.bucket.dtype, slot.bucket.device), []).append(slot)
-    extras = group if "adam_w_mode" in optimizer.defaults else {}
+    extras: Options = group if "adam_w_mode" in optimizer.defaults else {}
     beta1, beta2 = map(float, group["betas"])
     options = AdamOptions(
         lr=group["lr"],
@@ -52,7 +52,7 @@ def fused_step(
         beta2=beta2,
         eps=group["eps"],
         weight_decay=group["weight_decay"],
-        decoupled=extras.get("adam_w_mode", group["decoupled_weight_decay"]),
+        decoupled=bool(extras.get("adam_w_mode", group["decoupled_weight_decay"])),
         bias_correction=extras.get("bias_correction", True),
         maximize=group["maximize"],
     )

@@ -6,6 +6,7 @@ Keeping that object keeps its schedulers, its state and whatever else its class 
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ def lent(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[N
     """The optimizer holds only these parameters, each in the form of its stand-in."""
     members = family(optimizer)
     # Read before any is changed, since a wrapper usually shares its groups.
-    originals = [
+    originals: list[list[dict[str, Any]]] = [
         [{key: group[key] for key in ("params", "param_names") if key in group} for group in groups]
         for groups in (member.param_groups for member in members)
     ]

@@ -26,7 +26,8 @@ def gather_whole(group: Group, rule: Rule, to: int) -> dict[Tensor, State] | Non
         raise ArgumentError("The ranks name different receivers. Pass the same rank everywhere.")
     if type(to) is not int or not 0 <= to < group.size:
         raise ArgumentError(f"The receiver must be a rank below {group.size}, not {to!r}.")
-    states, whole = rule.optimizer.state, {}
+    states = rule.optimizer.state
+    whole: dict[Tensor, State] = {}
     for bucket, slots in by_bucket(list(rule.groups())).items():
         own = map_only(Tensor, _copy_to_cpu, [states.get(slot.param) for slot in slots])
         by_rank = _gather(group, f"gather the state of {bucket.label}", own, to)

@@ -63,9 +63,9 @@ def bare_step(
         state=state,
     )
     with torch.no_grad():
-        _unwrapped_step(type(template))(optimizer)
+        _unwrapped(type(template).step)(optimizer)
 
 
 @cache
-def _unwrapped_step(optimizer_class: type[Optimizer]) -> Any:
-    return inspect.unwrap(optimizer_class.step)
+def _unwrapped(step: Any) -> Any:
+    return inspect.unwrap(step)

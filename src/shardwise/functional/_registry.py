@@ -8,10 +8,11 @@ from torch import Tensor
 from shardwise._errors import ArgumentError
 from shardwise.functional._rules import BUILT_IN
 
-RULES: dict[Hashable, type[Any]] = {rule.torch_class: rule for rule in BUILT_IN}
+Key = Hashable | type[Any]  # a class is hashable, but type checkers doubt it
+RULES: dict[Key, type[Any]] = {rule.torch_class: rule for rule in BUILT_IN}
 
 
-def register(key: Hashable, cls: type[Any]) -> None:
+def register(key: Key, cls: type[Any]) -> None:
     """Make `cls` the rule for `key`, in place of any earlier one.
 
     The class is only stored: it needs no base class, and is neither built nor inspected here.
@@ -19,7 +20,7 @@ def register(key: Hashable, cls: type[Any]) -> None:
     RULES[_hashable(key)] = cls
 
 
-def lookup(key: Hashable) -> type[Any]:
+def lookup(key: Key) -> type[Any]:
     """The class registered for `key`, which is usually a `torch.optim` class or a string."""
     if _hashable(key) not in RULES:
         raise ArgumentError(
@@ -29,7 +30,7 @@ def lookup(key: Hashable) -> type[Any]:
     return RULES[key]
 
 
-def create(key: Hashable, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
+def create(key: Key, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
     """Build the rule registered for `key`, as `cls(params, *args, **kwargs)`."""
     cls = lookup(key)
     if not callable(getattr(cls, "step_param", None)):
@@ -47,7 +48,7 @@ def create(key: Hashable, params: Iterable[Tensor], *args: Any, **kwargs: Any) -
         ) from error
 
 
-def _hashable(key: Hashable) -> Hashable:
+def _hashable(key: Key) -> Key:
     try:
         hash(key)
     except TypeError as error:
