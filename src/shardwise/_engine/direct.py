@@ -168,7 +168,7 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transpose: boo
     # Reshaped outside the function, whose output could otherwise not be edited in place.
     rows = inputs.reshape(-1, inputs.shape[-1])
     rows = _Product.apply(rows, weight, bias, slot, transpose)  # type: ignore[no-untyped-call]
-    return rows.view(*inputs.shape[:-1], width)
+    return rows.view(*inputs.shape[:-1], width)  # type: ignore[no-any-return]
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

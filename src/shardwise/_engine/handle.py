@@ -78,7 +78,7 @@ class GradientHandle(Tensor):
         if value is not self:
             self.copy_(value)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return (
             f"Sharded gradient(of={self.share.slot.name}, shape={tuple(self.shape)}, "
             f"dtype={self.dtype}; shardwise.full_grad(param) returns its values)"
