@@ -118,7 +118,7 @@ def test_reduce_dtype(stage, transport):
             options = {"stage": stage, "compute_dtype": BF16, "reduce_dtype": reduce_dtype}
             model, optimizer = sharded(nn.Linear(131, 1), custom.Simple, **options)
             before = sw.full_state_dict(model)["weight"]
-            model(torch.full((131,), [1, 2**-10][world.rank])).backward()
+            model(torch.full((131,), [1.0, 2**-10][world.rank])).backward()
             grad = sw.full_grad(model.weight)
             means[reduce_dtype] = grad.unique().item()
             optimizer.step()
@@ -189,7 +189,9 @@ def test_t5_keeps_its_marked_layers():
     from transformers import T5Config, T5ForConditionalGeneration
 
     def job(world):
-        config = T5Config(33, d_model=16, d_kv=4, d_ff=24, num_layers=1, dropout_rate=0.0)
+        config = T5Config(
+            vocab_size=33, d_model=16, d_kv=4, d_ff=24, num_layers=1, dropout_rate=0.0
+        )
         config.decoder_start_token_id = 0
         ids = torch.arange(1, 8)[None]
         for stage, dtype in (2, torch.float16), (3, BF16):
