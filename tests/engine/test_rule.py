@@ -24,9 +24,9 @@ def compare(world, make_optimizer, stage, steps_before=0, steps=3):
     ranks = range(world.size)
     model, plain = wide_model(), wide_model()
     optimizer, reference = make_optimizer(model.parameters()), make_optimizer(plain.parameters())
-    train(plain, reference, ranks, steps_before + steps)
     train(model, optimizer, ranks, steps_before)
     optimizer = sw.shard(model, optimizer, stage=stage, bucket_mb=0.004)
+    train(plain, reference, ranks, steps_before + steps)
     train(model, optimizer, [world.rank], steps, first_step=steps_before)
     try:
         assert_same_weights(model, plain, 1e-10)
