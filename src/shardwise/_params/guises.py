@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardwise._errors import ShardwiseError
 from shardwise._params import operators
-from shardwise._torch.tensors import no_torch_function, share_storage
+from shardwise._torch.tensors import compiler_at_work, no_torch_function, share_storage
 
 
 class _CountingWrites(Tensor):
@@ -43,7 +42,7 @@ class _OpenView(_CountingWrites):
 def _passing_on(take_view: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = take_view(self, *args, **kwargs)
-        if not torch.compiler.is_compiling():
+        if not compiler_at_work():
             for view in result if isinstance(result, tuple) else (result,):
                 if type(view) is Tensor and share_storage(view, self):
                     view.__class__ = _OpenView

@@ -70,7 +70,8 @@ def converted(
 def copied(source: Slot, memo: dict[int, Any]) -> nn.Parameter:
     """`deepcopy` of a loose parameter."""
     param = source.param
-    twin = converted(source, param.dtype, param.device).requires_grad_(param.requires_grad)
+    twin = converted(source, param.dtype, param.device)
+    twin.requires_grad = param.requires_grad
     vars(twin).update(copy.deepcopy(vars(param), memo))
     source.guises.enroll(twin)
     if running := construction():
@@ -103,6 +104,7 @@ class Construction:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.blocks: list[_Block] = []
+        self.made_on_meta: list[weakref.ref[nn.Module]] = []
         self._whole: dict[int, _Waiting] = {}
 
     @contextlib.contextmanager

@@ -61,7 +61,7 @@ class _Partitioned(Tensor):
         if _origin(value) is not _origin(self):
             _assign(self, value)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         if not isinstance(_origin(self), _Partitioned):
             return repr(self.detach())
         slot = _slot(self)

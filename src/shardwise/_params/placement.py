@@ -82,7 +82,7 @@ class Placement:
 def current_values(params: Sequence[nn.Parameter]) -> list[Tensor]:
     """Whole and exact, wherever they live. Every rank calls it; the results may be views."""
     slots = [slot for param in params if (slot := slot_of(param)) and not slot.gathered]
-    values = {}
+    values: dict[int, Tensor] = {}
     for bucket, members in by_bucket(slots).items():
         values.update(
             zip([id(slot.param) for slot in members], bucket.read(members, True), strict=True)

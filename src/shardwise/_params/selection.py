@@ -16,9 +16,9 @@ Named = dict[nn.Parameter, str]
 
 
 def is_ordinary(param: torch.Tensor) -> bool:
-    known = type(param) in (nn.Parameter, RoundedParameter, torch.Tensor) or slot_of(param)
+    known = type(param) in (nn.Parameter, RoundedParameter, torch.Tensor) or bool(slot_of(param))
     known = known or is_waiting(param)
-    return bool(known) and param.layout == torch.strided and not param.is_quantized
+    return known and param.layout == torch.strided and not param.is_quantized
 
 
 def shardable(named: Named) -> Named:
@@ -32,8 +32,8 @@ def shardable(named: Named) -> Named:
         if not is_ordinary(param):
             if param.requires_grad:
                 raise ShardwiseError(
-                    f"{name} is a trainable {type(param).__name__} with layout {param.layout}, which "
-                    "Shardwise cannot slice. Freeze it, or make it a dense nn.Parameter."
+                    f"{name} is a trainable {type(param).__name__} with layout {param.layout}, "
+                    "which Shardwise cannot slice. Freeze it, or make it a dense nn.Parameter."
                 )
         elif param.is_meta:
             raise ShardwiseError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -37,20 +38,29 @@ def constructing(dtype: torch.dtype | None, guises: Guises) -> Iterator[None]:
     running = contextlib.nullcontext(outer) if outer else _running(loose.Construction(data_group()))
     with running as construction, construction.block(guises, dtype):
         yield
+        # `to_empty` and some loaders give them parameters without calling any hook.
+        for ref in construction.made_on_meta:
+            if (module := ref()) is not None:
+                _adopt_parameters(module)
 
 
 def adopt(module: nn.Module) -> None:
     """Inside `constructing`: treat a module that exists as if it were made now."""
     for each in module.modules():
         _on_module(each)
-        for name, param in each.named_parameters(recurse=False):
-            _on_parameter(each, name, param)
+        _adopt_parameters(each)
+
+
+def _adopt_parameters(module: nn.Module) -> None:
+    for name, param in module.named_parameters(recurse=False):
+        if not param.is_meta and not loose.is_waiting(param):
+            _on_parameter(module, name, param)
 
 
 @contextlib.contextmanager
 def _running(construction: loose.Construction) -> Iterator[loose.Construction]:
     with (
-        module_hooks.register_module_parameter_registration_hook(_on_parameter),
+        module_hooks.register_module_parameter_registration_hook(_on_parameter),  # type: ignore[arg-type]
         module_hooks.register_module_module_registration_hook(_on_module),
         _loading_one_by_one(),
     ):
@@ -77,7 +87,9 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> n
         scopes.watch(module)
     elif known and (param.is_floating_point() or param.is_complex()):
         scopes.watch(module)
-        if not param.is_meta:
+        if param.is_meta:
+            construction.made_on_meta.append(weakref.ref(module))
+        else:
             construction.add(param, f"{type(module).__name__}.{name}")
     return param
 

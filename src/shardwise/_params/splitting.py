@@ -130,5 +130,5 @@ def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = Spli
         unit.retire()
     make_split(param, part, how, guise)
     if slot and unit:
-        loose.partition(data_group(), part, slot.name, unit.guises)
+        loose.partition(data_group(), part, slot.name, slot.guises)
     calls.install()

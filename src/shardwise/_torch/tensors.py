@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 TensorType = TypeVar("TensorType", bound=Tensor)
 Operator = torch._ops.OpOverload
@@ -96,4 +96,22 @@ def called_by_parameter_constructor() -> bool:
 
 def saved_tensor_hooks_allowed() -> bool:
     """`torch.func.grad` and its relatives forbid them."""
-    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
+
+
+def compiler_at_work() -> bool:
+    """Whether `torch.compile` traces, runs or watches this code. It rejects unknown subclasses."""
+    return (
+        torch.compiler.is_compiling()
+        or _python_dispatch.is_in_torch_dispatch_mode()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    )
+
+
+def unreadable_scalar(dtype: torch.dtype, device: torch.device, message: str) -> Tensor:
+    """A NaN whose memory raises `message` in native code that no tensor subclass can intercept."""
+    with torch.inference_mode(False):
+        scalar = torch.full((), torch.nan, dtype=dtype, device=device)
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(scalar.untyped_storage()._cdata, message)
+    return scalar

@@ -5,6 +5,7 @@ through the dispatcher, and a dispatch key survives `param.data = t` and the tak
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -24,7 +25,7 @@ class _KeyCarrier(Tensor):
 
 
 @functools.cache  # the registrations last as long as these objects
-def _register(error: type[Exception], message: str) -> list[torch.library.Library]:
+def _register(error: Callable[[str], Exception], message: str) -> list[torch.library.Library]:
     def refuse(operator: object, *args: object, **kwargs: object) -> NoReturn:
         raise error(f"`{operator}` {message}")
 
@@ -36,7 +37,7 @@ def _register(error: type[Exception], message: str) -> list[torch.library.Librar
 
 
 def unreadable_scalar(
-    dtype: torch.dtype, device: torch.device, error: type[Exception], message: str
+    dtype: torch.dtype, device: torch.device, error: Callable[[str], Exception], message: str
 ) -> Tensor:
     """Operators on it raise `error`. Code that takes its address finds a NaN."""
     _register(error, message)
