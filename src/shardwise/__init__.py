@@ -1,6 +1,10 @@
 """Train a PyTorch model across processes without changing the model or the loop."""
 
 from shardwise import functional
+from shardwise._checkpoint.export import export
+from shardwise._checkpoint.folder import latest_checkpoint
+from shardwise._checkpoint.load import load
+from shardwise._checkpoint.save import save
 from shardwise._comm.world import World, init
 from shardwise._engine.engine import full_grad
 from shardwise._engine.fused_adam import DistributedFusedAdam
@@ -22,13 +26,17 @@ __all__ = [
     "ShardedOptimizer",
     "ShardwiseError",
     "World",
+    "export",
     "full_grad",
     "full_state_dict",
     "functional",
     "gathered",
     "init",
     "is_sharded",
+    "latest_checkpoint",
+    "load",
     "local_shard",
+    "save",
     "shard",
     "sharded_init",
     "split",

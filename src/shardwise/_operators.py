@@ -1,6 +1,49 @@
-from shardwise._params.operators import *
-from shardwise._params.operators import _names
+"""What kind of operation a torch function is, judged by its name."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Answered by a tensor of the right shape, dtype and device, whatever its values and strides.
+METADATA = _names("""
+    shape size dim ndim ndimension numel nelement dtype device layout element_size itemsize nbytes
+    __len__ __hash__ __dir__ is_floating_point is_complex is_signed is_conj is_neg is_inference
+    is_cpu is_cuda is_xpu is_mps is_xla is_ipu is_mtia is_maia is_vulkan is_meta is_sparse
+    is_sparse_csr is_mkldnn is_quantized is_nested get_device is_same_size result_type names
+    has_names name requires_grad requires_grad_ grad _grad grad_dtype grad_fn is_leaf retain_grad
+    retains_grad output_nr register_hook register_post_accumulate_grad_hook _backward_hooks
+    _post_accumulate_grad_hooks _version _base _is_view _cdata _has_compatible_shallow_copy_type
+""")
+GEOMETRY = _names("stride is_contiguous storage_offset dim_order")
+# Take only shape, dtype and device from their second argument.
+TEMPLATED = _names("type_as expand_as view_as reshape_as to")
+CONVERSIONS = _names("to type type_as float double half bfloat16 cpu cuda xpu contiguous")
+VIEWS = _names("""
+    T mT t transpose permute view reshape flatten unsqueeze squeeze expand narrow select split
+    chunk unbind __getitem__
+""")
+# Their results are no tensors, so no gradient flows through them.
+READS = _names("""
+    item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__ __contains__
+    __dlpack__ __cuda_array_interface__ equal allclose is_nonzero is_set_to data_ptr storage
+    untyped_storage _typed_storage share_memory_ is_shared is_pinned pin_memory
+""")
+# Their results can write to the tensor behind torch's back.
+EXPORTS = _names("numpy __array__ __dlpack__ __cuda_array_interface__")
+_WRITING_SPECIAL_METHODS = _names("""
+    __setitem__ __ipow__ __imod__ __ifloordiv__ __idiv__ __iand__ __ior__ __ixor__ __ilshift__
+    __irshift__
+""")
+# Tagged point-wise in some form, but they reduce, give no tensor or two, or draw random numbers.
+_MISTAGGED = _names("max min equal frexp rrelu")
+_FILLS = _names("zero_ fill_ copy_ masked_fill_ clip_ constant_")
 MEMORY = _names(
     "data_ptr storage untyped_storage _typed_storage share_memory_ __cuda_array_interface__"
 )
@@ -13,12 +56,44 @@ _UNTAGGED = _names("""
 """)
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    name: str = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):  # an attribute
+        return str(getattr(function.__self__, "__name__", name))  # type: ignore[attr-defined]
+    return name
+
+
+def is_factory(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new")
+
+
+def selects_all(index: object) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(part is ... or (isinstance(part, slice) and part == slice(None)) for part in parts)
+
+
+def writes_first_argument(name: str, kwargs: dict[str, Any]) -> bool:
+    if name.startswith("__"):
+        return name in _WRITING_SPECIAL_METHODS
+    return (name.endswith("_") and name not in METADATA) or bool(kwargs.get("inplace"))
+
+
+@functools.cache
+def is_elementwise(name: str) -> bool:
+    """Whether the operator gives the same on slices as on whole tensors."""
+    if name in _FILLS | _MISTAGGED:
+        return name in _FILLS
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
 def acts_elementwise(name: str) -> bool:
     """`is_elementwise` for the names that Python code calls."""
-    return name in _UNTAGGED or (is_elementwise(name) and name not in ("max", "min"))
+    return name in _UNTAGGED or is_elementwise(name)
 
 
-def for_each(name, args, kwargs):
+def for_each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
     """A `_foreach_` operator as one call of the method of that name for each tensor."""
     method, results = name.removeprefix("_foreach_"), []
     for index, first in enumerate(args[0]):

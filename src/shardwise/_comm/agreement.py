@@ -2,8 +2,12 @@
 
 import contextlib
 import hashlib
+import pickle
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import accumulate, pairwise, zip_longest
+from typing import Any
+
+import torch
 
 from shardwise._comm.group import Group
 from shardwise._errors import DivergenceError, ShardwiseError
@@ -32,6 +36,19 @@ def explain_difference(group: Group, label: str, facts: Facts, remedy: str) -> N
                     f"Ranks differ in {first_subject or subject}: rank 0 has {first_value}, "
                     f"rank {rank} has {theirs}. {remedy}"
                 )
+
+
+def gather_values(group: Group, label: str, value: object, to: int) -> list[Any]:
+    """Every rank's value on rank `to`; an empty list on the others."""
+    sent = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    sizes = [size if group.rank == to else 0 for size in group.meet(label, len(sent))]
+    buffer = bytearray(sum(sizes) + 1)  # torch cannot wrap an empty one
+    received = torch.frombuffer(buffer, dtype=torch.uint8)[:-1]
+    sent_sizes = [len(sent) if rank == to else 0 for rank in range(group.size)]
+    group.all_to_all(label, received, sent, sizes, sent_sizes).wait()
+    starts = accumulate(sizes, initial=0)
+    view = memoryview(buffer)
+    return [pickle.loads(view[a:b]) for a, b in pairwise(starts) if a < b]
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ class _Membership:
     timeout: float
     shared_memory: bool
     forked: bool = False
-    groups: dict[dist.ProcessGroup, Group] = field(default_factory=dict)
+    groups: dict[dist.ProcessGroup | str, Group] = field(default_factory=dict)
     _grids: dict[int, tuple[dist.ProcessGroup, dist.ProcessGroup]] = field(default_factory=dict)
 
     def grid(self, tensor_size: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
@@ -210,6 +210,14 @@ def data_group(
             f"not {process_group!r}."
         )
     return membership.group(process_group)
+
+
+def background_group() -> Group:
+    """All ranks again, for a thread that works while training goes on."""
+    membership = _joined()
+    if "background" not in membership.groups:
+        membership.groups["background"] = Group(membership.default_group, membership.timeout)
+    return membership.groups["background"]
 
 
 def tensor_group(size: int | None = None) -> Group:

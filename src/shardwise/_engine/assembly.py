@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
+from shardwise._comm.world import init, tensor_group, world_group
 from shardwise._engine import direct, precision
 from shardwise._engine.engine import Engine
 from shardwise._engine.rule import Rule
@@ -17,11 +18,14 @@ from shardwise._log import warn_once
 from shardwise._memory import dense_strides
 from shardwise._params import loose, scopes
 from shardwise._params.discovery import UnitChoice, UnitPlan, plan_units
+from shardwise._params.first_rank import adopt_first_ranks
 from shardwise._params.gathered import keep_ranks_in_step
 from shardwise._params.placement import Placement
 from shardwise._params.selection import Named, is_ordinary, shardable
 from shardwise._params.slot import slot_of
+from shardwise._params.unfilled import give_memory
 from shardwise._params.unit import unit_of
+from shardwise._tensor.parameter import SplitParameter, inner
 
 _SAME_SETUP = "Every rank must build the same model and optimizer, and pass the same options."
 
@@ -35,16 +39,19 @@ def assemble(
     units: UnitChoice | None = None,
 ) -> Engine:
     """Without a device, the parameters stay where they are."""
-    with failing_together(group, "shard"):
+    peers = group if init().tensor_size == 1 else world_group()
+    with failing_together(peers, "shard"):
         settings.check()
         if loose.construction():
             raise ShardwiseError(
                 "The model is still being built. Shard it after the `sharded_init` block."
             )
         held = _held_by(optimizers)
+        if model is not None and device is not None:
+            give_memory(model, device)
         named = {} if model is None else {param: name for name, param in model.named_parameters()}
         named |= {param: name for param, name in held.items() if param not in named}
-        managed = shardable(named)
+        managed = shardable(_parts(named))
         device = device or _common_device(managed)
         plans = _plan(model, units, managed) if settings.stage == 3 else []
     facts = [(f"the option {name}", repr(value)) for name, value in vars(settings).items()]
@@ -53,15 +60,17 @@ def assemble(
         (f"unit {i}", f"{managed[p.params[0]]} and {len(p.params) - 1} more")
         for i, p in enumerate(plans)
     ]
-    require_same(group, "shard", facts, _SAME_SETUP)
-    with failing_together(group, "check optimizers"):
+    require_same(peers, "shard", facts, _SAME_SETUP)
+    with failing_together(peers, "check optimizers"):
         loads = [0] * group.size
         rules = [Rule(optimizer, group, device, settings, loads) for optimizer in optimizers]
 
     _retire_engines_of(managed)
-    kept = (
-        precision.kept_as_they_are(model) if model is not None and settings.compute_dtype else set()
-    )
+    if init().tensor_size > 1:
+        adopt_first_ranks(tensor_group(), [*named, *(() if model is None else model.buffers())])
+    trained, kept = _parts(held), set()
+    if model is not None and settings.compute_dtype:
+        kept = set(map(inner, precision.kept_as_they_are(model)))
     placement = Placement(
         group,
         device,
@@ -70,7 +79,7 @@ def assemble(
             param, None if param in kept else settings.compute_dtype
         ),
         is_trained=lambda param: (
-            (param in held or (bool(held) and param.requires_grad)) and _needs_master(param)
+            (param in trained or (bool(trained) and param.requires_grad)) and _needs_master(param)
         ),
     )
     if settings.stage == 3:
@@ -82,6 +91,7 @@ def assemble(
     gathers = any((unit := unit_of(param)) and unit.communicates for param in managed)
     engine = Engine(group, settings, rules, gathers)
     engine.add(buckets)
+    _link_split(named)
     for rule in rules:
         rule.add(list(rule.groups()))
     if model is not None:
@@ -103,9 +113,8 @@ def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
                 raise ArgumentError(f"{error}. Correct the group and add it again.") from error
             held = _held_by([each.optimizer for each in engine.rules])
             added = {param: held[param] for param in optimizer.param_groups[-1]["params"]}
-            new = shardable(
-                {p: name for p, name in added.items() if slot_of(p) not in engine.gradients.params}
-            )
+            known = engine.gradients.params
+            new = shardable({p: n for p, n in _parts(added).items() if slot_of(p) not in known})
             rule.check()
         require_same(
             group, "add_param_group", _describe(added, None, [optimizer], state=False), _SAME_SETUP
@@ -128,8 +137,23 @@ def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
             dtype_of=lambda param: _compute_dtype(param, engine.settings.compute_dtype),
             is_trained=_needs_master,
         )
+        if init().tensor_size > 1:
+            adopt_first_ranks(tensor_group(), added)
         engine.add(placement.keep_whole(new))
-    rule.add([slot for param in added if (slot := slot_of(param))])
+        _link_split(added)
+    rule.add([slot for param in _parts(added) if (slot := slot_of(param))])
+
+
+def _parts(named: Named) -> Named:
+    """Of a split parameter, the engine shards this rank's part."""
+    return {inner(param): name for param, name in named.items()}
+
+
+def _link_split(params: Iterable[nn.Parameter]) -> None:
+    for param in params:
+        if isinstance(param, SplitParameter) and (slot := slot_of(param.part)):
+            slot.hold_part_of(param)
+            param.follow_part()
 
 
 def _compute_dtype(param: nn.Parameter, wanted: torch.dtype | None) -> torch.dtype:
@@ -166,7 +190,7 @@ def _common_device(named: Named) -> torch.device:
 def _plan(model: nn.Module | None, units: UnitChoice | None, managed: Named) -> list[UnitPlan]:
     if model is None:
         raise ArgumentError("Stage 3 needs the model. Call shardwise.shard(model, optimizer).")
-    plans = plan_units(model, units)
+    plans = [UnitPlan(list(map(inner, p.params)), p.modules) for p in plan_units(model, units)]
     planned = {param for plan in plans for param in plan.params}
     plans.append(UnitPlan([param for param in managed if param not in planned], []))
     plans = [
@@ -232,19 +256,15 @@ def _prepare_model(
     model: nn.Module, group: Group, device: torch.device, settings: Settings, plans: list[UnitPlan]
 ) -> None:
     model.to(device)  # what is left to move: buffers, and parameters that stay whole
-    unmanaged = [param for param in model.parameters() if not slot_of(param) and is_ordinary(param)]
-    for tensor in (*unmanaged, *filter(is_ordinary, model.buffers())):
-        first = tensor.detach().clone(memory_format=torch.contiguous_format)
-        group.broadcast("start a buffer", first.view(-1), 0).wait()
-        if not torch.equal(first, tensor):  # an expanded buffer cannot be written
-            tensor.copy_(first)
-    if plans:
-        for module in model.modules():
-            if next(module.parameters(), None) is not None:
-                scopes.watch(module)
-        for plan in plans:
-            for module in plan.modules:
-                scopes.add_needs(module, plan.params[:1])
+    adopt_first_ranks(group, [*model.parameters(), *model.buffers()])
+    for module in model.modules():
+        if plans and next(module.parameters(), None) is not None:
+            scopes.watch(module)
+        else:
+            scopes.unwatch(module)  # as `sharded_init` may have left it
+    for plan in plans:
+        for module in plan.modules:
+            scopes.add_needs(module, plan.params[:1])
     if settings.compute_dtype:
         precision.cast_inputs(model, settings.compute_dtype)
     direct.install(model)

@@ -17,6 +17,8 @@ from shardwise._engine.reducer import Reducer
 from shardwise._params.slot import Slot, slot_of
 from shardwise._params.unit import OpenParameter
 from shardwise._params.whole import RoundedParameter
+from shardwise._tensor.parameter import inner
+from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.autograd import has_gradient_hooks, in_function_transform, will_run
 from shardwise._torch.tensors import has_pre_hook, own_parameters
 
@@ -25,7 +27,7 @@ SMALLEST_WEIGHT = 1 << 18  # elements; below this a copy is cheaper than a Pytho
 
 def install(model: nn.Module) -> None:
     for module in model.modules():
-        large = any(_is_large(param) and slot_of(param) for param in own_parameters(module))
+        large = any(_is_large(p) and slot_of(p) for p in map(inner, own_parameters(module)))
         if large and not any(module.children()) and not has_pre_hook(module, _enter):
             module.register_forward_pre_hook(_enter)
             module.register_forward_hook(_leave, always_call=True, prepend=True)
@@ -39,11 +41,14 @@ class _Redirect(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
-        types: object,
+        types: tuple[type, ...],
         args: tuple[Any, ...] = (),
         kwargs: Any = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _REPLACEMENTS and (split := [k for k in types if issubclass(k, SplitTensor)]):
+            with self:  # the rule for split tensors calls the function again, on their parts
+                return split[0].__torch_function__(func, types, args, kwargs)
         result = _REPLACEMENTS[func](*args, **kwargs) if func in _REPLACEMENTS else None
         return func(*args, **kwargs) if result is None else result
 

@@ -26,6 +26,7 @@ from shardwise._params.bucket import Bucket
 from shardwise._params.gathered import is_held
 from shardwise._params.partitioned import finish_writes
 from shardwise._params.slot import Slot, slot_of
+from shardwise._tensor.parameter import inner, split_of
 
 _PATIENCE = 4  # open buckets: one being filled for each of a few dtypes or groups
 
@@ -117,7 +118,7 @@ class Engine:
     def prepare(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
             for slot in bucket.slots:
-                if is_held(slot.param):
+                if is_held(slot.key):
                     raise ShardwiseError(
                         f"{slot.name} is inside a `gathered` block. Step after the block."
                     )
@@ -142,7 +143,7 @@ class Engine:
     def _read_groups(self, rule: Rule) -> dict[Slot, Options]:
         for group in rule.optimizer.param_groups:
             for param in group["params"]:
-                if slot_of(param) not in self.gradients.params and param.requires_grad:
+                if slot_of(inner(param)) not in self.gradients.params and param.requires_grad:
                     raise ShardwiseError(
                         f"The optimizer holds a trainable parameter of shape {tuple(param.shape)} "
                         "that was not sharded with it. Add new parameters with add_param_group(); "
@@ -175,8 +176,10 @@ class Engine:
             return torch.zeros(
                 (), device=self.gradients.buckets[0].device if self.gradients.buckets else None
             )
+        slots = sorted(slots, key=lambda slot: slot.split is None)
         pieces, factor = self.gradients.unscaled_pieces(slots)
-        norm = total_norm(self.group, pieces, order)
+        splits = [slot.split.group for slot in slots if slot.split]
+        norm = total_norm(self.group, pieces, order, splits)
         return norm if factor is None or order == 0 else norm * factor.abs()
 
     @torch.no_grad()
@@ -222,6 +225,9 @@ class Engine:
 
 def full_grad(param: Tensor) -> Tensor | None:
     """A copy of the whole averaged gradient, or None if there is none. Every rank calls it."""
+    if split := split_of(param):
+        part = full_grad(inner(param))
+        return None if part is None else split.join(part, "read a split gradient")
     slot = slot_of(param)
     engine: Engine | None = slot.bucket.engine() if slot else None
     if slot is None or engine is None:

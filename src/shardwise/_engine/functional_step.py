@@ -55,15 +55,15 @@ class FunctionalStep:
     def __call__(self, slot: Slot, tuning: Tuning, tensor: Tensor) -> None:
         # The state lives in the optimizer, where it is saved, loaded and cleared.
         own = self._optimizer.state
-        if slot not in self._rules or (slot in self._with_state and not own.get(slot.param)):
+        if slot not in self._rules or (slot in self._with_state and not own.get(slot.key)):
             self._rules[slot] = functional.create(self._key, [tensor], **tuning.options), tuning
         rule, in_force = self._rules[slot]
         if in_force is not tuning:
             _retune(rule, in_force, tuning)
             self._rules[slot] = rule, tuning
         states = getattr(rule, "state", None)
-        if isinstance(states, dict) and own.get(slot.param):
-            states[tensor] = own[slot.param]
+        if isinstance(states, dict) and own.get(slot.key):
+            states[tensor] = own[slot.key]
         rule.step_param(tensor, tensor.grad)
         state = getattr(rule, "state", None)
         state = state.get(tensor, {}) if isinstance(state, dict) else None
@@ -73,7 +73,7 @@ class FunctionalStep:
                 "is missing from state_dict()."
             )
         elif state:
-            own[slot.param] = state
+            own[slot.key] = state
             self._with_state.add(slot)
 
     def _tuning(self, group: Options) -> Tuning:

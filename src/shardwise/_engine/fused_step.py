@@ -66,9 +66,7 @@ def fused_step(
         if grads[0].itemsize > 2 and grads[0].dtype != bucket.master.dtype:
             grads = [grad.to(bucket.master.dtype) for grad in grads]
         masters = [site.piece(slot) for slot in members]
-        states = [
-            _state(optimizer.state[s.param], m) for s, m in zip(members, masters, strict=True)
-        ]
+        states = [_state(optimizer.state[s.key], m) for s, m in zip(members, masters, strict=True)]
         adam_update(
             masters,
             grads,

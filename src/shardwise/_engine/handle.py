@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from shardwise import _operators as operators
 from shardwise._comm.agreement import require_same
 from shardwise._engine.norms import combine_norms, local_norms
 from shardwise._errors import ShardwiseError
-from shardwise._params import operators
 from shardwise._params.edits import cut_operand, describe_operands
 from shardwise._params.slot import Slot
 from shardwise._torch import tensors
@@ -105,7 +105,7 @@ class GradientHandle(Tensor):
         if name == "_foreach_norm" and all(isinstance(each, cls) for each in args[0]):
             return _norms(*args, **kwargs)
         if name.startswith("_foreach_"):
-            return _for_each(name.removeprefix("_foreach_"), args, kwargs)
+            return operators.for_each(name, args, kwargs)
         handle = next(leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, cls))
         first = args[0] is handle
         if first and name in ("detach", "alias"):
@@ -224,14 +224,6 @@ def _norms(
     label = f"norm of the gradient of {handles[0].share.slot.name}"
     norms = combine_norms(group.stack(label, local_norms(pieces, order)), order)
     return [norm.to(dtype or piece.real.dtype) for norm, piece in zip(norms, pieces, strict=True)]
-
-
-def _for_each(name: str, args: Any, kwargs: Any) -> list[Tensor] | None:
-    results = []
-    for index, first in enumerate(args[0]):
-        rest = [arg[index] if isinstance(arg, list | tuple) else arg for arg in args[1:]]
-        results.append(getattr(first, name)(*rest, **kwargs))
-    return None if name.endswith("_") else results
 
 
 def _check_and_unscale(grads: list[Tensor], found_inf: Tensor, factor: Tensor) -> None:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from shardwise._params.bucket import master_dtype
 from shardwise._params.slot import slot_of
+from shardwise._tensor.parameter import inner
 from shardwise._torch.identity import exchange
 from shardwise._torch.optim import without_step_hooks
 from shardwise._torch.tensors import ignoring_subclasses, leaves
@@ -81,7 +82,7 @@ def lent_as_masters(optimizer: Optimizer) -> contextlib.AbstractContextManager[N
     """For loading: torch casts state to each parameter's dtype, which must be the master's."""
 
     def like_master(param: Tensor) -> Tensor:
-        dtype = master_dtype(param.dtype) if slot_of(param) else param.dtype
+        dtype = master_dtype(param.dtype) if slot_of(inner(param)) else param.dtype
         return param if dtype == param.dtype else torch.empty(0, dtype=dtype, device=param.device)
 
     return lent(optimizer, {param: like_master(param) for param in parameters(optimizer)})

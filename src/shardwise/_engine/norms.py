@@ -32,8 +32,14 @@ def combine_norms(norms: Tensor, order: float) -> Tensor:
     return norms.sum(0) if order == 0 else torch.linalg.vector_norm(norms, order, dim=0)
 
 
-def total_norm(group: Group, pieces: list[Tensor], order: float) -> Tensor:
-    """As in torch: the norm of the tensors' norms. The same bits on every rank."""
+def total_norm(group: Group, pieces: list[Tensor], order: float, splits: list[Group]) -> Tensor:
+    """As in torch: the norm of the tensors' norms. The same bits on every rank.
+
+    The first pieces are those of split tensors, over `splits`. The others count once.
+    """
     each = combine_norms(group.stack("gradient norm", local_norms(pieces, order)), order)
+    if splits:
+        by_rank, count = splits[0].stack("gradient norm", each), len(splits)
+        each = torch.cat([combine_norms(by_rank[:, :count], order), by_rank[0, count:]])
     total: Tensor = torch.linalg.vector_norm(each, order)
     return total

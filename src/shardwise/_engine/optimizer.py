@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from shardwise._comm.world import data_group
 from shardwise._engine.assembly import add_group, assemble
 from shardwise._engine.engine import Engine
-from shardwise._engine.lending import REDIRECTED
+from shardwise._engine.lending import REDIRECTED, parameters
 from shardwise._engine.local_state import load_local, save_local
 from shardwise._engine.rule import Rule
 from shardwise._engine.settings import Settings
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
+from shardwise._tensor.parameter import inner
 from shardwise._torch.optim import (
     adopt_hooks,
     known_to_schedulers,
@@ -158,8 +159,11 @@ class ShardedOptimizer(Optimizer):
 
     def _zero_grad(self, rules: list[Rule], set_to_none: bool = True) -> None:
         with ignoring_subclasses():
-            for rule in rules:
-                Optimizer.zero_grad(rule.optimizer, set_to_none)
+            for param in (inner(each) for rule in rules for each in parameters(rule.optimizer)):
+                if set_to_none:
+                    param.grad = None
+                elif param.grad is not None:
+                    param.grad.detach().zero_()
         self._engine.gradients.tidy()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from shardwise._params.slot import slot_of
+from shardwise._tensor.parameter import inner
 from shardwise._torch.tensors import is_norm_with_statistics, leaves, map_only, own_parameters
 
 
@@ -41,7 +42,7 @@ def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:
         params = own_parameters(module)
         if parametrize.is_parametrized(module):
             params += module.parametrizations.parameters()  # type: ignore[union-attr]
-        params = [param for param in params if slot_of(param) and param.is_floating_point()]
+        params = [param for param in params if slot_of(inner(param)) and param.is_floating_point()]
         if len({param.dtype for param in params}) == 1 and _is_stock_layer(module):
             # A norm with fp32 statistics takes 16-bit inputs, and then returns 16 bits.
             if not (is_norm_with_statistics(module) and params[0].itemsize > dtype.itemsize):

@@ -15,6 +15,7 @@ from shardwise._engine.noise import seeded
 from shardwise._errors import ShardwiseError
 from shardwise._params.bucket import master_dtype
 from shardwise._params.selection import is_ordinary
+from shardwise._tensor.parameter import inner
 from shardwise._torch.optim import plain_attributes, unhooked_step
 from shardwise._torch.tensors import ignoring_subclasses, leaves
 
@@ -75,7 +76,7 @@ class _Probe:
         usable = [
             param
             for param in self._all
-            if is_ordinary(param) and (param.is_floating_point() or param.is_complex())
+            if is_ordinary(inner(param)) and (param.is_floating_point() or param.is_complex())
         ]
         self._numbers = {param: number for number, param in enumerate(usable)}
         chosen: set[Tensor] = set()

@@ -13,7 +13,7 @@ from shardwise._comm.group import Group
 from shardwise._engine.functional_step import FunctionalStep
 from shardwise._engine.fused_step import fused_step, require_kernel_if_needed, wants_kernel
 from shardwise._engine.gradients import Gradients
-from shardwise._engine.lending import family, lent
+from shardwise._engine.lending import family, lent, parameters
 from shardwise._engine.noise import own_noise
 from shardwise._engine.probe import require_independent
 from shardwise._engine.settings import Settings
@@ -22,6 +22,8 @@ from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 from shardwise._params.bucket import master_dtype
 from shardwise._params.slot import Slot, slot_of
+from shardwise._tensor.parameter import inner, split_of
+from shardwise._tensor.tensor import whole_of
 from shardwise._torch.optim import unhooked_step
 from shardwise._torch.tensors import leaves, map_only
 
@@ -68,6 +70,12 @@ class Rule:
             require_kernel_if_needed(self.optimizer, group, self._device)
             if self._functional:
                 self._functional.check(group)
+        splits = any(map(split_of, parameters(self.optimizer)))
+        if self._functional and isinstance(self.site, Owners) and splits:
+            raise ShardwiseError(
+                "A rule of your own needs whole tensors, which step_in_backward cannot gather from "
+                "split parameters. Shard with step_in_backward=False."
+            )
         if isinstance(self.site, Owners) and not self._functional:
             elsewhere = self.site.elsewhere()
             self._draws_noise |= require_independent(self.optimizer, self._device, elsewhere)
@@ -83,14 +91,15 @@ class Rule:
             )
         for states in self._states():
             for slot in slots:
-                if state := states.pop(slot.param, None):
+                if state := states.pop(slot.key, None):
                     state = map_only(Tensor, self._from_first_rank, dict(sorted(state.items())))
                     if (local := self.site.localise(slot, state)) is not None:
-                        states[slot.param] = local
+                        states[slot.key] = local
 
     def _from_first_rank(self, value: Tensor) -> Tensor:
         """State may have been copied from the weights, of which rank 0's win."""
-        copy = value.detach().clone(memory_format=torch.contiguous_format)
+        value = whole_of(value.detach())
+        copy = value.clone(memory_format=torch.contiguous_format)
         self._group.broadcast("start optimizer state", copy.view(-1), 0).wait()
         return torch.empty_like(value).copy_(copy)
 
@@ -106,7 +115,10 @@ class Rule:
         """Read afresh for each step, since users edit groups."""
         groups = self.optimizer.param_groups
         return {
-            slot: group for group in groups for param in group["params"] if (slot := slot_of(param))
+            slot: group
+            for group in groups
+            for param in group["params"]
+            if (slot := slot_of(inner(param)))
         }
 
     def hyperparameters(self) -> list[tuple[str, str]]:
@@ -155,7 +167,7 @@ class Rule:
         return slots
 
     def _call(self, method: Callable[[Optimizer], object], loans: Loans) -> None:
-        with lent(self.optimizer, {slot.param: tensor for slot, tensor in loans.items()}):
+        with lent(self.optimizer, {slot.key: tensor for slot, tensor in loans.items()}):
             method(self.optimizer)
 
     def _fused(self, groups: dict[Slot, Options], gradients: Gradients) -> list[Slot]:

@@ -63,7 +63,9 @@ class Slices(Site):
 
     def localise(self, slot: Slot, state: State) -> State | None:
         def cut(key: str, value: Any) -> object:
-            return _for_master(slot, slot.cut(value)) if has_elements(key, value) else value
+            if not has_elements(key, value):
+                return value
+            return _for_master(slot, slot.cut(slot.split.take(value) if slot.split else value))
 
         return {key: cut(key, value) for key, value in state.items()} if slot.piece.length else None
 
@@ -102,7 +104,7 @@ class Owners(Site):
         # Frozen parameters have no state, so they must not count towards the balance.
         for trainable, loads in (True, self._loads), (False, list(self._loads)):
             chosen = [slot for slot in slots if slot.param.requires_grad == trainable]
-            owners = assign_owners([slot.shape.numel() for slot in chosen], loads)
+            owners = assign_owners([slot.key.shape.numel() for slot in chosen], loads)
             self._owner.update(zip(chosen, owners, strict=True))
 
     def share_of(self, slot: Slot) -> object:
@@ -125,7 +127,7 @@ class Owners(Site):
 
     def elsewhere(self) -> set[Tensor]:
         """The parameters that other ranks own."""
-        return {slot.param for slot, owner in self._owner.items() if owner != self._group.rank}
+        return {slot.key for slot, owner in self._owner.items() if owner != self._group.rank}
 
     @contextlib.contextmanager
     def lend(self, slots: list[Slot], grads: dict[Slot, Tensor]) -> Iterator[Loans]:
@@ -148,12 +150,19 @@ class Owners(Site):
                 for s, w in route.split(flat).items()
             }
             stack.enter_context(gradients_hidden([s.param for s in slots if s not in wholes]))
-            for slot, whole in wholes.items():
-                stack.enter_context(standing_in(slot.param, whole, whole_grads.get(slot)))
-            yield {slot: slot.param for slot in wholes}
-            for slot, whole in wholes.items():
-                if not slot.param.is_set_to(whole):  # the optimizer assigned to `.data`
-                    whole.copy_(slot.param)
+            owned = [slot for slot in slots if slot in wholes]  # one order on all tensor ranks
+            for slot in owned:
+                weight, grad = wholes[slot], whole_grads.pop(slot, None)
+                if split := slot.split:  # each rank of its group then makes the same update
+                    weight = split.join(weight, f"gather {slot.name} for its update")
+                    grad = None if grad is None else split.join(grad, "gather its gradient")
+                stack.enter_context(standing_in(slot.key, weight, grad))
+            yield {slot: slot.key for slot in owned}
+            for slot in owned:
+                if slot.split:
+                    wholes[slot].copy_(slot.split.take(slot.key))
+                elif not slot.key.is_set_to(wholes[slot]):  # the optimizer assigned to `.data`
+                    wholes[slot].copy_(slot.key)
         for route, flat in zip(routes, weights, strict=True):
             route.from_owners(flat)
         _round_to_shards(slots)

@@ -1,13 +1,11 @@
 """An optimizer's state as the plain optimizer would hold it, for any number of ranks."""
 
 import copy
-import itertools
-import pickle
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from shardwise._comm.agreement import gather_values
 from shardwise._comm.group import Group
 from shardwise._engine.lending import family, lent_as_masters, parameters
 from shardwise._engine.rule import Rule
@@ -21,7 +19,9 @@ StateDict = dict[str, Any]
 
 def gather_whole(group: Group, rule: Rule, to: int) -> dict[Tensor, State] | None:
     """CPU copies of every parameter's whole state on rank `to`. Every rank calls it."""
-    _require_one_state(rule)
+    require_one_state(rule)
+    if any(slot.split for slot in rule.groups()):
+        raise CheckpointError("Split parameters' state cannot be gathered. Use shardwise.save.")
     if any(theirs != to for theirs in group.meet("gather optimizer state", to)):
         raise ArgumentError("The ranks name different receivers. Pass the same rank everywhere.")
     if type(to) is not int or not 0 <= to < group.size:
@@ -30,7 +30,7 @@ def gather_whole(group: Group, rule: Rule, to: int) -> dict[Tensor, State] | Non
     whole: dict[Tensor, State] = {}
     for bucket, slots in by_bucket(list(rule.groups())).items():
         own = map_only(Tensor, _copy_to_cpu, [states.get(slot.param) for slot in slots])
-        by_rank = _gather(group, f"gather the state of {bucket.label}", own, to)
+        by_rank = gather_values(group, f"gather the state of {bucket.label}", own, to)
         for index, slot in enumerate(slots):
             if parts := [theirs[index] for theirs in by_rank if theirs[index]]:
                 whole[slot.param] = rule.site.join(slot, parts)
@@ -51,7 +51,7 @@ def save_whole(rule: Rule, whole: dict[Tensor, State]) -> StateDict:
 
 def load_whole(rule: Rule, saved: StateDict) -> None:
     """Keep this rank's part of a plain optimizer's `state_dict`. It needs no other rank."""
-    _require_one_state(rule)
+    require_one_state(rule)
     optimizer = rule.optimizer
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     groups = saved.get("param_groups", []) if isinstance(saved, dict) and "state" in saved else []
@@ -77,26 +77,13 @@ def load_whole(rule: Rule, saved: StateDict) -> None:
         type(optimizer).load_state_dict(optimizer, saved | {"state": local})
 
 
-def _require_one_state(rule: Rule) -> None:
+def require_one_state(rule: Rule) -> None:
     if any(each.state is not rule.optimizer.state for each in family(rule.optimizer)):
         raise CheckpointError(
             f"{type(rule.optimizer).__name__} keeps state in an optimizer that it wraps, which "
-            "cannot be made whole. Use shardwise.ShardedOptimizer, and save each rank's state_dict."
+            "cannot be made whole. Save each rank's own ShardedOptimizer.state_dict() instead."
         )
 
 
 def _copy_to_cpu(value: Tensor) -> Tensor:
     return value.detach().to("cpu", copy=True)
-
-
-def _gather(group: Group, label: str, value: object, to: int) -> list[Any]:
-    """Every rank's value on rank `to`; an empty list on the others."""
-    sent = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-    sizes = [size if group.rank == to else 0 for size in group.meet(label, len(sent))]
-    buffer = bytearray(sum(sizes) + 1)  # torch cannot wrap an empty one
-    received = torch.frombuffer(buffer, dtype=torch.uint8)[:-1]
-    sent_sizes = [len(sent) if rank == to else 0 for rank in range(group.size)]
-    group.all_to_all(label, received, sent, sizes, sent_sizes).wait()
-    starts = itertools.accumulate(sizes, initial=0)
-    view = memoryview(buffer)
-    return [pickle.loads(view[a:b]) for a, b in itertools.pairwise(starts) if a < b]

@@ -60,6 +60,10 @@ class Bucket(abc.ABC):
     def publish(self) -> Work | None:
         """Start making a changed `shard` known to the other ranks."""
 
+    def exact_piece(self, slot: Slot) -> Tensor:
+        """This rank's elements of a parameter, from the master. For reading only."""
+        return slot.in_slice(self.master)
+
     @property
     def has_master(self) -> bool:
         return self.master is not self.shard

@@ -22,7 +22,7 @@ class UnitPlan:
 
 def plan_units(model: nn.Module, choice: UnitChoice | None) -> list[UnitPlan]:
     """A parameter belongs to the innermost chosen module around it, or else to the model."""
-    chosen = _find_blocks(model) if choice is None else _resolve(model, choice)
+    chosen = find_blocks(model) if choice is None else _resolve(model, choice)
     users: dict[nn.Parameter, dict[nn.Module, None]] = {}
 
     def visit(module: nn.Module, unit: nn.Module) -> None:
@@ -39,7 +39,7 @@ def plan_units(model: nn.Module, choice: UnitChoice | None) -> list[UnitPlan]:
     return list(plans.values())
 
 
-def _find_blocks(model: nn.Module) -> set[nn.Module]:
+def find_blocks(model: nn.Module) -> set[nn.Module]:
     names = {
         name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()
     }

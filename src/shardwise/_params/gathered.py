@@ -9,14 +9,16 @@ from torch import Tensor, nn
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
-from shardwise._comm.world import data_group
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._memory import checksum, dense_strides, in_memory_order
 from shardwise._params import loose
+from shardwise._params.inspection import holders_of
 from shardwise._params.partitioned import PartitionedBucket, finish_writes
 from shardwise._params.selection import Named, is_ordinary
 from shardwise._params.slot import by_bucket, slot_of
 from shardwise._params.unit import unit_of
+from shardwise._tensor.parameter import inner, show_split, split_of
+from shardwise._torch.tensors import write_data
 
 
 @dataclass
@@ -25,6 +27,7 @@ class _Hold:
 
     param: nn.Parameter
     name: str
+    guise: type[nn.Parameter]  # the class that a split parameter returns to
     modifiers: list[int | None] = field(default_factory=list)  # of those blocks, outermost first
     checksum: int = 0  # of the values that need no modifier
 
@@ -68,7 +71,7 @@ def gathered(
         modifier_rank: The rank whose edits everyone keeps. Without one, an edit is an error.
     """
     named = parameters_in(what)
-    group = next((slot.bucket.group for slot in map(slot_of, named) if slot), None) or data_group()
+    group = holders_of(named)
     require_same(
         group,
         "gathered",
@@ -87,8 +90,9 @@ def gathered(
         )
     if modifier_rank is not None:  # this block's last word must not erase an outer block's edits
         _conclude(group, [_holds[id(param)] for param in named if is_held(param)])
+    holds = [_holds.get(id(p)) or _Hold(p, name, type(p)) for p, name in named.items()]
     _make_whole([param for param in named if not is_held(param)])
-    holds = [_holds.setdefault(id(param), _Hold(param, name)) for param, name in named.items()]
+    _holds.update({id(hold.param): hold for hold in holds})
     for hold in holds:
         if modifier_rank is None and not hold.modifiers:
             hold.checksum = checksum(hold.param)
@@ -103,7 +107,7 @@ def gathered(
 
 def parameters_in(what: object) -> Named:
     if isinstance(what, nn.Module):
-        return {param: name for name, param in what.named_parameters() if is_ordinary(param)}
+        return {param: name for name, param in what.named_parameters() if is_ordinary(inner(param))}
     items = list(what) if isinstance(what, Iterable) and not isinstance(what, Tensor) else [what]
     named: Named = {}
     for item in items:
@@ -123,20 +127,27 @@ def parameters_in(what: object) -> Named:
 def _make_whole(params: list[nn.Parameter]) -> None:
     if construction := loose.construction():
         construction.partition(params)
-    slots = [slot for param in params if unit_of(param) and (slot := slot_of(param))]
+    slots = [slot for part in map(inner, params) if unit_of(part) and (slot := slot_of(part))]
     # Read all before showing any, so that an error leaves nothing half done.
     values = {b: (members, b.read(members, exact=False)) for b, members in by_bucket(slots).items()}
     for bucket, (members, tensors) in values.items():
         assert isinstance(bucket, PartitionedBucket)
         for slot, value in zip(members, tensors, strict=True):
             bucket.unit.show_gathered(slot, value)
+    for param in params:
+        if split := split_of(param):
+            whole = split.join(inner(param).detach(), "gather a split parameter")
+            param.__class__ = nn.Parameter
+            write_data(param, whole)
 
 
 def _release(hold: _Hold) -> None:
     hold.modifiers.pop()
     if not hold.modifiers:
         del _holds[id(hold.param)]
-        slot, unit = slot_of(hold.param), unit_of(hold.param)
+        if split_of(hold.param):
+            show_split(hold.param, hold.guise)
+        slot, unit = slot_of(inner(hold.param)), unit_of(inner(hold.param))
         if slot and unit:
             slot.gathered = False
             slot.note_version()
@@ -153,11 +164,14 @@ def _conclude(group: Group, holds: list[_Hold]) -> None:
     for hold in holds:
         if (modifier := hold.modifier) is None:
             continue
-        param, slot, unit = hold.param, slot_of(hold.param), unit_of(hold.param)
+        param, split = inner(hold.param), split_of(hold.param)
+        slot, unit = slot_of(param), unit_of(param)
         value = _broadcast(group, hold, modifier)
         if None in hold.modifiers:
-            hold.checksum = checksum(param)
-        if slot and unit and unit.loose:  # it may have a new shape
+            hold.checksum = checksum(value)
+        if split:
+            value = param.detach().copy_(split.take(value))
+        if slot and unit and unit.loose and not split:  # it may have a new shape
             loose.partition(group, param, slot.name, slot.guises, modifier)
             slot, unit = slot_of(param), unit_of(param)
             assert slot
@@ -179,9 +193,12 @@ def _check(hold: _Hold) -> None:
             "modifier_rank=k to make rank k's edits everyone's."
         )
     resizable = slot is None or (unit is not None and unit.loose)
-    if slot and not resizable and (param.shape, param.dtype) != (slot.shape, slot.bucket.dtype):
+    required = None if slot is None or resizable else (slot.shape, slot.bucket.dtype)
+    if split := split_of(param):
+        required = torch.Size(split.whole_shape(inner(param).shape)), inner(param).dtype
+    if required not in (None, (param.shape, param.dtype)):
         raise ShardwiseError(
-            f"{hold.name} changed its shape or dtype after it was sharded. Do that before `shard`."
+            f"{hold.name} changed its shape or dtype after it was sharded or split. Do that first."
         )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._params import operators
 from shardwise._torch.tensors import compiler_at_work, no_torch_function, share_storage
 
 

@@ -1,27 +1,66 @@
 """Looking at sharded weights."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise._comm.agreement import require_same
-from shardwise._comm.world import data_group
+from shardwise._comm.group import Group
+from shardwise._comm.world import init, world_group
 from shardwise._errors import ArgumentError
 from shardwise._params.placement import current_values
 from shardwise._params.slot import by_bucket, slot_of
 from shardwise._params.unit import unit_of
+from shardwise._tensor.parameter import SplitParameter, inner, split_of
 
 
 def is_sharded(param: Tensor) -> bool:
-    """Whether this rank holds only a part of the parameter: at stage 3, outside `gathered`."""
+    """Whether this rank holds only a part: of a split or stage-3 parameter, outside `gathered`."""
     slot = slot_of(param)
-    return slot is not None and unit_of(param) is not None and not slot.gathered
+    partitioned = slot is not None and unit_of(param) is not None and not slot.gathered
+    return partitioned or isinstance(param, SplitParameter)
 
 
 def local_shard(param: Tensor) -> Tensor:
-    """This rank's elements of a partitioned parameter, flat and for reading; else all of it."""
-    slot = slot_of(param)
-    return slot.in_slice(slot.bucket.shard) if slot and unit_of(param) else param.detach()
+    """What this rank holds of a parameter, for reading. It is flat if that is partitioned."""
+    part: Tensor = inner(param)
+    slot = slot_of(part)
+    return slot.in_slice(slot.bucket.shard) if slot and unit_of(part) else part.detach()
+
+
+def holders_of(params: Iterable[Tensor]) -> Group:
+    """The ranks that must come together to make these whole."""
+    params = list(params)
+    slot = next(filter(None, map(slot_of, params)), None)
+    if slot is None or any(map(split_of, params)) or init().tensor_size > 1:
+        return world_group()
+    return slot.bucket.group
+
+
+def exact_dtype(tensor: Tensor) -> torch.dtype:
+    slot = slot_of(inner(tensor))
+    return slot.bucket.master.dtype if slot and not slot.gathered else tensor.dtype
+
+
+def whole_values(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor with a whole and exact copy, a bucket at a time. Every rank runs through it."""
+    waiting = by_bucket([slot for tensor in tensors if (slot := slot_of(inner(tensor)))])
+    read: dict[Tensor, Tensor] = {}
+    for tensor in tensors:
+        part = inner(tensor)
+        slot = slot_of(part)
+        if slot is None or slot.gathered or (part is not tensor and not is_sharded(tensor)):
+            value = (part if is_sharded(tensor) else tensor).detach().clone()
+        else:
+            if slot.bucket in waiting:
+                params = [each.param for each in waiting.pop(slot.bucket)]
+                read.update(zip(params, current_values(params), strict=True))
+            value = read.pop(part)
+        if isinstance(tensor, SplitParameter):
+            value = tensor.sharding.join(value, "read a split parameter")
+        yield tensor, value
 
 
 def full_state_dict(model: nn.Module, *, main_only: bool = False) -> dict[str, Any]:
@@ -36,23 +75,21 @@ def full_state_dict(model: nn.Module, *, main_only: bool = False) -> dict[str, A
         raise ArgumentError(f"full_state_dict() takes an nn.Module, not {type(model).__name__}.")
     state = model.state_dict(keep_vars=True)
     tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-    slots = [slot for tensor in tensors.values() if (slot := slot_of(tensor))]
-    group = slots[0].bucket.group if slots else data_group()
-    if slots:
-        names = [(f"parameter {index}", slot.name) for index, slot in enumerate(slots)]
-        require_same(group, "full_state_dict", names, "Pass the same model on every rank.")
+    parted = [tensor for tensor in tensors.values() if slot_of(tensor) or split_of(tensor)]
+    group = holders_of(parted)
+    if parted:
+        shapes = [
+            (name, f"shape {tuple(t.shape)}") for name, t in state.items() if id(t) in tensors
+        ]
+        require_same(group, "full_state_dict", shapes, "Pass the same model on every rank.")
     wanted = group.rank == 0 or not main_only
-    copies = {}
-    for members in by_bucket(slots).values():
-        params = [slot.param for slot in members]
-        for slot, value in zip(members, current_values(params), strict=True):
-            if wanted:
-                copies[id(slot.param)] = value.to("cpu", copy=slot.gathered).contiguous()
+    copies = {
+        id(tensor): value.cpu().contiguous() if value.layout == torch.strided else value.cpu()
+        for tensor, value in whole_values(list(tensors.values()))
+        if wanted
+    }
     if not wanted:
         return {}
-    for key, tensor in tensors.items():
-        if key not in copies:
-            copies[key] = tensor.detach().to("cpu", copy=True)
     for name, value in state.items():
         state[name] = copies.get(id(value), value)
     return state

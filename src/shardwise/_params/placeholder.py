@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._params import edits, loose, operators, scopes
+from shardwise._params import edits, loose, scopes
 from shardwise._params.guises import Guises
 from shardwise._params.slot import Slot, slot_of
 from shardwise._params.unit import placeholder, unit_of
@@ -150,7 +151,7 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     if running or (not writes and _is_differentiable(name, tensors) and "out" not in kwargs):
         return _on_gathered(func, args, kwargs, ours)
     if writes and name.startswith("_foreach_"):
-        return _edit_each(name.removeprefix("_foreach_"), args, kwargs)
+        return operators.for_each(name, args, kwargs)
     if first is not None and name == "__setitem__" and operators.selects_all(args[1]):
         name = "copy_" if isinstance(args[2], Tensor) else "fill_"
         func, args = getattr(Tensor, name), (first, args[2])
@@ -242,12 +243,6 @@ def _edit(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
 
     edits.edit_slices(_slot(target), func, name, *map_only(Tensor, operand, (args[1:], kwargs)))
     return target
-
-
-def _edit_each(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for index, target in enumerate(args[0]):
-        rest = [arg[index] if isinstance(arg, list | tuple) else arg for arg in args[1:]]
-        getattr(target, name)(*rest, **kwargs)
 
 
 def _assign(target: Tensor, value: Tensor) -> None:

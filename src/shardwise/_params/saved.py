@@ -18,6 +18,7 @@ from shardwise._params.cache import cache
 from shardwise._params.partitioned import PartitionedBucket
 from shardwise._params.slot import Slot, slot_of
 from shardwise._params.unit import Unit
+from shardwise._tensor.tensor import whole_of
 from shardwise._torch.autograd import AfterBackward, SavedTensorHooks, in_backward
 from shardwise._torch.tensors import ignoring_subclasses, version, view_base
 
@@ -153,7 +154,7 @@ class _Unpacker:
         tensor: Tensor = saved[0]
         if version(tensor) != saved[1]:  # torch skips its own check under hooks
             raise _modified(f"a tensor of shape {tuple(tensor.shape)}")
-        return tensor
+        return whole_of(tensor)  # autograd would strip a split tensor of its part
 
 
 def _modified(what: str) -> ShardwiseError:

@@ -11,8 +11,14 @@ from torch import nn
 from shardwise._params.cache import cache
 from shardwise._params.saved import BackwardProgress, Trace, WeightHooks
 from shardwise._params.unit import Unit, unit_of
+from shardwise._tensor.parameter import inner
 from shardwise._torch.autograd import in_backward, innermost_saved_tensor_hooks, never_compiled
-from shardwise._torch.tensors import has_pre_hook, own_parameters, saved_tensor_hooks_allowed
+from shardwise._torch.tensors import (
+    has_pre_hook,
+    own_parameters,
+    remove_forward_hooks,
+    saved_tensor_hooks_allowed,
+)
 
 # What a module needs besides its own parameters.
 _needs: weakref.WeakKeyDictionary[nn.Module, dict[int, weakref.ref[nn.Parameter]]] = (
@@ -36,6 +42,10 @@ def watch(module: nn.Module) -> None:
     if not has_pre_hook(module, _before_forward):
         module.register_forward_pre_hook(_before_forward, prepend=True)
         module.register_forward_hook(_after_forward, always_call=True)
+
+
+def unwatch(module: nn.Module) -> None:
+    remove_forward_hooks(module, _before_forward, _after_forward)
 
 
 def add_needs(module: nn.Module, params: Iterable[nn.Parameter]) -> None:
@@ -81,7 +91,7 @@ def _after_forward(module: nn.Module, _args: object, _output: object) -> None:
 
 def _units_of(module: nn.Module) -> list[Unit]:
     params = [*(ref() for ref in _needs.get(module, {}).values()), *own_parameters(module)]
-    return [unit for param in params if param is not None and (unit := unit_of(param))]
+    return [unit for param in params if param is not None and (unit := unit_of(inner(param)))]
 
 
 def _enter(owner: object, units: Iterable[Unit]) -> None:

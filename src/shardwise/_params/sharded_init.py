@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from shardwise._comm.world import data_group
+from shardwise._comm.world import world_group
 from shardwise._errors import ArgumentError
 from shardwise._params import loose, scopes
 from shardwise._params.gathered import keep_ranks_in_step
@@ -35,7 +35,9 @@ def constructing(dtype: torch.dtype | None, guises: Guises) -> Iterator[None]:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ArgumentError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
     outer = loose.construction()
-    running = contextlib.nullcontext(outer) if outer else _running(loose.Construction(data_group()))
+    running = (
+        contextlib.nullcontext(outer) if outer else _running(loose.Construction(world_group()))
+    )
     with running as construction, construction.block(guises, dtype):
         yield
         # `to_empty` and some loaders give them parameters without calling any hook.

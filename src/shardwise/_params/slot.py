@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from shardwise._layout.buckets import Piece
 from shardwise._memory import dense_strides, in_memory_order
+from shardwise._tensor.parameter import split_of
+from shardwise._tensor.split import Split
 from shardwise._torch.tensors import ignoring_subclasses, version
 
 if TYPE_CHECKING:
@@ -39,6 +41,8 @@ class Slot:
         self.seen_version = 0
         self.data_escaped = False  # writes through `.data` leave no trace in the version
         self.gathered = False  # whole inside a `gathered` block
+        self.split: Split | None = None
+        self._key: weakref.ref[nn.Parameter] | None = None
         key = id(param)
         self._param = weakref.ref(param, lambda _, slots=_slots: slots.pop(key, None))  # type: ignore[misc]
 
@@ -47,6 +51,16 @@ class Slot:
         param = self._param()
         assert param is not None
         return param
+
+    def hold_part_of(self, split_param: nn.Parameter) -> None:
+        self._key, self.split = weakref.ref(split_param), split_of(split_param)
+
+    @property
+    def key(self) -> nn.Parameter:
+        """What the model and the optimizer hold: `param`, or the split parameter around it."""
+        key = self._key() if self._key else self.param
+        assert key is not None
+        return key
 
     @property
     def active(self) -> bool:

@@ -1,13 +1,11 @@
 """Partitioned parameters that are gathered and released together."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._comm.agreement import require_same
-from shardwise._errors import ShardwiseError
 from shardwise._memory import checksum
 from shardwise._params.guises import Guises
 from shardwise._params.guises import OpenParameter as OpenParameter
@@ -121,15 +119,4 @@ def unit_of(tensor: Tensor) -> Unit | None:
 
 def placeholder(slot: Slot) -> Tensor:
     """The true shape, so that code which only asks for it works, over a single element."""
-    return _nothing(slot.bucket.dtype, slot.bucket.device).expand(slot.shape)
-
-
-@functools.cache
-def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return unreadable_scalar(
-        dtype,
-        device,
-        ShardwiseError,
-        "needs the values of a parameter that is partitioned across the ranks. Use it, and run "
-        "backward through that use, inside `with shardwise.gathered(param):`.",
-    )
+    return unreadable_scalar(slot.bucket.dtype, slot.bucket.device).expand(slot.shape)

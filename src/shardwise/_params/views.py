@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._params import operators
 from shardwise._params.slot import Slot
 from shardwise._torch.tensors import ignoring_subclasses, leaves, share_storage
 

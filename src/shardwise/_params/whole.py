@@ -73,6 +73,11 @@ class WholeBucket(Bucket):
         masters = self.assemble("read", self.master, slots)
         return [merge(m, slot.param.detach()) for slot, m in zip(slots, masters, strict=True)]
 
+    def exact_piece(self, slot: Slot) -> Tensor:
+        shown = slot.cut(slot.param.detach())  # the user may have edited or replaced it
+        edited = slot.data_escaped or slot.was_edited() or not self.has_master
+        return merge(super().exact_piece(slot), shown) if edited else super().exact_piece(slot)
+
     def before_update(self) -> list[Slot]:
         edited = []
         for slot in self.slots:

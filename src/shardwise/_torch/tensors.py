@@ -85,6 +85,12 @@ def has_pre_hook(module: nn.Module, hook: object) -> bool:
     return hook in module._forward_pre_hooks.values()
 
 
+def remove_forward_hooks(module: nn.Module, *hooks: object) -> None:
+    for registered in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in registered.items() if hook in hooks]:
+            del registered[key]
+
+
 def is_norm_with_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
@@ -106,12 +112,3 @@ def compiler_at_work() -> bool:
         or _python_dispatch.is_in_torch_dispatch_mode()
         or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
     )
-
-
-def unreadable_scalar(dtype: torch.dtype, device: torch.device, message: str) -> Tensor:
-    """A NaN whose memory raises `message` in native code that no tensor subclass can intercept."""
-    with torch.inference_mode(False):
-        scalar = torch.full((), torch.nan, dtype=dtype, device=device)
-    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        forbid(scalar.untyped_storage()._cdata, message)
-    return scalar

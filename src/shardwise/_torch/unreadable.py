@@ -5,11 +5,12 @@ through the dispatcher, and a dispatch key survives `param.data = t` and the tak
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+from shardwise._errors import ShardwiseError
 
 _KEY = "TESTING_ONLY_GenericWrapper"  # torch reserves it and registers nothing for it
 _NEED_NO_VALUES = """
@@ -25,9 +26,12 @@ class _KeyCarrier(Tensor):
 
 
 @functools.cache  # the registrations last as long as these objects
-def _register(error: Callable[[str], Exception], message: str) -> list[torch.library.Library]:
+def _register() -> list[torch.library.Library]:
     def refuse(operator: object, *args: object, **kwargs: object) -> NoReturn:
-        raise error(f"`{operator}` {message}")
+        raise ShardwiseError(
+            f"`{operator}` needs the values of a tensor that is divided among the ranks. Use it, "
+            "and run backward through that use, inside `with shardwise.gathered(param):`."
+        )
 
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(refuse, _KEY)
@@ -36,14 +40,14 @@ def _register(error: Callable[[str], Exception], message: str) -> list[torch.lib
     return [everything, aten]
 
 
-def unreadable_scalar(
-    dtype: torch.dtype, device: torch.device, error: Callable[[str], Exception], message: str
-) -> Tensor:
-    """Operators on it raise `error`. Code that takes its address finds a NaN."""
-    _register(error, message)
+@functools.cache
+def unreadable_scalar(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Operators on it raise. Code that takes its address finds a NaN."""
+    _register()
+    filler = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
     keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
     with torch.inference_mode(False):
-        scalar = torch.full((), torch.nan, dtype=dtype, device=device)
+        scalar = torch.full((), filler, dtype=dtype, device=device)
         storage = scalar.untyped_storage()
         scalar.data = Tensor._make_wrapper_subclass(
             _KeyCarrier, (), dtype=dtype, device=device, _extra_dispatch_keys=keys

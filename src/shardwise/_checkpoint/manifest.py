@@ -1,0 +1,102 @@
+"""The JSON file that gives a checkpoint its format version and its checksums."""
+
+import json
+import re
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise._errors import CheckpointError
+
+FORMAT_VERSION = 1
+MOST_BYTES = 256 << 20  # a job of 100,000 ranks writes under 10 MiB
+_FILE_NAME = re.compile(r"[\w.-]{1,200}", re.ASCII)
+
+
+class NewerFormatError(CheckpointError):
+    """Not damaged, so no reason to fall back on an older checkpoint."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    created_ns: int
+    ranks: int
+    tensor_parallel: int
+    optimizers: list[str]
+    files: dict[str, dict[str, int]]  # name: its "bytes" and "crc32"
+    export: dict[str, Any]  # see `Recipe`
+
+    def encode(self) -> bytes:
+        fields = {"format_version": FORMAT_VERSION} | asdict(self)
+        return json.dumps(fields | {"crc32": _checksum(fields)}, indent=1).encode()
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MOST_BYTES + 1) if path.stat().st_size <= MOST_BYTES else None
+    except OSError as error:
+        raise damaged(path, f"cannot be read ({error.strerror})") from error
+    if text is None:
+        raise damaged(path, f"is larger than {MOST_BYTES} bytes")
+    return parse_manifest(text, path)
+
+
+def parse_manifest(text: bytes, path: Path) -> Manifest:
+    try:
+        fields = json.loads(text)
+        version = fields["format_version"]
+        stated = fields.pop("crc32", None)
+        actual = _checksum(fields)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise damaged(path, "is not a manifest") from error
+    if type(version) is int and version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this Shardwise reads up to version "
+            f"{FORMAT_VERSION}. Upgrade Shardwise."
+        )
+    if stated != actual:
+        raise damaged(path, "has been altered")
+    del fields["format_version"]
+    if version != FORMAT_VERSION or not _is_well_formed(fields):
+        raise damaged(path, "has fields that are missing or of the wrong kind")
+    return Manifest(**fields)
+
+
+def _checksum(fields: object) -> int:
+    """Of the content, so that another indentation or line ending does no harm."""
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def _is_well_formed(fields: dict[str, Any]) -> bool:
+    kinds = {
+        "created_ns": int,
+        "ranks": int,
+        "tensor_parallel": int,
+        "optimizers": list,
+        "files": dict,
+        "export": dict,
+    }
+    return (
+        {name: type(value) for name, value in fields.items()} == kinds
+        and min(fields["ranks"], fields["tensor_parallel"]) > 0
+        and all(isinstance(name, str) for name in fields["optimizers"])
+        and all(
+            is_file_name(name)
+            and isinstance(facts, dict)
+            and {key: type(value) for key, value in facts.items()} == {"bytes": int, "crc32": int}
+            for name, facts in fields["files"].items()
+        )
+    )
+
+
+def is_file_name(name: object) -> bool:
+    """A name that cannot lead out of its folder."""
+    return isinstance(name, str) and bool(_FILE_NAME.fullmatch(name)) and name not in (".", "..")
+
+
+def damaged(path: Path, problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} {problem}. Restore it from a copy, or use an earlier checkpoint."
+    )

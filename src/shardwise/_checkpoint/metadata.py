@@ -1,0 +1,152 @@
+"""The `.metadata` file of `torch.distributed.checkpoint`: what is stored where.
+
+It is a pickle. Reading it builds inert stand-ins for the classes that it names, and refuses
+every other name, so it runs no code.
+"""
+
+import io
+import math
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise._checkpoint.manifest import damaged, is_file_name
+from shardwise._checkpoint.parts import Key
+from shardwise._errors import CheckpointError
+from shardwise._layout.boxes import Box
+from shardwise._torch import checkpoint as names
+
+METADATA = ".metadata"
+MARK = "shardwise-"  # begins the `save_id`
+MOST_BYTES = 8 << 30
+
+
+class Extent(NamedTuple):
+    file: str
+    offset: int
+    length: int
+
+
+@dataclass
+class Entry:
+    """A tensor in chunks, or with no dtype any other value in one."""
+
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    chunks: list[tuple[Box, Extent]] = field(default_factory=list)
+
+
+def name_of(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def encode_metadata(entries: dict[Key, Entry], save_id: str) -> bytes:
+    from torch.distributed.checkpoint import metadata as dcp  # slow to import
+
+    kinds: dict[str, Any] = {}
+    places = {}
+    for key, entry in entries.items():
+        name = name_of(key)
+        if entry.dtype is None:
+            kinds[name] = dcp.BytesStorageMetadata()
+            places[dcp.MetadataIndex(name)] = names.storage_info(*entry.chunks[0][1])
+            continue
+        boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box, _ in entry.chunks]
+        kinds[name] = dcp.TensorStorageMetadata(
+            dcp.TensorProperties(entry.dtype), torch.Size(entry.shape), boxes
+        )
+        for index, (box, extent) in enumerate(entry.chunks):
+            places[dcp.MetadataIndex(name, box.offsets, index)] = names.storage_info(*extent)
+    nesting = {name_of(key): key for key in entries}
+    meta = dcp.StorageMeta(save_id=MARK + save_id)
+    return pickle.dumps(dcp.Metadata(kinds, nesting, places, meta, version="1.0.0"))
+
+
+def read_metadata(path: Path) -> tuple[dict[Key, Entry], bool]:
+    """The entries, and whether Shardwise wrote them."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise damaged(path, f"is larger than {MOST_BYTES} bytes")
+        metadata = _InertUnpickler(path).load()
+        save_id = getattr(getattr(metadata, "storage_meta", None), "save_id", None)
+        return _entries(metadata, path), isinstance(save_id, str) and save_id.startswith(MARK)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise damaged(
+            path, f"is not checkpoint metadata ({type(error).__name__}: {error})"
+        ) from error
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.BytesIO(path.read_bytes()))
+        self._path = path
+
+        class StandIn:  # new for each file, since a pickle can set attributes on a class
+            def __init__(self, *_: object) -> None: ...
+
+            def __setstate__(self, state: Any) -> None:
+                vars(self).update(state if isinstance(state, dict) else {"state": state})
+
+        self._stand_in = StandIn
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch", "Size"):
+            return tuple
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if name in names.METADATA_GLOBALS.get(module, ()):
+            return self._stand_in
+        raise CheckpointError(
+            f"{self._path} refers to {module}.{name}, which is no part of checkpoint metadata. "
+            "Nothing was run. Load checkpoints only from a source that you trust."
+        )
+
+
+def _entries(metadata: Any, path: Path) -> dict[Key, Entry]:
+    extents = {}
+    for index, info in metadata.storage_data.items():
+        if not is_file_name(info.relative_path):
+            raise damaged(
+                path, f"points to {info.relative_path!r}, which is not a file of its folder"
+            )
+        if getattr(info, "transform_descriptors", None):
+            raise CheckpointError(f"{path} describes compressed data. Save it without extensions.")
+        offsets = getattr(index, "offset", None)
+        extents[index.fqn, offsets] = Extent(
+            info.relative_path, *_naturals((info.offset, info.length))
+        )
+    entries = {}
+    for name, kind in metadata.state_dict_metadata.items():
+        key = tuple((metadata.planner_data or {}).get(name, (name,)))
+        if not key or not all(
+            type(step) is str or (type(step) is int and 0 <= step < 1 << 20) for step in key
+        ):
+            raise ValueError(f"{name} has no valid place")
+        if not hasattr(kind, "chunks"):
+            entries[key] = Entry(chunks=[(Box((), ()), extents[name, None])])
+            continue
+        shape, dtype = _naturals(kind.size), kind.properties.state[0]
+        boxes = [Box(_naturals(chunk.offsets), _naturals(chunk.sizes)) for chunk in kind.chunks]
+        boxes = [box for box in boxes if math.prod(box.sizes)]
+        whole = Box((0,) * len(shape), shape)
+        covered = sum(math.prod(box.sizes) for box in boxes if box.overlap(whole) == box)
+        if not isinstance(dtype, torch.dtype) or covered != math.prod(shape):
+            raise ValueError(f"the chunks of {name} do not make a tensor")
+        entries[key] = Entry(shape, dtype, [(box, extents[name, box.offsets]) for box in boxes])
+        if any(
+            extent.length < math.prod(box.sizes) * dtype.itemsize
+            for box, extent in entries[key].chunks
+        ):
+            raise ValueError(f"{name} is larger than its data")
+    return entries
+
+
+def _naturals(numbers: Any) -> tuple[int, ...]:
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise ValueError(f"{numbers} are no sizes")
+    return tuple(numbers)

@@ -1,0 +1,157 @@
+"""Reads a checkpoint folder, ours or another library's, in one process."""
+
+import io
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, cast
+
+import torch
+from torch import Tensor
+
+from shardwise._checkpoint import folder as folders
+from shardwise._checkpoint.manifest import damaged
+from shardwise._checkpoint.metadata import METADATA, Extent, name_of, read_metadata
+from shardwise._checkpoint.parts import Key, Part, parts_of
+from shardwise._checkpoint.values import decode
+from shardwise._errors import CheckpointError
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file."""
+
+    def __init__(self, folder: Path, extent: Extent) -> None:
+        self._file = (folder / extent.file).open("rb", buffering=0)
+        self._start, self._length, self._at = extent.offset, extent.length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(0, (0, self._at, self._length)[whence] + offset)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        target, filled = memoryview(buffer).cast("B")[: max(0, self._length - self._at)], 0
+        self._file.seek(self._start + self._at)
+        while count := self._file.readinto(target[filled:]):  # one call stops at 2 GiB
+            filled += count
+        self._at += filled
+        return filled
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+class Reader:
+    def __init__(self, path: folders.PathLike) -> None:
+        """Checks the metadata, and that every file is there and has its size."""
+        self.path = Path(path)
+        if not self.path.is_dir():
+            raise CheckpointError(
+                f"There is no checkpoint folder at {self.path}. Pass the path that save() was "
+                "given, on a file system that every rank shares."
+            )
+        self.manifest = folders.current_manifest(self.path)
+        if not (self.path / METADATA).exists():
+            raise CheckpointError(
+                f"{self.path} is not a checkpoint: it has no {METADATA}. For a folder of "
+                "checkpoints, use shardwise.latest_checkpoint(folder)."
+            )
+        folders.require_file(self.path, METADATA)
+        self.entries, is_ours = read_metadata(self.path / METADATA)
+        if is_ours and self.manifest is None:
+            raise damaged(self.path, "has lost its manifest, shardwise-*.json")
+        self.files: dict[str, set[Extent]] = {
+            name: set() for name in (self.manifest.files if self.manifest else ())
+        }
+        self._children: dict[Key, dict[str | int, None]] = {}
+        for key, entry in self.entries.items():
+            for depth, step in enumerate(key):
+                self._children.setdefault(key[:depth], {})[step] = None
+            for _, extent in entry.chunks:
+                self.files.setdefault(extent.file, set()).add(extent)
+        for name, extents in self.files.items():
+            size = folders.require_file(self.path, name)
+            if self.manifest and name not in self.manifest.files:
+                raise damaged(self.path / name, "is not in the manifest")
+            if any(extent.offset + extent.length > size for extent in extents):
+                raise damaged(self.path / name, "is truncated")
+
+    def verify(self, name: str, advance: Callable[[int], None] = lambda _: None) -> None:
+        """Without a manifest, the checksums that `torch.save` puts into each chunk serve."""
+        if self.manifest:
+            intact = (
+                folders.file_checksum(self.path / name, advance)
+                == self.manifest.files[name]["crc32"]
+            )
+        else:
+            intact = all(self._is_intact(extent, advance) for extent in sorted(self.files[name]))
+        if not intact:
+            raise damaged(self.path / name, "has been altered: its checksum does not match")
+
+    def _is_intact(self, extent: Extent, advance: Callable[[int], None]) -> bool:
+        advance(extent.length)
+        try:
+            with _Window(self.path, extent) as window, zipfile.ZipFile(window) as archive:
+                summed = any(
+                    member.CRC for member in archive.infolist()
+                )  # torch can leave them out
+                return not summed or archive.testzip() is None
+        except Exception:
+            return False
+
+    def _decode(self, key: Key, extent: Extent) -> Any:
+        try:
+            with _Window(self.path, extent) as window:
+                return decode(cast(IO[bytes], window))
+        except Exception as error:
+            problem = (
+                f"holds {name_of(key)} in a form that is damaged, or that would run code to load"
+            )
+            raise damaged(self.path / extent.file, problem) from error
+
+    @torch.no_grad()
+    def fill(self, key: Key, parts: list[Part]) -> None:
+        for box, extent in self.entries[key].chunks:
+            wanted = [(part, overlap) for part in parts if (overlap := part.box.overlap(box))]
+            if wanted:
+                chunk = self._decode(key, extent)
+                if not isinstance(chunk, Tensor) or chunk.shape != box.sizes:
+                    raise damaged(
+                        self.path / extent.file,
+                        f"does not hold {name_of(key)} where {METADATA} says",
+                    )
+                for part, overlap in wanted:
+                    part.values[overlap.within(part.box)].copy_(chunk[overlap.within(box)])
+
+    def read(self, key: Key) -> Any:
+        """A value, a whole tensor on the CPU, or the nested dicts and lists of those under `key`."""
+        if (entry := self.entries.get(key)) is None:
+            below = self.children(key)
+            is_list = bool(below) and set(below) == set(range(len(below)))
+            values = {step: self.read((*key, step)) for step in below}
+            return [values[index] for index in range(len(below))] if is_list else values
+        if entry.dtype is None:
+            return self._decode(key, entry.chunks[0][1])
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+        self.fill(key, parts_of(tensor))
+        return tensor
+
+    def children(self, key: Key) -> list[Any]:
+        return list(self._children.get(key, ()))
+
+    def find(self, is_wanted: Callable[[Key], bool]) -> Key | None:
+        """The outermost dict that is wanted. Other libraries nest and name theirs as they like."""
+        level: list[Key] = [()]
+        while level:
+            if (found := next(filter(is_wanted, level), None)) is not None:
+                return found
+            level = [(*key, step) for key in level for step in self.children(key)]
+        return None
+
+    def model_key(self) -> Key:
+        return self.find(lambda key: key[-1:] == ("model",) and key not in self.entries) or ()

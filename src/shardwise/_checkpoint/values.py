@@ -1,0 +1,33 @@
+"""Values that are not tensors, in the part of pickle that can be read without running code."""
+
+import io
+from typing import IO, Any
+
+import torch
+
+from shardwise._errors import CheckpointError
+from shardwise._torch.tensors import map_only
+
+
+def encode(value: object, what: str) -> bytes:
+    """Refuses now what could not be loaded later."""
+    stream = io.BytesIO()
+    try:
+        torch.save(map_only(_is_numpy_number, lambda number: number.item(), value), stream)
+        stream.seek(0)
+        decode(stream)
+    except Exception as error:
+        reason = next((line for line in str(error).splitlines() if "GLOBAL" in line), str(error))
+        raise CheckpointError(
+            f"{what} cannot be saved, because loading it would have to run code ({reason.strip()[:200]}). "
+            "Use numbers, strings, tensors, lists and dicts, or an object with state_dict()."
+        ) from error
+    return stream.getvalue()
+
+
+def decode(stream: IO[bytes]) -> Any:
+    return torch.load(stream, map_location="cpu", weights_only=True)
+
+
+def _is_numpy_number(value: object) -> bool:
+    return type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0

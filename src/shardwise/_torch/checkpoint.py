@@ -1,0 +1,31 @@
+"""Private names in the files of `torch.distributed.checkpoint`."""
+
+_PACKAGE = "torch.distributed.checkpoint"
+
+# Everything that a `.metadata` pickle names, besides `torch.Size` and dtypes.
+METADATA_GLOBALS = {
+    f"{_PACKAGE}.metadata": (
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "BytesStorageMetadata",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+    ),
+    f"{_PACKAGE}.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "pathlib": ("PosixPath", "WindowsPath"),
+    "pathlib._local": ("PosixPath", "WindowsPath"),
+}
+
+
+def storage_info(file: str, offset: int, length: int) -> object:
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def without_compile_wrappers(name: str) -> str:
+    return name.replace("_orig_mod.", "")
