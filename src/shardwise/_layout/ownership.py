@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+# Beyond this, walking the runs in Python costs more than gathering the tensor.
+_MOST_REPEATS = 1024
+
 
 @dataclass(frozen=True)
 class Ownership:
@@ -37,7 +40,7 @@ class Ownership:
         return sum(length for owner, length in self.runs if owner == rank)
 
     def placed(self) -> Iterator[tuple[int, int, int, int]]:
-        """Each run as its rank, its start in the whole, its start in that rank's part, its length."""
+        """Each run as its rank, its starts in the whole and in that rank's part, and its length."""
         start, stored = 0, dict.fromkeys((rank for rank, _ in self.runs), 0)
         for rank, length in self.runs:
             yield rank, start, stored[rank], length
@@ -76,6 +79,8 @@ def after_reshape(
         if len(pattern.runs) > 1 and inner >= pattern.size:
             continue
         if period % pattern.size == 0:
+            if len(pattern.runs) > 1 and period // pattern.size > _MOST_REPEATS:
+                continue
             runs = Ownership.of(pattern.runs * (period // pattern.size)).runs
         elif pattern.size % period == 0:
             runs = pattern.between(0, period).runs

@@ -3,26 +3,28 @@
 from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.world import data_group, tensor_group
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
 from shardwise._params import loose
-from shardwise._params.discovery import _find_blocks as find_blocks
+from shardwise._params.discovery import find_blocks
 from shardwise._params.first_rank import adopt_first_ranks
 from shardwise._params.placement import current_values
 from shardwise._params.selection import is_ordinary
 from shardwise._params.slot import slot_of
 from shardwise._params.unit import unit_of
 from shardwise._tensor import calls
-from shardwise._tensor.example import example_call, run_example
+from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.parameter import SplitParameter, make_split, split_of
 from shardwise._tensor.planning import checked_dim, plan_from_patterns, plan_from_trace
 from shardwise._tensor.report import TensorPlan, counting, describe
 from shardwise._tensor.split import Split
 from shardwise._tensor.tracing import Tracer
+from shardwise._torch.autograd import has_gradient_hooks
+from shardwise._torch.tensors import leaves, map_only
 
 
 def split(param: nn.Parameter, dim: int) -> None:
@@ -45,8 +47,8 @@ def tensor_parallel(
     Args:
         plan: Patterns of parameter names, each with the dimension to split. By default the plan
             is found by tracing one forward pass.
-        example_inputs: A tensor, a tuple of arguments or a dict of keywords, the same on every
-            rank. Hugging Face text and image models need none.
+        example_inputs: A tensor, a tuple of arguments or a dict of keywords, of the same shapes
+            on every rank. Hugging Face text and image models need none.
     """
     group = tensor_group()
     with failing_together(group, "tensor_parallel"):
@@ -57,8 +59,8 @@ def tensor_parallel(
         call = example_call(model, example_inputs)
         if plan is None and call is None:
             raise ArgumentError(
-                f"{type(model).__name__} does not say what inputs it takes, so it cannot be traced. "
-                "Pass example_inputs=, or a plan."
+                f"{type(model).__name__} does not say what inputs it takes, so it cannot be "
+                "traced. Pass example_inputs=, or a plan."
             )
         names = {param: name for name, param in model.named_parameters()}
         if plan is None and call is not None:
@@ -70,6 +72,7 @@ def tensor_parallel(
             }
         else:
             chosen = plan_from_patterns(model, plan, group.size)  # type: ignore[arg-type]
+            call = call and _if_accepted(model, call, guessed=example_inputs is None)
         for param in chosen:
             require_splittable(param, names[param])
     facts = [
@@ -83,10 +86,24 @@ def tensor_parallel(
 
     report = describe(model, group.size)
     if call is not None:
+        call = map_only(Tensor, lambda tensor: tensor.detach().clone(), call)
+        adopt_first_ranks(group, [leaf for leaf in leaves(call) if isinstance(leaf, Tensor)])
         modules = {module: name for name, module in model.named_modules()}
         with torch.enable_grad(), counting(report, modules, find_blocks(model)):
             run_example(model, call)
     return report
+
+
+def _if_accepted(model: nn.Module, call: Call, guessed: bool) -> Call | None:
+    """Tried before anything is split. A manual plan needs inputs only for its report."""
+    try:
+        with torch.no_grad():
+            run_example(model, call)
+    except ArgumentError:
+        if guessed:
+            return None
+        raise
+    return call
 
 
 def require_splittable(param: object, name: str) -> None:
@@ -104,6 +121,8 @@ def require_splittable(param: object, name: str) -> None:
             f"{name} is a {type(param).__name__} of {param.dtype} on {param.device}. Only dense "
             "floating-point parameters that have values can be split; leave it whole."
         )
+    if has_gradient_hooks(param):
+        raise ShardwiseError(f"{name} has gradient hooks. Register them after splitting it.")
 
 
 def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = SplitParameter) -> None:

@@ -1,3 +1,11 @@
-"""Tensor parallelism: tensors that are split along one dimension, and the rules that keep them so."""
+"""Tensor parallelism: tensors split along one dimension, and the rules that keep them so."""
 
-from shardwise._tensor.rules import attention, elementwise, products, reductions, shapes  # noqa: F401
+from shardwise._tensor.rules import (  # noqa: F401
+    attention,
+    elementwise,
+    gradients,
+    lists,
+    products,
+    reductions,
+    shapes,
+)

@@ -3,108 +3,143 @@
 `split` is given no module, so the hooks are torch's global ones, installed at the first split.
 """
 
-import contextlib
+import dataclasses
 import functools
+import threading
 import weakref
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
-from shardwise._comm.agreement import digest, explain_difference
+from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
 from shardwise._memory import checksum
 from shardwise._tensor import collectives
 from shardwise._tensor.copies import GatheredCopy
-from shardwise._tensor.parameter import split_of
 from shardwise._tensor.randomness import random_states, set_random_states
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.autograd import in_backward, never_compiled
-from shardwise._torch.modules import keywords_of_running_call
-from shardwise._torch.tensors import leaves, map_only
+from shardwise._torch.modules import keywords_of_running_call, running_call_is_outermost
+from shardwise._torch.tensors import leaves, map_only, no_torch_function
 
-_stack: list[nn.Module] = []
+_thread = threading.local()
 # Backward may recompute any module on its own, and must treat it as forward did.
 _ran_outermost: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_has_equal_weights: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def running() -> list[nn.Module]:
-    """The modules whose forward has begun and not ended, outermost first."""
-    return _stack
+    """This thread's modules whose forward has begun and not ended, outermost first."""
+    stack: list[nn.Module] = vars(_thread).setdefault("stack", [])
+    return stack
 
 
 @functools.cache
 def install() -> None:
     module_hooks.register_module_forward_pre_hook(_before_forward)
-    module_hooks.register_module_forward_hook(_after_forward, always_call=True)
+    module_hooks.register_module_forward_hook(_after_forward, always_call=True)  # type: ignore[arg-type]
 
 
 @never_compiled
 def _before_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
+    stack = running()
+    if stack and running_call_is_outermost():
+        stack.clear()  # torch calls no hook after a KeyboardInterrupt
     if not in_backward():
-        (_ran_outermost.discard if _stack else _ran_outermost.add)(module)
-    _stack.append(module)
-    if len(_stack) == 1 and module in _ran_outermost:
-        splits = (
-            split_of(param) for param in module.parameters() if isinstance(param, SplitTensor)
-        )
+        (_ran_outermost.discard if stack else _ran_outermost.add)(module)
+    stack.append(module)
+    if len(stack) == 1 and module in _ran_outermost:
+        splits = (param.sharding for param in module.parameters() if isinstance(param, SplitTensor))
         if (split := next(splits, None)) and split.group.size > 1:
-            _start_together(
-                split.group, (args, dict(sorted(keywords_of_running_call(module).items())))
-            )
+            _start_together(split.group, (args, sorted(keywords_of_running_call().items())))
+            if module not in _has_equal_weights:
+                _require_equal_weights(split.group, module)
+                _has_equal_weights.add(module)
 
 
 @never_compiled
 def _after_forward(module: nn.Module, _args: object, output: object) -> object:
-    if not _stack or _stack[-1] is not module:
+    stack = running()
+    if not stack or stack[-1] is not module:
         return None  # an earlier hook raised
     try:
-        return _made_whole(output) if len(_stack) == 1 and module in _ran_outermost else None
+        return _made_whole(output, {}) if len(stack) == 1 and module in _ran_outermost else None
     finally:
-        _stack.pop()
-        if not _stack:
+        stack.pop()
+        if not stack:
             collectives.forget_shared()
 
 
-def _made_whole(output: object) -> object:
-    """Also in the attributes of a result object. Deeper down, as in a cache, tensors stay split."""
+def _attributes(value: object) -> dict[str, Any]:
+    if isinstance(value, Tensor | nn.Module | type):
+        return {}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return dict(getattr(value, "__dict__", {}))
 
-    @functools.cache
-    def whole(key: int) -> Tensor:
-        tensor = found[key]
-        return tensor.whole() if isinstance(tensor, SplitTensor) else tensor.clone()
 
-    def convert(value: Any) -> Any:
-        ours = (SplitTensor, GatheredCopy)
-        new = {id(leaf): leaf for leaf in leaves(value) if isinstance(leaf, ours)}
-        found.update(new)
-        return map_only(ours, lambda tensor: whole(id(tensor)), value) if new else value
+def _made_whole(value: Any, wholes: dict[int, tuple[Tensor, Tensor]], outer: bool = True) -> Any:
+    """Also in a result object and in dataclasses. Deeper, as in a cache, tensors stay split."""
 
-    found: dict[int, Tensor] = {}
-    output = convert(output)
-    for leaf in leaves(output):
-        if not isinstance(leaf, Tensor | nn.Module | type) and hasattr(leaf, "__dict__"):
-            vars(leaf).update({name: convert(value) for name, value in vars(leaf).items()})
-    found.clear()
-    return output
+    def whole(tensor: Tensor) -> Tensor:
+        if id(tensor) not in wholes:
+            result = tensor.whole() if isinstance(tensor, SplitTensor) else tensor.clone()
+            wholes[id(tensor)] = tensor, result
+        return wholes[id(tensor)][1]
+
+    found = leaves(value)
+    for leaf in found:
+        if outer and isinstance(leaf, dict):  # of a subclass that torch does not look into
+            leaf.update({key: _made_whole(each, wholes, outer) for key, each in leaf.items()})
+        elif outer or dataclasses.is_dataclass(leaf):
+            for name, before in _attributes(leaf).items():
+                if (after := _made_whole(before, wholes, outer=False)) is not before:
+                    object.__setattr__(leaf, name, after)
+    ours = (SplitTensor, GatheredCopy)
+    return map_only(ours, whole, value) if any(isinstance(each, ours) for each in found) else value
+
+
+def _batch(inputs: object, outer: bool = True) -> Iterator[object]:
+    """The tensors and plain values among the inputs, and the tensors of a batch object."""
+    for leaf in leaves(inputs):
+        if isinstance(leaf, SplitTensor):
+            continue
+        if isinstance(leaf, Tensor):
+            yield from leaf.unbind() if leaf.is_nested else [leaf.to_dense()]
+        elif isinstance(leaf, Mapping):
+            yield from _batch(list(leaf.values()), outer)
+        elif outer and isinstance(leaf, int | float | str):
+            yield leaf
+        elif outer and hasattr(leaf, "__array_interface__") and hasattr(leaf, "tobytes"):
+            yield zlib.crc32(leaf.tobytes())
+        elif outer or dataclasses.is_dataclass(leaf):
+            yield from _batch(list(_attributes(leaf).values()), outer=False)
+
+
+def _summary(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"shape {tuple(value.shape)}, checksum {checksum(value)}"
+    return repr(value)
+
+
+def _require_equal_weights(group: Group, module: nn.Module) -> None:
+    """Of those that are whole here. `split` sees one parameter, and cannot align the others."""
+    facts = [
+        (f"the unsplit parameter {name}", _summary(param))
+        for name, param in module.named_parameters()
+        if type(param).__torch_function__ is no_torch_function and param.layout == torch.strided
+    ]
+    remedy = "Build the model from the same seed or checkpoint on every rank."
+    require_same(group, "compare unsplit weights", facts, remedy)
 
 
 def _start_together(group: Group, inputs: object) -> None:
     """Check that the ranks have one batch, and give them one stream of random numbers."""
-    batch = [
-        leaf
-        for leaf in leaves(inputs)
-        if isinstance(leaf, Tensor) and not isinstance(leaf, SplitTensor)
-    ]
-    facts = [
-        (
-            f"input tensor {index} of the model",
-            f"shape {tuple(each.shape)}, checksum {checksum(each.to_dense())}",
-        )
-        for index, each in enumerate(batch)
-    ]
+    facts = [("the model's inputs", _summary(each)) for each in _batch(inputs)]
     states = random_states()
     mine = digest(facts), list(map(checksum, states))
     replies = group.meet("forward pass of a split model", mine)

@@ -5,7 +5,7 @@ A whole tensor is equal on all ranks of the group, and so is its gradient.
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,16 @@ from shardwise._torch.tensors import version
 observers: list[Callable[[str, str], None]] = []
 
 
-def _observe(direction: str, kind: str) -> None:
+def observe(direction: str, kind: str) -> None:
     for observer in observers:
         observer(direction, kind)
 
 
-class _Sum(torch.autograd.Function):
+class Move(torch.autograd.Function):
+    apply: ClassVar[Callable[..., Tensor]]  # torch leaves it untyped
+
+
+class _Sum(Move):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -38,7 +42,7 @@ class _Sum(torch.autograd.Function):
         return _Share.apply(grad, ctx.group), None
 
 
-class _Share(torch.autograd.Function):
+class _Share(Move):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -49,7 +53,7 @@ class _Share(torch.autograd.Function):
         return _Sum.apply(grad, ctx.group), None
 
 
-class _Join(torch.autograd.Function):
+class _Join(Move):
     @staticmethod
     def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
         ctx.split = split
@@ -60,7 +64,7 @@ class _Join(torch.autograd.Function):
         return _Take.apply(grad, ctx.split), None
 
 
-class _Take(torch.autograd.Function):
+class _Take(Move):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, split: Split) -> Tensor:
         ctx.split = split
@@ -71,29 +75,26 @@ class _Take(torch.autograd.Function):
         return _Join.apply(grad, ctx.split), None
 
 
-def _tracked(tensor: Tensor) -> bool:
+def tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def total(term: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' terms."""
-    _observe("forward", "all-reduce")
-    result: Tensor = _Sum.apply(term, group)
-    return result
+    observe("forward", "all-reduce")
+    return _Sum.apply(term, group)
 
 
 def join(local: Tensor, split: Split) -> Tensor:
-    _observe("forward", "gather")
-    whole: Tensor = _Join.apply(local, split)
-    return whole
+    observe("forward", "gather")
+    return _Join.apply(local, split)
 
 
 def take(whole: Tensor, split: Split) -> Tensor:
-    if not _tracked(whole):
+    if not tracked(whole):
         return split.take(whole)
-    _observe("backward", "gather")
-    local: Tensor = _Take.apply(whole, split)
-    return local
+    observe("backward", "gather")
+    return _Take.apply(whole, split)
 
 
 # Query, key and value read one input. Sharing it once sums their gradients in one all-reduce.
@@ -102,12 +103,14 @@ _recently_shared: deque[tuple[Tensor, int, Group, Tensor]] = deque(maxlen=4)
 
 def share(whole: Tensor, group: Group) -> Tensor:
     """A whole tensor as an operand of each rank's own part of the work."""
-    if not _tracked(whole):
+    if not tracked(whole):
         return whole
     for source, seen, its_group, shared in _recently_shared:
         if source is whole and seen == version(whole) and its_group is group:
-            return shared
-    _observe("backward", "all-reduce")
+            if shared.is_set_to(whole):  # assigning `.data` leaves the version as it is
+                return shared
+            break
+    observe("backward", "all-reduce")
     result: Tensor = _Share.apply(whole, group)
     if not isinstance(whole, nn.Parameter):  # at stage 3 its memory comes and goes
         _recently_shared.append((whole, version(whole), group, result))

@@ -1,38 +1,80 @@
-"""Keeps a write to a gathered copy from being lost."""
+"""Gathered copies of split tensors, and views of those, which pass writes on to the original."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._tensor.tensor import Function
-from shardwise._torch import tensors
-from shardwise._torch.tensors import ignoring_subclasses, leaves
+from shardwise._tensor.tensor import Function, SplitTensor
+from shardwise._torch.observation import write_counter
+from shardwise._torch.tensors import leaves, share_storage
+
+
+class Gathered:
+    def __init__(self, source: SplitTensor) -> None:
+        self.source, self.whole = source, source.whole()
+        self.edits, self.source_edits = write_counter(self.whole), write_counter(source.part)
+        self._history = self.whole.grad_fn
+
+    def write_back(self) -> None:
+        with torch.set_grad_enabled(self.whole.grad_fn is not self._history):
+            self.source.copy_(self.whole)
+        self._history = self.whole.grad_fn
+        self.source_edits = write_counter(self.source.part)
 
 
 class GatheredCopy(Tensor):
-    """A view of a gathered operand. Writing to it would not reach the split tensor."""
+    """In one process it would be a view of the tensor that is split here."""
+
+    origin: Gathered
 
     @classmethod
     def __torch_function__(
         cls, func: Function, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = operators.name_of(func), kwargs or {}
-        if any(kind is not cls for kind in types):
-            return NotImplemented  # the other subclass goes first
-        if operators.writes_first_argument(name, kwargs) and args and isinstance(args[0], cls):
+        copies = {id(leaf): leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, cls)}
+        if name not in operators.METADATA and any(c.origin.source_edits() for c in copies.values()):
             raise ShardwiseError(
-                f"`{name}` would write to a gathered copy of a split tensor, not to the tensor. "
-                "Assign instead (tensor[index] = ...), or use the out-of-place form."
+                "A split tensor was edited after this view of it had been gathered, so the view "
+                "is out of date. Take the view again, or clone() it to keep the old values."
             )
-        with ignoring_subclasses():
+        # Disabling subclasses instead would also hide the split tensors from a backward pass.
+        origins = {key: vars(copy).pop("origin") for key, copy in copies.items()}
+        for copy in copies.values():
+            copy.__class__ = Tensor  # type: ignore[assignment]
+        try:
             result = func(*args, **kwargs)
-            guard_copies(result, [leaf for leaf in leaves(args) if isinstance(leaf, cls)])
+            for target in written_by(name, args, kwargs):
+                if id(target) in origins:
+                    origins[id(target)].write_back()
+        finally:
+            for key, copy in copies.items():
+                copy.origin, copy.__class__ = origins[key], cls
+        if name not in operators.METADATA:
+            guard_copies(result, list(origins.values()))
         return result
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
 
-def guard_copies(result: object, sources: list[Tensor]) -> None:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+
+def guard_copies(result: object, origins: list[Gathered]) -> None:
     for tensor in leaves(result):
-        if type(tensor) is Tensor and any(tensors.share_storage(tensor, each) for each in sources):
-            tensor.__class__ = GatheredCopy
+        for origin in origins:
+            is_new = type(tensor) is Tensor and tensor is not origin.whole
+            if is_new and share_storage(tensor, origin.whole):
+                vars(tensor)["origin"], tensor.__class__ = origin, GatheredCopy
+
+
+def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Versions do not tell: inference tensors have none, and fused optimizers count nothing."""
+    if not operators.writes_first_argument(name, kwargs):
+        return leaves(kwargs.get("out"))
+    first = args[0] if args else next(each for each in kwargs.values() if isinstance(each, Tensor))
+    return leaves(args if isinstance(first, list | tuple) else first)

@@ -1,31 +1,39 @@
 """Sends an operator on split tensors to its rule, or gathers the operands."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._log import warn_once
 from shardwise._tensor import calls
-from shardwise._tensor.copies import guard_copies
+from shardwise._tensor.copies import Gathered, guard_copies, written_by
 from shardwise._tensor.parameter import SplitParameter
-from shardwise._tensor.tensor import Function, SplitTensor, refusal, wrap
-from shardwise._torch.autograd import in_backward, never_compiled
-from shardwise._torch.observation import write_counter
+from shardwise._tensor.tensor import Function, SplitTensor, refusal
+from shardwise._torch.autograd import in_backward, in_custom_function
+from shardwise._torch.modules import directly_in_custom_function, look_inside
 from shardwise._torch.tensors import leaves, map_only
 
-Rule = Callable[..., Any]
-_rules: dict[str, Rule] = {}
-ELEMENTWISE = "any element-wise operator"
+Rule = TypeVar("Rule", bound=Function)
+_rules: dict[str, Function] = {}
+ELEMENTWISE, FOR_EACH = "any element-wise operator", "any `_foreach_` operator"
+NOTHING = object()  # what a rule returns for an operator that returns None
+# Written in Python, from operators that have rules.
+COMPOSITES = ("multi_head_attention_forward",)
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 # Told the name of each operator that falls back to a gather. A plan's report listens.
 observers: list[Callable[[str], None]] = []
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
-    """The function gets the operator and then its arguments."""
+    """The function gets the operator and then its arguments.
+
+    It is not used for a call that does not fit its signature, which includes a first operand that
+    is annotated `SplitTensor` and is none.
+    """
 
     def register(function: Rule) -> Rule:
         _rules.update(dict.fromkeys(names, function))
@@ -34,67 +42,81 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-@never_compiled
-def _dispatch(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if func in (torch.autograd.grad, torch.autograd.backward) or name == "backward":
-        return _differentiate(func, args, kwargs)
-    if name in operators.MEMORY or (
-        name in operators.READS and isinstance(args[0], SplitParameter)
-    ):
+@functools.lru_cache(maxsize=4096)
+def _look_up(func: Function) -> tuple[str, Function | None, bool]:
+    """The operator's name, its rule, and whether that needs a split first operand."""
+    name = operators.name_of(func)
+    home = getattr(func, "__module__", None) or "torch"
+    if home.partition(".")[0] != "torch" or home.startswith("torch._ops"):
+        return name, None, False  # it may share a rule's name and mean something else
+    kind = FOR_EACH if name.startswith("_foreach_") else name
+    found = _rules.get(kind) or (_rules[ELEMENTWISE] if operators.acts_elementwise(name) else None)
+    annotations = list(found.__annotations__.values()) if found else []
+    return name, found, annotations[1:2] == [SplitTensor]
+
+
+def _wants_ordinary_result(name: str) -> bool:
+    """Autograd's own code reads what a custom function saves or returns as a gradient."""
+    if name == "detach":  # how checkpointing takes hold of tensors, in any mode
+        return directly_in_custom_function()
+    if torch.is_grad_enabled():
+        return False
+    if in_custom_function():
+        return directly_in_custom_function()
+    return in_backward() and not calls.running()
+
+
+def _dispatch(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name, found, needs_split = _look_up(func)
+    first = args[0] if args else kwargs.get("input")
+    if name in operators.MEMORY or (name in operators.READS and isinstance(first, SplitParameter)):
         raise refusal(f"`{name}`")
-    if name.startswith("_foreach_"):
-        return operators.for_each(name, args, kwargs)
-    # A custom autograd function's backward must return ordinary tensors.
-    needs_plain = in_backward() and not torch.is_grad_enabled() and not calls.running()
-    found = _rules.get(name) or (_rules[ELEMENTWISE] if operators.acts_elementwise(name) else None)
+    if name in COMPOSITES and look_inside:
+        return look_inside(func, (SplitTensor,), args, kwargs)
     if (
         found
-        and "out" not in kwargs
-        and not (needs_plain and not operators.writes_first_argument(name, kwargs))
+        and (not needs_split or isinstance(first, SplitTensor))
+        and kwargs.get("out") is None
+        and (not _wants_ordinary_result(name) or _gives_no_new_split_tensor(name, kwargs))
     ):
-        result = found(func, *args, **kwargs)
-        if result is not None:
-            return result
-    return _on_gathered(func, name, args, kwargs)
+        named = {_NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kwargs if key != "out"}
+        try:
+            result = found(func, *args, **named)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise  # from inside the rule, whose signature did fit
+        else:
+            if result is not None:
+                return None if result is NOTHING else result
+    return on_gathered(func, args, kwargs)
+
+
+def _gives_no_new_split_tensor(name: str, kwargs: dict[str, Any]) -> bool:
+    return name in ("backward", "grad") or operators.writes_first_argument(name, kwargs)
 
 
 SplitTensor.dispatch = staticmethod(_dispatch)
 
 
-def _on_gathered(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def on_gathered(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = operators.name_of(func)
     for observer in observers:
         observer(name)
     if calls.running() and not observers:
         warn_once(f"`{name}` gathers split tensors, which is slower than keeping them split.")
     operands = {id(leaf): leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, SplitTensor)}
-    wholes = {key: tensor.whole() for key, tensor in operands.items()}
-    written = {key: write_counter(whole) for key, whole in wholes.items()}
-    args, kwargs = map_only(SplitTensor, lambda tensor: wholes[id(tensor)], (args, kwargs))
+    gathered = {key: Gathered(tensor) for key, tensor in operands.items()}
+    args, kwargs = map_only(SplitTensor, lambda tensor: gathered[id(tensor)].whole, (args, kwargs))
     result = func(*args, **kwargs)
-    writes = operators.writes_first_argument(name, kwargs)
-    for key, tensor in operands.items():
-        whole = wholes[key]
-        # Fused optimizers write to lists of tensors and count none of it.
-        if written[key]() or (writes and (args[0] is whole or isinstance(args[0], list))):
-            with torch.set_grad_enabled(torch.is_grad_enabled() and (writes or "out" in kwargs)):
-                edited = tensor.copy_(whole)
-            result = edited if result is whole else result
-    guard_copies(result, list(wholes.values()))
+    targets = written_by(name, args, kwargs)
+    for each in gathered.values():
+        # Some write unannounced, as an embedding does for max_norm.
+        written = any(target is each.whole for target in targets) or each.edits()
+        if written:
+            each.write_back()
+        if result is each.whole and (written or not _wants_ordinary_result(name)):
+            result = each.source
+    if name in operators.EXPORTS and hasattr(result, "setflags"):
+        result.setflags(write=False)  # a write to the array would reach only the copy
+    guard_copies(result, list(gathered.values()))
     return result
-
-
-def _differentiate(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Outputs are gathered. Gradients with respect to split tensors are split like them."""
-    is_grad = func is torch.autograd.grad
-    inputs = args[1] if is_grad else kwargs.get("inputs")
-    inputs = [inputs] if isinstance(inputs, Tensor) else inputs and list(inputs)
-    parts = inputs and [each.part if isinstance(each, SplitTensor) else each for each in inputs]
-    args, kwargs = ((args[0], parts), kwargs) if is_grad else (args, kwargs | {"inputs": parts})
-    args, kwargs = map_only(SplitTensor, SplitTensor.whole, (args, kwargs))
-    grads = func(*args, **kwargs)
-    if not is_grad:
-        return None
-    return tuple(
-        wrap(grad, each.sharding) if isinstance(each, SplitTensor) and grad is not None else grad
-        for each, grad in zip(inputs, grads, strict=True)
-    )

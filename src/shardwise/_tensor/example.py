@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise._errors import ArgumentError
 from shardwise._tensor.randomness import same_random_state_after
+from shardwise._torch.tensors import map_only
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -51,8 +52,9 @@ def run_example(model: nn.Module, call: Call) -> None:
         for module in modes:
             module.training = False
         with same_random_state_after():
-            model(*call[0], **call[1])
-    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+            args, kwargs = map_only(Tensor, Tensor.clone, call)  # a model may edit its inputs
+            model(*args, **kwargs)
+    except Exception as error:
         raise ArgumentError(
             f"The model raised {type(error).__name__} on its example inputs: {error}\nPass "
             "example_inputs= that it accepts: a tensor, a tuple of arguments or a dict of keywords."

@@ -10,19 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._tensor.collectives import take
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor, part_of, placeholder, wrap
-from shardwise._torch.observation import is_observed, read_grad, write_grad
+from shardwise._torch.modules import hide_from_compiler
+from shardwise._torch.observation import read_grad, write_grad
 from shardwise._torch.tensors import ignoring_subclasses, write_data
 
 
 class SplitParameter(SplitTensor, nn.Parameter):
     part: nn.Parameter
 
-    def _leads_to_part(self) -> bool:
-        return not is_observed(self)
+    @property
+    def local(self) -> Tensor:
+        return self.part
 
-    @property  # type: ignore[override]
+    def gradient_reaches_part(self) -> bool:
+        return True
+
+    @property
     def grad(self) -> Tensor | None:
         grad = self.part.grad
         return None if grad is None else wrap(grad, self.sharding)
@@ -36,7 +42,7 @@ class SplitParameter(SplitTensor, nn.Parameter):
         else:
             self.part.grad = self.sharding.take(value.detach()).clone()
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return self.part.requires_grad
 
@@ -44,7 +50,7 @@ class SplitParameter(SplitTensor, nn.Parameter):
     def requires_grad(self, value: bool) -> None:
         self.requires_grad_(value)
 
-    def requires_grad_(self, mode: bool = True, **named: bool) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, mode: bool = True, **named: bool) -> Tensor:
         mode = named.get("requires_grad", mode)
         self.part.requires_grad_(mode)
         with ignoring_subclasses():
@@ -68,10 +74,13 @@ def make_split(
     if param.grad is not None:
         part.grad, param.grad = split.take(param.grad).clone(), None
     if "sharding" not in vars(param):
-        param.requires_grad_(True).register_post_accumulate_grad_hook(_pass_gradient_on)
+        param.requires_grad_(True)
+        vars(param)["passing_on"] = param.register_post_accumulate_grad_hook(_pass_gradient_on)
         param.requires_grad_(part.requires_grad)
     vars(param).update(part=part, sharding=split)
     show_split(param, guise)
+    hide_from_compiler(guise)
+    hide_from_compiler(SplitTensor)
 
 
 def show_split(param: nn.Parameter, guise: type[nn.Parameter]) -> None:
@@ -80,14 +89,23 @@ def show_split(param: nn.Parameter, guise: type[nn.Parameter]) -> None:
     param.__class__ = guise
 
 
+def make_whole(param: SplitParameter) -> None:
+    """Undo `make_split`. Every rank of the group calls it."""
+    split, part = vars(param).pop("sharding"), vars(param).pop("part")
+    param.__class__ = nn.Parameter  # type: ignore[assignment]
+    vars(param).pop("passing_on").remove()
+    write_data(param, split.join(part.detach(), "undo a split"))
+    param.grad = None if part.grad is None else split.join(part.grad, "undo a split")
+
+
 def _pass_gradient_on(param: Tensor) -> None:
     """A whole gradient has reached the parameter itself; see Note [Two ways for a gradient]."""
     with ignoring_subclasses():
         grad = read_grad(param)
         write_grad(param, None)
-        split = split_of(param)
-        if grad is not None and split is not None:
-            torch.autograd.backward(inner(param), split.take(grad))
+    if grad is not None:
+        local = take(grad, vars(param)["sharding"])
+        torch.autograd.backward(inner(param), local, create_graph=torch.is_grad_enabled())
 
 
 def split_of(param: Tensor) -> Split | None:

@@ -115,6 +115,7 @@ def plan_from_patterns(model: nn.Module, patterns: Mapping[str, int], ranks: int
 def checked_dim(param: Tensor, dim: object, name: str) -> int:
     if type(dim) is not int or not -param.dim() <= dim < param.dim():
         raise ArgumentError(
-            f"{name} has shape {tuple(param.shape)} and cannot be split along {dim!r}. Name one of its dimensions."
+            f"{name} has shape {tuple(param.shape)} and cannot be split along {dim!r}. "
+            "Name one of its dimensions."
         )
     return dim % param.dim()

@@ -43,10 +43,12 @@ class Split(NamedTuple):
         shapes = [
             torch.Size(self.local_shape(local.shape, rank)) for rank in range(self.group.size)
         ]
-        padded = torch.empty(
-            max(1, *map(torch.Size.numel, shapes)), dtype=local.dtype, device=local.device
-        )
-        padded[: local.numel()].view(local.shape).copy_(local)
+        longest = max(1, *map(torch.Size.numel, shapes))
+        if local.numel() == longest:
+            padded = local.detach().reshape(-1)
+        else:
+            padded = torch.empty(longest, dtype=local.dtype, device=local.device)
+            padded[: local.numel()].view(local.shape).copy_(local)
         stacked = self.group.stack(f"{label} {self.whole_shape(local.shape)}", padded)
         parts = [
             flat[: shape.numel()].view(shape) for flat, shape in zip(stacked, shapes, strict=True)

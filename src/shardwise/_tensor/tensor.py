@@ -2,11 +2,13 @@
 
 Note [Two ways for a gradient]
 Rules compute on the parts, which carry the ordinary autograd history. But a custom autograd
-function or a hook sees only the split tensor itself, and deals in whole gradients. So each split
-tensor is also a node of its own, whose backward cuts a whole gradient down to the part. A split
-tensor that something else has given a history or a hook is used through that node, in reverse.
+function sees only the split tensor itself, and deals in whole gradients. So each split tensor is
+also a node of its own, whose backward cuts a whole gradient down to the part. A split tensor that
+something else has given a history, or made a leaf, is used through such a node in reverse.
 """
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,47 +18,82 @@ from torch import Tensor
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._tensor import collectives
+from shardwise._tensor.collectives import Move, tracked
 from shardwise._tensor.split import Split
 from shardwise._torch import tensors
-from shardwise._torch.observation import is_observed, write_counter
+from shardwise._torch.autograd import never_compiled
+from shardwise._torch.observation import keeping_version, write_counter
 from shardwise._torch.tensors import ignoring_subclasses
+from shardwise._torch.unreadable import unreadable_scalar
 
 Function = Callable[..., Any]
-
-_UNREADABLE = (
-    "This tensor is split across ranks by Shardwise, and was read by code that bypasses "
-    "torch's operators. Leave the parameters around that code unsplit, or use them inside "
-    "`with shardwise.gathered(param):`."
-)
 
 
 class SplitTensor(Tensor):
     sharding: Split
     part: Tensor  # use `local`, which also sees to the gradient
-    bridge: object  # the autograd node that leads from this tensor to its part
+    bridge: object  # this tensor's autograd node when it was last joined to its part
 
     # Set by the dispatcher, which needs this class.
-    dispatch: Callable[[Function, str, tuple[Any, ...], dict[str, Any]], Any]
+    dispatch: Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name = operators.name_of(func)
-        if name in operators.METADATA and func is not torch.autograd.grad:
+        if _is_metadata(func):
             with ignoring_subclasses():
                 return func(*args, **(kwargs or {}))
-        return SplitTensor.dispatch(func, name, args, kwargs or {})
+        return SplitTensor.dispatch(func, args, kwargs or {})
 
     @property
     def local(self) -> Tensor:
         with ignoring_subclasses():
-            direct = not self.requires_grad or not torch.is_grad_enabled() or self._leads_to_part()
-        return self.part if direct else _ToPart.apply(self)
+            if not tracked(self):
+                return self.part
+            node = self.grad_fn
+        if node is None:
+            return _ToPart.apply(self)
+        if node is not self.bridge:
+            self.part, self.bridge = _ToPart.apply(self), node
+        return self.part
 
-    def _leads_to_part(self) -> bool:
-        node = self.grad_fn
-        return node is not None and node is self.bridge and not is_observed(self)
+    def gradient_reaches_part(self) -> bool:
+        """Whether all of it does; otherwise all of it reaches this tensor itself."""
+        return getattr(self.grad_fn, "leads_to_part", False)
+
+    def become(self, local: Tensor, split: Split) -> Tensor:
+        """Take on the result of an in-place operator, with its history."""
+        self.part, self.sharding = local, split
+        self.follow_part()
+        if tracked(local):
+            with ignoring_subclasses(), keeping_version(self):
+                _FromPart.apply(self, local, split)
+                self.bridge = self.grad_fn
+        return self
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        """The hook is given the whole gradient."""
+        if not self.gradient_reaches_part():
+            return Tensor.register_hook(self, hook)
+        split = self.sharding
+
+        def on_part(grad: Tensor | None) -> Tensor | None:
+            if grad is None:
+                return None
+            whole = collectives.join(grad, split)
+            replaced = hook(whole)
+            return part_of(whole if replaced is None else replaced, split).contiguous()
+
+        return self.part.register_hook(on_part)
+
+    def retain_grad(self) -> None:
+        if self.is_leaf or not self.gradient_reaches_part():
+            super().retain_grad()
+        elif not self.retains_grad:
+            super().retain_grad()  # lets `.grad` be read
+            self.register_hook(functools.partial(_retain, weakref.ref(self), []))
 
     def whole(self) -> Tensor:
         return collectives.join(self.local, self.sharding)
@@ -83,24 +120,37 @@ class SplitTensor(Tensor):
         with ignoring_subclasses():
             tensors.write_data(self, placeholder(self.part, self.sharding))
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         group = self.sharding.group
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, split along "
-            f"{self.sharding.dim}; rank {group.rank} of {group.size} holds {tuple(self.part.shape)})"
+            f"{self.sharding.dim}; rank {group.rank} of {group.size} holds "
+            f"{tuple(self.part.shape)})"
         )
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
+        return wrap(self.part.detach().clone(), self.sharding)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise refusal("Pickling")
 
 
 tensors.accept_in_foreach(SplitTensor)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_metadata(func: Function) -> bool:
+    return operators.name_of(func) in operators.METADATA and func is not torch.autograd.grad
+
+
+def _retain(reference: Callable[[], Tensor | None], seen: list[Tensor], grad: Tensor) -> None:
+    """Replaces what torch retains, which is only the share that came through the bridge."""
+    if (tensor := reference()) is not None:
+        seen[:] = [seen[0] + grad if seen and tensor.grad is not None else grad]
+        tensor.grad = seen[0].clone()
 
 
 def refusal(what: str) -> ShardwiseError:
@@ -111,17 +161,23 @@ def refusal(what: str) -> ShardwiseError:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def _nothing(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return unreadable_scalar(dtype, device).expand(shape)
+
+
 def placeholder(local: Tensor, split: Split) -> Tensor:
-    nothing = tensors.unreadable_scalar(local.dtype, local.device, _UNREADABLE)
-    return nothing.expand(split.whole_shape(local.shape)).detach()
+    return _nothing(split.whole_shape(local.shape), local.dtype, local.device).data
 
 
 def wrap(local: Tensor, split: Split) -> SplitTensor:
-    tracked = local.requires_grad and torch.is_grad_enabled()
-    tensor: SplitTensor = _FromPart.apply(local, split) if tracked else placeholder(local, split)
+    tensor: Any = (
+        _FromPart.apply(None, local, split) if tracked(local) else placeholder(local, split)
+    )
     tensor.bridge, tensor.part, tensor.sharding = tensor.grad_fn, local, split
     tensor.__class__ = SplitTensor
-    return tensor
+    return tensor  # type: ignore[no-any-return]
 
 
 def whole_of(tensor: Tensor) -> Tensor:
@@ -142,38 +198,45 @@ def shared(tensor: Tensor, split: Split) -> Tensor:
 
 def broadcast_part(tensor: Tensor, split: Split, ndim: int) -> Tensor:
     """An operand's part, where it broadcasts to a result of `ndim` dimensions that is split so."""
-    dim = split.dim - (ndim - tensor.dim())
-    if dim < 0 or (tensor.shape[dim] == 1 and split.ownership.size != 1):
+    shape, size = tensor.shape, split.ownership.size
+    dim = split.dim - (ndim - len(shape))
+    if dim < 0 or (shape[dim] == 1 and size != 1):
         return shared(tensor, split)
-    if tensor.shape[dim] != split.ownership.size:
+    if shape[dim] != size:
         raise ShardwiseError(
-            f"The size of a tensor of shape {tuple(tensor.shape)} must match {split.ownership.size} "
-            f"at dimension {dim}. Split tensors combine with whole tensors, not with one rank's part."
+            f"The size of a tensor of shape {tuple(shape)} must match {size} at dimension {dim}. "
+            "Split tensors combine with whole tensors, not with one rank's part."
         )
     return part_of(tensor, split.at(dim))
 
 
-class _FromPart(torch.autograd.Function):
+class _FromPart(Move):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
-        ctx.split, ctx.writes = split, write_counter(local)
-        return placeholder(local, split)
+    def forward(ctx: Any, edited: Tensor | None, local: Tensor, split: Split) -> Tensor:
+        ctx.split, ctx.writes, ctx.leads_to_part = split, write_counter(local), True
+        ctx.set_materialize_grads(False)
+        if edited is None:
+            return placeholder(local, split)
+        ctx.mark_dirty(edited)
+        return edited
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, None]:
+        if grad is None:
+            return None, None, None
         if ctx.writes():
             raise ShardwiseError(
                 "A split activation was edited in place, and also went to a custom autograd "
-                "function or a hook. Use the out-of-place form of the operator."
+                "function. Use the out-of-place form of the operator."
             )
-        return part_of(grad, ctx.split), None
+        return None, part_of(grad, ctx.split), None
 
 
-class _ToPart(torch.autograd.Function):
+class _ToPart(Move):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
         ctx.split = tensor.sharding
-        return tensor.part.clone()
+        return tensor.part.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

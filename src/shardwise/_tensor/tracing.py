@@ -6,6 +6,7 @@ features together: a head's, or a gate's with what it gates. A layer whose input
 several sets apart can be split on its input side, and so ends the split.
 """
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +16,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _operators as operators
+from shardwise._tensor.dispatch import COMPOSITES
 from shardwise._tensor.features import Features
 from shardwise._tensor.rules.reductions import reduced_dims
 from shardwise._tensor.rules.shapes import REORDERINGS, RESHAPES
 from shardwise._tensor.tensor import Function
+from shardwise._torch.modules import look_inside
 from shardwise._torch.tensors import leaves, map_only
 
 _MOVES = frozenset({
     *RESHAPES, *REORDERINGS, "expand", "broadcast_to", "repeat_interleave", "__getitem__", "narrow",
     "select", "unbind", "split", "split_with_sizes", "chunk", "cat", "concat", "stack",
+    "view_as", "reshape_as", "concatenate",
 })  # fmt: skip
 _KEEPS = frozenset({*operators.CONVERSIONS, "clone", "detach", "dropout", "softmax", "log_softmax"})
 
@@ -51,13 +55,18 @@ class Tracer(TorchFunctionMode):
         self, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = operators.name_of(func), kwargs or {}
+        if name in COMPOSITES and look_inside:
+            with self:
+                return look_inside(func, types, args, kwargs)
         result = func(*args, **kwargs)
-        if name not in operators.METADATA and args:
-            outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
-            origins = self._follow(func, name, args, kwargs, outputs) if outputs else None
-            for output, origin in zip(outputs, leaves(origins), strict=False):
-                if origin is not None:
-                    self._origins[output] = origin.expand(output.shape)
+        outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        if name not in operators.METADATA and args and outputs:
+            # Every plan computes the same, so losing track of an unusual call costs only speed.
+            with contextlib.suppress(RuntimeError, IndexError, TypeError):
+                origins = self._follow(func, name, args, kwargs, outputs)
+                for output, origin in zip(outputs, leaves(origins), strict=False):
+                    if origin is not None:
+                        self._origins[output] = origin.expand(output.shape)
         return result
 
     def _origin(self, value: object) -> Tensor | None:

@@ -1,17 +1,13 @@
-"""Who watches a tensor's gradient, and whether the tensor has been written."""
+"""A tensor's own gradient, and whether the tensor has been written."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-read_grad = torch._C.TensorBase.grad.__get__  # type: ignore[attr-defined]
-write_grad = torch._C.TensorBase.grad.__set__  # type: ignore[attr-defined]
-
-
-def is_observed(tensor: Tensor) -> bool:
-    """Whether a hook or `retain_grad` waits for the gradient of this very tensor."""
-    return bool(tensor._backward_hooks) or tensor.retains_grad
+read_grad = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
+write_grad = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
+keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
 def write_counter(tensor: Tensor) -> Callable[[], int]:

@@ -17,8 +17,9 @@ def _key_heads(tensor: Tensor, split: Split, ndim: int, grouped: bool) -> Tensor
     if not grouped or split.dim != ndim - 3 or tensor.dim() != ndim:
         return broadcast_part(tensor, split, ndim)
     repeats = split.ownership.size // tensor.shape[split.dim]
-    if isinstance(tensor, SplitTensor) and tensor.sharding[:2] == split[:2]:
-        if tensor.sharding.ownership.stretched(repeats) == split.ownership:
+    if isinstance(tensor, SplitTensor):
+        group, dim, ownership = tensor.sharding
+        if Split(group, dim, ownership.stretched(repeats)) == split:
             return tensor.local
     heads = split.at(0).take(torch.arange(split.ownership.size, device=tensor.device))
     return shared(tensor, split).index_select(split.dim, heads // repeats)
@@ -58,7 +59,7 @@ def attention(
         nothing = nothing.to(torch.get_autocast_dtype(query.device.type))
     shape = [1 if dim == split.dim else size for dim, size in enumerate(query.shape[:-2])]
     batch = torch.broadcast_shapes(
-        shape, *(each.shape[:-3] + (1,) for each in (key, value) if split.dim == ndim - 3)
+        shape, *((*each.shape[:-3], 1) for each in (key, value) if split.dim == ndim - 3)
     )
     return wrap(
         nothing.expand(split.local_shape((*batch, query.shape[-2], value.shape[-1]))), split

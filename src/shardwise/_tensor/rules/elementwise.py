@@ -3,65 +3,62 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._tensor.dispatch import ELEMENTWISE, rule
-from shardwise._tensor.randomness import own_random_numbers
 from shardwise._tensor.tensor import Function, SplitTensor, broadcast_part, wrap
-from shardwise._torch.tensors import leaves, map_only
+from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, write_data
 
 
-def _result(first: SplitTensor, local: Tensor, result: Any) -> Any:
-    """An operator that had nothing to do returns its operand itself."""
-    if not isinstance(result, Tensor):
-        return result
-    return first if result is local else wrap(result, first.sharding)
-
-
-@rule(ELEMENTWISE)
-def elementwise(func: Function, *args: Any, **kwargs: Any) -> Tensor | None:
-    operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    name = operators.name_of(func)
-    writes = operators.writes_first_argument(name, kwargs)
-    if (writes and not isinstance(operands[0], SplitTensor)) or (
-        name == "where" and len(args) + len(kwargs) == 1
-    ):
-        return None
-    shapes = [operand.shape for operand in operands]
+def on_parts(func: Function, writes: bool, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    with ignoring_subclasses():
+        shapes = [operand.shape for operand in operands]
     shape = shapes[0] if len(set(shapes)) == 1 else torch.broadcast_shapes(*shapes)
-    for lead in operands:
+    for lead, own_shape in zip(operands[: 1 if writes else None], shapes, strict=False):
         if isinstance(lead, SplitTensor):
-            split = lead.sharding.at(lead.sharding.dim + len(shape) - lead.dim())
+            split = lead.sharding.at(lead.sharding.dim + len(shape) - len(own_shape))
             if shape[split.dim] == split.ownership.size:
                 break
     else:
         return None
-    if writes and lead is not operands[0]:
+
+    def local(value: Any) -> Any:
+        if value is lead:
+            return lead.local
+        return broadcast_part(value, split, len(shape)) if isinstance(value, Tensor) else value
+
+    result = func(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
+    if not writes:
+        return wrap(result, split)
+    return lead.become(result, split) if result.grad_fn and torch.is_grad_enabled() else lead
+
+
+@rule(ELEMENTWISE, "_threshold", "threshold_", "abs_", "__mod__", "__floordiv__")
+def elementwise(func: Function, *args: Any, **kwargs: Any) -> Tensor | None:
+    name = operators.name_of(func)
+    if name == "where" and len(args) + len(kwargs) == 1:
         return None
-
-    def local(operand: Tensor) -> Tensor:
-        # A write must reach the part itself, and not a copy that is made for a hook.
-        return (
-            lead.part if writes and operand is lead else broadcast_part(operand, split, len(shape))
-        )
-
-    args, kwargs = map_only(Tensor, local, (args, kwargs))
-    result = func(*args, **kwargs)
-    return (
-        lead
-        if writes and not (result.requires_grad and torch.is_grad_enabled())
-        else wrap(result, split)
-    )
+    return on_parts(func, operators.writes_first_argument(name, kwargs), args, kwargs)
 
 
 @rule(*operators.CONVERSIONS, "bool", "int", "long", "clone", "detach")
 def convert(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = map_only(SplitTensor, lambda other: other.part.new_empty(0), (args, kwargs))
+    if any(isinstance(each, SplitTensor) for each in (*args, *kwargs.values())):
+        args, kwargs = map_only(SplitTensor, _like, (args, kwargs))
     if not isinstance(tensor, SplitTensor):
         return func(tensor, *args, **kwargs)
     local = tensor.local
-    return _result(tensor, local, func(local, *args, **kwargs))
+    result = func(local, *args, **kwargs)
+    if not isinstance(result, Tensor):
+        return result
+    return tensor if result is local else wrap(result, tensor.sharding)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 @rule("zeros_like", "ones_like", "full_like", "empty_like")
@@ -70,24 +67,17 @@ def filled_like(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -
     return wrap(func(input.part, *args, **kwargs), input.sharding).requires_grad_(requires_grad)
 
 
-@rule(
-    "new_zeros",
-    "new_ones",
-    "new_full",
-    "new_empty",
-    "new_tensor",
-    "new",
-    "rand_like",
-    "randn_like",
-    "stride",
-    "storage_offset",
-    "dim_order",
-)
-def without_values(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+@rule("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "rand_like", "randn_like")
+def without_values(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(leaf, SplitTensor) for leaf in leaves((args, kwargs))):
         return None
-    device = "meta" if operators.name_of(func) in operators.GEOMETRY else input.device
-    return func(torch.empty(input.shape, dtype=input.dtype, device=device), *args, **kwargs)
+    return func(_like(input), *args, **kwargs)
+
+
+@rule("stride", "storage_offset", "dim_order")
+def geometry(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
+    """That of a gathered copy."""
+    return func(torch.empty(input.shape, device="meta"), *args, **kwargs)
 
 
 @rule("is_contiguous")
@@ -97,18 +87,27 @@ def is_contiguous(func: Function, tensor: SplitTensor, *args: Any, **kwargs: Any
 
 @rule("detach_")
 def detach_in_place(func: Function, tensor: SplitTensor) -> Tensor:
-    return wrap(func(tensor.part), tensor.sharding)
+    func(tensor.part)
+    with ignoring_subclasses():
+        write_data(tensor, _like(tensor))  # the placeholder refuses this operator too
+        func(tensor)
+    tensor.follow_part()
+    return tensor
 
 
 @rule("dropout")
 def dropout(
-    func: Function, input: SplitTensor, p: float = 0.5, training: bool = True, **kwargs: Any
+    func: Function,
+    input: SplitTensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    train: bool = True,
 ) -> Tensor:
-    if p == 0 or not kwargs.get("train", training):
+    """Every rank draws the whole mask, so the result is the same however the input is split."""
+    if p == 0 or not (training and train):
         return input
-    with own_random_numbers(input.sharding.group):
-        local = input.part if kwargs.get("inplace") else input.local
-        return wrap(
-            torch.nn.functional.dropout(local, p, inplace=kwargs.get("inplace", False)),
-            input.sharding,
-        )
+    ones = torch.ones(input.shape, dtype=input.dtype, device=input.device)
+    mask = wrap(input.sharding.take(F.dropout(ones, p, inplace=True)).clone(), input.sharding)
+    return input.mul_(mask) if inplace else input * mask

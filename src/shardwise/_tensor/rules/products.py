@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise._errors import ShardwiseError
+from shardwise._tensor import calls
 from shardwise._tensor.collectives import total
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.tensor import (
@@ -18,8 +20,14 @@ from shardwise._tensor.tensor import (
     whole_of,
     wrap,
 )
+from shardwise._torch.autograd import in_backward
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def _needs_exact_rounding(operand: Tensor) -> bool:
+    """Muon iterates products in bfloat16, which magnifies any other order of summing."""
+    return operand.itemsize < 4 and not calls.running() and not in_backward()
 
 
 def _layer(
@@ -61,6 +69,8 @@ def linear(
 def addmm(
     func: Function, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor | None:
+    if _needs_exact_rounding(mat1):
+        return None
     if (beta, alpha) != (1, 1):
         return scaled_sum(func, input, mat1, mat2, beta=beta, alpha=alpha)
 
@@ -84,16 +94,21 @@ def scaled_sum(
     return product + input.to(product.dtype) * beta if beta else product
 
 
-@rule("matmul", "__matmul__", "mm", "bmm")
-def matmul(
-    func: Function, input: Tensor, other: Tensor | None = None, mat2: Any = None
-) -> Tensor | None:
-    left, right = input, mat2 if other is None else other
+@rule("mm", "bmm")
+def multiply_matrices(func: Function, input: Tensor, mat2: Tensor) -> Tensor | None:
+    return matmul(func, input, mat2)
+
+
+@rule("matmul", "__matmul__")
+def matmul(func: Function, input: Tensor, other: Tensor) -> Tensor | None:
+    left, right = input, other
+    if not isinstance(right, Tensor) or _needs_exact_rounding(right):
+        return None
     if right.dim() == 2:
         return _layer(lambda rows, weight, _: rows @ weight, left, right, None, outputs_dim=1)
     if min(left.dim(), right.dim()) < 2 or left.shape[-1] != right.shape[-2]:
         return None
-    lead = left if isinstance(left, SplitTensor) else right
+    lead = next(each for each in (left, right) if isinstance(each, SplitTensor))
     ndim = max(left.dim(), right.dim())
     from_end = lead.sharding.dim - lead.dim()
     split = lead.sharding.at(ndim + from_end)
@@ -122,6 +137,8 @@ def embedding(func: Function, input: Tensor, weight: Tensor, **options: Any) -> 
         return None
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         return None
+    if options.get("sparse"):
+        raise ShardwiseError("A split embedding has dense gradients. Build it with sparse=False.")
     split, table, padding = weight.sharding, weight.local, options.get("padding_idx")
     if not table.numel():  # a rank without a part still takes part in the graph
         rows = table.sum().expand(*input.shape, table.shape[1])

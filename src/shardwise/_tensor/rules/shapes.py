@@ -7,47 +7,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise import _operators as operators
+from shardwise._errors import ShardwiseError
 from shardwise._layout.ownership import Ownership, after_reshape
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor, part_of, wrap
-from shardwise._torch.tensors import map_only
 
-RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "ravel")
+RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "ravel")
 REORDERINGS = (
-    "transpose",
-    "permute",
-    "t",
-    "T",
-    "mT",
-    "movedim",
-    "moveaxis",
-    "swapaxes",
-    "swapdims",
+    "transpose", "permute", "t", "T", "mT", "movedim", "moveaxis", "swapaxes", "swapdims",
     "unsqueeze",
-)
+)  # fmt: skip
 
 
-def _rehearse(func: Function, *args: Any, **kwargs: Any) -> Any:
-    """Torch's own result, and its own errors, for tensors of the whole shapes."""
-    args, kwargs = map_only(
-        Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs)
-    )
-    return func(*args, **kwargs)
+def _rehearse(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own result, and its own errors, for a tensor of the whole shape."""
+    shape = input.sharding.whole_shape(input.part.shape)
+    return func(torch.empty(shape, dtype=input.part.dtype, device="meta"), *args, **kwargs)
 
 
 @rule(*RESHAPES)
-def reshape(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    result = _rehearse(func, input, *args, **kwargs)
-    if result.dtype != input.dtype:
+def reshape(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    result, (group, dim, ownership) = _rehearse(func, input, *args, **kwargs), input.sharding
+    found = after_reshape(input.shape, dim, ownership, result.shape)
+    if found is None or result.dtype != input.part.dtype:
         return None
-    if not isinstance(input, SplitTensor):
-        return input.reshape(result.shape)
-    found = after_reshape(input.shape, input.sharding.dim, input.sharding.ownership, result.shape)
-    if found is None:
-        return None
-    split = Split(input.sharding.group, *found)
+    split = Split(group, *found)
     return wrap(input.local.reshape(split.local_shape(result.shape)), split)
+
+
+@rule("view_as", "reshape_as", "expand_as")
+def shaped_as(func: Function, input: Tensor, other: Tensor) -> Any:
+    return getattr(input, operators.name_of(func).removesuffix("_as"))(other.shape)
+
+
+@rule(
+    "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_", "resize_as_",
+    "as_strided_", "set_",
+)  # fmt: skip
+def reshape_in_place(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor:
+    name = operators.name_of(func)
+    if name[:-1] in (*RESHAPES, *REORDERINGS) and not isinstance(input, torch.nn.Parameter):
+        result = getattr(input, name[:-1])(*args, **kwargs)
+        if isinstance(result, SplitTensor):
+            return input.become(result.part, result.sharding)
+    raise ShardwiseError(
+        f"`{name}` cannot change the shape or memory of a split tensor. Use the out-of-place "
+        "form, or do it before splitting."
+    )
 
 
 @rule(*REORDERINGS)
@@ -59,11 +67,9 @@ def reorder(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Te
     return wrap(func(input.local, *args, **kwargs), input.sharding.at(dim))
 
 
-@rule("expand", "expand_as", "broadcast_to")
-def expand(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+@rule("expand", "broadcast_to")
+def expand(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
     shape = _rehearse(func, input, *args, **kwargs).shape
-    if not isinstance(input, SplitTensor):
-        return input.expand(shape)
     split = input.sharding.at(input.sharding.dim + len(shape) - input.dim())
     if shape[split.dim] != split.ownership.size:
         return None
@@ -72,21 +78,21 @@ def expand(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor |
 
 @rule("repeat_interleave")
 def repeat_interleave(
-    func: Function, input: Tensor, repeats: Any = None, dim: int | None = None, **_: Any
+    func: Function, input: SplitTensor, repeats: Any = None, dim: int | None = None, **_: Any
 ) -> Tensor | None:
-    if not isinstance(input, SplitTensor) or not isinstance(repeats, int) or dim is None:
+    if not isinstance(repeats, int) or dim is None:
         return None
     split = input.sharding
-    if dim % input.dim() == split.dim:
+    if range(input.dim())[dim] == split.dim:
         split = Split(split.group, split.dim, split.ownership.stretched(repeats))
     return wrap(func(input.local, repeats, dim), split)
 
 
 @rule("__getitem__")
-def index(func: Function, tensor: Tensor, where: Any) -> Tensor | None:
+def index(func: Function, tensor: SplitTensor, where: Any) -> Tensor | None:
     items = list(where) if isinstance(where, tuple) else [where]
     basic = all(item is None or item is ... or type(item) in (int, slice) for item in items)
-    if not isinstance(tensor, SplitTensor) or not basic:
+    if not basic:
         return None
     _rehearse(func, tensor, where)
     rest = [slice(None)] * (
@@ -102,24 +108,24 @@ def index(func: Function, tensor: Tensor, where: Any) -> Tensor | None:
     kept, skipped = ownership.between(first, stop), ownership.between(0, first).count(group.rank)
     items[place] = slice(skipped, skipped + kept.count(group.rank))
     dim = sum(not isinstance(item, int) for item in items[:place])
-    return wrap(tensor.local[tuple(items)], Split(group, dim, kept))
+    return wrap(func(tensor.local, tuple(items)), Split(group, dim, kept))
 
 
 @rule("narrow")
 def narrow(func: Function, input: SplitTensor, dim: int, start: int, length: int) -> Tensor:
     _rehearse(func, input, dim, int(start), length)
     first = int(start) + (input.shape[dim] if start < 0 else 0)
-    return input[(*[slice(None)] * (dim % input.dim()), slice(first, first + length))]
+    return input[(*[slice(None)] * range(input.dim())[dim], slice(first, first + length))]
 
 
 @rule("select")
 def select(func: Function, input: SplitTensor, dim: int, index: int) -> Tensor:
-    return input[(*[slice(None)] * (dim % input.dim()), index)]
+    return input[(*[slice(None)] * range(input.dim())[dim], int(index))]
 
 
 @rule("unbind")
 def unbind(func: Function, input: SplitTensor, dim: int = 0) -> tuple[Tensor, ...] | None:
-    dim, split = dim % input.dim(), input.sharding
+    dim, split = range(input.dim())[dim], input.sharding
     if dim == split.dim:
         return None
     return tuple(
@@ -144,13 +150,11 @@ def cut(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> tuple[
     )
 
 
-@rule("cat", "concat")
-def concatenate(
-    func: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = None
-) -> Tensor | None:
+@rule("cat", "concat", "concatenate")
+def concatenate(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     lead = next(each for each in tensors if isinstance(each, SplitTensor))
     tensors = [each for each in tensors if each is lead or each.shape != (0,)]  # torch skips these
-    dim, split = (dim if axis is None else axis) % lead.dim(), lead.sharding
+    dim, split = range(lead.dim())[dim], lead.sharding
     if dim != split.dim:
         fits = all(
             each.dim() == lead.dim() and each.shape[split.dim] == lead.shape[split.dim]

@@ -1,0 +1,87 @@
+"""`backward` and `autograd.grad`; see Note [Two ways for a gradient]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from shardwise._errors import ShardwiseError
+from shardwise._tensor.dispatch import NOTHING, rule
+from shardwise._tensor.tensor import Function, SplitTensor, part_of, wrap
+from shardwise._torch.autograd import accumulator
+from shardwise._torch.tensors import map_only
+
+
+def _whole(tree: Any) -> Any:
+    with torch.enable_grad():  # checkpointing differentiates from inside backward
+        return map_only(SplitTensor, SplitTensor.whole, tree)
+
+
+def _entrances(tensor: Any) -> list[Any]:
+    """Where the gradient of a tensor arrives."""
+    if not isinstance(tensor, SplitTensor):
+        return [tensor]
+    part = [tensor.part] if tensor.gradient_reaches_part() else []
+    if not tensor.requires_grad:
+        return [tensor.part]  # for torch's own complaint
+    if tensor.grad_fn is None:
+        return [*part, GradientEdge(accumulator(tensor), 0)]
+    return part or [GradientEdge(tensor.grad_fn, tensor.output_nr)]
+
+
+@rule("backward")
+def backward(func: Function, *args: Any, inputs: Any = None, **kwargs: Any) -> object:
+    if inputs is not None:
+        inputs = [inputs] if isinstance(inputs, Tensor | GradientEdge) else inputs
+        wanted = list(inputs.values() if isinstance(inputs, dict) else inputs)
+        for each in wanted:
+            if isinstance(each, SplitTensor):
+                each.retain_grad()
+        inputs = [entrance for each in wanted for entrance in _entrances(each)]
+    args, kwargs = _whole((args, kwargs))
+    func(*args, inputs=inputs, **kwargs)
+    return NOTHING
+
+
+@rule("grad")
+def grad(
+    func: Function,
+    outputs: Any,
+    inputs: Sequence[Any],
+    *,
+    allow_unused: bool,
+    materialize_grads: bool,
+    **kwargs: Any,
+) -> tuple[Tensor | None, ...]:
+    """Gradients with respect to split tensors are split like them."""
+    entrances = [_entrances(each) for each in inputs]
+    outputs, kwargs = _whole((outputs, kwargs))
+    flat = [entrance for own in entrances for entrance in own]
+    arrived = iter(func(outputs, flat, allow_unused=True, **kwargs))
+    grads = []
+    for each, own in zip(inputs, entrances, strict=True):
+        terms = [
+            _on_part(each, entrance, term)
+            for entrance, term in zip(own, arrived, strict=False)
+            if term is not None
+        ]
+        if not terms and not allow_unused:
+            raise ShardwiseError(
+                "One of the differentiated Tensors appears to not have been used in the graph. "
+                "Set allow_unused=True if that is intended."
+            )
+        if not terms:
+            grads.append(torch.zeros_like(each) if materialize_grads else None)
+        elif isinstance(each, SplitTensor):
+            grads.append(wrap(sum(terms[1:], terms[0]), each.sharding))
+        else:
+            grads.append(terms[0])
+    return tuple(grads)
+
+
+def _on_part(tensor: object, entrance: object, grad: Tensor) -> Tensor:
+    if isinstance(tensor, SplitTensor) and isinstance(entrance, GradientEdge):
+        return part_of(grad, tensor.sharding)
+    return grad

@@ -1,0 +1,60 @@
+"""Any mix of manual splits trains as one process does."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from tests.tensor.checks import assert_close, in_one_group, with_splits
+from tests.tensor.models import SmallNet, assert_trains_alike, build
+
+
+def mixed_classifier(world):
+    plain = build("classifier")
+    dims = {
+        "bert.embeddings.word_embeddings.weight": 0,
+        "bert.embeddings.position_embeddings.weight": -1,
+        "bert.embeddings.token_type_embeddings.weight": 0,  # two rows
+        "classifier.weight": -1,
+    }
+    assert_trains_alike(with_splits(plain, dims), plain)
+
+
+def random_splits(world, make_model, seed):
+    """Every matrix, and half of the vectors."""
+    rng, plain = random.Random(seed * 10 + world.size), make_model()
+    dims = {
+        name: rng.randrange(param.dim())
+        for name, param in plain.named_parameters()
+        if param.dim() > 1 or rng.random() < 0.5
+    }
+    assert_trains_alike(with_splits(plain, dims), plain, steps=2)
+
+
+def the_first_ranks_values_win(world):
+    param = nn.Parameter(torch.arange(6.0).view(2, 3) + world.rank)
+    sw.split(param, 1)
+    assert isinstance(param, nn.Parameter)
+    assert param.shape == (2, 3)
+    assert torch.equal(
+        param.part, torch.arange(6.0).view(2, 3).tensor_split(world.size, 1)[world.rank]
+    )
+    assert_close([param], [torch.arange(6.0).view(2, 3)])
+
+
+@pytest.mark.parametrize(
+    ("size", "transport"), [(1, "shared"), (2, "gloo"), (3, "lazy"), (4, "shared")]
+)
+def test_manual_splits(size, transport):
+    family = ["t5", "gpt2", "llama", "classifier"][size - 1]
+    in_one_group(
+        size,
+        the_first_ranks_values_win,
+        mixed_classifier,
+        *(partial(random_splits, make_model=SmallNet, seed=seed) for seed in range(5)),
+        partial(random_splits, make_model=partial(build, family), seed=0),
+        transport=transport,
+    )
