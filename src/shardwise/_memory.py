@@ -1,7 +1,9 @@
 """Flat buffers, and tensors seen as runs of memory."""
 
-import ctypes
+import contextlib
 import mmap
+import weakref
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -10,19 +12,37 @@ from torch import Tensor
 _HUGE_PAGE = 2 << 20
 _CHECKSUM_CHUNK = 1 << 16
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+
+# Mappings whose tensors are gone. One block's bucket usually fits the next block's.
+_spare: deque[mmap.mmap] = deque(maxlen=2)
 
 
 def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialised flat tensor that may be written in any autograd mode."""
+    nbytes = numel * dtype.itemsize
     with torch.inference_mode(False):
-        buffer = torch.empty(numel, dtype=dtype, device=device)
-    if _madvise and buffer.is_cpu and buffer.nbytes >= 2 * _HUGE_PAGE:
-        # Fresh memory costs a fault for each page, so huge pages fill several times faster.
-        skip = -buffer.data_ptr() % mmap.PAGESIZE
-        start, length = buffer.data_ptr() + skip, buffer.nbytes - skip
-        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return buffer
+        if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.empty(numel, dtype=dtype, device=device)
+        mapping = _mapping(nbytes)
+        lease = memoryview(mapping)  # lives as long as the tensor's storage
+        weakref.finalize(lease, _spare.append, mapping).atexit = False
+        return torch.frombuffer(lease, dtype=dtype)
+
+
+def _mapping(nbytes: int) -> mmap.mmap:
+    """Not from malloc, whose heap such buffers would fragment and never leave."""
+    with contextlib.suppress(IndexError):
+        while len(mapping := _spare.pop()) != nbytes:
+            pass
+        return mapping
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)  # they are filled several times faster
+    return mapping
+
+
+def release_spare_memory() -> None:
+    _spare.clear()
 
 
 def as_bytes(flat: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from shardwise._engine.rule import Rule
 from shardwise._engine.settings import Settings
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
-from shardwise._memory import dense_strides
+from shardwise._memory import dense_strides, release_spare_memory
 from shardwise._params import loose, scopes
 from shardwise._params.discovery import UnitChoice, UnitPlan, plan_units
 from shardwise._params.first_rank import adopt_first_ranks
@@ -97,6 +97,7 @@ def assemble(
     if model is not None:
         _prepare_model(model, group, device, settings, plans)
         keep_ranks_in_step(model.modules(), gathers)
+    release_spare_memory()
     return engine
 
 

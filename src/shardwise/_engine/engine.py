@@ -20,7 +20,7 @@ from shardwise._engine.sliced_gradients import SlicedGradients
 from shardwise._engine.stepping_gradients import SteppingGradients, refusal
 from shardwise._engine.whole_gradients import WholeGradients
 from shardwise._errors import ShardwiseError
-from shardwise._memory import checksum
+from shardwise._memory import checksum, release_spare_memory
 from shardwise._params import scopes
 from shardwise._params.bucket import Bucket
 from shardwise._params.gathered import is_held
@@ -159,6 +159,7 @@ class Engine:
             slot.mark_written()
         changed = {slot.bucket for slot in written}
         finish_writes([bucket for bucket in self.gradients.buckets if bucket in changed])
+        release_spare_memory()
 
     # Gradients as a whole.
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from shardwise._engine.gradients import Gradients
 from shardwise._engine.sites import Slices
 from shardwise._errors import ArgumentError
+from shardwise._memory import allocate
 from shardwise._params.bucket import master_dtype
 from shardwise._params.slot import Slot
 from shardwise.functional._fused_adam import AdamOptions, adam_update, supports
@@ -83,7 +84,8 @@ def fused_step(
 def _state(state: dict[str, Tensor], master: Tensor) -> dict[str, Tensor]:
     if not state:
         state["step"] = master.new_zeros((), dtype=torch.float32)
-        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
+        for moment in "exp_avg", "exp_avg_sq":
+            state[moment] = allocate(len(master), master.dtype, master.device).zero_()
     elif state["step"].is_cpu != master.is_cpu or state["step"].dtype != torch.float32:
         state["step"] = state["step"].to(master.device, torch.float32)  # as another Adam left it
     return state
