@@ -75,8 +75,9 @@ def test_what_needs_the_whole_gradient_points_to_full_grad():
 
 def test_edits_that_differ_between_ranks_are_refused():
     def job(world):
-        for factor in world.rank, torch.tensor(world.rank), torch.full((13,), world.rank):
-            _, model, optimizer = after_backward(world, stage=2)
+        factors = world.rank, torch.tensor(world.rank), torch.full((13,), world.rank)
+        for stage, factor in [(1, world.rank), *((2, each) for each in factors)]:
+            _, model, optimizer = after_backward(world, stage=stage)
             with pytest.raises(sw.DivergenceError, match="same"):
                 model[0].weight.grad.mul_(factor)
                 optimizer.step()

@@ -6,6 +6,7 @@ right total, so a bucket can simply be averaged again whenever it has changed.
 
 import weakref
 from collections.abc import Collection
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -14,9 +15,12 @@ from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
 from shardwise._engine.reducer import Reducer, store
 from shardwise._engine.schedule import Schedule
+from shardwise._memory import as_bytes, checksum
 from shardwise._params.bucket import Bucket
 from shardwise._params.slot import Slot, by_bucket
 from shardwise._torch.tensors import version
+
+_SAMPLES = 256
 
 
 class WholeGradients(Reducer):
@@ -27,7 +31,7 @@ class WholeGradients(Reducer):
         self._wholes: dict[Bucket, Tensor] = {}
         self._means: dict[Bucket, Tensor] = {}  # slices, until backward ends
         self._versions: dict[Bucket, int] = {}  # when the ranks last held the same
-        self._edited: set[Bucket] = set()  # since then, by the user
+        self._edited: dict[Bucket, Tensor] = {}  # since then, by the user; with a sample
         self._handed_out: weakref.WeakValueDictionary[Slot, Tensor] = weakref.WeakValueDictionary()
 
     def _whole(self, bucket: Bucket) -> Tensor:
@@ -83,7 +87,7 @@ class WholeGradients(Reducer):
                 self._show(slot)
         self._free_unused(means)
         self._versions = {bucket: version(whole) for bucket, whole in self._wholes.items()}
-        self._edited = set()
+        self._edited = {}
 
     def _discard(self, slots: list[Slot]) -> None:
         self._free_unused(by_bucket(slots))
@@ -97,11 +101,33 @@ class WholeGradients(Reducer):
             if not any(slot in self._shown for slot in bucket.slots):
                 del self._wholes[bucket]
                 self._versions.pop(bucket, None)
-                self._edited.discard(bucket)
+                self._edited.pop(bucket, None)
 
     def _edits(self) -> object:
-        self._edited |= {b for b, at in self._versions.items() if version(self._wholes[b]) != at}
-        return sorted(self._numbers[bucket] for bucket in self._edited)
+        self._note_edits()
+        edited = sorted(self._edited, key=self._numbers.__getitem__)
+        samples = [as_bytes(self._edited[bucket]) for bucket in edited]
+        return [self._numbers[bucket] for bucket in edited], samples and checksum(
+            torch.cat(samples)
+        )
+
+    def _note_edits(self) -> None:
+        """A sample shows a gradient that ranks scaled differently, at no cost worth naming."""
+        for bucket, seen in self._versions.items():
+            whole = self._wholes[bucket]
+            if version(whole) != seen:
+                local = self._staged.get(bucket, ())
+                means = [s for s in bucket.slots if s in self._averaged and s not in local]
+                start, size = max(
+                    ((s.start, s.shape.numel()) for s in means), key=itemgetter(1), default=(0, 0)
+                )
+                self._edited[bucket] = whole[start : start + size : 1 + size // _SAMPLES].clone()
+
+    def scale(self, slots: Collection[Slot], factor: Tensor) -> None:
+        """Our own scaling is the same everywhere, and checking it would wait for the device."""
+        self._note_edits()
+        super().scale(slots, factor)
+        self._versions = {bucket: version(self._wholes[bucket]) for bucket in self._versions}
 
     def _begin(self, reduces: bool) -> None:
         super()._begin(reduces)
