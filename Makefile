@@ -7,7 +7,7 @@ EXTRAS_demo = example
 EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
-.PHONY: demo test lint bench package-check
+.PHONY: demo test kill-test lint bench package-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -15,6 +15,9 @@ demo: .venv-demo/installed
 
 test: .venv-dev/installed
 	.venv-dev/bin/pytest $(ARGS)
+
+kill-test: .venv-dev/installed
+	SHARDWISE_KILLS=100 .venv-dev/bin/pytest tests/checkpoint/test_kills.py $(ARGS)
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check
@@ -24,6 +27,10 @@ lint: .venv-dev/installed
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.training $(ARGS)
+ifeq ($(ARGS),)
+	.venv-bench/bin/python -m benchmarks.training --model llama8 --tokens 256 \
+		--engines tensor-stage1 tensor-stage2 dtensor
+endif
 
 package-check:
 	PYTHON=$(PYTHON) .ci/package-check

@@ -7,16 +7,17 @@ belongs to the `.metadata` whose checksum it holds.
 """
 
 import contextlib
+import errno
 import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from shardwise._checkpoint.manifest import Manifest, NewerFormatError, damaged, read_manifest
 from shardwise._checkpoint.metadata import METADATA, read_metadata
-from shardwise._errors import CheckpointError
+from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._log import warn
 
 PathLike = str | os.PathLike[str]
@@ -24,6 +25,16 @@ PathLike = str | os.PathLike[str]
 _OWN_FILE = re.compile(r"shardwise-([0-9a-f]{16})(\.json|\.metadata|-\d+\.distcp)")
 _UNFINISHED = re.compile(r"\.(.*)\.shardwise-[0-9a-f]{16}")
 _BLOCK_BYTES = 1 << 20
+
+
+def checked_path(path: object) -> Path:
+    try:
+        return Path(path).resolve()  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        hint = " latest_checkpoint() found none." if path is None else ""
+        raise ArgumentError(
+            f"The first argument must be a folder's path, not {type(path).__name__}.{hint}"
+        ) from None
 
 
 def own_file(save_id: str, ending: str) -> str:
@@ -56,12 +67,16 @@ def require_file(folder: Path, name: str) -> int:
     return path.stat().st_size
 
 
+def lost_manifest(folder: Path) -> CheckpointError:
+    return damaged(folder, "lacks its manifest, shardwise-*.json")
+
+
 def current_manifest(folder: Path) -> Manifest | None:
-    """That of the committed save, with all its files present. None if there is no manifest."""
-    paths = [
-        each for each in sorted(folder.glob("shardwise-*.json")) if _OWN_FILE.fullmatch(each.name)
-    ]
-    if not paths:
+    """That of the committed save, with all its files present. None if the folder is not ours."""
+    own = [each for each in sorted(folder.glob("shardwise-*")) if _OWN_FILE.fullmatch(each.name)]
+    if not (paths := [each for each in own if each.suffix == ".json"]):
+        if own:
+            raise lost_manifest(folder)
         return None
     size = require_file(folder, METADATA)
     facts = {"bytes": size, "crc32": file_checksum(folder / METADATA)}
@@ -83,10 +98,12 @@ def current_manifest(folder: Path) -> Manifest | None:
     raise failure
 
 
-def _complete_checkpoints(folder: Path, on_damage: Callable[[CheckpointError], None]) -> list[Path]:
-    """Oldest first."""
+def _complete_checkpoints(
+    paths: Iterable[Path], on_damage: Callable[[CheckpointError], None] = lambda _: None
+) -> list[tuple[int, Path]]:
+    """With their times, oldest first."""
     found = []
-    for path in folder.iterdir() if folder.is_dir() else ():
+    for path in paths:
         try:
             if not _UNFINISHED.fullmatch(path.name) and (manifest := current_manifest(path)):
                 found.append((manifest.created_ns, path))
@@ -94,18 +111,31 @@ def _complete_checkpoints(folder: Path, on_damage: Callable[[CheckpointError], N
             on_damage(error)
         except OSError:  # someone else's, or pruned just now
             continue
-    return [path for _, path in sorted(found)]
+    return sorted(found)
 
 
 def latest_checkpoint(folder: PathLike) -> Path | None:
-    """The newest complete checkpoint among the subfolders, or None. It needs no other rank."""
+    """The newest complete checkpoint: a subfolder, the folder itself, or None.
+
+    It needs no other rank.
+    """
 
     def on_damage(error: CheckpointError) -> None:
         if isinstance(error, NewerFormatError):
             raise error
         warn(f"Passing over an incomplete checkpoint: {error}")
 
-    return next(reversed(_complete_checkpoints(Path(folder), on_damage)), None)
+    checked_path(folder)
+    run = Path(folder)
+    with explaining_os_errors(f"look for checkpoints in {run}", "Pass a folder that can be read."):
+        found = _complete_checkpoints([run, *run.iterdir()] if run.exists() else [], on_damage)
+    return found[-1][1] if found else None
+
+
+def after_siblings(path: Path, time_ns: int) -> int:
+    """A time that makes this checkpoint the newest, even if an earlier host's clock was ahead."""
+    siblings = _complete_checkpoints(path.parent.glob("*"))
+    return max([time_ns, *(theirs + 1 for theirs, _ in siblings)])
 
 
 def require_replaceable(path: Path) -> None:
@@ -136,10 +166,10 @@ def tidy_after_save(path: Path, save_id: str, keep: int | None) -> None:
         if (match := _UNFINISHED.fullmatch(sibling.name)) and (keep or match[1] == path.name):
             shutil.rmtree(sibling, ignore_errors=True)
     if keep:
-        older = [
-            each for each in _complete_checkpoints(path.parent, lambda _: None) if each != path
+        siblings = [
+            each for each in path.parent.iterdir() if each != path and not each.is_symlink()
         ]
-        older = [each for each in older if not each.is_symlink()]
+        older = [each for _, each in _complete_checkpoints(siblings)]
         for folder in older[: max(0, len(older) - (keep - 1))]:
             _remove_checkpoint(folder, save_id)
 
@@ -155,6 +185,9 @@ def make_durable(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 

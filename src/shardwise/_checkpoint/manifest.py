@@ -34,8 +34,7 @@ class Manifest:
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        with path.open("rb") as file:
-            text = file.read(MOST_BYTES + 1) if path.stat().st_size <= MOST_BYTES else None
+        text = path.read_bytes() if path.stat().st_size <= MOST_BYTES else None
     except OSError as error:
         raise damaged(path, f"cannot be read ({error.strerror})") from error
     if text is None:
@@ -59,7 +58,7 @@ def parse_manifest(text: bytes, path: Path) -> Manifest:
     if stated != actual:
         raise damaged(path, "has been altered")
     del fields["format_version"]
-    if version != FORMAT_VERSION or not _is_well_formed(fields):
+    if type(version) is not int or version != FORMAT_VERSION or not _is_well_formed(fields):
         raise damaged(path, "has fields that are missing or of the wrong kind")
     return Manifest(**fields)
 
@@ -80,6 +79,7 @@ def _is_well_formed(fields: dict[str, Any]) -> bool:
     }
     return (
         {name: type(value) for name, value in fields.items()} == kinds
+        and 0 <= fields["created_ns"] < 1 << 63
         and min(fields["ranks"], fields["tensor_parallel"]) > 0
         and all(isinstance(name, str) for name in fields["optimizers"])
         and all(

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, whole_item
 from shardwise._checkpoint.reader import Reader
@@ -13,14 +12,17 @@ from shardwise._checkpoint.values import encode
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._params.bucket import Bucket
 from shardwise._params.gathered import is_held
-from shardwise._params.partitioned import finish_writes
 from shardwise._params.selection import is_ordinary
-from shardwise._params.slot import slot_of
+from shardwise._params.slot import by_bucket, slot_of
 from shardwise._params.unfilled import is_unfilled
 from shardwise._tensor.parameter import inner, split_of
-from shardwise._torch.checkpoint import without_compile_wrappers
+from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
 
 MODEL, UNSAVED_BUFFERS = "model", "non_persistent_buffers"
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    return tensor.is_meta or is_unfilled(inner(tensor))
 
 
 class ModelState:
@@ -31,7 +33,7 @@ class ModelState:
             raise ArgumentError(
                 f"The path comes first and then an nn.Module, not {type(model).__name__}."
             )
-        self.model = model.module if isinstance(model, DistributedDataParallel) else model
+        self.model = without_wrappers(model)
         own = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
         self.tensors: dict[Tensor, list[str]] = {}
         self.others: dict[str, tuple[str, Any]] = {}  # made by a hook, or a module's extra state
@@ -53,7 +55,9 @@ class ModelState:
         buffers = {
             without_compile_wrappers(name): each for name, each in self.model.named_buffers()
         }
-        self.buffers = {name: each for name, each in buffers.items() if each in self.tensors}
+        self.buffers = {
+            self.tensors[each][0]: each for each in buffers.values() if each in self.tensors
+        }
         # Saved too, since a model that is built on the meta device has no other source for them.
         self.non_persistent = {
             name: each
@@ -63,7 +67,7 @@ class ModelState:
 
     def require_values(self) -> None:
         for tensor, names in self.tensors.items():
-            if tensor.is_meta or is_unfilled(tensor):
+            if _is_blank(tensor):
                 raise CheckpointError(
                     f"{names[0]} was built on the meta device and has no values. Load it first."
                 )
@@ -88,15 +92,16 @@ class ModelState:
                 if isinstance(value, Tensor):
                     yield whole_item((MODEL, name), value)
             for name, buffer in self.non_persistent.items():
-                if not buffer.is_meta:
+                if not _is_blank(buffer):
                     yield whole_item((UNSAVED_BUFFERS, name), buffer)
 
 
 class ModelLoad:
-    """Compares first, and changes the model only in `apply`."""
+    """Compares first, and changes the model only in `fill` and `restore_others`."""
 
     def __init__(self, state: ModelState, reader: Reader) -> None:
-        self._state, self._reader, self._root = state, reader, reader.model_key()
+        self._state, self._reader = state, reader
+        self._root = reader.model_key({name for names in state.tensors.values() for name in names})
         saved = {
             without_compile_wrappers(str(name)): (*self._root, name)
             for name in reader.children(self._root)
@@ -111,7 +116,7 @@ class ModelLoad:
                     f"{' and '.join(names)} are tied in the model and not in the checkpoint"
                 )
         for name, buffer in state.non_persistent.items():
-            if buffer.is_meta or is_unfilled(buffer):
+            if _is_blank(buffer):
                 self._match(buffer, name, (UNSAVED_BUFFERS, name))
         self.problems += [f"{name} is missing" for name in state.others if name not in saved]
         self._others = {
@@ -135,21 +140,23 @@ class ModelLoad:
             self.sources[tensor] = key
 
     @torch.no_grad()
-    def apply(self) -> None:
-        buckets: dict[Bucket, None] = {}
-        for tensor, key in self.sources.items():
-            slot, split = slot_of(inner(tensor)), split_of(tensor)
-            if slot is None:
-                self._reader.fill(key, parts_of(inner(tensor).detach(), None, split))
-                continue
-            bucket = slot.bucket
-            if bucket not in buckets:
-                buckets[bucket] = None
-                bucket.before_update()
-            self._reader.fill(key, parts_of(slot.in_slice(bucket.master), slot, split))
-            if bucket.has_master:
-                slot.in_slice(bucket.shard).copy_(slot.in_slice(bucket.master))
-            slot.mark_written()
-        finish_writes(list(buckets))
+    def fill(self) -> list[Bucket]:
+        """Returns the buckets that were written, and must be published."""
+        slots = {tensor: slot_of(inner(tensor)) for tensor in self.sources}
+        buckets = by_bucket([slot for slot in slots.values() if slot])
+        for bucket, members in buckets.items():
+            bucket.before_update()
+            if bucket.engine() and any(slot.key.requires_grad for slot in members):
+                bucket.ensure_master()  # it may have been frozen when it was sharded
+        for tensor, slot in slots.items():
+            local = slot.in_slice(slot.bucket.master) if slot else inner(tensor).detach()
+            self._reader.fill(self.sources[tensor], parts_of(local, slot, split_of(tensor)))
+            if slot:
+                if slot.bucket.has_master:
+                    slot.in_slice(slot.bucket.shard).copy_(local)
+                slot.mark_written()
+        return list(buckets)
+
+    def restore_others(self) -> None:
         if self._others:
             self._state.model.load_state_dict(self._others, strict=False)

@@ -20,6 +20,7 @@ from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.sites import Owners, Site, Slices, has_elements
 from shardwise._engine.whole_state import require_one_state
 from shardwise._errors import ArgumentError, CheckpointError
+from shardwise._memory import dense_strides
 from shardwise._params.bucket import master_dtype
 from shardwise._params.slot import Slot, slot_of
 from shardwise._tensor.parameter import inner, split_of
@@ -50,6 +51,12 @@ class _Member:
         return slot is None or slot.piece.length > 0
 
 
+def _whole_strides(param: Tensor) -> tuple[int, ...]:
+    if split_of(param):
+        return torch.empty(param.shape, device="meta").stride()
+    return slot.strides if (slot := slot_of(param)) else dense_strides(param)
+
+
 class OptimizerState:
     def __init__(self, given: object, model: ModelState) -> None:
         self.members: list[_Member] = []
@@ -58,7 +65,8 @@ class OptimizerState:
         ):
             if not isinstance(optimizer, Optimizer):
                 raise ArgumentError(
-                    f"Expected an optimizer, not {type(optimizer).__name__}. Pass other state as extra=."
+                    f"Expected an optimizer, not {type(optimizer).__name__}. "
+                    "Pass other state as extra=."
                 )
             if (sharded := sharded_form(optimizer)) is None:
                 self.members.append(_Member(optimizer, None))
@@ -73,8 +81,9 @@ class OptimizerState:
         for param in (param for member in self.members for param in parameters(member.optimizer)):
             if param not in self.names:
                 raise CheckpointError(
-                    f"The optimizer holds a parameter of shape {tuple(param.shape)} that is not the "
-                    "model's, and has no name to be saved under. Pass an nn.ModuleDict of all parts."
+                    f"The optimizer holds a parameter of shape {tuple(param.shape)} that is not "
+                    "the model's, and has no name to be saved under. Pass an nn.ModuleDict of all "
+                    "parts."
                 )
 
     @property
@@ -169,6 +178,8 @@ class OptimizerLoad:
             return
         for name in reader.children((*root, "state")):
             self._sources[self._own_name(name)] = (*root, "state", name)
+        if not reader.manifest:
+            self._check_foreign_state((*root, "state"))
         groups = [group for member in state.members for group in member.optimizer.param_groups]
         unused = list(saved)
         for number, group in enumerate(groups):
@@ -178,7 +189,8 @@ class OptimizerLoad:
             ]
             if not alike:
                 self.problems.append(
-                    f"no saved group has the parameters of group {number}, such as {min(names, default='none')}"
+                    f"no saved group has the parameters of group {number}, "
+                    f"such as {min(names, default='none')}"
                 )
                 continue
             unused = [each for each in unused if each is not alike[0]]
@@ -189,6 +201,16 @@ class OptimizerLoad:
             f"the optimizer lacks the saved group of {each.get('params', [])[:1]}"
             for each in unused
         ]
+
+    def _check_foreign_state(self, root: Key) -> None:
+        """Our own was tried when it was saved."""
+        for key, entry in self._reader.entries.items():
+            if key[: len(root)] == root and entry.dtype is None:
+                self._reader.read(key)
+        if any(name.isdigit() and name not in self._state.aliases for name in self._sources):
+            self.problems.append(
+                "its optimizer state has numbers for names, unlike that of get_state_dict()"
+            )
 
     def _own_name(self, name: object) -> str:
         plain = without_compile_wrappers(str(name))
@@ -258,6 +280,12 @@ class OptimizerLoad:
                 local = torch.empty(inner(param).shape, dtype=param.dtype, device=param.device)
                 reader.fill(key, parts_of(local, None, split))
                 state[name] = wrap(local, split)
+            elif like_param and entry:  # fused kernels take it to have the parameter's strides
+                strides = _whole_strides(param)
+                state[name] = torch.empty_strided(
+                    param.shape, strides, dtype=entry.dtype, device="cpu"
+                )
+                reader.fill(key, parts_of(state[name]))
             else:
                 state[name] = reader.read(key)
         return state

@@ -1,4 +1,4 @@
-"""What a rank holds of a tensor, as boxes of the whole. Saving reads them and loading fills them."""
+"""What a rank holds of a tensor, as boxes of the whole: saving reads them, loading fills them."""
 
 import math
 from collections.abc import Iterator

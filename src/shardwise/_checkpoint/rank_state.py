@@ -1,9 +1,7 @@
 """What may differ from rank to rank: random state, buffers and the user's `extra`."""
 
 import io
-import random
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,14 +9,19 @@ from torch import Tensor
 
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.parts import Item, Key, whole_item
+from shardwise._checkpoint.randomness import (
+    States,
+    random_states,
+    set_random_states,
+    states_for_new_layout,
+)
 from shardwise._checkpoint.reader import Reader
-from shardwise._checkpoint.values import decode, encode
-from shardwise._comm.agreement import digest
+from shardwise._checkpoint.values import decode, encode, fingerprint
 from shardwise._comm.group import Group
 from shardwise._comm.world import World
 from shardwise._log import warn
 from shardwise._memory import checksum
-from shardwise._torch.tensors import map_only
+from shardwise._torch.tensors import leaves, map_only
 
 RANKS, EXTRA = "ranks", "extra"
 
@@ -27,116 +30,106 @@ def _is_stateful(value: object) -> bool:
     return callable(getattr(value, "state_dict", None)) and not isinstance(value, type)
 
 
-def encode_extra(extra: object) -> bytes:
-    return encode(map_only(_is_stateful, lambda each: each.state_dict(), extra), "extra")
-
-
-def rank_contents(
-    group: Group, world: World, model: ModelState, extra: bytes
-) -> tuple[list[Item], dict[Key, bytes]]:
+class RankSave:
     """Rank 0's buffers and `extra` have the plain names. Other ranks add theirs if they differ."""
-    own = (RANKS, str(world.rank))
-    buffers = {name: checksum(buffer) for name, buffer in model.buffers.items()}
-    own_extra = digest(_comparable(extra))
-    first_buffers, first_extra = group.meet("save: compare ranks", (buffers, own_extra))[0]
-    items = [
-        whole_item((*own, "buffers", name), model.buffers[name])
-        for name in buffers
-        if buffers[name] != first_buffers[name]
-    ]
-    values: dict[Key, bytes] = {
-        (*own, "random"): encode(_random_state(world.device), "The random state")
-    }
-    if world.rank == 0:
-        values[(EXTRA,)] = extra
-    elif own_extra != first_extra:
-        values[*own, EXTRA] = extra
-    return items, values
 
+    def __init__(self, world: World, model: ModelState, extra: object) -> None:
+        self._rank, self._buffers = world.rank, model.buffers
+        self._extra = encode(map_only(_is_stateful, lambda each: each.state_dict(), extra), EXTRA)
+        # After `extra`, since a data loader may draw a seed when asked for its state.
+        self._random = encode(random_states(world.device), "The random state")
+        self._sums = {name: checksum(buffer) for name, buffer in model.buffers.items()}
+        self._extra_sum = fingerprint(decode(io.BytesIO(self._extra)))
 
-def _comparable(encoded: bytes) -> object:
-    """Equal values can be encoded differently."""
-    return map_only(Tensor, checksum, decode(io.BytesIO(encoded)))
-
-
-def _random_state(device: torch.device) -> dict[str, Any]:
-    state: dict[str, Any] = {"cpu": torch.get_rng_state(), "python": random.getstate()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    if numpy := sys.modules.get("numpy"):
-        kind, keys, *rest = numpy.random.get_state()
-        state["numpy"] = (kind, keys.tolist(), *rest)
-    return state
-
-
-def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    torch.set_rng_state(state["cpu"])
-    random.setstate(state["python"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
-    if "numpy" in state and (numpy := sys.modules.get("numpy")):
-        numpy.random.set_state(state["numpy"])
+    def contents(self, group: Group) -> tuple[list[Item], dict[Key, bytes]]:
+        own = (RANKS, str(self._rank))
+        sums, extra_sum = group.meet("save: compare ranks", (self._sums, self._extra_sum))[0]
+        items = [
+            whole_item((*own, "buffers", name), buffer)
+            for name, buffer in self._buffers.items()
+            if self._sums[name] != sums[name]
+        ]
+        values: dict[Key, bytes] = {(*own, "random"): self._random}
+        if self._rank == 0:
+            values[(EXTRA,)] = self._extra
+        elif self._extra_sum != extra_sum:
+            values[*own, EXTRA] = self._extra
+        return items, values
 
 
 class RankLoad:
-    """Reads and compares first, and restores only in `apply`."""
+    """Reads and compares first, and changes things only in `restore_objects` and `apply`."""
 
-    def __init__(self, reader: Reader, world: World, model: ModelState, extra: object) -> None:
-        self._reader, self._world, self._model = reader, world, model
+    def __init__(
+        self,
+        reader: Reader,
+        world: World,
+        model: ModelState,
+        extra: object,
+        leaders: dict[str, int],
+    ) -> None:
+        """`leaders` comes from `stream_leaders`."""
+        self._world, self._model = world, model
         self.problems: list[str] = []
+        self._random: States = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._extra_differed = False
         manifest, own = reader.manifest, (RANKS, str(world.rank))
-        same_ranks = manifest is not None and (manifest.ranks, manifest.tensor_parallel) == (
+        key: Key = (EXTRA,)
+        if manifest and (manifest.ranks, manifest.tensor_parallel) == (
             world.size,
             world.tensor_size,
-        )
-        self._random = reader.read((*own, "random")) if manifest else None
-        self._buffers: dict[str, Tensor] = reader.read((*own, "buffers")) if same_ranks else {}
-        key: Key = (*own, EXTRA) if same_ranks and (*own, EXTRA) in reader.entries else (EXTRA,)
-        self._extra_differed = not same_ranks and any(
-            EXTRA in reader.children((RANKS, r)) for r in reader.children((RANKS,))
-        )
-        self._restorations: list[tuple[Callable[[Any], object], Any]] = []
+        ):
+            self._random = reader.read((*own, "random"))
+            self._buffers = reader.read((*own, "buffers"))
+            if (*own, EXTRA) in reader.entries:
+                key = (*own, EXTRA)
+        elif manifest:
+            self._random = states_for_new_layout(
+                leaders,
+                lambda rank: reader.read((RANKS, str(rank * manifest.tensor_parallel), "random")),
+            )
+            self._extra_differed = any(
+                (RANKS, rank, EXTRA) in reader.entries for rank in reader.children((RANKS,))
+            )
+        self._restorations: list[tuple[Any, Any]] = []
         saved = reader.read(key) if key in reader.entries or reader.children(key) else None
         self.extra = self._match(extra, saved, EXTRA)
 
     def _match(self, given: Any, saved: Any, where: str) -> Any:
         """What was saved, with the given objects in the places of their states."""
         if _is_stateful(given):
-            if isinstance(saved, Mapping):
-                self._restorations.append((given.load_state_dict, saved))
-            else:
+            if saved is None:
                 self.problems.append(f"it has no state for {where}")
+            else:
+                self._restorations.append((given, saved))
             return given
-        if isinstance(given, Mapping) and (saved is None or isinstance(saved, Mapping)):
-            saved = saved or {}
+        if not any(map(_is_stateful, leaves(given))):
+            is_default = isinstance(given, Mapping) and isinstance(saved, Mapping | None)
+            return {**given, **(saved or {})} if is_default else saved
+        if isinstance(given, Mapping):
+            saved = saved if isinstance(saved, Mapping) else {}
             matched = {
                 key: self._match(value, saved.get(key), f"{where}[{key!r}]")
                 for key, value in given.items()
             }
-            return (
-                dict(given)
-                | dict(saved)
-                | {key: value for key, value in matched.items() if key in saved}
+            return {**given, **saved, **{key: matched[key] for key in matched if key in saved}}
+        fits = isinstance(saved, list | tuple) and len(saved) == len(given)
+        pairs = zip(given, saved if fits else [None] * len(given), strict=True)
+        return [self._match(*pair, f"{where}[{index}]") for index, pair in enumerate(pairs)]
+
+    def restore_objects(self) -> None:
+        if self._extra_differed:
+            warn(
+                "The ranks saved different `extra`, and are now laid out differently. "
+                "All get rank 0's."
             )
-        if isinstance(given, list | tuple) and any(map(_is_stateful, given)):
-            fits = isinstance(saved, list | tuple) and len(saved) == len(given)
-            states = saved if fits else [None] * len(given)
-            return [
-                self._match(*pair, f"{where}[{i}]")
-                for i, pair in enumerate(zip(given, states, strict=True))
-            ]
-        return saved
+        for target, state in self._restorations:
+            target.load_state_dict(state)
 
     @torch.no_grad()
     def apply(self, loaded: set[Tensor]) -> None:
         for name, value in self._buffers.items():
             if (buffer := self._model.buffers.get(name)) in loaded:
                 buffer.copy_(value)
-        for restore, state in self._restorations:
-            restore(state)
-        if self._extra_differed:
-            warn(
-                "The ranks saved different `extra`, and are now laid out differently. All get rank 0's."
-            )
-        if self._random:
-            _set_random_state(self._random, self._world.device)
+        set_random_states(self._random, self._world.device)

@@ -2,7 +2,8 @@
 
 import io
 import zipfile
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -15,6 +16,8 @@ from shardwise._checkpoint.metadata import METADATA, Extent, name_of, read_metad
 from shardwise._checkpoint.parts import Key, Part, parts_of
 from shardwise._checkpoint.values import decode
 from shardwise._errors import CheckpointError
+from shardwise._layout.boxes import Box
+from shardwise._torch.checkpoint import without_compile_wrappers
 
 
 class _Window(io.RawIOBase):
@@ -64,7 +67,7 @@ class Reader:
         folders.require_file(self.path, METADATA)
         self.entries, is_ours = read_metadata(self.path / METADATA)
         if is_ours and self.manifest is None:
-            raise damaged(self.path, "has lost its manifest, shardwise-*.json")
+            raise folders.lost_manifest(self.path)
         self.files: dict[str, set[Extent]] = {
             name: set() for name in (self.manifest.files if self.manifest else ())
         }
@@ -92,6 +95,8 @@ class Reader:
             intact = all(self._is_intact(extent, advance) for extent in sorted(self.files[name]))
         if not intact:
             raise damaged(self.path / name, "has been altered: its checksum does not match")
+        if not self.manifest:
+            self._try_tensors_in(name)
 
     def _is_intact(self, extent: Extent, advance: Callable[[int], None]) -> bool:
         advance(extent.length)
@@ -104,32 +109,39 @@ class Reader:
         except Exception:
             return False
 
-    def _decode(self, key: Key, extent: Extent) -> Any:
+    def _decode(self, key: Key, extent: Extent, device: str = "cpu") -> Any:
         try:
             with _Window(self.path, extent) as window:
-                return decode(cast(IO[bytes], window))
+                return decode(cast(IO[bytes], window), device)
         except Exception as error:
-            problem = (
-                f"holds {name_of(key)} in a form that is damaged, or that would run code to load"
-            )
+            problem = f"holds {name_of(key)} in a form that is damaged or would run code"
             raise damaged(self.path / extent.file, problem) from error
+
+    def _chunk(self, key: Key, box: Box, extent: Extent, device: str = "cpu") -> Tensor:
+        chunk = self._decode(key, extent, device)
+        if not isinstance(chunk, Tensor) or chunk.shape != box.sizes:
+            problem = f"does not hold {name_of(key)} where {METADATA} says"
+            raise damaged(self.path / extent.file, problem)
+        return chunk
+
+    def _try_tensors_in(self, name: str) -> None:
+        """Without their data, so that none is found unreadable once the model is half loaded."""
+        for key, entry in self.entries.items():
+            for box, extent in entry.chunks if entry.dtype else ():
+                if extent.file == name:
+                    self._chunk(key, box, extent, "meta")
 
     @torch.no_grad()
     def fill(self, key: Key, parts: list[Part]) -> None:
         for box, extent in self.entries[key].chunks:
             wanted = [(part, overlap) for part in parts if (overlap := part.box.overlap(box))]
             if wanted:
-                chunk = self._decode(key, extent)
-                if not isinstance(chunk, Tensor) or chunk.shape != box.sizes:
-                    raise damaged(
-                        self.path / extent.file,
-                        f"does not hold {name_of(key)} where {METADATA} says",
-                    )
+                chunk = self._chunk(key, box, extent)
                 for part, overlap in wanted:
                     part.values[overlap.within(part.box)].copy_(chunk[overlap.within(box)])
 
     def read(self, key: Key) -> Any:
-        """A value, a whole tensor on the CPU, or the nested dicts and lists of those under `key`."""
+        """A value, a whole tensor on the CPU, or nested dicts and lists of those under `key`."""
         if (entry := self.entries.get(key)) is None:
             below = self.children(key)
             is_list = bool(below) and set(below) == set(range(len(below)))
@@ -153,5 +165,19 @@ class Reader:
             level = [(*key, step) for key in level for step in self.children(key)]
         return None
 
-    def model_key(self) -> Key:
-        return self.find(lambda key: key[-1:] == ("model",) and key not in self.entries) or ()
+    def model_key(self, names: Collection[str] = ()) -> Key:
+        """The dict called "model", or else the one with the most of these names."""
+        named = self.find(lambda key: key[-1:] == ("model",) and key not in self.entries)
+        if named is not None:
+            return named
+        counts = Counter(
+            key[:-1] for key in self.entries if without_compile_wrappers(str(key[-1])) in names
+        )
+        most = max(counts.values(), default=0)
+        best = [key for key, count in counts.items() if count == most]
+        if len(best) > 1:
+            raise CheckpointError(
+                f"{self.path} holds weights both under {name_of(best[0])!r} and under "
+                f"{name_of(best[1])!r}. Save the ones to load under the key 'model'."
+            )
+        return best[0] if best else ()

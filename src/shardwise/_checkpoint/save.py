@@ -5,21 +5,22 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from itertools import chain
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._checkpoint.folder import PathLike
+from shardwise._checkpoint.folder import checked_path as checked_path
 from shardwise._checkpoint.manifest import Manifest
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.optimizer_state import OptimizerState
 from shardwise._checkpoint.parts import Item, Part
-from shardwise._checkpoint.rank_state import encode_extra, rank_contents
+from shardwise._checkpoint.rank_state import RankSave
 from shardwise._checkpoint.recipe import recipe_for
+from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.writer import Writer
-from shardwise._comm.agreement import failing_together, require_same
+from shardwise._comm.agreement import require_same
 from shardwise._comm.world import background_group, init, world_group
 from shardwise._errors import ArgumentError
 from shardwise._log import logger
@@ -44,7 +45,7 @@ class BackgroundSave(Future[None]):
             raise failure
 
 
-_running: list[BackgroundSave] = []
+_running: list[BackgroundSave] = []  # the last one, if there was any
 
 
 def save(
@@ -64,7 +65,8 @@ def save(
         keep: Afterwards, remove all but this many of our checkpoints in the parent folder.
     """
     world, group = init(), world_group()
-    with failing_together(group, "save"):
+    remedy = "Check the state_dict() methods of the model, the optimizer and extra."
+    with stage(group, "save", "collect what to save", remedy):
         finish_background_save()
         folder = checked_path(path)
         if keep is not None and (type(keep) is not int or keep < 1):
@@ -76,13 +78,13 @@ def save(
         optimizers = OptimizerState(optimizer, weights)
         state_items, values = optimizers.contents(world.rank)
         values |= weights.values(world.rank)
-        encoded_extra, recipe = encode_extra(extra), recipe_for(weights)
+        own, recipe = RankSave(world, weights, extra), recipe_for(weights)
     facts = [("background", repr(bool(background))), ("the optimizers", repr(optimizers.classes))]
     facts += [
         (names[0], f"shape {tuple(tensor.shape)}") for tensor, names in weights.tensors.items()
     ]
     require_same(group, "save", facts, "Call save() with the same arguments on every rank.")
-    own_items, own_values = rank_contents(group, world, weights, encoded_extra)
+    own_items, own_values = own.contents(group)
     items: Iterable[Item] = chain(weights.items(world.rank), state_items, own_items)
     manifest = Manifest(
         time.time_ns(), world.size, world.tensor_size, optimizers.classes, {}, vars(recipe)
@@ -91,21 +93,12 @@ def save(
     if not background:
         Writer(group, folder).write(items, values | own_values, manifest, keep)
         return None
-    # The thread has a group of its own, since training goes on in the usual one.
-    copies, own_group = [_copied(item) for item in items], background_group()
+    with stage(group, "save: copy", "copy this rank's share", "Save with background=False."):
+        copies = [_copied(item) for item in items]
+    own_group = background_group()  # training goes on in the usual one
     return _in_background(
         lambda: Writer(own_group, folder).write(copies, values | own_values, manifest, keep)
     )
-
-
-def checked_path(path: object) -> Path:
-    try:
-        return Path(path).resolve()  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        hint = " latest_checkpoint() found none." if path is None else ""
-        raise ArgumentError(
-            f"The first argument must be a folder's path, not {type(path).__name__}.{hint}"
-        ) from None
 
 
 def _copied(item: Item) -> Item:
@@ -134,11 +127,10 @@ def _in_background(write: Callable[[], None]) -> BackgroundSave:
 
     # Not a daemon: a process that ends normally finishes its checkpoint first.
     threading.Thread(target=run, name="shardwise-save").start()
-    _running.append(handle)
+    _running[:] = [handle]
     return handle
 
 
 def finish_background_save() -> None:
-    while _running:
-        if not (handle := _running.pop()).reported:
-            handle.wait()
+    if _running and not _running[0].reported:
+        _running[0].wait()

@@ -15,9 +15,10 @@ import torch
 
 from shardwise._checkpoint import folder as folders
 from shardwise._checkpoint.manifest import Manifest
-from shardwise._checkpoint.metadata import METADATA, Entry, Extent, encode_metadata
+from shardwise._checkpoint.metadata import METADATA, Entry, Extent, encode_metadata, read_metadata
 from shardwise._checkpoint.parts import Item, Key, in_chunks
-from shardwise._comm.agreement import failing_together, gather_values
+from shardwise._checkpoint.stages import stage
+from shardwise._comm.agreement import gather_values
 from shardwise._comm.group import Group
 from shardwise._errors import CheckpointError
 from shardwise._layout.boxes import Box
@@ -58,7 +59,7 @@ class _SummedFile:
 
 
 class Writer:
-    """Every rank calls each method. A failure on one is raised on all, and leaves nothing behind."""
+    """Every rank calls each method. A failure on one is raised on all, and the save is undone."""
 
     def __init__(self, group: Group, path: Path) -> None:
         self._group, self._path = group, path
@@ -122,26 +123,39 @@ class Writer:
         pending = folder / folders.own_file(self._id, METADATA)
         with _SummedFile(pending) as file:
             file.write(encode_metadata(merged, self._id))
-        manifest = dataclasses.replace(manifest, files=files | {METADATA: file.facts})
+        if read_metadata(pending)[0].keys() != merged.keys():  # refuse now what would not load
+            raise CheckpointError("Two entries have the same dotted name. Rename one of them.")
+        manifest = dataclasses.replace(
+            manifest,
+            files=files | {METADATA: file.facts},
+            created_ns=folders.after_siblings(self._path, manifest.created_ns),
+        )
         with _SummedFile(folder / folders.own_file(self._id, ".json")) as file:
             file.write(manifest.encode())
+        if folder != self._path and self._path.is_dir() and not (self._path / METADATA).exists():
+            folder = self._move_in(folder)
         folders.make_durable(folder)
-        pending.replace(folder / METADATA)
-        self._committed = folder == self._path
+        self._committed = folder == self._path  # too early leaves litter; too late would lose both
+        (folder / pending.name).replace(folder / METADATA)
         folders.make_durable(folder)
         if folder != self._path:
             folder.rename(self._path)
             self._committed = True
-            folders.make_durable(self._path.parent)
+        folders.make_durable(self._path.parent)
+
+    def _move_in(self, unfinished: Path) -> Path:
+        """The folder was made during a background save, to put a tokenizer there for example."""
+        for file in list(unfinished.iterdir()):
+            file.rename(self._path / file.name)
+        unfinished.rmdir()
+        self._folder = self._path
+        return self._path
 
     @contextlib.contextmanager
     def _stage(self, name: str) -> Iterator[None]:
         remedy = "Free some space or choose a writable folder; earlier checkpoints are untouched."
         try:
-            with (
-                failing_together(self._group, f"save: {name}"),
-                folders.explaining_os_errors(f"save {self._path}", remedy),
-            ):
+            with stage(self._group, f"save: {name}", f"save {self._path}", remedy):
                 yield
         except CheckpointError:
             self._undo()
@@ -162,7 +176,7 @@ def _write_entries(file: Any, items: Iterable[Item], values: dict[Key, bytes]) -
     for item in items:
         entry = Entry(item.shape, item.dtype)
         for chunk in (each for part in item.parts for each in in_chunks(part, _CHUNK_BYTES)):
-            data, start = chunk.values.cpu().contiguous(), file.size
+            data, start = chunk.values.cpu().resolve_conj().resolve_neg().contiguous(), file.size
             # Saving a view would write all of the storage behind it.
             strides = torch.empty(data.shape, device="meta").stride()
             torch.save(with_own_storage(data, 0, data.shape, strides), file)

@@ -8,6 +8,7 @@ from shardwise._comm.group import Group
 from shardwise._errors import ShardwiseError
 from shardwise._params import loose, scopes
 from shardwise._params.placeholder import GUISES
+from shardwise._tensor.parameter import inner
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.tensors import has_pre_hook, ignoring_subclasses, version
 
@@ -42,14 +43,15 @@ def give_memory(
         torch.utils.swap_tensors(tensor, blank)
         if partition_over and partitions and isinstance(tensor, nn.Parameter) and is_weight:
             loose.partition(partition_over, tensor, name, GUISES)
-        _blank[tensor] = name, _writes(tensor)
+        if tensor.numel():  # nothing would ever write to an empty one
+            _blank[tensor] = name, _writes(tensor)
     for module in model.modules() if on_meta else ():
         if partitions:
             scopes.watch(module)
-        if any(tensor in _blank for tensor in _own(module)) and not has_pre_hook(
-            module, _refuse_if_unfilled
-        ):
-            module.register_forward_pre_hook(_refuse_if_unfilled, prepend=True)
+        # The model checks all, since a module's tensors can be used without calling the module.
+        hook = _refuse_any_unfilled if module is model else _refuse_own_unfilled
+        if _unfilled(module, module is model) and not has_pre_hook(module, hook):
+            module.register_forward_pre_hook(hook, prepend=True)
 
 
 def _writes(tensor: Tensor) -> int:
@@ -63,15 +65,24 @@ def is_unfilled(tensor: Tensor) -> bool:
     return tensor in _blank
 
 
-def _own(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+def _unfilled(module: nn.Module, recurse: bool) -> list[Tensor]:
+    tensors = [*module.parameters(recurse), *module.buffers(recurse)] if _blank else []
+    return [tensor for tensor in map(inner, tensors) if is_unfilled(tensor)]
 
 
 @never_compiled
-def _refuse_if_unfilled(module: nn.Module, _args: object) -> None:
-    for tensor in _own(module) if _blank else ():
-        if is_unfilled(tensor):
-            raise ShardwiseError(
-                f"{_blank[tensor][0]} was built on the meta device and nothing has filled it. Call "
-                "shardwise.load(path, model) first, or build the model inside sharded_init()."
-            )
+def _refuse_own_unfilled(module: nn.Module, _args: object) -> None:
+    _refuse(_unfilled(module, recurse=False))
+
+
+@never_compiled
+def _refuse_any_unfilled(module: nn.Module, _args: object) -> None:
+    _refuse(_unfilled(module, recurse=True))
+
+
+def _refuse(unfilled: list[Tensor]) -> None:
+    if unfilled:
+        raise ShardwiseError(
+            f"{_blank[unfilled[0]][0]} was built on the meta device and nothing has filled it. "
+            "Call shardwise.load(path, model) first, or build the model inside sharded_init()."
+        )

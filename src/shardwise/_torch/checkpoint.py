@@ -1,5 +1,8 @@
 """Private names in the files of `torch.distributed.checkpoint`."""
 
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
 _PACKAGE = "torch.distributed.checkpoint"
 
 # Everything that a `.metadata` pickle names, besides `torch.Size` and dtypes.
@@ -27,5 +30,11 @@ def storage_info(file: str, offset: int, length: int) -> object:
     return _StorageInfo(file, offset, length)
 
 
+def without_wrappers(model: nn.Module) -> nn.Module:
+    is_replicated = isinstance(model, DistributedDataParallel | nn.DataParallel)
+    wrapped = model._modules.get("module" if is_replicated else "_orig_mod")
+    return model if wrapped is None else without_wrappers(wrapped)
+
+
 def without_compile_wrappers(name: str) -> str:
-    return name.replace("_orig_mod.", "")
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")

@@ -1,0 +1,213 @@
+"""Checkpoints that are damaged, hostile or another model's, and the one of format version 1."""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import shardwise as sw
+from shardwise._checkpoint.manifest import Manifest, _checksum, parse_manifest
+from tests.checkpoint.jobs import adamw, assert_same_bits, on_main, refused, trained
+from tests.support.ranks import run_ranks
+from tests.support.training import sgd, sharded, small_model
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def move_out_and_link(path):
+    path.symlink_to(path.rename(path.parent.parent / "outside"))
+
+
+HARMS = [
+    flip_a_bit,
+    move_out_and_link,
+    Path.unlink,
+    lambda path: os.truncate(path, path.stat().st_size - 1),
+    lambda path: os.truncate(path, 0),
+    lambda path: path.write_bytes(path.read_bytes() + b"x"),
+]
+
+
+def harm_a_copy(original, copy, harm, name):
+    shutil.rmtree(copy, ignore_errors=True)
+    harm(shutil.copytree(original, copy) / name)
+
+
+def test_any_harm_to_any_file_is_named_on_every_rank_before_the_model_changes(tmp_path):
+    def job(world):
+        good, bad = tmp_path / "good", tmp_path / "bad"
+        sw.save(good, *trained(world))
+        model, optimizer = trained(world, seed=1)
+        assert len(os.listdir(good)) == 4
+        for name in sorted(os.listdir(good)):
+            for harm in HARMS:
+                on_main(world, harm_a_copy, good, bad, harm, name)
+                with refused(model, r"shardwise-.*\.json" if ".json" in name else re.escape(name)):
+                    sw.load(bad, model, optimizer, strict=False)
+        with refused(model, "no checkpoint folder"):
+            sw.load(tmp_path / "absent", model)
+        with refused(model, "latest_checkpoint"):
+            sw.load(tmp_path, model)
+
+    run_ranks(2, job)
+
+
+def test_a_newer_format_is_not_passed_over(tmp_path):
+    path = next(shutil.copytree(VERSION_1, tmp_path / "run").glob("*.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    with pytest.raises(sw.CheckpointError, match="Upgrade"):
+        sw.latest_checkpoint(tmp_path)
+    with pytest.raises(sw.CheckpointError, match="Upgrade"):
+        run_ranks(1, lambda world: sw.load(path.parent, small_model()))
+
+
+def test_another_models_checkpoint_is_refused_or_loaded_as_far_as_it_fits(tmp_path, caplog):
+    def job(world):
+        saved, optimizer = trained(world)
+        sw.save(tmp_path, saved, optimizer)
+        other = small_model(1)
+        other[3], other[4] = nn.Identity(), nn.Linear(23, 4)
+        other, optimizer = sharded(other.append(nn.Linear(4, 2)), adamw)
+        problems = r"4.weight has shape \(5, 23\).*5.weight is missing.*3.weight is not in the"
+        with refused(other, problems):
+            sw.load(tmp_path, other, optimizer)
+        before = sw.full_state_dict(other)
+        sw.load(tmp_path, other, optimizer, strict=False)
+        fitting = {k: v for k, v in sw.full_state_dict(saved).items() if k[0] in "02"}
+        assert_same_bits(sw.full_state_dict(other), before | fitting)
+        assert bool(re.search(problems, caplog.text)) == world.is_main
+
+        model = small_model(1)
+        with refused(model, "AdamW, not of SGD"):
+            sw.load(tmp_path, model, sgd(model.parameters()))
+        with refused(model, "no saved group"):
+            sw.load(tmp_path, model, adamw(model[0].parameters()))
+
+    run_ranks(2, job)
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_foreign_files_run_no_code_and_reach_nothing_outside(tmp_path):
+    payload = MakesFolder(tmp_path / "ran")
+
+    def with_last_chunk(change):
+        def harm(path):
+            metadata = pickle.loads(path.read_bytes())
+            change([v for k, v in metadata.storage_data.items() if k.fqn == "model.4.bias"][-1])
+            path.write_bytes(pickle.dumps(metadata))
+
+        return harm
+
+    def point_to(name):
+        return with_last_chunk(lambda info: setattr(info, "relative_path", name))
+
+    def plant(info):
+        torch.save(payload, stream := io.BytesIO())
+        (tmp_path / "bad" / "planted").write_bytes(stream.getvalue())
+        vars(info).update(relative_path="planted", offset=0, length=stream.tell())
+
+    def change_a_weight(path):
+        bias = small_model()[4].bias.detach().numpy().tobytes()
+        path.write_bytes(path.read_bytes().replace(bias, bytes(len(bias))))
+
+    def job(world):
+        good, bad, data = tmp_path / "good", tmp_path / "bad", "__0_0.distcp"
+        dcp.save({"model": small_model().state_dict()}, checkpoint_id=good)
+        model = small_model(1)
+        for name, harm, match in [
+            (".metadata", lambda path: path.write_bytes(pickle.dumps(payload)), "Nothing was run"),
+            (".metadata", point_to(f"../good/{data}"), "not a file of its folder"),
+            (".metadata", point_to(str(good / data)), "not a file of its folder"),
+            (".metadata", with_last_chunk(plant), "would run code"),
+            (data, move_out_and_link, "leaves its folder"),
+            (data, change_a_weight, "altered"),
+            (data, HARMS[3], "truncated"),
+        ]:
+            harm_a_copy(good, bad, harm, name)
+            with refused(model, match):
+                sw.load(bad, model)
+
+    run_ranks(1, job)
+    assert not payload.path.exists()
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "..", "a/b", "bytes"]),
+    lambda inner: (
+        st.lists(inner) | st.dictionaries(st.sampled_from(["../x", "bytes", "crc32"]), inner)
+    ),
+    max_leaves=5,
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.data())
+def test_the_manifest_reader_returns_a_sound_manifest_or_our_error(data):
+    path = next(VERSION_1.glob("*.json"))
+    text, original = path.read_bytes(), parse_manifest(path.read_bytes(), path)
+    at = data.draw(st.integers(0, len(text)))
+    spliced = (
+        text[:at] + data.draw(st.binary(max_size=4)) + text[at + data.draw(st.integers(0, 4)) :]
+    )
+    with contextlib.suppress(sw.CheckpointError):
+        assert parse_manifest(spliced, path) == original
+
+    fields = json.loads(text)
+    del fields["crc32"]
+    inner = data.draw(st.sampled_from([fields, fields["files"], fields["files"][".metadata"]]))
+    inner[data.draw(st.sampled_from([*inner, "../x"]))] = data.draw(
+        JSON | st.just({"bytes": 1, "crc32": 1})
+    )
+    with contextlib.suppress(sw.CheckpointError):
+        manifest = parse_manifest(json.dumps(fields | {"crc32": _checksum(fields)}).encode(), path)
+        assert isinstance(manifest, Manifest)
+        assert manifest.ranks > 0
+        assert all(
+            "/" not in name and type(facts["bytes"]) is int
+            for name, facts in manifest.files.items()
+        )
+
+
+def test_format_version_1_stays_readable():
+    """Two ranks saved it after one SGD step from 0, 1, 2, ... with gradients of 1."""
+
+    def job(world):
+        model = nn.Sequential(nn.Linear(13, 11), nn.BatchNorm1d(11))
+        optimizer = torch.optim.SGD(model.parameters())
+        assert sw.load(VERSION_1, model, optimizer) == {"step": 1}
+        assert optimizer.param_groups[0]["lr"] == 0.5
+        for param in model.parameters():
+            assert param.flatten().tolist() == [n - 0.5 for n in range(param.numel())]
+            assert torch.equal(optimizer.state[param]["momentum_buffer"], torch.ones_like(param))
+        assert model[1].running_mean.tolist() == [world.rank] * 11
+        assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(world.rank))
+
+    run_ranks(2, job)

@@ -1,0 +1,112 @@
+import argparse
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import shardwise as sw
+from tests.checkpoint.jobs import assert_same_bits, names_in, refused, trained
+from tests.support.ranks import run_ranks
+from tests.support.training import small_model, train
+
+
+class Loader:
+    def __init__(self, position=None, fails=False):
+        self.position, self.fails = position, fails
+
+    def state_dict(self):
+        if self.fails:
+            raise KeyError("no position")
+        return self.position
+
+    def load_state_dict(self, state):
+        if self.fails:
+            raise KeyError("no position")
+        self.position = state
+
+
+def test_objects_values_and_generators_come_back(tmp_path):
+    def objects(optimizer, scale, position):
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
+        scaler = sw.GradScaler(init_scale=scale)
+        return {"scheduler": scheduler, "scaler": scaler, "data": [{"loader": Loader(position)}]}
+
+    def go_on(model, optimizer, extra, rank):
+        for _ in range(2):
+            train(model, optimizer, [rank], 1)
+            extra["scheduler"].step()
+        return sw.full_state_dict(model) | {"python": random.random(), "numpy": np.random.rand()}
+
+    def job(world):
+        model, optimizer = trained(world)
+        extra = objects(optimizer, 8.0, [world.rank])
+        go_on(model, optimizer, extra, world.rank)
+        values = {"loss": np.float32(0.5), "seen": torch.arange(3), 7: {}, "none": None}
+        sw.save(tmp_path, model, optimizer, extra=extra | values)
+        expected = go_on(model, optimizer, extra, world.rank)
+
+        model, optimizer = trained(world, seed=1)
+        extra = objects(optimizer, 2.0, None)
+        loaded = sw.load(tmp_path, model, optimizer, extra=extra | {"new": 1})
+        assert loaded.pop("seen").tolist() == [0, 1, 2]
+        assert loaded == extra | {"loss": 0.5, 7: {}, "none": None, "new": 1}
+        assert extra["scaler"].get_scale() == 8
+        assert extra["data"][0]["loader"].position == [world.rank]
+        assert_same_bits(go_on(model, optimizer, extra, world.rank), expected)
+
+    run_ranks(2, job)
+
+
+def test_another_layout_gets_the_first_ranks_extra_and_is_told(tmp_path, caplog):
+    run_ranks(2, lambda world: sw.save(tmp_path, small_model(), extra=Loader({"at": world.rank})))
+
+    def job(world):
+        assert sw.load(tmp_path, small_model(), extra=Loader()).position == {"at": 0}
+        assert "different `extra`" in caplog.text
+
+    run_ranks(1, job)
+
+
+def test_a_second_sharded_model_is_saved_beside_the_first_and_not_as_extra(tmp_path):
+    def job(world):
+        model, average, other = (trained(world, seed=seed)[0] for seed in range(3))
+        with pytest.raises(sw.CheckpointError, match="ModuleDict"):
+            sw.save(tmp_path, model, extra={"average": average})
+        sw.save(tmp_path, torch.nn.ModuleDict({"model": model, "average": average}))
+        sw.load(tmp_path, torch.nn.ModuleDict({"model": model, "average": other}))
+        assert_same_bits(sw.full_state_dict(other), sw.full_state_dict(average))
+
+    run_ranks(2, job)
+
+
+def test_a_failure_on_one_rank_is_raised_on_all_and_changes_nothing(tmp_path):
+    def job(world):
+        model, optimizer = trained(world)
+        for bad, match in [
+            (argparse.Namespace(), "extra cannot be saved.*Namespace"),
+            (lambda: 0, "extra cannot be saved"),
+            (Loader(fails=True), "no position"),
+        ]:
+            with pytest.raises(sw.CheckpointError, match=match):
+                sw.save(tmp_path / "run", model, optimizer, extra=[bad if world.rank else 0])
+            assert names_in(tmp_path) == []
+        sw.save(tmp_path / "run", model, optimizer, extra={"loader": Loader(3)})
+        train(model, optimizer, [world.rank], 1)
+        with refused(model, "no position"):
+            sw.load(tmp_path / "run", model, extra={"loader": Loader(fails=world.rank == 1)})
+        with refused(model, r"no state for extra\['other'\]\[0\]\['deep'\]"):
+            sw.load(tmp_path / "run", model, extra={"other": [{"deep": Loader()}]})
+
+    run_ranks(2, job)
+
+
+def test_state_that_could_not_be_loaded_is_not_saved(tmp_path):
+    def job(world):
+        model, optimizer = trained(world, stage=1)
+        optimizer.param_groups[0][1, 2] = "a key that the format cannot hold"
+        with pytest.raises(sw.CheckpointError, match="no valid place"):
+            sw.save(tmp_path / "run", model, optimizer)
+        assert names_in(tmp_path) == []
+
+    run_ranks(1, job)
