@@ -2,11 +2,13 @@
 
     torchrun --standalone --nproc-per-node 2 examples/finetune.py [FILE ...]
 
+The same command resumes an interrupted run, and a larger --steps continues a finished one.
 The lines that mention `sw` or `world` are all that differs from a one-process script.
 """
 
 import argparse
 import contextlib
+import hashlib
 import itertools
 import os
 import sys
@@ -47,27 +49,50 @@ def main(args: argparse.Namespace) -> None:
     loss_before = evaluate(model, held_out, world)
 
     torch.manual_seed(world.data_rank)  # each rank draws its own dropout masks
+    folder, done = run_folder(args, text, world), 0
+    if checkpoint := sw.latest_checkpoint(folder):
+        done = sw.load(checkpoint, model, optimizer)["step"]  # restores the random state too
+        if done > args.steps:
+            raise InputError(f"{folder} is past step {args.steps}; delete it or raise --steps")
+        if world.is_main:
+            print(f"Resuming after step {done} of {args.steps}; delete {folder} to start anew")
+
     model.train()
-    batches = itertools.islice(endless_batches(train_blocks, args.batch_size, world), args.steps)
-    progress = tqdm(batches, total=args.steps, unit="step", disable=not world.is_main)
-    start = time.perf_counter()
-    for step, batch in enumerate(progress, 1):
+    batches = endless_batches(train_blocks, args.batch_size, world)
+    batches = itertools.islice(batches, done, args.steps)
+    progress = tqdm(batches, initial=done, total=args.steps, unit="step", disable=not world.is_main)
+    start, trained_tokens = time.perf_counter(), 0
+    for step, batch in enumerate(progress, done + 1):
         optimizer.zero_grad()
         loss = model(batch, labels=batch, use_cache=False).loss
         loss.backward()
         optimizer.clip_grad_norm_(1.0)
         optimizer.step()
-        speed = step * batch.numel() * world.data_size / (time.perf_counter() - start)
+        trained_tokens += batch.numel() * world.data_size
+        speed = trained_tokens / (time.perf_counter() - start)
         progress.set_postfix_str(f"loss {loss.item():.3f}, {speed:.0f} tokens/s", refresh=False)
+        if step % args.save_every == 0 or step == args.steps:
+            sw.save(folder / f"step-{step}", model, optimizer, extra={"step": step}, keep=1)
     memory = describe_memory(model, optimizer)
+    sw.export(folder / "model", model)
 
     # Every rank takes part in evaluation and generation: a forward pass may need its slices.
     loss_after = evaluate(model, held_out, world)
-    sample = generate(model, held_out[:1].to(world.device))
+    prose = max(held_out, key=lambda block: sum(map(str.isalpha, tokenizer.decode(block))))
+    sample = generate(model, prose[None].to(world.device))
     if world.is_main:
+        tokenizer.save_pretrained(folder / "model")
         print(f"Held-out loss: {loss_before:.3f} before, {loss_after:.3f} after")
         print(f"Weights, gradients and optimizer state: {memory}")
-        print(f"Sample:\n{tokenizer.decode(sample)}")
+        print(f"Exported for from_pretrained: {folder / 'model'}")
+        print("Sample:", *tokenizer.decode(sample).split())
+
+
+def run_folder(args: argparse.Namespace, text: str, world: sw.World) -> Path:
+    """Another model, text or setting gets another folder, so a run resumes only its own work."""
+    settings = args.model, args.stage, args.bf16, args.batch_size, args.context, args.lr
+    digest = hashlib.sha256(repr((settings, text, world.data_size)).encode()).hexdigest()
+    return args.output / f"{Path(args.model).name}-{digest[:8]}"
 
 
 def endless_batches(blocks: torch.Tensor, size: int, world: sw.World) -> Iterator[torch.Tensor]:
@@ -102,6 +127,7 @@ def generate(model: PreTrainedModel, block: torch.Tensor) -> torch.Tensor:
         max_new_tokens=length,
         do_sample=True,
         top_k=20,
+        repetition_penalty=1.3,  # or indented text goes on as a run of spaces
     )[0]
 
 
@@ -149,6 +175,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=positive, default=2, help="blocks a rank (default: %(default)s)")
     add("--context", type=positive, default=128, help="tokens a block (default: %(default)s)")
     add("--lr", type=float, default=1e-4, help="learning rate (default: %(default)s)")
+    add("--output", type=Path, default="runs", help="holds a folder a run (default: %(default)s)")
+    add("--save-every", type=positive, default=30, help="steps (default: %(default)s)")
     return parser.parse_args()
 
 
@@ -157,7 +185,7 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     try:
         main(parse_arguments())
-    except InputError as error:
+    except (InputError, sw.CheckpointError) as error:
         # One rank a host reports it. If the others failed too, torchrun might kill that one first.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             sys.exit(f"error: {error}")

@@ -1,29 +1,59 @@
 """The main job as a user launches it, on a model small enough to need no download."""
 
+import contextlib
 import functools
+import importlib
 import re
 import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import shardwise as sw
 from tests.examples.tiny_model import write_tiny_model
 from tests.support.commands import run_command
-from tests.support.ranks import LOOPBACK
+from tests.support.ranks import LOOPBACK, run_ranks
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "finetune.py"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", LOOPBACK]
 
 
 @pytest.fixture(scope="module")
-def finetune(tmp_path_factory):
-    model = tmp_path_factory.mktemp("model")
+def small(tmp_path_factory):
+    model, output = tmp_path_factory.mktemp("model"), tmp_path_factory.mktemp("runs")
     write_tiny_model(model)
+    return ["--model", model, "--output", output, "--steps", 20, "--context", 32, "--lr", 0.003]
 
+
+@pytest.fixture
+def in_forks(small, tmp_path, monkeypatch):
+    """Quicker than torchrun. A run returns how many steps it took."""
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    script = importlib.import_module("finetune")
+
+    def job(world, options, most_steps):
+        sys.argv = [str(word) for word in (SCRIPT, *small, "--output", tmp_path, *options)]
+        steps, clip = [], sw.ShardedOptimizer.clip_grad_norm_
+
+        def counting(*arguments):
+            if len(steps) == most_steps:
+                raise KeyboardInterrupt
+            steps.append(clip(*arguments))
+
+        sw.ShardedOptimizer.clip_grad_norm_ = counting
+        with contextlib.suppress(KeyboardInterrupt):
+            script.main(script.parse_arguments())
+        return len(steps)
+
+    return lambda *options, most_steps=None: run_ranks(2, job, options, most_steps)[0]
+
+
+@pytest.fixture(scope="module")
+def finetune(small):
     @functools.cache
     def run(*options, ranks=2):
         launcher = [*TORCHRUN, "--nproc-per-node", ranks] if ranks > 1 else []
-        small = ["--model", model, "--steps", 20, "--context", 32, "--lr", 0.003]
         return run_command(sys.executable, *launcher, SCRIPT, *small, *options)
 
     return run
@@ -32,7 +62,7 @@ def finetune(tmp_path_factory):
 def report(run):
     """Held-out loss before and after, and the percentage of unsharded memory."""
     assert run.returncode == 0, run.stderr
-    pattern = r"Held-out loss: (\S+) before, (\S+) after\n.* (\d+)% of .*\nSample:\n.+"
+    pattern = r"Held-out loss: (\S+) before, (\S+) after\n.* (\d+)% of .*\nSample: .+"
     return [float(number) for number in re.fullmatch(pattern, run.stdout, re.DOTALL).groups()]
 
 
@@ -70,6 +100,30 @@ def test_plain_python_trains_on_the_users_file(finetune, tmp_path):
     before, after, _ = report(run)
     assert after < before / 2
     assert "Ωμ" in run.stdout.partition("Sample:")[2][:8]  # the prompt, from the file
+
+
+def test_an_interrupted_run_ends_with_the_weights_of_an_undisturbed_one(in_forks, tmp_path):
+    assert in_forks("--output", tmp_path / "undisturbed") == 20
+    options = "--output", tmp_path / "interrupted", "--save-every", 6
+    assert [in_forks(*options, most_steps=most) for most in (8, None, None)] == [8, 14, 0]
+    first, second = tmp_path.glob("*/*/model")
+    assert (first / "model.safetensors").read_bytes() == (second / "model.safetensors").read_bytes()
+    assert [path.name for path in tmp_path.glob("*/*/step-*")] == ["step-20"] * 2
+
+    model = AutoModelForCausalLM.from_pretrained(first)
+    ids = AutoTokenizer.from_pretrained(first)("the name of the", return_tensors="pt").input_ids
+    assert model(ids, labels=ids).loss < 4  # 5.5 before training
+
+
+def test_a_run_resumes_only_its_own_work(in_forks, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("one " * 200)
+    assert in_forks(text, "--steps", 2) == 2
+    assert in_forks(text, "--steps", 3) == 1
+    with pytest.raises(Exception, match="past step 2"):
+        in_forks(text, "--steps", 2)
+    text.write_text("two " * 200)
+    assert in_forks(text, "--steps", 3) == 3
 
 
 def test_a_missing_file_is_reported_once(finetune, tmp_path):

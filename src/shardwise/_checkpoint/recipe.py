@@ -1,82 +1,172 @@
-"""Which tensors an export holds, under which names, and the configuration files beside them.
+"""Which entries of a state dict an export holds, under which names, and the files beside them.
 
 A checkpoint's manifest keeps the recipe, so that exporting from disk needs no model.
 """
 
 import copy
 import json
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise._checkpoint.model_state import ModelState
+import torch
+from torch import nn
 
-_CONFIGURATIONS = ("config.json", "generation_config.json", "adapter_config.json")
+from shardwise._checkpoint.model_state import ModelState
+from shardwise._torch.checkpoint import without_compile_wrappers
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass
 class Recipe:
     names: dict[str, str]  # exported name: name in the model
-    configurations: dict[str, dict[str, Any]]  # file name: content
+    configurations: dict[str, dict[str, Any]] = field(default_factory=dict)  # file name: content
+    never_cast: list[str] = field(default_factory=list)  # exported names
+    obstacle: str = ""  # why the model cannot be exported
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> "Recipe | None":
+        """None unless the fields, which come from a file, make a recipe."""
+        try:
+            recipe = cls(**fields)
+            texts = [*recipe.names.values(), *recipe.never_cast, recipe.obstacle]
+            is_well_formed = all(isinstance(text, str) for text in texts) and all(
+                name in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG) and isinstance(content, dict)
+                for name, content in recipe.configurations.items()
+            )
+        except (TypeError, AttributeError):
+            return None
+        return recipe if is_well_formed else None
 
     @property
     def is_adapter(self) -> bool:
-        return "adapter_config.json" in self.configurations
+        return ADAPTER_CONFIG in self.configurations
 
-    def is_well_formed(self) -> bool:
-        return (
-            isinstance(self.names, dict)
-            and all(isinstance(name, str) for name in self.names.values())
-            and isinstance(self.configurations, dict)
-            and all(
-                name in _CONFIGURATIONS and isinstance(content, dict)
-                for name, content in self.configurations.items()
-            )
-        )
+
+class _Obstacle(Exception):
+    """The message completes "The model cannot be exported:"."""
 
 
 def recipe_for(state: ModelState) -> Recipe:
-    model: Any = state.model
-    names = {name: name for tied in state.tensors.values() for name in tied}
-    if isinstance(getattr(model, "peft_config", None), dict) and model.peft_config:
-        return _adapters_alone(state)
-    config = getattr(model, "config", None)
-    if config is None or not hasattr(config, "to_json_string"):
-        return Recipe(names, {})
-    # `from_pretrained` ties these again by itself.
-    tied_again = getattr(model, "all_tied_weights_keys", None) or ()
+    """Never raises and never communicates: a checkpoint must not depend on other libraries."""
+    model = state.model
+    try:
+        if adapter := _active_adapter(model):
+            return _adapter_alone(state, model, adapter)
+        if hasattr(model, "save_pretrained") and hasattr(_config(model), "to_json_string"):
+            return _pretrained(state, model)
+        return Recipe({name: name for name in _all_names(state)})
+    except _Obstacle as obstacle:
+        return Recipe({}, obstacle=str(obstacle))
+    except Exception as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        return Recipe({}, obstacle=f"its configuration could not be worked out ({reason})")
+
+
+def _plain_names(names: dict[str, str]) -> dict[str, str]:
+    return {without_compile_wrappers(a): without_compile_wrappers(b) for a, b in names.items()}
+
+
+def _config(model: nn.Module) -> Any:
+    return getattr(model, "config", None)
+
+
+def _all_names(state: ModelState) -> list[str]:
+    return [*(name for tied in state.tensors.values() for name in tied), *state.others]
+
+
+def _pretrained(state: ModelState, model: Any) -> Recipe:
+    """As `save_pretrained` of transformers."""
+    names = {name: name for name in _all_names(state)}
+    find_ties = getattr(model, "get_expanded_tied_weights_keys", None)
+    sources = _plain_names(find_ties(all_submodels=True) if find_ties else {})
     for tied in state.tensors.values():
-        for name in [each for each in tied if each in tied_again][: len(tied) - 1]:
-            del names[name]
-    kind = type(getattr(model, "_orig_mod", model))
-    configurations = {
-        "config.json": json.loads(config.to_json_string()) | {"architectures": [kind.__name__]}
-    }
-    if generation := getattr(model, "generation_config", None):
-        configurations["generation_config.json"] = json.loads(generation.to_json_string())
-    return Recipe(names, configurations)
+        for name in tied:  # left out only if `from_pretrained` will tie it to one that stays
+            source = sources.get(name)
+            if source != name and source in tied and source in names:
+                del names[name]
+    config = json.loads(model.config.to_json_string())
+    configurations = {CONFIG: config | {"architectures": [type(model).__name__]}}
+    if generation := copy.copy(getattr(model, "generation_config", None)):
+        generation.compile_config = None  # cannot be read back from a file
+        configurations[GENERATION_CONFIG] = json.loads(generation.to_json_string())
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    never_cast = [name for name in names if any(re.search(each, name) for each in patterns)]
+    return Recipe(names, configurations, never_cast)
 
 
-def _adapters_alone(state: ModelState) -> Recipe:
-    """As PEFT's own `save_pretrained`, for the active adapter."""
+def _active_adapter(model: nn.Module) -> str | None:
+    """None also once the adapters are merged and unloaded, which can leave their configuration."""
+    if not isinstance(getattr(model, "peft_config", None), dict):
+        return None
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
+        raise _Obstacle("PEFT computes a learned prompt when it saves one")
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    active = sorted({name for layer in layers for name in layer.active_adapters})
+    if layers and len(active) != 1:
+        raise _Obstacle(f"an export holds one adapter, and {len(active)} are active")
+    return active[0] if active else None
+
+
+def _adapter_alone(state: ModelState, model: Any, adapter: str) -> Recipe:
+    """As `save_pretrained` of PEFT, plus whatever else sets the model apart from its base."""
     import peft
 
-    model: Any = state.model
-    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
-    by_name = {name: tensor for tensor, tied in state.tensors.items() for name in tied}
-    chosen = peft.get_peft_model_state_dict(model, by_name, active[0], save_embedding_layers=False)
-    prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
-    names = {
-        prefix + name: state.tensors[tensor][0]
-        for name, tensor in chosen.items()
-        if tensor in state.tensors
+    config = copy.copy(model.peft_config[adapter])
+    base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    # On stand-ins, whatever PEFT computes cannot gather a weight.
+    stand_ins = {
+        name: torch.empty(value.shape, dtype=value.dtype, device="meta")
+        for name, value in model.state_dict(keep_vars=True).items()
+        if isinstance(value, torch.Tensor)
     }
-    config = copy.copy(model.peft_config[active[0]])
+    origins = {id(stand_in): name for name, stand_in in stand_ins.items()}
+    chosen = peft.get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)
+    if not all(id(value) in origins for value in chosen.values()):
+        raise _Obstacle("PEFT computes this kind of adapter's weights when it saves them")
+    names = _plain_names({name: origins[id(value)] for name, value in chosen.items()})
+
+    config.base_model_name_or_path = (
+        config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+    )
+    covered, inactive = set(names.values()), set(model.peft_config) - {adapter}
+    for tensor in _changed_in_base(base, config.base_model_name_or_path):
+        tied = state.tensors.get(tensor, [])
+        if covered.isdisjoint(tied):
+            names |= {name: name for name in tied if inactive.isdisjoint(name.split("."))}
+
     config.inference_mode = True
-    content = json.dumps(
-        config.to_dict(),
-        default=lambda value: sorted(value) if isinstance(value, set) else str(value),
-    )
-    # Some kinds of adapter compute what they save, and only PEFT can export those.
-    return Recipe(
-        names if len(names) == len(chosen) else {}, {"adapter_config.json": json.loads(content)}
-    )
+    if config.task_type is None:  # for `AutoPeftModel`
+        kind = type(base)
+        config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    content = json.loads(json.dumps(config.to_dict(), default=sorted))  # sets, in a fixed order
+    prefix = "base_model.model." if model is base else ""
+    return Recipe({prefix + new: old for new, old in names.items()}, {ADAPTER_CONFIG: content})
+
+
+def _changed_in_base(base: Any, origin: str | None) -> Iterable[torch.Tensor]:
+    """Trained weights, running statistics, and embeddings that may have been resized."""
+    yield from (param for param in base.parameters() if param.requires_grad)
+    for module in base.modules():
+        if getattr(module, "track_running_stats", False):
+            yield from module.buffers(recurse=False)
+    if origin and hasattr(base, "get_input_embeddings") and _may_be_resized(_config(base), origin):
+        for embedding in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
+            yield from embedding.parameters()
+
+
+def _may_be_resized(config: Any, origin: str) -> bool:
+    size = getattr(config.get_text_config(), "vocab_size", None)
+    if size is None:
+        return False
+    try:
+        original = type(config).from_pretrained(origin, local_files_only=True)
+    except (OSError, ValueError):
+        return True
+    return bool(original.get_text_config().vocab_size != size)
