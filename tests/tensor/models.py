@@ -19,6 +19,7 @@ FAMILIES = {
     "bert": (hf.BertForMaskedLM, TEXT),
     "llama": (hf.LlamaForCausalLM, GROUPED | {"tie_word_embeddings": True}),
     "eager llama": (hf.LlamaForCausalLM, GROUPED | {"attn_implementation": "eager"}),
+    "one key head": (hf.LlamaForCausalLM, GROUPED | {"num_key_value_heads": 1}),
     "qwen3": (hf.Qwen3ForCausalLM, GROUPED | {"head_dim": 8}),
     "phi3": (hf.Phi3ForCausalLM, GROUPED),
     "t5": (hf.T5ForConditionalGeneration, TOKENS | T5_SIZES | {"decoder_start_token_id": 0}),

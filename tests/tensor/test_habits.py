@@ -154,6 +154,18 @@ def checkpointing(model, reentrant):
     again(partial(model, middle=dropped), X.clone().requires_grad_()).sum().backward()
 
 
+def idle_ranks_recompute_in_step(world):
+    def body(table, weight):
+        hidden = F.linear(X, weight)  # ends in an all-reduce
+        return hidden + F.embedding(torch.tensor([0]), table)
+
+    plain = nn.ParameterList([torch.randn(1, 3).double(), torch.randn(3, 5).double()])
+    model = with_splits(plain, {"0": 0, "1": 1})
+    for each in (model, plain):
+        checkpoint(body, *each, use_reentrant=False).square().sum().backward()
+    assert_same_model(model, plain)
+
+
 def modes(model):
     with torch.inference_mode():
         inferred = model(X, middle=lambda h: h.cumsum_(1).relu_())
@@ -207,7 +219,9 @@ def train(model, make_optimizer, foreach=None):
 def test_autograd():
     programs = [custom_functions, chosen_gradients, higher_order, activation_hooks]
     programs += [parameter_and_module_hooks, *(partial(checkpointing, reentrant=r) for r in (0, 1))]
-    in_one_group(2, *map(like_one_process, programs), transport="lazy")
+    in_one_group(
+        2, *map(like_one_process, programs), idle_ranks_recompute_in_step, transport="lazy"
+    )
 
 
 def test_handling_the_model():
@@ -239,16 +253,21 @@ class Box:
     content: object
 
 
+class Result(dict):
+    pass
+
+
 def outputs_are_ordinary(world):
     def body(net, x):
         h = net.up(x)
-        return {"a": [h, h[:, 0]], "b": Box(Box(h)), "c": SimpleNamespace(h=h)}
+        return {"a": [h, h[:, 0]], "b": Box(Box(h)), "c": SimpleNamespace(h=h), "d": Result(h=h)}
 
     model, plain = pair()
     output, expected = model(X, body=body), plain.up(X)
-    found = [output["a"][0], output["b"].content.content, output["c"].h, output["a"][1]]
+    found = [output["a"][0], output["b"].content.content, output["c"].h, output["d"]["h"]]
+    found.append(output["a"][1])
     assert {type(each) for each in found} == {torch.Tensor}
-    assert_close(found, [expected] * 3 + [expected[:, 0]])
+    assert_close(found, [expected] * 4 + [expected[:, 0]])
 
 
 def an_interrupted_forward_leaves_no_trace(world):

@@ -22,7 +22,8 @@ def automatic(world, family):
     plan = sw.tensor_parallel(model := copy.deepcopy(plain))
     assert not plan.gathers
     matrices = [name for name, p in plain.named_parameters() if p.dim() == 2 and ".1." in name]
-    assert set(matrices) <= set(plan.splits)
+    whole = {name.split(".")[-2] for name in matrices if name not in plan.splits}
+    assert whole == ({"k_proj", "v_proj"} if family == "one key head" else set())
     assert_trains_alike(model, plain)
     if model.can_generate():
         prompt = batch_for(model, 0)["input_ids"].clamp(min=3)
@@ -84,9 +85,33 @@ def torchs_own_transformer(world):
         assert_close([model.eval()(x)], [plain.eval()(x)])
 
 
+class HandWritten(nn.Module):
+    """Products and biases written out, with a low-rank adapter beside the first layer."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = {"up": (9, 5), "bias": (9,), "a": (2, 5), "b": (9, 2), "down": (9, 5)}
+        for name, shape in shapes.items():
+            self.register_parameter(name, nn.Parameter(torch.randn(shape).double()))
+
+    def forward(self, x):
+        return (x @ self.up.T + self.bias + x @ self.a.t() @ self.b.t()).tanh() @ self.down
+
+
+def layers_without_modules(world):
+    plain, x = HandWritten(), torch.randn(3, 5).double()
+    plan = sw.tensor_parallel(model := copy.deepcopy(plain), example_inputs=x)
+    assert plan.splits == {"up": 0, "bias": 0, "b": 0, "down": 0}
+    for each in (model, plain):
+        each(x).sin().sum().backward()
+    assert_same_model(model, plain)
+
+
 def test_traffic_and_training_modes():
     checks = [partial(counted, family=family) for family in ("gpt2", "bert", "llama")]
-    in_one_group(2, *checks, checkpointing_with_dropout, torchs_own_transformer)
+    in_one_group(
+        2, *checks, checkpointing_with_dropout, torchs_own_transformer, layers_without_modules
+    )
 
 
 def manual(world):

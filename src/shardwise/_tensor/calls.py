@@ -74,31 +74,35 @@ def _after_forward(module: nn.Module, _args: object, output: object) -> object:
             collectives.forget_shared()
 
 
-def _attributes(value: object) -> dict[str, Any]:
+def _members(value: object) -> dict[str, Any]:
     if isinstance(value, Tensor | nn.Module | type):
         return {}
+    if isinstance(value, dict):  # of a subclass that torch does not look into
+        return dict(value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return dict(getattr(value, "__dict__", {}))
 
 
-def _made_whole(value: Any, wholes: dict[int, tuple[Tensor, Tensor]], outer: bool = True) -> Any:
+def _made_whole(value: Any, done: dict[int, tuple[Any, Any]], outer: bool = True) -> Any:
     """Also in a result object and in dataclasses. Deeper, as in a cache, tensors stay split."""
 
-    def whole(tensor: Tensor) -> Tensor:
-        if id(tensor) not in wholes:
+    def whole(tensor: Tensor) -> Any:
+        if id(tensor) not in done:
             result = tensor.whole() if isinstance(tensor, SplitTensor) else tensor.clone()
-            wholes[id(tensor)] = tensor, result
-        return wholes[id(tensor)][1]
+            done[id(tensor)] = tensor, result
+        return done[id(tensor)][1]
 
     found = leaves(value)
     for leaf in found:
-        if outer and isinstance(leaf, dict):  # of a subclass that torch does not look into
-            leaf.update({key: _made_whole(each, wholes, outer) for key, each in leaf.items()})
-        elif outer or dataclasses.is_dataclass(leaf):
-            for name, before in _attributes(leaf).items():
-                if (after := _made_whole(before, wholes, outer=False)) is not before:
-                    object.__setattr__(leaf, name, after)
+        if isinstance(leaf, Tensor) or id(leaf) in done:
+            continue
+        if outer or dataclasses.is_dataclass(leaf):
+            done[id(leaf)] = leaf, leaf
+            assign: Any = type(leaf).__setitem__ if isinstance(leaf, dict) else object.__setattr__
+            for name, before in _members(leaf).items():
+                if (after := _made_whole(before, done, outer=False)) is not before:
+                    assign(leaf, name, after)
     ours = (SplitTensor, GatheredCopy)
     return map_only(ours, whole, value) if any(isinstance(each, ours) for each in found) else value
 
@@ -114,10 +118,10 @@ def _batch(inputs: object, outer: bool = True) -> Iterator[object]:
             yield from _batch(list(leaf.values()), outer)
         elif outer and isinstance(leaf, int | float | str):
             yield leaf
-        elif outer and hasattr(leaf, "__array_interface__") and hasattr(leaf, "tobytes"):
-            yield zlib.crc32(leaf.tobytes())
+        elif outer and getattr(getattr(leaf, "dtype", None), "hasobject", None) is False:
+            yield zlib.crc32(leaf.__array__().tobytes())  # NumPy
         elif outer or dataclasses.is_dataclass(leaf):
-            yield from _batch(list(_attributes(leaf).values()), outer=False)
+            yield from _batch(list(_members(leaf).values()), outer=False)
 
 
 def _summary(value: object) -> str:
@@ -131,7 +135,9 @@ def _require_equal_weights(group: Group, module: nn.Module) -> None:
     facts = [
         (f"the unsplit parameter {name}", _summary(param))
         for name, param in module.named_parameters()
-        if type(param).__torch_function__ is no_torch_function and param.layout == torch.strided
+        if type(param).__torch_function__ is no_torch_function
+        and param.layout == torch.strided
+        and not param.is_meta
     ]
     remedy = "Build the model from the same seed or checkpoint on every rank."
     require_same(group, "compare unsplit weights", facts, remedy)

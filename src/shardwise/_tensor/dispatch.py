@@ -12,7 +12,7 @@ from shardwise._tensor import calls
 from shardwise._tensor.copies import Gathered, guard_copies, written_by
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.tensor import Function, SplitTensor, refusal
-from shardwise._torch.autograd import in_backward, in_custom_function
+from shardwise._torch.autograd import in_backward, in_custom_function, never_compiled
 from shardwise._torch.modules import directly_in_custom_function, look_inside
 from shardwise._torch.tensors import leaves, map_only
 
@@ -66,6 +66,7 @@ def _wants_ordinary_result(name: str) -> bool:
     return in_backward() and not calls.running()
 
 
+@never_compiled
 def _dispatch(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, found, needs_split = _look_up(func)
     first = args[0] if args else kwargs.get("input")

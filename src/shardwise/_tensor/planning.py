@@ -31,6 +31,7 @@ def plan_from_trace(model: nn.Module, tracer: Tracer, ranks: int) -> Plan:
             len(roots) > weight.shape[1 - layers[weight].outputs_dim]
             or len(roots) in map(len, vocabularies)
             for weight, roots in starts.items()
+            if weight.dim() == 2
         )
         sets = torch.cat(list(family.values())).unique()
         if not worthwhile or len(sets) < 2:

@@ -21,7 +21,6 @@ from shardwise._tensor import collectives
 from shardwise._tensor.collectives import Move, tracked
 from shardwise._tensor.split import Split
 from shardwise._torch import tensors
-from shardwise._torch.autograd import never_compiled
 from shardwise._torch.observation import keeping_version, write_counter
 from shardwise._torch.tensors import ignoring_subclasses
 from shardwise._torch.unreadable import unreadable_scalar
@@ -38,7 +37,6 @@ class SplitTensor(Tensor):
     dispatch: Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 
     @classmethod
-    @never_compiled
     def __torch_function__(
         cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -76,7 +74,7 @@ class SplitTensor(Tensor):
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         """The hook is given the whole gradient."""
         if not self.gradient_reaches_part():
-            return Tensor.register_hook(self, hook)
+            return super().register_hook(hook)  # type: ignore[no-untyped-call]
         split = self.sharding
 
         def on_part(grad: Tensor | None) -> Tensor | None:
@@ -120,7 +118,7 @@ class SplitTensor(Tensor):
         with ignoring_subclasses():
             tensors.write_data(self, placeholder(self.part, self.sharding))
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         group = self.sharding.group
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, split along "
@@ -180,6 +178,15 @@ def wrap(local: Tensor, split: Split) -> SplitTensor:
     return tensor  # type: ignore[no-any-return]
 
 
+def idle(*operands: Tensor) -> Tensor:
+    """The scalar that a rank without a part computes in place of a kernel that refuses it.
+
+    Its graph must lead to the same collectives as the other ranks'. It saves a tensor as the kernel
+    would, since checkpointing starts and stops recomputing where tensors are saved.
+    """
+    return torch.stack([each.sum().to(operands[0].dtype) for each in operands]).sum().tanh()
+
+
 def whole_of(tensor: Tensor) -> Tensor:
     return tensor.whole() if isinstance(tensor, SplitTensor) else tensor
 
@@ -194,6 +201,9 @@ def part_of(tensor: Tensor, split: Split) -> Tensor:
 def shared(tensor: Tensor, split: Split) -> Tensor:
     """All of a tensor, as an operand of this rank's part of the work."""
     return collectives.share(whole_of(tensor), split.group)
+
+
+broadcast_shapes = functools.lru_cache(maxsize=1024)(torch.broadcast_shapes)  # slow Python
 
 
 def broadcast_part(tensor: Tensor, split: Split, ndim: int) -> Tensor:

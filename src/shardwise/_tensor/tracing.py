@@ -29,6 +29,7 @@ _MOVES = frozenset({
     "select", "unbind", "split", "split_with_sizes", "chunk", "cat", "concat", "stack",
     "view_as", "reshape_as", "concatenate",
 })  # fmt: skip
+_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")
 _KEEPS = frozenset({*operators.CONVERSIONS, "clone", "detach", "dropout", "softmax", "log_softmax"})
 
 
@@ -50,6 +51,8 @@ class Tracer(TorchFunctionMode):
         self.layers: dict[nn.Parameter, Layer] = {}
         self.tables: dict[nn.Parameter, None] = {}  # embeddings
         self._origins = WeakIdKeyDictionary()
+        self._transposes = WeakIdKeyDictionary()  # of weights, each with its weight
+        self._narrowed = WeakIdKeyDictionary()  # outputs of layers with more inputs than outputs
 
     def __torch_function__(
         self, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -82,15 +85,13 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         if name == "embedding" and isinstance(args[1], nn.Parameter):
             self.tables[args[1]] = None
-        if name == "linear" and len(args) > 1 and _is_matrix(args[1]):
-            return self._layer(
-                args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"), 0
-            )
-        if name == "addmm" and len(args) == 3 and _is_matrix(args[2]):
-            return self._layer(args[1], args[2], args[0], 1)
-        is_product = name in ("matmul", "__matmul__", "mm", "bmm") and len(args) == 2
-        if is_product and _is_matrix(args[1]):
-            return self._layer(args[0], args[1], None, 1)
+        if name in REORDERINGS and _is_matrix(args[0]) and outputs[0].shape == args[0].shape[::-1]:
+            self._transposes[outputs[0]] = args[0]
+        if use := self._as_layer(name, args, kwargs):
+            inputs, weight, bias, outputs_dim = use
+            if weight.shape[outputs_dim] < weight.shape[1 - outputs_dim]:
+                self._narrowed[outputs[0]] = True
+            return self._layer(inputs, weight, bias, outputs_dim)
         operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         origins = [self._origin(operand) for operand in operands]
         if all(origin is None for origin in origins):
@@ -100,10 +101,13 @@ class Tracer(TorchFunctionMode):
         if name in _MOVES:
             return self._move(func, args, kwargs, operands, origins)
         if operators.acts_elementwise(name):
-            return self._unite_all(origins)
-        if name == "scaled_dot_product_attention" and all(each is not None for each in origins[:3]):
+            united = self._unite_all(origins)
+            for operand in operands:
+                self._note_vector(operand, united)
+            return united
+        if name == "scaled_dot_product_attention" and origins[0] is not None:
             return self._attention(*origins[:3])
-        if is_product or (name == "baddbmm" and len(args) == 3):
+        if (name in _PRODUCTS and len(args) == 2) or (name == "baddbmm" and len(args) == 3):
             left, right = origins[-2:]
             if min(operand.dim() for operand in operands[-2:]) >= 2:
                 return self._unite_all([self._along(left, [-1]), self._along(right, [-2])])
@@ -114,6 +118,29 @@ class Tracer(TorchFunctionMode):
             origin = self._along(origins[0], sorted(dims)) if len(dims) < args[0].dim() else None
             return None if origin is None else origin.reshape(outputs[0].shape)
         return None
+
+    def _as_layer(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any, Any, int] | None:
+        """The inputs, weight and bias, and the weight's dimension of outputs."""
+        if name == "linear":
+            inputs, weight, outputs_dim = args[0], args[1], 0
+            bias = args[2] if len(args) > 2 else kwargs.get("bias")
+        elif name in (*_PRODUCTS, "addmm"):
+            inputs, weight, outputs_dim = args[-2], args[-1], 1
+            bias = args[0] if name == "addmm" else None
+        else:
+            return None
+        if weight in self._transposes:
+            weight, outputs_dim = self._transposes[weight], 1 - outputs_dim
+        return (inputs, weight, bias, outputs_dim) if _is_matrix(weight) else None
+
+    def _note_vector(self, operand: Tensor, origin: Tensor | None) -> None:
+        """A bias or scale that is applied apart from its layer goes with that layer's features."""
+        if not isinstance(operand, nn.Parameter) or operand in self.layers:
+            return
+        if origin is not None and operand.shape == origin.shape[-1:]:
+            rows = origin.reshape(-1, len(operand))
+            if (rows == rows[0]).all():
+                self.layers[operand] = Layer(0, None, rows[0], ends_split=False)
 
     def _move(
         self,
@@ -143,24 +170,29 @@ class Tracer(TorchFunctionMode):
         return None if origin is None else self.features.unite_along(origin, dims)
 
     def _unite_all(self, origins: list[Tensor | None]) -> Tensor | None:
+        """One set alone is whole, and ties nothing: all heads may share one key head."""
         united = None
         for origin in origins:
-            if origin is not None:
+            if origin is not None and origin.min() != origin.max():
                 united = origin if united is None else self.features.unite(united, origin)
         return united
 
     def _attention(self, query: Any, key: Any, value: Any) -> Tensor | None:
-        heads = [self.features.unite_along(each, [-2, -1]) for each in (query, key, value)]
-        if query.dim() > 2:
-            heads = [
-                each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in heads
+        heads = [self._along(each, [-2, -1]) for each in (query, key, value)]
+        return self._unite_all(
+            [
+                each.repeat_interleave(query.shape[-3] // each.shape[-3], -3)
+                for each in heads
+                if each is not None
             ]
-        return self._unite_all([*heads])
+        )
 
     def _layer(
         self, inputs: Tensor, weight: nn.Parameter, bias: object, outputs_dim: int
     ) -> Tensor | None:
-        origin = self._origin(inputs)
+        # The two factors of a low-rank adapter act as one layer, whose outputs are the second's.
+        widens = weight.shape[outputs_dim] > weight.shape[1 - outputs_dim]
+        origin = None if widens and inputs in self._narrowed else self._origin(inputs)
         if origin is not None:
             rows = origin.reshape(-1, origin.shape[-1])
             origin = self.features.unite_along(rows, [0])[0]

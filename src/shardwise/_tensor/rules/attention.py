@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.randomness import own_random_numbers
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import Function, SplitTensor, broadcast_part, shared, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, broadcast_part, idle, shared, wrap
 
 
 def _key_heads(tensor: Tensor, split: Split, ndim: int, grouped: bool) -> Tensor:
@@ -51,10 +51,7 @@ def attention(
     with own_random_numbers(split.group) if dropout_p else contextlib.nullcontext():
         if operands[0].shape[split.dim]:
             return wrap(func(*operands, mask, dropout_p, *args, **kwargs), split)
-    # Kernels refuse zero heads, yet this rank's graph must lead to the same collectives.
-    nothing = torch.stack(
-        [each.sum().to(query.dtype) for each in (*operands, mask) if each is not None]
-    ).sum()
+    nothing = idle(*(each for each in (*operands, mask) if each is not None))
     if torch.is_autocast_enabled(query.device.type):
         nothing = nothing.to(torch.get_autocast_dtype(query.device.type))
     shape = [1 if dim == split.dim else size for dim, size in enumerate(query.shape[:-2])]

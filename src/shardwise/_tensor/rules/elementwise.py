@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._tensor.dispatch import ELEMENTWISE, rule
-from shardwise._tensor.tensor import Function, SplitTensor, broadcast_part, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, broadcast_part, broadcast_shapes, wrap
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, write_data
 
 
@@ -16,7 +16,7 @@ def on_parts(func: Function, writes: bool, args: Any, kwargs: dict[str, Any]) ->
     operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
     with ignoring_subclasses():
         shapes = [operand.shape for operand in operands]
-    shape = shapes[0] if len(set(shapes)) == 1 else torch.broadcast_shapes(*shapes)
+    shape = broadcast_shapes(*shapes)
     for lead, own_shape in zip(operands[: 1 if writes else None], shapes, strict=False):
         if isinstance(lead, SplitTensor):
             split = lead.sharding.at(lead.sharding.dim + len(shape) - len(own_shape))

@@ -15,6 +15,8 @@ from shardwise._tensor.tensor import (
     Function,
     SplitTensor,
     broadcast_part,
+    broadcast_shapes,
+    idle,
     part_of,
     shared,
     whole_of,
@@ -113,10 +115,7 @@ def matmul(func: Function, input: Tensor, other: Tensor) -> Tensor | None:
     from_end = lead.sharding.dim - lead.dim()
     split = lead.sharding.at(ndim + from_end)
     if from_end < -2:
-        if (
-            torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])[split.dim]
-            != split.ownership.size
-        ):
+        if broadcast_shapes(left.shape[:-2], right.shape[:-2])[split.dim] != split.ownership.size:
             return None
         return wrap(broadcast_part(left, split, ndim) @ broadcast_part(right, split, ndim), split)
     if lead is left and from_end == -2:
@@ -140,8 +139,8 @@ def embedding(func: Function, input: Tensor, weight: Tensor, **options: Any) -> 
     if options.get("sparse"):
         raise ShardwiseError("A split embedding has dense gradients. Build it with sparse=False.")
     split, table, padding = weight.sharding, weight.local, options.get("padding_idx")
-    if not table.numel():  # a rank without a part still takes part in the graph
-        rows = table.sum().expand(*input.shape, table.shape[1])
+    if not table.numel():
+        rows = idle(table).to(table.dtype).expand(*input.shape, table.shape[1])
     elif split.dim == 1:
         rows = F.embedding(input, table, padding)
     else:

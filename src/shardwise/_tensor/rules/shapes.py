@@ -120,7 +120,8 @@ def narrow(func: Function, input: SplitTensor, dim: int, start: int, length: int
 
 @rule("select")
 def select(func: Function, input: SplitTensor, dim: int, index: int) -> Tensor:
-    return input[(*[slice(None)] * range(input.dim())[dim], int(index))]
+    where: Any = (*[slice(None)] * range(input.dim())[dim], index)
+    return input[where]
 
 
 @rule("unbind")
