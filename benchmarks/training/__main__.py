@@ -23,7 +23,8 @@ def parse_arguments() -> tuple[Job, list[str], int]:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), metavar="E", help="to run")
+    usual = [name for name, engine in ENGINES.items() if not engine.splits_tensors]
+    add("--engines", nargs="+", choices=ENGINES, default=usual, metavar="E", help="to run")
     add("--model", choices=MODELS, default="gpt2", help="'many' has 2,000 tiny parameters")
     add("--ranks", type=int, default=2, help="processes")
     add("--threads", type=int, default=1, help="for each rank")
@@ -34,6 +35,10 @@ def parse_arguments() -> tuple[Job, list[str], int]:
     args = parser.parse_args()
     if min(args.ranks, args.threads, args.tokens, args.steps, args.rounds) < 1:
         parser.error("--ranks, --threads, --tokens, --steps and --rounds must be at least 1")
+    if len({ENGINES[engine].splits_tensors for engine in args.engines}) > 1:
+        parser.error("tensor-parallel engines train on one batch, and compare only with each other")
+    if "dtensor" in args.engines and not args.model.startswith("llama"):
+        parser.error("dtensor has a plan only for the Llama models")
     if sys.platform != "linux":
         parser.error("memory is measured in a way that needs Linux")
     try:

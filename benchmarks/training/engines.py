@@ -11,6 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
@@ -40,6 +47,32 @@ def shardwise(model: nn.Module, job: Job, stage: int, shared_memory: bool = True
     optimizer = AdamW(model.parameters(), **ADAMW)
     dtype = torch.bfloat16 if job.bf16 else None
     return plain_step(model, sw.shard(model, optimizer, stage=stage, compute_dtype=dtype))
+
+
+def tensor_parallel(model: nn.Module, job: Job, stage: int) -> Step:
+    sw.init(device="cpu", tensor_parallel=job.ranks)
+    sw.tensor_parallel(model)
+    return shardwise(model, job, stage)
+
+
+def dtensor(model: nn.Module, job: Job) -> Step:
+    """The plan of PyTorch's tensor-parallel tutorial with its parallel loss; for Llama only."""
+    dist.init_process_group("gloo")
+    columns = ("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj")
+    rows = ("self_attn.o_proj", "mlp.down_proj")
+    plan = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        **{f"model.layers.*.{name}": ColwiseParallel() for name in columns},
+        **{f"model.layers.*.{name}": RowwiseParallel() for name in rows},
+        "lm_head": ColwiseParallel(use_local_output=False),
+    }
+    parallelize_module(model, init_device_mesh("cpu", (job.ranks,)), plan)
+    # One fused call cannot take both kinds of tensor.
+    groups = [
+        {"params": [param for param in model.parameters() if isinstance(param, DTensor) == split]}
+        for split in (True, False)
+    ]
+    return loss_parallel()(plain_step(model, AdamW(groups, **ADAMW), autocast=job.bf16))
 
 
 def ddp(model: nn.Module, job: Job, shard_optimizer: bool = False) -> Step:
@@ -97,6 +130,7 @@ def deepspeed(model: nn.Module, job: Job, stage: int) -> Step:
 class Engine:
     library: str  # imported before memory is counted
     prepare: Callable[[nn.Module, Job], Step]
+    splits_tensors: bool = False  # and so gives all ranks one batch
 
 
 ENGINES = {
@@ -110,4 +144,7 @@ ENGINES = {
     "fsdp2": Engine("torch", fsdp2),
     "deepspeed2": Engine("deepspeed", partial(deepspeed, stage=2)),
     "deepspeed3": Engine("deepspeed", partial(deepspeed, stage=3)),
+    "tensor-stage1": Engine("shardwise", partial(tensor_parallel, stage=1), splits_tensors=True),
+    "tensor-stage2": Engine("shardwise", partial(tensor_parallel, stage=2), splits_tensors=True),
+    "dtensor": Engine("torch", dtensor, splits_tensors=True),
 }

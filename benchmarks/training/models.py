@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -30,16 +31,15 @@ def tiny() -> nn.Module:
     return gpt2(vocab_size=256, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
 
 
-def llama() -> nn.Module:
+def llama(**sizes: int) -> nn.Module:
     """134M parameters, with separate input and output embeddings."""
-    config = LlamaConfig(
-        hidden_size=768,
-        intermediate_size=2048,
-        num_hidden_layers=12,
-        num_attention_heads=12,
-        use_cache=False,
-    )
-    return LlamaForCausalLM(config)
+    usual = {
+        "hidden_size": 768,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+    }
+    return LlamaForCausalLM(LlamaConfig(use_cache=False, **usual | sizes))
 
 
 def bert() -> nn.Module:
@@ -77,6 +77,10 @@ class ManyParameters(nn.Module):
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "gpt2": gpt2,
     "llama": llama,
+    "llama8": partial(llama, num_hidden_layers=8),
+    "llama-tiny": partial(
+        llama, vocab_size=256, hidden_size=48, intermediate_size=64, num_hidden_layers=2
+    ),
     "bert": bert,
     "many": ManyParameters,
     "tiny": tiny,

@@ -29,7 +29,7 @@ def train(engine: str, job: Job, rank: int) -> dict[str, object]:
     torch.manual_seed(0)
     model = MODELS[job.model]()
     # The same batch every step: the loss then falls fast, and shows any error in the update.
-    batch = make_batch(model, job.tokens, rank)
+    batch = make_batch(model, job.tokens, 0 if ENGINES[engine].splits_tensors else rank)
     step = ENGINES[engine].prepare(model, job)
 
     losses, seconds = [], []
