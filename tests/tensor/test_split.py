@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from tests.tensor.checks import assert_close, in_one_group, with_splits
+from tests.tensor.checks import assert_close, assert_same_model, in_one_group, with_splits
 from tests.tensor.models import SmallNet, assert_trains_alike, build
 
 
@@ -34,6 +34,20 @@ def random_splits(world, make_model, seed):
     assert_trains_alike(with_splits(plain, dims), plain, steps=2)
 
 
+def layers_without_rules(world):
+    """They gather, and their own writes, such as max_norm's, reach the parts."""
+    torch_layers = [
+        (nn.Embedding(7, 3, max_norm=0.5), torch.tensor([1, 1, 6])),
+        (nn.Sequential(nn.Conv1d(3, 5, 2), nn.BatchNorm1d(5)), torch.randn(2, 3, 4).double()),
+        (nn.utils.parametrizations.weight_norm(nn.Linear(3, 5)), torch.randn(2, 3).double()),
+    ]
+    for plain, x in torch_layers:
+        model = with_splits(plain.double(), {name: 0 for name, _ in plain.named_parameters()})
+        for each in (model, plain):
+            each(x).sin().sum().backward()
+        assert_same_model(model, plain)
+
+
 def the_first_ranks_values_win(world):
     param = nn.Parameter(torch.arange(6.0).view(2, 3) + world.rank)
     sw.split(param, 1)
@@ -54,6 +68,7 @@ def test_manual_splits(size, transport):
         size,
         the_first_ranks_values_win,
         mixed_classifier,
+        layers_without_rules,
         *(partial(random_splits, make_model=SmallNet, seed=seed) for seed in range(5)),
         partial(random_splits, make_model=partial(build, family), seed=0),
         transport=transport,
