@@ -71,7 +71,7 @@ def with_own_storage(
 
 def checksum(tensor: Tensor) -> int:
     """Differs if any bit or the order of the elements does. Waits for the device."""
-    flat = as_bytes(tensor.detach().contiguous().view(-1))
+    flat = as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1))
     words = flat.view(_INTEGER_OF_SIZE[min(tensor.itemsize, 4)]) if flat.numel() else flat
     weights = torch.arange(min(len(words), _CHECKSUM_CHUNK), device=tensor.device)
     weights = (weights * 0x9E3779B97F4A7C1) ^ (weights * weights * 0x2545F491) | 1
