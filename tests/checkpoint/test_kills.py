@@ -10,13 +10,13 @@ import sys
 import threading
 from pathlib import Path
 
-import pytest
+import torch
 
 import shardwise as sw
 from shardwise._checkpoint import folder, writer
-from tests.checkpoint.jobs import assert_same_bits, names_in, trained
+from tests.checkpoint.jobs import adamw, assert_same_bits, names_in
 from tests.support.ranks import RankDiedError, rank_outcomes, run_ranks
-from tests.support.training import train
+from tests.support.training import INPUTS, OUTPUTS, batch, sharded
 
 KILLS = int(os.environ.get("SHARDWISE_KILLS", 6))
 
@@ -35,55 +35,72 @@ def trace_lines(visit):
     threading.settrace(trace)
 
 
-def save_twice(world, run, overwrite, background, visit):
-    model, optimizer = trained(world)
-    sw.save(run / "first", model, optimizer, extra=1)
-    train(model, optimizer, [world.rank], 1, first_step=1)
-    trace_lines(visit)
-    path = run / ("first" if overwrite else "second")
-    if handle := sw.save(path, model, optimizer, extra=2, keep=1, background=background):
-        handle.wait()
+def new_job(seed):
+    torch.manual_seed(seed)
+    return sharded(torch.nn.Linear(INPUTS, OUTPUTS * 7, bias=False), adamw)
 
 
-@pytest.fixture(scope="module")
-def lines(tmp_path_factory):
-    """Those that each rank runs, for a save that overwrites and for one that does not."""
-
-    def job(world, run, overwrite):
-        visited = []
-        save_twice(world, run, overwrite, False, visited.append)
-        return visited
-
-    return [run_ranks(2, job, tmp_path_factory.mktemp("run"), each) for each in (False, True)]
+def contents(model, optimizer):
+    return sw.full_state_dict(model) | {
+        k: v.clone() for k, v in optimizer.state[model.weight].items()
+    }
 
 
-@pytest.mark.parametrize("seed", range(KILLS))
-def test_no_checkpoint_is_lost(tmp_path, lines, seed):
-    chance, overwrite, background = random.Random(seed), seed % 2, seed % 5 == 4
-    victim = int(seed % 3 == 2)
-    # Each line is as likely as any other, or the loops would get all the kills.
-    line = chance.choice(sorted(set(lines[overwrite][victim])))
-    visits = iter(range(chance.randrange(lines[overwrite][victim].count(line))))
+def save_twice(world, run, overwrite, background=False, visit=lambda _: None):
+    """Returns what this rank held at each save."""
+    (model, optimizer), held = new_job(0), []
+    for name in "first", "first" if overwrite else "second":
+        model(batch(world.rank)[0]).square().sum().backward()
+        optimizer.step()
+        if held:
+            trace_lines(visit)
+        options = {"extra": len(held), "keep": 1, "background": background}
+        if handle := sw.save(run / name, model, optimizer, **options):
+            handle.wait()
+        held.append(contents(model, optimizer))
+    sys.settrace(None)
+    return held
 
-    def crash(world):
+
+def rehearse(world, run):
+    """Also returns the lines that this rank runs, without and with overwriting."""
+    lines = [], []
+    for overwrite in False, True:
+        held = save_twice(world, run / str(overwrite), overwrite, visit=lines[overwrite].append)
+    return held, lines
+
+
+def recover(world, run, held):
+    job = new_job(1)
+    assert sw.latest_checkpoint(run)
+    for path in sorted(run.glob("[!.]*")):  # each is complete or absent
+        which = sw.load(path, *job)
+        assert_same_bits(contents(*job), held[world.rank][which])
+    sw.save(run / "first", job[0], keep=1)
+    assert names_in(run) == ["first"]
+    assert len(names_in(run / "first")) == 4
+
+
+def test_no_checkpoint_is_lost(tmp_path):
+    held, lines = zip(*run_ranks(2, rehearse, tmp_path), strict=True)
+
+    def recover_and_crash(world, number, victim):
+        if number:
+            recover(world, tmp_path / str(number - 1), held)
+        chance, overwrite, background = random.Random(number), number % 2, number % 5 == 4
+        # Each line is as likely as any other, or the loops would get all the kills.
+        line = chance.choice(sorted(set(lines[victim][overwrite])))
+        visits = iter(range(chance.randrange(lines[victim][overwrite].count(line))))
+
         def visit(here):
             if world.rank == victim and here == line and next(visits, None) is None:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        save_twice(world, tmp_path, overwrite, background, visit)
+        save_twice(world, tmp_path / str(number), overwrite, background, visit)
 
-    def resume(world):
-        model, optimizer = trained(world, seed=1)
-        steps = sw.load(sw.latest_checkpoint(tmp_path), model, optimizer)
-        train(model, optimizer, [world.rank], 3 - steps, first_step=steps)
-        assert_same_bits(sw.full_state_dict(model), sw.full_state_dict(trained(world, 3)[0]))
-        for path in tmp_path.glob("[!.]*"):  # complete or absent
-            sw.load(path, model, optimizer)
-        sw.save(tmp_path / "first", model, optimizer, keep=1)
-
-    outcomes = rank_outcomes(2, crash)
-    assert isinstance(outcomes[victim], RankDiedError), line
-    assert isinstance(outcomes[1 - victim], sw.RankLostError | None), line
-    run_ranks(2, resume)
-    assert names_in(tmp_path) == ["first"]
-    assert len(names_in(tmp_path / "first")) == 4
+    for number in range(KILLS):
+        victim = int(number % 3 == 2)
+        outcomes = rank_outcomes(2, recover_and_crash, number, victim)
+        assert isinstance(outcomes[victim], RankDiedError), (number, outcomes)
+        assert isinstance(outcomes[1 - victim], sw.RankLostError | None), (number, outcomes)
+    run_ranks(2, recover, tmp_path / str(KILLS - 1), held)

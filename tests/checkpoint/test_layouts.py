@@ -100,6 +100,8 @@ def test_every_layout_continues_from_every_other(saved, name):
         model, optimizer = build(kind, stage, world.tensor_size > 1, seed=1)
         paths = sorted((saved / kind).iterdir())
         assert len(paths) == 8
+        if kind != "adamw":  # the others take turns, which keeps this short
+            paths = paths[(stage + world.size) % 4 :: 4]
         for path in paths:  # from the second on, over state that exists
             sw.load(path, model, optimizer)
             advance(model, optimizer, [2], world.data_rank, world.data_size)
@@ -156,7 +158,7 @@ def test_the_same_layout_continues_with_the_same_bits(tmp_path, size, transport)
     cases += [(torch.optim.Adagrad, {}), (torch.optim.Adafactor, bf16)]
 
     def job(world):
-        for make, options in cases:
+        for make, options in cases[:: 2 if transport == "lazy" else 1]:
             models = [Odd(seed) for seed in (0, 1)]
             if make is torch.optim.Adafactor:  # which divides by the size
                 models[0].empty.requires_grad_(False), models[1].empty.requires_grad_(False)

@@ -50,6 +50,5 @@ def states_for_new_layout(leaders: dict[str, int], saved_by: Callable[[int], Sta
 
     `saved_by` gives a data rank's states, or none; a new rank then keeps its own.
     """
-    return {
-        name: saved[name] for name, rank in leaders.items() if name in (saved := saved_by(rank))
-    }
+    saved = {rank: saved_by(rank) for rank in set(leaders.values())}
+    return {name: saved[rank][name] for name, rank in leaders.items() if name in saved[rank]}

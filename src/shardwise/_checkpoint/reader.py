@@ -1,6 +1,9 @@
 """Reads a checkpoint folder, ours or another library's, in one process."""
 
+import ctypes
 import io
+import struct
+import sys
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -18,6 +21,8 @@ from shardwise._checkpoint.values import decode
 from shardwise._errors import CheckpointError
 from shardwise._layout.boxes import Box
 from shardwise._torch.checkpoint import without_compile_wrappers
+
+_ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of the name and the padding that follow it
 
 
 class _Window(io.RawIOBase):
@@ -135,10 +140,31 @@ class Reader:
     def fill(self, key: Key, parts: list[Part]) -> None:
         for box, extent in self.entries[key].chunks:
             wanted = [(part, overlap) for part in parts if (overlap := part.box.overlap(box))]
-            if wanted:
+            targets = [(part.values[each.within(part.box)], each) for part, each in wanted]
+            if targets and not self._read_in_place(key, box, extent, targets[0][0]):
                 chunk = self._chunk(key, box, extent)
-                for part, overlap in wanted:
-                    part.values[overlap.within(part.box)].copy_(chunk[overlap.within(box)])
+                for target, overlap in targets:
+                    target.copy_(chunk[overlap.within(box)])
+
+    def _read_in_place(self, key: Key, box: Box, extent: Extent, target: Tensor) -> bool:
+        """Saves a copy. Only our own chunks are known to hold just their elements, in order."""
+        same_form = (target.shape, target.dtype) == (box.sizes, self.entries[key].dtype)
+        is_plain = type(target) is Tensor and not (target.is_conj() or target.is_neg())
+        if not (
+            self.manifest and same_form and is_plain and target.is_cpu and target.is_contiguous()
+        ):
+            return False
+        with _Window(self.path, extent) as window, zipfile.ZipFile(window) as archive:
+            members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+            data, byte_order = members["data/0"], archive.read(members["byteorder"]).decode()
+            if (data.file_size, byte_order) != (target.nbytes, sys.byteorder):
+                return False
+            window.seek(data.header_offset)
+            window.seek(sum(_ZIP_HEADER.unpack(window.read(_ZIP_HEADER.size))), io.SEEK_CUR)
+            memory = (ctypes.c_char * target.nbytes).from_address(target.data_ptr())
+            count = window.readinto(memory)
+        torch.autograd.graph.increment_version(target)
+        return count == target.nbytes
 
     def read(self, key: Key) -> Any:
         """A value, a whole tensor on the CPU, or nested dicts and lists of those under `key`."""

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise._checkpoint.folder import PathLike
-from shardwise._checkpoint.folder import checked_path as checked_path
+from shardwise._checkpoint.folder import PathLike, checked_path
 from shardwise._checkpoint.manifest import Manifest
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.optimizer_state import OptimizerState
