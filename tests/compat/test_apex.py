@@ -17,7 +17,7 @@ def test_norms_and_clipping_match_one_process(transport):
         optimizer = DistributedFusedAdam(model.parameters(), 0.1, True, (0.5, 0.6), 0.2, False, 0.3)
         reference = torch.optim.Adam(plain.parameters(), 0.1, (0.5, 0.6), 0.2, 0.3)
         for step, part in enumerate([None, 2, None]):
-            with optimizer.no_sync():
+            with optimizer.no_sync(greedy_grad_copy=step == 1):
                 loss_of(model, [world.rank], step).backward()
             optimizer.grad_sync()
             assert optimizer.stats()["gradient_bytes"] < sum(p.nbytes for p in plain.parameters())

@@ -128,3 +128,24 @@ def test_refusals():
                 optimizer.load_state_dict(optim.Adagrad(others).state_dict())
 
     run_ranks(2, job)
+
+
+def test_arguments_of_step_reach_the_class_and_hooks_run_once():
+    class Stretched(optim.SGD):
+        @torch.no_grad()
+        def step(self, closure=None, stretch=1):
+            for group in self.param_groups:
+                for param in group["params"]:
+                    if param.grad is not None:
+                        param.sub_(param.grad, alpha=stretch * group["lr"])
+
+    def job(world):
+        param, calls = torch.ones(3, requires_grad=True), []
+        optimizer = ZeroRedundancyOptimizer([param], Stretched, lr=0.125)
+        optimizer.register_step_post_hook(lambda *_: calls.append(param[0].item()))
+        param.sum().backward()
+        optimizer.step(stretch=4)
+        optimizer.step()
+        return calls
+
+    assert run_ranks(2, job) == [[0.5, 0.375]] * 2

@@ -28,6 +28,13 @@ def growing(model, optimizer, ranks):
     train(model, optimizer, ranks)
 
 
+def regrouping(model, optimizer, ranks):
+    train(model, optimizer, ranks)
+    moved = [optimizer.param_groups[0]["params"].pop() for _ in range(2)]
+    optimizer.add_param_group({"params": moved, "lr": 0.01})
+    train(model, optimizer, ranks)
+
+
 @each_step
 def casting_there_and_back(model, optimizer, ranks, step):
     model.double().float()
@@ -112,6 +119,7 @@ def uneven_micro_batches(model, optimizer, ranks):
 HABITS = (
     closures_and_a_scheduler,
     growing,
+    regrouping,
     casting_there_and_back,
     sharing_memory,
     editing_weights,

@@ -1,6 +1,7 @@
 """Builds an engine. Everything is checked, on every rank, before anything is changed."""
 
 from collections.abc import Iterable
+from types import NoneType
 
 import torch
 from torch import Tensor, nn
@@ -256,6 +257,11 @@ def _retire_engines_of(params: Iterable[nn.Parameter]) -> None:
 def _prepare_model(
     model: nn.Module, group: Group, device: torch.device, settings: Settings, plans: list[UnitPlan]
 ) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            # On a GPU, `to` and many a forward pass would move the weights out of their buckets.
+            # This does nothing, and can be pickled with the model.
+            vars(module)["flatten_parameters"] = NoneType
     model.to(device)  # what is left to move: buffers, and parameters that stay whole
     adopt_first_ranks(group, [*model.parameters(), *model.buffers()])
     for module in model.modules():

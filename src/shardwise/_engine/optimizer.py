@@ -145,6 +145,10 @@ class ShardedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights. Every rank calls it."""
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        """For subclasses: torch wraps each class's `step`, so `super().step` runs hooks twice."""
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -53,7 +53,9 @@ class Rule:
             self._functional.is_built_in if self._functional else type(optimizer) in _ELEMENTWISE
         )
         self.site: Site = Slices() if elementwise else Owners(group, loads)
+        self._added: set[Slot] = set()
         self._stepped: set[Slot] = set()
+        self.step_options: Options = {}  # for a class whose `step` takes more than a closure
         self.check()
         if not elementwise and not type(optimizer).__module__.startswith("torch.optim"):
             warn_once(
@@ -82,6 +84,9 @@ class Rule:
 
     def add(self, slots: list[Slot]) -> None:
         """Keep this rank's part of the state that rank 0's optimizer has for these."""
+        # One that moves to another group already has its place, and only its part of the state.
+        slots = [slot for slot in slots if slot not in self._added]
+        self._added.update(slots)
         self.site.add(slots)
         self._draws_noise = any(self._group.meet("compare probes", self._draws_noise))
         if self._draws_noise:
@@ -142,11 +147,14 @@ class Rule:
                     self._functional(slot, options[slot], tensor)
         elif isinstance(self.site, Owners):
             self._stepped.update(slots)
-            return self.run(unhooked_step, grads)
+            return self.run(self._step, grads)
         elif slots:
             with self.site.lend(slots, grads) as loans:
-                self._call(unhooked_step, loans)
+                self._call(self._step, loans)
         return list(groups)
+
+    def _step(self, optimizer: Optimizer) -> None:
+        unhooked_step(optimizer, **self.step_options)
 
     def run(self, method: Callable[[Optimizer], object], grads: dict[Slot, Tensor]) -> list[Slot]:
         """An unknown class may change any weight that it has state for, gradient or not."""

@@ -1,5 +1,6 @@
 """The classes that a partitioned parameter takes in turn."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,10 @@ from torch import Tensor, nn
 
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._torch.tensors import compiler_at_work, no_torch_function, share_storage
+from shardwise._params.slot import slot_of
+from shardwise._torch.tensors import compiler_at_work, no_torch_function, share_storage, write_data
+
+_taken: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by `.data`
 
 
 class _CountingWrites(Tensor):
@@ -18,7 +22,10 @@ class _CountingWrites(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        alias = self.detach()
+        if type(alias) is _OpenView:
+            _taken[id(alias)] = alias
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -27,8 +34,20 @@ class _CountingWrites(Tensor):
                 f"A partitioned parameter of shape {tuple(self.shape)} and {self.dtype} cannot "
                 "change either during forward. Resize and cast the model before `shard`."
             )
-        if not value.is_set_to(self):
-            self.detach().copy_(value)
+        if value.is_set_to(self):
+            return
+        slot, values = slot_of(self), self.detach()
+        too_late = slot is not None and slot.saved and not values.equal(value)
+        for alias in list(_taken.values()):
+            if alias is not self and alias.device == self.device and alias.is_set_to(self):
+                write_data(alias, values.clone())  # it keeps the old values, as in torch
+        values.copy_(value)
+        if slot and too_late:
+            raise ShardwiseError(
+                f"Forward assigned {slot.name}.data after using it, so backward would see other "
+                "values than forward did. Compute with a new tensor, such as "
+                "`weight + (other - weight).detach()`, or shard at stage 2."
+            )
 
 
 class _OpenView(_CountingWrites):

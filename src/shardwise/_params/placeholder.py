@@ -51,6 +51,7 @@ class _Partitioned(Tensor):
             return _new_parameter(self)
         alias = as_leaf(PartitionedData, placeholder(_slot(self)))
         alias.origin = origin
+        _slot(self).stand_ins[id(alias)] = alias
         return alias
 
     @property
@@ -255,9 +256,20 @@ def _assign(target: Tensor, value: Tensor) -> None:
         construction.make_whole([_slot(target)])
         target.data = value.detach()
     elif (value.shape, value.dtype) == (target.shape, target.dtype):
+        _part_from_stand_ins(_slot(target))
         target.detach().copy_(value.detach())
     else:
         raise _refusal("Changing the shape or dtype", target)
+
+
+def _part_from_stand_ins(slot: Slot) -> None:
+    """A `.data` taken before an assignment keeps the old values, as a backup relies on."""
+    held = list(slot.stand_ins.values())
+    if any(slot.bucket.group.meet(f"assign to {slot.name}.data", bool(held))):
+        (old,) = slot.bucket.read([slot], exact=False)
+        for alias in held:
+            vars(alias)["origin"] = old
+        slot.stand_ins.clear()
 
 
 def _refusal(what: str, tensor: Tensor) -> ShardwiseError:

@@ -127,7 +127,7 @@ class _Saver:
             slot = slot_of(base)
             if slot and isinstance(bucket := slot.bucket, PartitionedBucket):
                 if not slot.gathered and tensor.dtype == bucket.dtype and not tensor.is_conj():
-                    view = tensor is not base
+                    slot.saved, view = True, tensor is not base
                     geometry = (
                         (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
                         if view

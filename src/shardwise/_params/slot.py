@@ -41,6 +41,8 @@ class Slot:
         self.seen_version = 0
         self.data_escaped = False  # writes through `.data` leave no trace in the version
         self.gathered = False  # whole inside a `gathered` block
+        self.saved = False  # for backward, since its unit was last opened
+        self.stand_ins: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.split: Split | None = None
         self._key: weakref.ref[nn.Parameter] | None = None
         key = id(param)

@@ -43,6 +43,7 @@ class Unit:
         self.pins = 1
         for bucket, whole in zip(self.buckets, wholes, strict=True):
             for slot in self._shown(bucket):
+                slot.saved = False
                 self._wear(slot, slot.guises.open, slot.in_bucket(whole))
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ all_gather = _first_existing("all_gather_single", "all_gather_into_tensor")
 def serves(group: dist.ProcessGroup, device_type: str) -> bool:
     """Whether `group` has a backend that was made for this kind of accelerator."""
     native = dist.get_default_backend_for_device(torch.device(device_type))
-    return native in str(dist.get_backend(group))
+    return native in dist.get_backend_config(group)  # its plain name may be "undefined"
 
 
 def private_gloo_group(like: dist.ProcessGroup, timeout: float) -> Any:

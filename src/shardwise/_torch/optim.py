@@ -61,10 +61,10 @@ def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
         vars(optimizer).update(hooks)
 
 
-def unhooked_step(optimizer: Optimizer, *args: object) -> None:
+def unhooked_step(optimizer: Optimizer, *args: object, **kwargs: object) -> None:
     """The step of the optimizer's class, without the global hooks that torch wraps around it."""
     step: Any = type(optimizer).step
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args)
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args, **kwargs)
 
 
 def known_to_schedulers(step: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Apex's `DistributedFusedAdam` on Shardwise's."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 
@@ -99,6 +100,10 @@ class DistributedFusedAdam(fused_adam.DistributedFusedAdam):
             grad_sync_dtype=grad_sync_dtype,
             process_group=process_group,
         )
+
+    def no_sync(self, greedy_grad_copy: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Gradients always go straight into their buckets, as `greedy_grad_copy` asks."""
+        return super().no_sync()
 
     def grad_sync(self) -> None:
         """Reduce whatever `no_sync` has left unreduced. Every rank calls it."""

@@ -56,11 +56,15 @@ class ZeroRedundancyOptimizer(ShardedOptimizer):
         self.optim = build(optimizer_class, params, defaults)
         self._shard(self.optim, Settings(stage=1, average_gradients=False), process_group)
         self.rank, self.world_size = self._engine.group.rank, self._engine.group.size
-        # A hook, since overriding `step` would run the user's hooks twice.
-        self.register_step_pre_hook(self._forget_consolidated)
 
-    def _forget_consolidated(self, *_: object) -> None:
-        self._consolidated = None
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        """`kwargs` go to the `step` of the optimizer's class."""
+        (rule,) = self._engine.rules
+        self._consolidated, rule.step_options = None, kwargs
+        try:
+            return self._step(closure)
+        finally:
+            rule.step_options = {}
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Gather the whole state on rank `to` of the process group. Every rank calls it."""
@@ -80,7 +84,7 @@ class ZeroRedundancyOptimizer(ShardedOptimizer):
         """Load a plain optimizer's whole state, saved by any number of ranks."""
         self._engine.require_current()
         load_whole(self._engine.rules[0], state_dict)
-        self._forget_consolidated()
+        self._consolidated = None
 
     def join_hook(self, **_options: object) -> NoReturn:
         raise ShardwiseError(
