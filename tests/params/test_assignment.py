@@ -38,6 +38,22 @@ def test_earlier_data_keeps_its_values(transport):
     run_ranks(2, job, transport=transport)
 
 
+def test_sharing_memory_with_a_whole_parameter_is_refused():
+    def job(world):
+        model = small_model()
+        model.register_buffer("row", model[0].weight.data[1])
+        with pytest.raises(sw.ShardwiseError, match=r"row is a view of 0\.weight"):
+            sharded(model)
+        model.row = model.row.clone()
+        _, optimizer = sharded(model, stage=2)
+        with pytest.raises(sw.ShardwiseError, match="memory of another sharded parameter"):
+            exchanging_weights(model, optimizer, [world.rank])
+        assert model[2].bias.equal(small_model()[3].weight)
+        assert model[3].weight.equal(small_model()[2].bias)
+
+    run_ranks(2, job)
+
+
 class Binarised(nn.Linear):
     def forward(self, inputs):
         backup = self.weight.data

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from shardwise._comm.agreement import require_same
 from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._torch.distributed import serves
+from shardwise._torch.distributed import LocalStore, serves
 
 Arguments = ParamSpec("Arguments")
 
@@ -262,9 +262,7 @@ def _start_default_group(device: torch.device, timeout: float) -> None:
     limit = timedelta(seconds=timeout)
     launcher = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     if os.environ.get("WORLD_SIZE", "1") == "1" and os.environ.get("RANK", "0") == "0":
-        dist.init_process_group(
-            backend, store=dist.HashStore(), rank=0, world_size=1, timeout=limit
-        )
+        dist.init_process_group(backend, store=LocalStore(), rank=0, world_size=1, timeout=limit)
     elif missing := [name for name in launcher if name not in os.environ]:
         raise ShardwiseError(
             f"This process looks like one of several ranks, but {' and '.join(missing)} is not "

@@ -22,7 +22,7 @@ from shardwise._params.discovery import UnitChoice, UnitPlan, plan_units
 from shardwise._params.first_rank import adopt_first_ranks
 from shardwise._params.gathered import keep_ranks_in_step
 from shardwise._params.placement import Placement
-from shardwise._params.selection import Named, is_ordinary, shardable
+from shardwise._params.selection import Named, check_views, is_ordinary, shardable
 from shardwise._params.slot import slot_of
 from shardwise._params.unfilled import give_memory
 from shardwise._params.unit import unit_of
@@ -53,6 +53,8 @@ def assemble(
         named = {} if model is None else {param: name for name, param in model.named_parameters()}
         named |= {param: name for param, name in held.items() if param not in named}
         managed = shardable(_parts(named))
+        if model is not None:
+            check_views(model, managed)
         device = device or _common_device(managed)
         plans = _plan(model, units, managed) if settings.stage == 3 else []
     facts = [(f"the option {name}", repr(value)) for name, value in vars(settings).items()]

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from shardwise._errors import ShardwiseError
+from shardwise._log import warn_once
 from shardwise._params.loose import is_waiting
 from shardwise._params.slot import slot_of
 from shardwise._params.unit import unit_of
 from shardwise._params.whole import RoundedParameter
+from shardwise._torch.tensors import has_pre_hooks
 
 Named = dict[nn.Parameter, str]
+Kind = TypeVar("Kind", bound=torch.Tensor)
 
 
 def is_ordinary(param: torch.Tensor) -> bool:
@@ -52,10 +56,40 @@ def shardable(named: Named) -> Named:
     return chosen
 
 
-def overlapping(params: Iterable[nn.Parameter]) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
+def check_views(model: nn.Module, named: Named) -> None:
+    """A view of a weight that the model keeps would stay behind when the weight moves."""
+    buffers = {buffer: name for name, buffer in model.named_buffers()}
+    attributes = {
+        value: f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        if not has_pre_hooks(module)  # which renew theirs, as that of `spectral_norm` does
+        for name, value in vars(module).items()
+        if type(value) is torch.Tensor
+    }
+    kept = {
+        tensor: name
+        for tensor, name in (attributes | buffers).items()
+        if type(tensor) is torch.Tensor and is_ordinary(tensor) and not tensor.is_meta
+    }
+    trained: dict[torch.Tensor, str] = {
+        param: name for param, name in named.items() if param.requires_grad and not unit_of(param)
+    }
+    for pair in overlapping([*trained, *kept]):
+        for param, view in pair, pair[::-1]:
+            if param in trained and view in kept:
+                message = (
+                    f"{kept[view]} is a view of {trained[param]}, and would not follow it once "
+                    "that is sharded. Take the view in each forward pass, or keep a clone."
+                )
+                if view in buffers:
+                    raise ShardwiseError(message)
+                warn_once(message)  # an attribute may be one that each forward pass sets anew
+
+
+def overlapping(params: Iterable[Kind]) -> Iterator[tuple[Kind, Kind]]:
     """Pairs that share elements. Views with gaps, such as column blocks, count by first element."""
 
-    def end(param: nn.Parameter) -> int:
+    def end(param: torch.Tensor) -> int:
         span = 1 + sum(
             (size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True)
         )

@@ -1,5 +1,6 @@
 """Stages 1 and 2: every rank holds the whole bucket, and the parameters are views of it."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from shardwise._memory import with_own_storage
 from shardwise._params.bucket import Bucket, merge
 from shardwise._params.slot import Slot, slot_of
 from shardwise._torch.tensors import read_data, write_data
+
+_buckets: "weakref.WeakSet[WholeBucket]" = weakref.WeakSet()
 
 
 class RoundedParameter(nn.Parameter):
@@ -47,6 +50,7 @@ class WholeBucket(Bucket):
         self.shard = self.own_slice(self._whole)
         self._fill_master(whole)
         self._views: dict[Slot, Tensor] = {}
+        _buckets.add(self)
         for slot in self.slots:
             slot.param.__class__ = RoundedParameter if self.has_master else nn.Parameter
             write_data(slot.param, self._view(slot))
@@ -100,6 +104,11 @@ class WholeBucket(Bucket):
                 "Resize, cast and move a model before sharding it, or shard it again with a new "
                 "optimizer; compute_dtype= trains in 16 bits."
             )
+        if not _lies_in(value, view) and any(_lies_in(value, each._whole) for each in _buckets):
+            raise ShardwiseError(
+                f"{slot.name}.data was set to the memory of another sharded parameter, and a step "
+                "would separate them. Assign a clone, or tie them by using one nn.Parameter."
+            )
         view.copy_(value.clone())  # the value may be another view of the same memory
         write_data(slot.param, view)
         return True
@@ -108,6 +117,11 @@ class WholeBucket(Bucket):
         if self.group.size == 1:
             return None
         return self.group.all_gather(f"publish {self.label}", self._whole, self.shard)
+
+
+def _lies_in(tensor: Tensor, dense: Tensor) -> bool:
+    offset = tensor.data_ptr() - dense.data_ptr()
+    return tensor.device == dense.device and 0 <= offset < dense.nbytes
 
 
 def _describe(tensor: torch.Tensor) -> str:

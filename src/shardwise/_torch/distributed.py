@@ -14,6 +14,7 @@ def _first_existing(*names: str) -> Any:
 
 reduce_scatter = _first_existing("reduce_scatter_single", "reduce_scatter_tensor")
 all_gather = _first_existing("all_gather_single", "all_gather_into_tensor")
+LocalStore = _first_existing("HashStore")
 
 
 def serves(group: dist.ProcessGroup, device_type: str) -> bool:

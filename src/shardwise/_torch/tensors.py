@@ -85,6 +85,10 @@ def has_pre_hook(module: nn.Module, hook: object) -> bool:
     return hook in module._forward_pre_hooks.values()
 
 
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 def remove_forward_hooks(module: nn.Module, *hooks: object) -> None:
     for registered in module._forward_pre_hooks, module._forward_hooks:
         for key in [key for key, hook in registered.items() if hook in hooks]:
