@@ -21,20 +21,28 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialised flat tensor that may be written in any autograd mode."""
     nbytes = numel * dtype.itemsize
     with torch.inference_mode(False):
-        if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        if not _is_mapped(nbytes, device):
             return torch.empty(numel, dtype=dtype, device=device)
-        mapping = _mapping(nbytes)
+        mapping = _spare_mapping(nbytes) or _new_mapping(nbytes)
         lease = memoryview(mapping)  # lives as long as the tensor's storage
         weakref.finalize(lease, _spare.append, mapping).atexit = False
         return torch.frombuffer(lease, dtype=dtype)
 
 
-def _mapping(nbytes: int) -> mmap.mmap:
-    """Not from malloc, whose heap such buffers would fragment and never leave."""
+def _is_mapped(nbytes: int, device: torch.device) -> bool:
+    """Large host buffers avoid malloc, whose heap they would fragment and never leave."""
+    return device.type == "cpu" and nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+
+
+def _spare_mapping(nbytes: int) -> mmap.mmap | None:
     with contextlib.suppress(IndexError):
         while len(mapping := _spare.pop()) != nbytes:
             pass
         return mapping
+    return None
+
+
+def _new_mapping(nbytes: int) -> mmap.mmap:
     mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)  # they are filled several times faster
@@ -43,6 +51,44 @@ def _mapping(nbytes: int) -> mmap.mmap:
 
 def release_spare_memory() -> None:
     _spare.clear()
+
+
+class SliceWithRoom:
+    """One of `count` equal slices, with room around it for the others where that costs nothing.
+
+    On the host the room is address space, which takes memory only from its use until `shrink`.
+    """
+
+    def __init__(
+        self, numel: int, index: int, count: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._count, self._mapping = count, None
+        self._start, self._stop = (
+            index * numel * dtype.itemsize,
+            (index + 1) * numel * dtype.itemsize,
+        )
+        if count > 1 and _is_mapped(numel * dtype.itemsize, device):
+            self._mapping = _new_mapping(count * numel * dtype.itemsize)
+            with torch.inference_mode(False):
+                self.part = torch.frombuffer(
+                    self._mapping, dtype=dtype, count=numel, offset=self._start
+                )
+        else:
+            self.part = allocate(numel, dtype, device)
+
+    def whole(self) -> Tensor | None:
+        """All the slices, of which `part` is one; None if there is no room."""
+        if self._mapping is None:
+            return self.part if self._count == 1 else None
+        with torch.inference_mode(False):
+            return torch.frombuffer(self._mapping, dtype=self.part.dtype)
+
+    def shrink(self) -> None:
+        if self._mapping is not None:
+            after = self._stop + -self._stop % mmap.PAGESIZE
+            self._mapping.madvise(mmap.MADV_DONTNEED, 0, self._start - self._start % mmap.PAGESIZE)
+            if after < len(self._mapping):
+                self._mapping.madvise(mmap.MADV_DONTNEED, after)
 
 
 def as_bytes(flat: Tensor) -> Tensor:

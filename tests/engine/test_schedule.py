@@ -1,10 +1,16 @@
 """What moves during backward, and how much waits."""
 
+import contextlib
+import mmap
+
+import pytest
 import torch
 from torch import nn
 
+import shardwise as sw
 from tests.support.comparison import at_both_stages, compare, each_step
-from tests.support.training import loss_of, sharded
+from tests.support.ranks import TRANSPORTS, run_ranks
+from tests.support.training import assert_same_gradients, loss_of, sgd, sharded
 
 LAYERS, WIDTH = 30, 23
 ORDERS = range(LAYERS - 1, -1, -1), range(LAYERS), range(0, LAYERS, 9), range(1, LAYERS - 1)
@@ -64,3 +70,30 @@ def test_ranks_may_use_other_layers_in_other_orders(world, stage):
             (loss_of(model, [rank], step) / len(ranks)).backward()
 
     compare(world, stage, each_its_own_way, Chain)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_large_buckets_are_summed_in_place(transport):
+    def wide():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(13, 1301), nn.Linear(1301, 1303), nn.Linear(1303, 5))
+
+    def job(world):
+        model, plain = wide(), wide()
+        optimizer = sw.shard(model, sgd(model.parameters()), stage=2)
+        for deferred, again in (False, False), (True, False), (False, True), (True, True):
+            with optimizer.no_sync() if deferred else contextlib.nullcontext():
+                loss_of(model, [world.rank]).backward()
+            loss_of(plain, range(3)).backward()
+            if again:
+                loss_of(model, [world.rank], 1).backward()
+                loss_of(plain, range(3), 1).backward()
+            assert_same_gradients(model, plain)
+            # What the other ranks' slices took while they were staged has been given back.
+            (room,) = optimizer._engine.gradients._rooms.values()
+            others = room.whole().view(3, -1)[[rank != world.rank for rank in range(3)]]
+            assert others.count_nonzero() * others.itemsize <= 2 * mmap.PAGESIZE
+            optimizer.zero_grad()
+            plain.zero_grad()
+
+    run_ranks(3, job, transport=transport)

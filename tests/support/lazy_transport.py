@@ -36,7 +36,8 @@ class LazyTransport(HostTransport):
         work = super().reduce_scatter(stamp, result, snapshot, accumulate=False)
         if not accumulate:
             spoil(part)
-        return LateWork(work, whole, snapshot, result, part.add_ if accumulate else part.copy_)
+        # `part` may lie in `whole`, so what must stay unchanged is noted only now.
+        return LateWork(work, whole, whole.clone(), result, part.add_ if accumulate else part.copy_)
 
     @torch.inference_mode(False)
     def all_gather(self, stamp, whole, part):

@@ -1,33 +1,22 @@
 """Collectives of the accelerator's own backend, such as NCCL."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.transport import Stamp, Work
+from shardwise._comm.transport import Stamp, Then, Work
 from shardwise._memory import as_bytes
 from shardwise._torch import distributed
 
 
-@dataclass
-class _Then:
-    work: Any
-    finish: Callable[[], object] | None
-
-    def wait(self) -> None:
-        # On an accelerator this orders the current stream after the collective; the host goes on.
-        self.work.wait()
-        if self.finish:
-            self.finish()
-            self.finish = None
-
-
 class BackendTransport:
-    """Stamps are not exchanged here: the next meeting compares their history instead."""
+    """Stamps are not exchanged here: the next meeting compares their history instead.
+
+    On an accelerator, `wait` orders the current stream after the collective; the host goes on.
+    """
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self._size = process_group.size()
@@ -39,17 +28,17 @@ class BackendTransport:
         total = torch.empty_like(part) if accumulate else part
         work = distributed.reduce_scatter(total, whole, **self._options)
         if accumulate:
-            return _Then(work, lambda: part.add_(total, alpha=1 / self._size))
-        return _Then(work, lambda: part.div_(self._size))
+            return Then(work, lambda: part.add_(total, alpha=1 / self._size))
+        return Then(work, lambda: part.div_(self._size))
 
     def all_gather(self, stamp: Stamp, whole: Tensor, part: Tensor) -> Work:
-        return _Then(distributed.all_gather(as_bytes(whole), as_bytes(part), **self._options), None)
+        return Then(distributed.all_gather(as_bytes(whole), as_bytes(part), **self._options))
 
     def all_reduce(self, stamp: Stamp, total: Tensor, tensor: Tensor) -> Work:
-        return _Then(dist.all_reduce(total.copy_(tensor), **self._options), None)
+        return Then(dist.all_reduce(total.copy_(tensor), **self._options))
 
     def broadcast(self, stamp: Stamp, tensor: Tensor, source: int) -> Work:
-        return _Then(dist.broadcast(as_bytes(tensor), group_src=source, **self._options), None)
+        return Then(dist.broadcast(as_bytes(tensor), group_src=source, **self._options))
 
     def all_to_all(
         self,
@@ -60,4 +49,4 @@ class BackendTransport:
         sent_sizes: Sequence[int],
     ) -> Work:
         sizes = list(received_sizes), list(sent_sizes)
-        return _Then(dist.all_to_all_single(received, sent, *sizes, **self._options), None)
+        return Then(dist.all_to_all_single(received, sent, *sizes, **self._options))

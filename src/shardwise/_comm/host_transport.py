@@ -50,8 +50,9 @@ class HostTransport:
             received = link.swap(sends, [as_bytes(each) for each in landings])
             # Summing in rank order gives the same bits on every run and transport.
             total, *others = (each.view(output.dtype) for each in received)
-            for other in others:
-                total = torch.add(total, other, out=target if in_place else spare)
+            for other in others:  # the target may be one of the terms, so it is written last
+                last = in_place and other is others[-1]
+                total = torch.add(total, other, out=target if last else spare)
             yield target, total
 
     def all_gather(self, stamp: Stamp, whole: Tensor, part: Tensor) -> Work:

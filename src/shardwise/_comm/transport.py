@@ -1,6 +1,7 @@
 """The asynchronous interface behind which every way of moving tensors stands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -19,11 +20,29 @@ class Work(Protocol):
         """Until this returns, inputs must not be written and outputs must not be read."""
 
 
+@dataclass
+class Then:
+    """Work, and what to do once after it."""
+
+    work: Work | None
+    finish: Callable[[], object] | None = None
+
+    def wait(self) -> None:
+        if self.work is not None:
+            self.work.wait()
+        finish, self.finish = self.finish, None
+        if finish:
+            finish()
+
+
 class Transport(Protocol):
     """Collectives on flat, contiguous tensors. Every rank issues them in the same order."""
 
     def reduce_scatter(self, stamp: Stamp, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
-        """Write or add this rank's slice of the mean of all ranks' `whole` to `part`."""
+        """Write or add this rank's slice of the mean of all ranks' `whole` to `part`.
+
+        Unless it accumulates, `part` may be that slice of `whole`.
+        """
 
     def all_gather(self, stamp: Stamp, whole: Tensor, part: Tensor) -> Work:
         """Fill `whole` with every rank's `part`, which may be that rank's slice of `whole`."""

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
-from shardwise._comm.transport import Work
+from shardwise._comm.transport import Then, Work
 from shardwise._engine.handle import GradientHandle, Share
 from shardwise._engine.reducer import Reducer, store
 from shardwise._engine.schedule import Schedule
 from shardwise._errors import ShardwiseError
+from shardwise._memory import SliceWithRoom
 from shardwise._params.bucket import Bucket
 from shardwise._params.slot import Slot, by_bucket
 from shardwise._torch.autograd import in_backward
@@ -26,6 +27,9 @@ class SlicedGradients(Reducer):
         super().__init__(group, reduce_dtype, schedule)
         self._staging: dict[Bucket, Tensor] = {}
         self._slices: dict[Bucket, Tensor] = {}
+        # A slice that holds no gradient yet is its own part of the staging, and is summed in place.
+        self._rooms: dict[Bucket, SliceWithRoom] = {}
+        self._staged_in_room: set[Bucket] = set()
         self._pieces: dict[Slot, Tensor] = {}
         self._filled: set[Bucket] = set()  # their slices hold gradients, and zeros for the rest
         self._shares: dict[Slot, Share] = {}
@@ -36,15 +40,30 @@ class SlicedGradients(Reducer):
 
     def _slice(self, bucket: Bucket) -> Tensor:
         if bucket not in self._slices:
-            part = self._slices[bucket] = bucket.new_slice(self.dtype_of(bucket))
+            size, dtype = bucket.layout.slice_size, self.dtype_of(bucket)
+            room = SliceWithRoom(size, self.group.rank, self.group.size, dtype, bucket.device)
+            self._rooms[bucket] = room
+            part = self._slices[bucket] = room.part
             with torch.inference_mode(False):
                 self._pieces |= {slot: slot.in_slice(part) for slot in bucket.slots}
         return self._slices[bucket]
 
     def _staging_of(self, bucket: Bucket) -> Tensor:
         if bucket not in self._staging:
-            self._staging[bucket] = bucket.new_whole(self.dtype_of(bucket))
+            self._staging[bucket] = self._new_staging(bucket)
         return self._staging[bucket]
+
+    def _new_staging(self, bucket: Bucket) -> Tensor:
+        self._slice(bucket)
+        if bucket in self._filled or (whole := self._rooms[bucket].whole()) is None:
+            return bucket.new_whole(self.dtype_of(bucket))
+        self._staged_in_room.add(bucket)
+        return whole
+
+    def _leave_room(self, bucket: Bucket) -> None:
+        if bucket in self._staged_in_room:
+            self._staged_in_room.remove(bucket)
+            self._rooms[bucket].shrink()
 
     def _destination(self, slot: Slot) -> tuple[Tensor, bool]:
         fresh = slot not in self._staged.get(slot.bucket, ())
@@ -67,6 +86,9 @@ class SlicedGradients(Reducer):
     def _take_share(self, slot: Slot, handle: GradientHandle) -> None:
         """The user has assigned something computed from handles, which is already averaged."""
         local = handle.local_for(slot)
+        if slot.bucket in self._staged_in_room:
+            self._staging[slot.bucket] = self._staging[slot.bucket].clone()
+            self._leave_room(slot.bucket)
         if slot.bucket not in self._filled:
             self._slice(slot.bucket).zero_()
             self._filled.add(slot.bucket)
@@ -92,9 +114,13 @@ class SlicedGradients(Reducer):
                 slot.in_bucket(whole).zero_()
         accumulate = bucket in self._filled
         self._filled.add(bucket)
-        return self.group.reduce_scatter(
-            f"reduce {bucket.label}", self._slice(bucket), whole, accumulate
-        )
+        in_room = bucket in self._staged_in_room
+        self._staged_in_room.discard(bucket)
+        if in_room and self.group.size == 1:
+            return Then(None)
+        label = f"reduce {bucket.label}"
+        work = self.group.reduce_scatter(label, self._slice(bucket), whole, accumulate)
+        return Then(work, self._rooms[bucket].shrink) if in_room else work
 
     def _complete(self, present: list[Slot]) -> None:
         for slot in present:
@@ -114,6 +140,7 @@ class SlicedGradients(Reducer):
         for bucket, members in by_bucket(slots).items():
             if not self._staged.get(bucket):
                 self._staging.pop(bucket, None)
+                self._leave_room(bucket)
             if self._averaged.isdisjoint(bucket.slots):
                 self._filled.discard(bucket)
             else:
@@ -191,4 +218,6 @@ class SlicedGradients(Reducer):
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (*self._slices.values(), *self._staging.values()))
+        counted_twice = sum(self._slices[bucket].nbytes for bucket in self._staged_in_room)
+        buffers = *self._slices.values(), *self._staging.values()
+        return sum(each.nbytes for each in buffers) - counted_twice

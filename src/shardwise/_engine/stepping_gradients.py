@@ -92,6 +92,9 @@ class SteppingGradients(SlicedGradients):
         present = self.group.post(f"update {bucket.label}", [slot.index for slot in staged])
         return _Update(self, bucket, self._slices.pop(bucket), reduction, present)
 
+    def _new_staging(self, bucket: Bucket) -> Tensor:
+        return bucket.new_whole(self.dtype_of(bucket))
+
     def _slice(self, bucket: Bucket) -> Tensor:
         self._slices[bucket] = bucket.new_slice(self.dtype_of(bucket))
         return self._slices[bucket]
