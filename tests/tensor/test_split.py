@@ -8,6 +8,10 @@ import torch
 from torch import nn
 
 import shardwise as sw
+from shardwise._comm.world import tensor_group
+from shardwise._layout.ownership import Ownership
+from shardwise._tensor.split import Split
+from tests.support.ranks import run_ranks
 from tests.tensor.checks import assert_close, assert_same_model, in_one_group, with_splits
 from tests.tensor.models import SmallNet, assert_trains_alike, build
 
@@ -73,3 +77,16 @@ def test_manual_splits(size, transport):
         partial(random_splits, make_model=partial(build, family), seed=0),
         transport=transport,
     )
+
+
+def test_a_large_tensor_is_joined_in_rounds():
+    def job(_rank):
+        sw.init(tensor_parallel=3, device="cpu")
+        whole = torch.arange(7 * 13 * 5003 * 11, dtype=torch.int32).view(7, 13, 5003, 11)
+        runs = [(0, 1000), (1, 3), (0, 4000)]  # the last rank has no part
+        split = Split(tensor_group(), 2, Ownership.of(runs))
+        before = split.group.collectives
+        assert torch.equal(split.join(split.take(whole), "join"), whole)
+        return split.group.collectives - before
+
+    assert run_ranks(3, job, transport=None) == [8] * 3

@@ -1,5 +1,6 @@
 """How one tensor is split, and the moves between its parts and its whole."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._layout.ownership import Ownership
+
+_LARGE_BYTES, _ROUNDS = 16 << 20, 8
 
 
 class Split(NamedTuple):
@@ -40,6 +43,19 @@ class Split(NamedTuple):
 
     def join(self, local: Tensor, label: str) -> Tensor:
         """The whole, in new memory. Every rank of the group calls it."""
+        shape = self.whole_shape(local.shape)
+        rows = math.prod(shape[: self.dim])
+        if rows < _ROUNDS or math.prod(shape) * local.itemsize < _LARGE_BYTES:
+            return self._join_at_once(local, label)
+        # Parts arrive side by side and must be interleaved, which would hold the whole twice.
+        whole = torch.empty(shape, dtype=local.dtype, device=local.device)
+        sources = local.detach().reshape(rows, *local.shape[self.dim :]).chunk(_ROUNDS)
+        targets = whole.view(rows, *shape[self.dim :]).chunk(_ROUNDS)
+        for source, target in zip(sources, targets, strict=True):
+            self.at(1)._join_at_once(source, label, out=target)
+        return whole
+
+    def _join_at_once(self, local: Tensor, label: str, out: Tensor | None = None) -> Tensor:
         shapes = [
             torch.Size(self.local_shape(local.shape, rank)) for rank in range(self.group.size)
         ]
@@ -57,7 +73,7 @@ class Split(NamedTuple):
             parts[rank].narrow(self.dim, at, length)
             for rank, _, at, length in self.ownership.placed()
         ]
-        return torch.cat(runs or parts[:1], self.dim)
+        return torch.cat(runs or parts[:1], self.dim, out=out)
 
     def local_indices(self, device: torch.device) -> Tensor:
         """For each index of the whole, its place in this rank's part, or -1."""
