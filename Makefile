@@ -29,7 +29,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.training $(ARGS)
 ifeq ($(ARGS),)
 	.venv-bench/bin/python -m benchmarks.training --model llama8 --tokens 256 \
-		--engines tensor-stage1 tensor-stage2 dtensor
+		--engines tensor-stage2 dtensor
 	.venv-bench/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		-m benchmarks.checkpoint
 	.venv-bench/bin/python benchmarks/update.py

@@ -1,0 +1,47 @@
+"""Every Python example in the README and the manual runs as it stands."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.ranks import run_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.name}-{number}": example
+    for page in PAGES
+    for number, example in enumerate(
+        re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+    )
+}
+
+
+def run(name, size, folder):
+    def job(_rank):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.chdir(folder)
+        exec(EXAMPLES[name], {"__name__": "__main__"})
+        return "ran"
+
+    assert run_ranks(size, job, transport=None) == ["ran"] * size
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_in_a_world_of_one(name, tmp_path):
+    run(name, 1, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in EXAMPLES if name.startswith(("README", "training"))]
+)
+def test_a_training_example_runs_on_two_ranks(name, tmp_path):
+    run(name, 2, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
