@@ -206,7 +206,7 @@ def test_rules_that_cannot_follow_the_optimizer_are_refused():
 
 
 def peak_gradient_bytes(world, stage, step_in_backward, **sizes):
-    """Of GPT-2's second backward pass: every live gradient buffer, counted whenever one is made."""
+    """Of GPT-2's second backward pass: every live gradient buffer, counted as they come and go."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     bucket_mb = sizes.pop("bucket_mb", 32)
@@ -227,6 +227,12 @@ def peak_gradient_bytes(world, stage, step_in_backward, **sizes):
 
         return counted
 
+    def launch(bucket, launch=gradients._launch):
+        nonlocal peak
+        peak = max(peak, gradients.nbytes)  # slices that stage in place are not made by a bucket
+        launch(bucket)
+
+    gradients._launch = launch
     for bucket in gradients.buckets:
         bucket.new_whole, bucket.new_slice = counting(bucket.new_whole), counting(bucket.new_slice)
     ids = torch.arange(8)[None] + world.rank
