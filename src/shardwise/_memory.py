@@ -1,7 +1,9 @@
 """Flat buffers, and tensors seen as runs of memory."""
 
 import contextlib
+import ctypes
 import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -51,6 +53,14 @@ def _new_mapping(nbytes: int) -> mmap.mmap:
 
 def release_spare_memory() -> None:
     _spare.clear()
+
+
+def return_to_system(freed_bytes: int) -> None:
+    """After a tensor of torch's own was freed: glibc would keep its hole in the heap resident."""
+    if freed_bytes >= _HUGE_PAGE:
+        release_spare_memory()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
 
 
 class SliceWithRoom:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.group import Group
-from shardwise._memory import in_memory_order
+from shardwise._memory import in_memory_order, return_to_system
 from shardwise._params.guises import Guises
 from shardwise._params.partitioned import PartitionedBucket
 from shardwise._params.slot import Slot, slot_of
@@ -167,7 +167,9 @@ class Construction:
     def partition(self, params: list[nn.Parameter]) -> None:
         for param in filter(self.is_waiting, params):
             _, name, guises = self._let_go(param)
+            nbytes = param.nbytes
             partition(self.group, param, name, guises)
+            return_to_system(nbytes)
 
     def close(self) -> None:
         """What is still whole stays so, as plain parameters."""
