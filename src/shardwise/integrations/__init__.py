@@ -1,0 +1,1 @@
+"""Shardwise inside other training tools. Each needs its extra, and is imported by its own name."""
