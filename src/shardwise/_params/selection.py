@@ -13,6 +13,7 @@ from shardwise._params.loose import is_waiting
 from shardwise._params.slot import slot_of
 from shardwise._params.unit import unit_of
 from shardwise._params.whole import RoundedParameter
+from shardwise._torch.fake import is_fake, keep_fake
 from shardwise._torch.tensors import has_pre_hooks
 
 Named = dict[nn.Parameter, str]
@@ -21,7 +22,7 @@ Kind = TypeVar("Kind", bound=torch.Tensor)
 
 def is_ordinary(param: torch.Tensor) -> bool:
     known = type(param) in (nn.Parameter, RoundedParameter, torch.Tensor) or bool(slot_of(param))
-    known = known or is_waiting(param)
+    known = known or is_waiting(param) or is_fake(param)
     return known and param.layout == torch.strided and not param.is_quantized
 
 
@@ -47,6 +48,7 @@ def shardable(named: Named) -> Named:
         elif (slot := slot_of(param)) and slot.gathered:
             raise ShardwiseError(f"{name} is inside a `gathered` block. Shard it after the block.")
         elif param.is_floating_point() or param.is_complex():
+            keep_fake(param)
             chosen[param] = name
     for first, second in overlapping(param for param in chosen if not unit_of(param)):
         raise ShardwiseError(
@@ -95,7 +97,8 @@ def overlapping(params: Iterable[Kind]) -> Iterator[tuple[Kind, Kind]]:
         )
         return param.data_ptr() + (param.nbytes if span == param.numel() else 1)
 
-    in_order = sorted((param for param in params if param.numel()), key=torch.Tensor.data_ptr)
+    in_memory = (param for param in params if param.numel() and not is_fake(param))
+    in_order = sorted(in_memory, key=torch.Tensor.data_ptr)
     for first, second in pairwise(in_order):
         if first.device == second.device and second.data_ptr() < end(first):
             yield first, second

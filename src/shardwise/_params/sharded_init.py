@@ -17,6 +17,7 @@ from shardwise._params.guises import Guises
 from shardwise._params.placeholder import GUISES, PartitionedData
 from shardwise._params.selection import is_ordinary, overlapping
 from shardwise._params.slot import slot_of
+from shardwise._torch.fake import keep_fake
 
 
 def sharded_init(*, dtype: torch.dtype | None = None) -> contextlib.AbstractContextManager[None]:
@@ -92,6 +93,7 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> n
         if param.is_meta:
             construction.made_on_meta.append(weakref.ref(module))
         else:
+            keep_fake(param)
             construction.add(param, f"{type(module).__name__}.{name}")
     return param
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise._errors import ShardwiseError
+from shardwise._torch.fake import faking
 
 _KEY = "TESTING_ONLY_GenericWrapper"  # torch reserves it and registers nothing for it
 _NEED_NO_VALUES = """
@@ -40,9 +41,13 @@ def _register() -> list[torch.library.Library]:
     return [everything, aten]
 
 
-@functools.cache
 def unreadable_scalar(dtype: torch.dtype, device: torch.device) -> Tensor:
     """Operators on it raise. Code that takes its address finds a NaN."""
+    return torch.empty((), dtype=dtype, device=device) if faking() else _scalar(dtype, device)
+
+
+@functools.cache
+def _scalar(dtype: torch.dtype, device: torch.device) -> Tensor:
     _register()
     filler = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
     keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))

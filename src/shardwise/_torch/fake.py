@@ -1,0 +1,56 @@
+"""Torch's fake tensors and fake process group, with which one process traces a rank of any job."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+
+def faking() -> bool:
+    """Whether new tensors are fake: they have a shape and a device, and no memory."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_fake_group(group: dist.ProcessGroup) -> bool:
+    """Whether its other ranks are imagined, so that nobody would answer."""
+    return "fake" in dist.get_backend_config(group)
+
+
+class _StaysFake(FakeTensor):
+    """Assigning a class to a fake parameter would take away what makes it fake, so it is added."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self)
+
+    @__class__.setter
+    def __class__(self, guise: type[nn.Parameter]) -> None:
+        vars(object)["__class__"].__set__(self, _fake_form(guise))
+
+
+@functools.cache
+def _fake_form(guise: type[nn.Parameter]) -> type:
+    return type(f"Fake{guise.__name__}", (guise, _StaysFake), {})
+
+
+def keep_fake(param: nn.Parameter) -> None:
+    """Call before a parameter's class is first changed. It leaves a real one alone."""
+    if type(param) is FakeTensor:  # type: ignore[comparison-overlap]
+        param.__class__ = _fake_form(nn.Parameter)
+
+
+def move_to(model: nn.Module, device: torch.device) -> None:
+    """`model.to(device)`, which would swap fake parameters that are there already for new ones."""
+    if not faking():
+        model.to(device)
+        return
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
