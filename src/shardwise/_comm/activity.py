@@ -1,0 +1,104 @@
+"""What this process is doing: its step, the operations it has issued, and what it waits for.
+
+The training thread only writes here. The watchdog reads it, from a thread of its own.
+"""
+
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from shardwise._comm import source_line
+from shardwise._comm.source_line import Lines
+
+ledgers: list["Ledger"] = []
+waits: dict[int, "Wait"] = {}  # by thread
+
+_steps = 0
+_seconds_waited = 0.0
+_training_thread = threading.main_thread()
+
+
+def note_step() -> None:
+    """An optimizer step has been completed."""
+    global _steps
+    _steps += 1
+
+
+def step() -> int:
+    return _steps
+
+
+def seconds_waited() -> float:
+    """How long training has been blocked on other ranks. Background saves do not count."""
+    return _seconds_waited
+
+
+def training_thread() -> threading.Thread:
+    """The user's thread that last issued an operation."""
+    return _training_thread
+
+
+def current_lines() -> Lines:
+    return source_line.lines_of(source_line.frame_of(_training_thread.ident))
+
+
+def forget_world() -> None:
+    """Ranks name their ledgers by counting them, so each world starts from none."""
+    ledgers.clear()
+
+
+def _is_ours(thread: threading.Thread) -> bool:
+    return thread.name.startswith("shardwise")
+
+
+class Operation(NamedTuple):
+    ledger: "Ledger"
+    position: int
+    label: str
+    step: int
+    lines: Lines
+
+    def where(self) -> str:
+        # Backward on an accelerator runs on a thread with no user code; its caller is blocked.
+        return source_line.describe(self.lines or current_lines())
+
+
+class Ledger:
+    """Counts the operations of one queue, which all of `ranks` issue in the same order."""
+
+    def __init__(self, ranks: Sequence[int], fail: Callable[[Exception], None]) -> None:
+        """`ranks` are global. `fail` makes present and future operations raise an error."""
+        self.ranks, self.fail = tuple(ranks), fail
+        earlier = sum(ledger.ranks == self.ranks for ledger in ledgers)
+        self.key = f"{zlib.crc32(repr(self.ranks).encode()):x}/{earlier}"
+        self.issued = 0
+        ledgers.append(self)
+
+    def issue(self, label: str) -> Operation:
+        global _training_thread
+        thread = threading.current_thread()
+        # Python calls threads that it did not start, such as autograd's, dummies.
+        if thread is not _training_thread and not (_is_ours(thread) or "Dummy" in thread.name):
+            _training_thread = thread
+        self.issued += 1
+        return Operation(self, self.issued, label, _steps, source_line.lines_of(sys._getframe(1)))
+
+
+class Wait:
+    """A context in which a thread is blocked until all ranks have issued an operation."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation, self.since = operation, time.monotonic()
+        self.in_background = _is_ours(threading.current_thread())
+
+    def __enter__(self) -> None:
+        waits[threading.get_ident()] = self
+
+    def __exit__(self, *_: object) -> None:
+        global _seconds_waited
+        waits.pop(threading.get_ident(), None)
+        if not self.in_background:
+            _seconds_waited += time.monotonic() - self.since

@@ -1,0 +1,63 @@
+"""Finds the line of the user's program that led to a call. Only a failure pays for its text."""
+
+import functools
+import linecache
+import sys
+import sysconfig
+from enum import Enum, auto
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+# File and line, innermost first: perhaps one in a library, then one of the program itself.
+Lines = tuple[tuple[str, int], ...]
+
+_LONGEST_QUOTE = 60
+
+
+class _Author(Enum):
+    PLUMBING = auto()
+    LIBRARY = auto()
+    USER = auto()
+
+
+@functools.lru_cache(maxsize=4096)
+def _author(filename: str) -> _Author:
+    path = Path(filename)
+    if path.is_relative_to(Path(__file__).parents[1]) or filename.startswith("<frozen"):
+        return _Author.PLUMBING
+    if path.is_relative_to(Path(torch.__file__).parent):
+        return _Author.PLUMBING
+    if {"site-packages", "dist-packages"}.intersection(path.parts):
+        return _Author.LIBRARY
+    return _Author.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else _Author.USER
+
+
+def lines_of(frame: FrameType | None) -> Lines:
+    found: Lines = ()
+    plumbing, user = _Author.PLUMBING, _Author.USER
+    while frame is not None:
+        author = _author(frame.f_code.co_filename)
+        if author is user:
+            return (*found, (frame.f_code.co_filename, frame.f_lineno))
+        if author is not plumbing and not found:
+            found = ((frame.f_code.co_filename, frame.f_lineno),)
+        frame = frame.f_back
+    return found
+
+
+def frame_of(thread: int | None) -> FrameType | None:
+    """Where another thread is now."""
+    return sys._current_frames().get(thread or 0)
+
+
+def describe(lines: Lines) -> str:
+    if not lines:
+        return ""
+    *inner, (filename, number) = lines
+    quote = linecache.getline(filename, number).strip()
+    if len(quote) > _LONGEST_QUOTE:
+        quote = quote[: _LONGEST_QUOTE - 3] + "..."
+    through = "".join(f" (through {Path(name).name}:{line})" for name, line in inner)
+    return f"{filename}:{number}{through}  {quote}".rstrip()
