@@ -52,8 +52,8 @@ class LazyTransport(HostTransport):
     def all_reduce(self, stamp, total, tensor):
         snapshot, result = tensor.clone(), torch.empty_like(total)
         work = super().all_reduce(stamp, result, snapshot)
-        spoil(total)
-        return LateWork(work, tensor, snapshot, result, total.copy_)
+        spoil(total)  # which may be `tensor`
+        return LateWork(work, tensor, tensor.clone(), result, total.copy_)
 
     @torch.inference_mode(False)
     def broadcast(self, stamp, tensor, source):

@@ -41,7 +41,8 @@ def explain_difference(group: Group, label: str, facts: Facts, remedy: str) -> N
 def gather_values(group: Group, label: str, value: object, to: int) -> list[Any]:
     """Every rank's value on rank `to`; an empty list on the others."""
     sent = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-    sizes = [size if group.rank == to else 0 for size in group.meet(label, len(sent))]
+    lengths = group.meet(label, len(sent))[group.replica * group.size :][: group.size]
+    sizes = [length if group.rank == to else 0 for length in lengths]
     buffer = bytearray(sum(sizes) + 1)  # torch cannot wrap an empty one
     received = torch.frombuffer(buffer, dtype=torch.uint8)[:-1]
     sent_sizes = [len(sent) if rank == to else 0 for rank in range(group.size)]

@@ -17,8 +17,8 @@ class GlooLink:
         self.rank, self.size = process_group.rank(), process_group.size()
         self.chunk_bytes = max(_ROUND_BYTES >> (self.size - 1).bit_length(), 1 << 18)
         self.awaited: int | None = None
-        self._peers = [(self.rank + shift) % self.size for shift in range(1, self.size)]
-        self._gloo = private_gloo_group(process_group, timeout) if self._peers else None
+        self.peers = [(self.rank + shift) % self.size for shift in range(1, self.size)]
+        self._gloo = private_gloo_group(process_group, timeout) if self.peers else None
 
     def signal(self, frame: bytes) -> list[bytes]:
         frames = [bytearray(frame) for _ in range(self.size)]
@@ -31,7 +31,7 @@ class GlooLink:
         if gloo is not None:
             works = []
             try:
-                for peer in self._peers:
+                for peer in self.peers:
                     if landings[peer].numel():
                         works.append((peer, gloo.recv([landings[peer]], peer, 0)))
                     if sends[peer].numel():

@@ -19,6 +19,7 @@ from shardwise._comm.backend_transport import BackendTransport
 from shardwise._comm.channel import Channel, Pending
 from shardwise._comm.gloo_link import GlooLink
 from shardwise._comm.host_transport import HostTransport
+from shardwise._comm.mixed_link import MixedLink
 from shardwise._comm.shared_link import SharedLink
 from shardwise._comm.shared_region import SharedRegion
 from shardwise._comm.transport import Stamp, Transport, Work
@@ -32,17 +33,38 @@ class Group:
         self.process_group = process_group
         self.bytes_sent = self.collectives = 0
         self._history = self._serial = 0
-        self._channel = Channel(GlooLink(process_group, timeout), timeout)
+        self._far = GlooLink(process_group, timeout)
+        self._near: SharedLink | None = None
+        self._channel = Channel(self._far, timeout)
         self._host: Transport = HostTransport(self._channel)
         self._accelerator: Transport = BackendTransport(process_group)
 
+    @property
+    def everyone(self) -> "Group":
+        """These ranks and those of the other replicas: all that a meeting brings together."""
+        return self
+
+    @property
+    def replica(self) -> int:
+        return 0
+
+    @property
+    def _meetings(self) -> Channel:
+        return self._channel
+
     def use_shared_memory(self) -> None:
-        """Move host traffic from Gloo to shared memory, if all ranks can."""
-        peers = local_sockets.connect(self.rank, lambda value: self.meet("init", value))
+        """Move the traffic within each host from Gloo to shared memory, if all ranks can."""
+        channel = self._channel
+
+        def share(value: object) -> list[Any]:
+            return channel.submit("init", lambda: channel.share(value)).wait()
+
+        peers = local_sockets.connect(self.rank, share)
         if isinstance(peers, str):
             warn_once(f"Shared memory is not available ({peers}); using Gloo, which is slower.")
-        else:
-            self._channel.link = SharedLink(self.rank, peers)
+        elif any(share(bool(peers))):
+            near = self._near = SharedLink(self.rank, self.size, peers)
+            channel.link = near if len(peers) == self.size - 1 else MixedLink(near, self._far)
 
     @property
     def shares_memory(self) -> bool:
@@ -69,30 +91,30 @@ class Group:
     def disown(self, reason: str) -> None:
         """In a forked child: let go of the parent's sockets, so that its death stays visible."""
         self._channel.failure = ShardwiseError(reason)
-        if self.shares_memory:
-            self._channel.link.close()
+        if self._near:
+            self._near.close()
 
     # Meetings: on the host, and never waiting for a device.
 
     def meet(self, label: str, payload: object = None) -> list[Any]:
-        """Wait for every rank and return their payloads."""
+        """Wait for `everyone` and return their payloads."""
         return self.post(label, payload).wait()
 
     def post(self, label: str, payload: object = None) -> Pending[list[Any]]:
         """Meet without waiting yet."""
-        stamp = Stamp(label, self._history)
+        stamp, channel = Stamp(label, self._history), self._meetings
 
         def job() -> list[Any]:
-            while (payloads := self._channel.agree(stamp, payload)) is None:
+            while (payloads := channel.agree(stamp, payload)) is None:
                 pass  # some rank has yielded and is on its way here
             return payloads
 
-        return self._channel.submit(label, job)
+        return channel.submit(label, job)
 
     def meet_unless(self, other_label: str, label: str, payload: object) -> list[Any] | None:
         """Meet, or return None if other ranks wait in `other_label` for this one to join them."""
-        stamp = Stamp(label, self._history, other_label)
-        return self._channel.submit(label, lambda: self._channel.agree(stamp, payload)).wait()
+        stamp, channel = Stamp(label, self._history, other_label), self._meetings
+        return channel.submit(label, lambda: channel.agree(stamp, payload)).wait()
 
     # Collectives: see `Transport`.
 

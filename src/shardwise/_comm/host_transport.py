@@ -9,6 +9,8 @@ from shardwise._comm.channel import Channel
 from shardwise._comm.transport import Stamp, Work
 from shardwise._memory import as_bytes
 
+_SMALL_BYTES = 1 << 16
+
 
 class HostTransport:
     """Data moves only once all ranks have shown the same stamp, so no wrong sum is ever formed."""
@@ -29,9 +31,22 @@ class HostTransport:
         return self._submit(stamp, whole.nbytes, job)
 
     def all_reduce(self, stamp: Stamp, total: Tensor, tensor: Tensor) -> Work:
-        def job(_: int) -> None:
-            for target, result in self._sums(total, [tensor] * self._size, in_place=True):
+        # All to all takes one round. Above two ranks, summing a share each takes fewer bytes.
+        shared = self._size > 2 and tensor.nbytes > _SMALL_BYTES
+        share = len(tensor) // self._size if shared else 0
+        cut = share * self._size
+
+        def add_up(output: Tensor, rows: Sequence[Tensor]) -> None:
+            for target, result in self._sums(output, rows, in_place=True):
                 target.copy_(result)  # does nothing unless there is one rank
+
+        def job(_: int) -> None:
+            if share:
+                sums = total[:cut].split(share)
+                add_up(sums[self._rank], tensor[:cut].split(share))
+                landings = [as_bytes(each) for each in sums]
+                self._channel.move([landings[self._rank]] * self._size, landings, len(landings[0]))
+            add_up(total[cut:], [tensor[cut:]] * self._size)
 
         return self._submit(stamp, tensor.nbytes, job)
 

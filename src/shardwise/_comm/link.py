@@ -14,7 +14,10 @@ class Link(Protocol):
     rank: int
     size: int
     chunk_bytes: int  # the most that one `swap` moves between two ranks
-    awaited: int | None  # the rank that was last waited for
+
+    @property
+    def awaited(self) -> int | None:
+        """The rank that was last waited for."""
 
     def signal(self, frame: bytes) -> list[bytes]:
         """Every rank's frame. All have the same small length."""

@@ -13,7 +13,7 @@ _TOKEN_BYTES = 32
 
 
 def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.socket] | str:
-    """A socket to every other rank, or on every rank the reason why there can be none.
+    """A socket to each other rank of this host, or on every rank the reason why there is none.
 
     `share` returns every rank's value, over a connection that the ranks already trust.
     """
@@ -44,13 +44,13 @@ def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.so
             return _host(), address, token
 
         def call_lower_ranks() -> None:
-            for other in range(rank):
+            for other in near[: near.index(rank)]:
                 peers[other] = connected.enter_context(socket.socket(socket.AF_UNIX))
                 peers[other].connect(addresses[other])
                 peers[other].sendall(token)
 
         def accept_higher_ranks() -> None:
-            while len(peers) < len(tokens) - 1:
+            while len(peers) < len(near) - 1:
                 caller, _ = listener.accept()
                 caller.setblocking(False)  # every rank has sent its token by now
                 with contextlib.suppress(OSError, ValueError):
@@ -61,8 +61,7 @@ def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.so
 
         try:
             hosts, addresses, tokens = zip(*on_all_ranks(listen), strict=True)
-            if len(set(hosts)) > 1:
-                return "the ranks run on several hosts"
+            near = [other for other, host in enumerate(hosts) if host == hosts[rank]]
             on_all_ranks(call_lower_ranks)
             on_all_ranks(accept_higher_ranks)
         except OSError as error:

@@ -18,37 +18,40 @@ _ROUND_BYTES = 4 << 20
 
 
 class SharedLink:
-    def __init__(self, rank: int, peers: dict[int, socket.socket]) -> None:
-        self.rank, self.size = rank, len(peers) + 1
-        self.chunk_bytes = max(_ROUND_BYTES >> len(peers).bit_length(), 1 << 16)
+    def __init__(self, rank: int, size: int, peers: dict[int, socket.socket]) -> None:
+        """Of the `size` ranks, it reaches `peers`. What it returns for others means nothing."""
+        self.rank, self.size = rank, size
+        self.chunk_bytes = max(_ROUND_BYTES >> (size - 1).bit_length(), 1 << 16)
+        self._first = min([rank, *peers])
+        self._places = {each: place for place, each in enumerate(sorted([rank, *peers]))}
         self.awaited: int | None = None
-        self._peers = peers
+        self.peers = peers
         self._round = 0
         # Two halves take turns: a peer has read a round's data by the time it signals the next.
-        staging_bytes = 2 * self.size * self.size * self.chunk_bytes
+        staging_bytes = 2 * len(self._places) ** 2 * self.chunk_bytes
         descriptor = self.new_memory(staging_bytes)
         self._staging = mmap.mmap(descriptor, staging_bytes)
         os.close(descriptor)
 
     def new_memory(self, nbytes: int) -> int:
         """A descriptor of the same zeroed memory on every rank."""
-        if self.rank == 0:
+        if self.rank == self._first:
             descriptor = os.memfd_create("shardwise")
             os.ftruncate(descriptor, nbytes)
-            for peer in self._peers.values():
+            for peer in self.peers.values():
                 socket.send_fds(peer, [b"m"], [descriptor])
             return descriptor
-        _, descriptors, _, _ = socket.recv_fds(self._peers[0], 1, 1)
+        _, descriptors, _, _ = socket.recv_fds(self.peers[self._first], 1, 1)
         if not descriptors:
-            raise lost(0)
+            raise lost(self._first)
         return descriptors[0]
 
     def signal(self, frame: bytes) -> list[bytes]:
         frames = [frame] * self.size
         try:
-            for rank, peer in self._peers.items():  # noqa: B007  (the error names the rank)
+            for rank, peer in self.peers.items():  # noqa: B007  (the error names the rank)
                 peer.sendall(frame)
-            for rank, peer in self._peers.items():
+            for rank, peer in self.peers.items():
                 self.awaited = rank
                 frames[rank] = b""
                 while missing := len(frame) - len(frames[rank]):
@@ -62,22 +65,23 @@ class SharedLink:
     def swap(self, sends: Sequence[Tensor], landings: Sequence[Tensor]) -> list[Tensor]:
         self._round += 1
         same_for_all = all(send is sends[0] for send in sends)
-        for target in [0] if same_for_all else self._peers:
+        for target in [self._first] if same_for_all and self.peers else self.peers:
             self._mailbox(self.rank, target, len(sends[target])).copy_(sends[target])
         flags = self.signal(bytes([same_for_all]))
         received = list(sends)
-        for peer in self._peers:
-            target = 0 if flags[peer][0] else self.rank
+        for peer in self.peers:
+            target = self._first if flags[peer][0] else self.rank
             received[peer] = self._mailbox(peer, target, len(landings[peer]))
         return received
 
     def _mailbox(self, sender: int, target: int, nbytes: int) -> Tensor:
         if not nbytes:
             return torch.empty(0, dtype=torch.uint8, device="cpu")
-        index = (self._round % 2 * self.size + sender) * self.size + target
+        count = len(self._places)
+        index = (self._round % 2 * count + self._places[sender]) * count + self._places[target]
         offset = index * self.chunk_bytes
         return torch.frombuffer(self._staging, dtype=torch.uint8, count=nbytes, offset=offset)
 
     def close(self) -> None:
-        for peer in self._peers.values():
+        for peer in self.peers.values():
             peer.close()

@@ -30,6 +30,7 @@ class Then:
     def wait(self) -> None:
         if self.work is not None:
             self.work.wait()
+            self.work = None  # it may hold buffers
         finish, self.finish = self.finish, None
         if finish:
             finish()

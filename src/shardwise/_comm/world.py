@@ -5,17 +5,16 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, ParamSpec
 
 import torch
 import torch.distributed as dist
 
-from shardwise._comm.agreement import require_same
 from shardwise._comm.group import Group
+from shardwise._comm.launcher import resolve_device, start_default_group
+from shardwise._comm.membership import Membership
+from shardwise._comm.membership import World as World
 from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._torch.distributed import LocalStore, serves
 
 Arguments = ParamSpec("Arguments")
 
@@ -29,68 +28,10 @@ _DESTROYED = (
 )
 
 
-@dataclass(frozen=True)
-class World:
-    """This process's place in the job. Split data by `data_rank` and `data_size`."""
-
-    rank: int
-    size: int
-    device: torch.device
-    data_rank: int
-    data_size: int
-    tensor_rank: int
-    tensor_size: int
-
-    @property
-    def is_main(self) -> bool:
-        return self.rank == 0
+_membership: Membership | None = None
 
 
-@dataclass
-class _Membership:
-    world: World
-    default_group: dist.ProcessGroup
-    made_default_group: bool
-    timeout: float
-    shared_memory: bool
-    forked: bool = False
-    groups: dict[dist.ProcessGroup | str, Group] = field(default_factory=dict)
-    _grids: dict[int, tuple[dist.ProcessGroup, dist.ProcessGroup]] = field(default_factory=dict)
-
-    def grid(self, tensor_size: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
-        """This rank's tensor group, of neighbours, and its data group. Every rank calls it."""
-        if tensor_size not in self._grids:
-            ranks = range(self.world.size)
-            rows = [list(ranks[first : first + tensor_size]) for first in ranks[::tensor_size]]
-            columns = [list(ranks[first::tensor_size]) for first in range(tensor_size)]
-            self._grids[tensor_size] = self._own_among(rows), self._own_among(columns)
-        return self._grids[tensor_size]
-
-    def _own_among(self, partition: list[list[int]]) -> dist.ProcessGroup:
-        if len(partition) == 1:
-            return self.default_group
-        own: dist.ProcessGroup
-        own, _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=self.timeout))
-        return own
-
-    def group(self, process_group: dist.ProcessGroup) -> Group:
-        if process_group not in self.groups:
-            group = self.groups[process_group] = Group(process_group, self.timeout)
-            options = [
-                ("shared_memory", repr(self.shared_memory)),
-                ("device", self.world.device.type),
-                ("tensor_parallel", repr(self.world.tensor_size)),
-            ]
-            require_same(group, "init", options, "Give init() the same options on every rank.")
-            if self.shared_memory and group.size > 1 and self.world.device.type == "cpu":
-                group.use_shared_memory()
-        return self.groups[process_group]
-
-
-_membership: _Membership | None = None
-
-
-def _current() -> _Membership | None:
+def _current() -> Membership | None:
     global _membership
     if _membership and _membership.default_group is not dist.group.WORLD:
         if not _membership.forked:
@@ -113,13 +54,13 @@ def _once(join: Callable[Arguments, World]) -> Callable[Arguments, World]:
         given: dict[str, Any] = dict(kwargs)
         in_force = {
             "tensor_parallel": current.world.tensor_size,
-            "replicas": 1,
+            "replicas": current.replicas,
             "timeout": current.timeout,
             "shared_memory": current.shared_memory,
             "device": current.world.device,
         }
         if (device := given.pop("device", None)) is not None:
-            given["device"] = _resolve_device(device)
+            given["device"] = resolve_device(device)
         for name, value in given.items():
             if value != in_force[name]:
                 raise ArgumentError(
@@ -144,34 +85,36 @@ def init(
 
     Args:
         tensor_parallel: How many neighbouring ranks split each tensor and share each batch.
-        replicas: Copies of the sharded state. Only 1 is supported.
+        replicas: How many copies of the sharded state there are. Neighbouring ranks shard each.
         device: By default this rank's accelerator, or the CPU if there is none.
         timeout: Seconds that a rank waits for another before it raises.
         shared_memory: Whether CPU ranks of one host may communicate through shared memory.
     """
     global _membership
-    if replicas != 1:
-        raise ArgumentError(f"init(replicas={replicas!r}) is not supported; leave it at 1.")
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise ArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    chosen = _resolve_device(device)
+    chosen = resolve_device(device)
     if chosen.type != "cpu":
         torch.accelerator.set_device_index(chosen.index)
     made_default_group = not dist.is_initialized()
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if made_default_group else dist.get_world_size()
     _require_divisor(tensor_parallel, ranks)
+    if type(replicas) is not int or replicas < 1 or ranks // tensor_parallel % replicas:
+        raise ArgumentError(
+            f"replicas={replicas!r} does not fit a job of {ranks // tensor_parallel} data-parallel "
+            "ranks. Choose a divisor of that number, usually the number of hosts."
+        )
     if made_default_group:
-        _start_default_group(chosen, timeout)
+        start_default_group(chosen, timeout)
     rank, size, default_group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
     assert default_group is not None
     data_rank, tensor_rank = divmod(rank, tensor_parallel)
     data_size = size // tensor_parallel
     world = World(rank, size, chosen, data_rank, data_size, tensor_rank, tensor_parallel)
-    membership = _Membership(world, default_group, made_default_group, timeout, bool(shared_memory))
-    membership.group(default_group)
-    if tensor_parallel > 1:  # now, so that later one group can start working without the others
-        for process_group in membership.grid(tensor_parallel):
-            membership.group(process_group)
+    membership = Membership(
+        world, replicas, default_group, made_default_group, timeout, bool(shared_memory)
+    )
+    membership.connect()
     _membership = membership
     return world
 
@@ -184,7 +127,7 @@ def _require_divisor(tensor_size: object, ranks: int) -> None:
         )
 
 
-def _joined(device: torch.device | None = None) -> _Membership:
+def _joined(device: torch.device | None = None) -> Membership:
     if _current() is None:
         init(device=device)
     assert _membership is not None
@@ -193,7 +136,7 @@ def _joined(device: torch.device | None = None) -> _Membership:
 
 def world_group() -> Group:
     membership = _joined()
-    return membership.group(membership.default_group)
+    return membership.of(membership.default_group)
 
 
 def data_group(
@@ -202,22 +145,18 @@ def data_group(
     """The ranks to shard over. If there is no world yet, it is made on `device`."""
     membership = _joined(device)
     if process_group is None:
-        size = membership.world.tensor_size
-        process_group = membership.default_group if size == 1 else membership.grid(size)[1]
+        return membership.sharding()
     if not isinstance(process_group, dist.ProcessGroup):
         raise ArgumentError(
             "process_group must be a torch process group that includes this rank, "
             f"not {process_group!r}."
         )
-    return membership.group(process_group)
+    return membership.of(process_group)
 
 
 def background_group() -> Group:
     """All ranks again, for a thread that works while training goes on."""
-    membership = _joined()
-    if "background" not in membership.groups:
-        membership.groups["background"] = Group(membership.default_group, membership.timeout)
-    return membership.groups["background"]
+    return _joined().background()
 
 
 def tensor_group(size: int | None = None) -> Group:
@@ -225,51 +164,7 @@ def tensor_group(size: int | None = None) -> Group:
     membership = _joined()
     size = membership.world.tensor_size if size is None else size
     _require_divisor(size, membership.world.size)
-    return membership.group(membership.grid(size)[0])
-
-
-def _resolve_device(device: torch.device | str | int | None) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if device is None:
-        # A device without a collective backend of its own (Apple's) cannot serve several ranks.
-        usable = accelerator is not None and accelerator.type != "mps"
-        if accelerator and usable and dist.group.WORLD is not None:
-            usable = serves(dist.group.WORLD, accelerator.type)
-        device = accelerator if accelerator and usable else "cpu"
-    try:
-        chosen = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ArgumentError(f"device={device!r} names no device of this machine: {error}") from None
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    if accelerator is None or chosen.type != accelerator.type:
-        raise ArgumentError(f"There is no {chosen.type} device here. Leave device=None.")
-    index = chosen.index
-    if index is None:
-        index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
-    if index >= (count := torch.accelerator.device_count()):
-        raise ArgumentError(
-            f"This rank needs {chosen.type}:{index}, but the host has {count} such devices. "
-            "Start one rank for each device, or pass init(device=...)."
-        )
-    return torch.device(chosen.type, index)
-
-
-def _start_default_group(device: torch.device, timeout: float) -> None:
-    backend = "gloo"
-    if device.type != "cpu":
-        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    limit = timedelta(seconds=timeout)
-    launcher = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    if os.environ.get("WORLD_SIZE", "1") == "1" and os.environ.get("RANK", "0") == "0":
-        dist.init_process_group(backend, store=LocalStore(), rank=0, world_size=1, timeout=limit)
-    elif missing := [name for name in launcher if name not in os.environ]:
-        raise ShardwiseError(
-            f"This process looks like one of several ranks, but {' and '.join(missing)} is not "
-            "set. Launch it with torchrun, or unset RANK and WORLD_SIZE to run it alone."
-        )
-    else:
-        dist.init_process_group(backend, timeout=limit)
+    return membership.neighbours(size)
 
 
 def _disown_after_fork() -> None:

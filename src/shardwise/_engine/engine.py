@@ -103,7 +103,7 @@ class Engine:
             )
             explain_difference(self.group, "compare hyperparameters", options, remedy)
         edited = sorted({index for _, theirs in notes for index in theirs})
-        if edited and self.group.size > 1:
+        if edited and self.group.everyone.size > 1:
             require_same(
                 self.group,
                 "compare edited weights",

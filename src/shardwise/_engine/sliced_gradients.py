@@ -116,7 +116,7 @@ class SlicedGradients(Reducer):
         self._filled.add(bucket)
         in_room = bucket in self._staged_in_room
         self._staged_in_room.discard(bucket)
-        if in_room and self.group.size == 1:
+        if in_room and self.group.everyone.size == 1:
             return Then(None)
         label = f"reduce {bucket.label}"
         work = self.group.reduce_scatter(label, self._slice(bucket), whole, accumulate)

@@ -16,7 +16,7 @@ def adopt_first_ranks(group: Group, tensors: Iterable[Tensor]) -> None:
     """For whole tensors that no bucket holds. Others are skipped."""
     for tensor in tensors:
         has_values = is_ordinary(tensor) and not tensor.is_meta and not is_unfilled(tensor)
-        if group.size > 1 and has_values and not slot_of(tensor):
+        if group.everyone.size > 1 and has_values and not slot_of(tensor):
             first = tensor.detach().clone(memory_format=torch.contiguous_format)
             group.broadcast("start a whole tensor", first.view(-1), 0).wait()
             if not torch.equal(first, tensor):  # an expanded buffer cannot be written

@@ -36,7 +36,7 @@ def holders_of(params: Iterable[Tensor]) -> Group:
     slot = next(filter(None, map(slot_of, params)), None)
     if slot is None or any(map(split_of, params)) or init().tensor_size > 1:
         return world_group()
-    return slot.bucket.group
+    return slot.bucket.group.everyone
 
 
 def exact_dtype(tensor: Tensor) -> torch.dtype:
