@@ -34,6 +34,11 @@ class _StaysFake(FakeTensor):
     def __class__(self, guise: type[nn.Parameter]) -> None:
         vars(object)["__class__"].__set__(self, _fake_form(guise))
 
+    def is_set_to(self, tensor: Tensor) -> bool:
+        """Torch would answer by filling real tensors of this size."""
+        mine, theirs = ((t.storage_offset(), t.shape, t.stride()) for t in (self, tensor))
+        return mine == theirs and self.untyped_storage() is tensor.untyped_storage()
+
 
 @functools.cache
 def _fake_form(guise: type[nn.Parameter]) -> type:
