@@ -20,7 +20,9 @@ from shardwise._params.whole import RoundedParameter
 from shardwise._tensor.parameter import inner
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.autograd import has_gradient_hooks, in_function_transform, will_run
-from shardwise._torch.tensors import has_pre_hook, own_parameters
+from shardwise._torch.compiler import compiled_only_inline, not_compiled_alone, under_compiler
+from shardwise._torch.hooks import Hooks
+from shardwise._torch.tensors import own_parameters
 
 SMALLEST_WEIGHT = 1 << 18  # elements; below this a copy is cheaper than a Python autograd node
 
@@ -28,9 +30,8 @@ SMALLEST_WEIGHT = 1 << 18  # elements; below this a copy is cheaper than a Pytho
 def install(model: nn.Module) -> None:
     for module in model.modules():
         large = any(_is_large(p) and slot_of(p) for p in map(inner, own_parameters(module)))
-        if large and not any(module.children()) and not has_pre_hook(module, _enter):
-            module.register_forward_pre_hook(_enter)
-            module.register_forward_hook(_leave, always_call=True, prepend=True)
+        if large and not any(module.children()):
+            _HOOKS.add_to(module)
 
 
 def _is_large(weight: Tensor) -> bool:
@@ -46,6 +47,8 @@ class _Redirect(TorchFunctionMode):
         kwargs: Any = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # the layer's own forward is compiled
+            return func(*args, **kwargs)
         if func in _REPLACEMENTS and (split := [k for k in types if issubclass(k, SplitTensor)]):
             with self:  # the rule for split tensors calls the function again, on their parts
                 return split[0].__torch_function__(func, types, args, kwargs)
@@ -63,18 +66,19 @@ class _Running(threading.local):
 _running = _Running()
 
 
+@not_compiled_alone
 def _enter(module: nn.Module, _args: object) -> None:
-    if (
-        not torch.compiler.is_compiling()
-        and torch.is_grad_enabled()
-        and not in_function_transform()
-    ):
+    if not under_compiler() and torch.is_grad_enabled() and not in_function_transform():
         _running.modes.append((module, _Redirect().__enter__()))  # type: ignore[no-untyped-call]
 
 
+@compiled_only_inline
 def _leave(module: nn.Module, _args: object, _output: object) -> None:
     if not torch.compiler.is_compiling() and _running.modes and _running.modes[-1][0] is module:
         _running.modes.pop()[1].__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+
+_HOOKS = Hooks("shardwise.direct", _enter, _leave)
 
 
 def _reducer_of(slot: Slot) -> Reducer | None:

@@ -10,6 +10,8 @@ from torch.nn.utils import parametrize
 
 from shardwise._params.slot import slot_of
 from shardwise._tensor.parameter import inner
+from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.hooks import Hooks
 from shardwise._torch.tensors import is_norm_with_statistics, leaves, map_only, own_parameters
 
 
@@ -56,7 +58,7 @@ def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:
 def _cast_like(param: Tensor, module: nn.Module, prepend: bool) -> None:
     """The hook follows a parameter, so it stays right in a copy of the model that is cast again."""
     hook = functools.partial(_cast, param)
-    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=prepend)
+    Hooks("shardwise.cast", hook, outermost=prepend, with_kwargs=True).add_to(module)
 
 
 def _is_stock_layer(module: nn.Module) -> bool:
@@ -66,6 +68,7 @@ def _is_stock_layer(module: nn.Module) -> bool:
     return stock[0].__module__.rpartition(".")[2] not in ("module", "container")
 
 
+@compiled_only_inline
 def _cast(like: Tensor, _module: nn.Module, args: Any, kwargs: Any) -> Any:
     dtype = like.dtype
 
@@ -74,11 +77,17 @@ def _cast(like: Tensor, _module: nn.Module, args: Any, kwargs: Any) -> Any:
 
     if not any(map(differs, leaves((args, kwargs)))):
         return None
-    cast: dict[int, Tensor] = {}  # attention takes a faster path if its inputs are one object
+    # Attention takes a faster path if its inputs are one object. `id` would make the compiler
+    # start anew for each batch.
+    cast: list[tuple[Tensor, Tensor]] = []
 
     def convert(value: Tensor) -> Tensor:
-        if differs(value) and id(value) not in cast:
-            cast[id(value)] = value.to(dtype)
-        return cast.get(id(value), value)
+        if not differs(value):
+            return value
+        for original, converted in cast:
+            if original is value:
+                return converted
+        cast.append((value, value.to(dtype)))
+        return cast[-1][1]
 
     return map_only(Tensor, convert, (args, kwargs))

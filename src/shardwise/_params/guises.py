@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._params.slot import slot_of
-from shardwise._torch.tensors import compiler_at_work, no_torch_function, share_storage, write_data
+from shardwise._torch.compiler import compiled_only_inline, compiler_at_work, not_compiled_alone
+from shardwise._torch.tensors import no_torch_function, share_storage, write_data
 
 _taken: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by `.data`
 
 
+@compiled_only_inline
 class _CountingWrites(Tensor):
     """Writes through the real `.data` leave the version as it is, and would reach no slice."""
 
@@ -59,6 +61,7 @@ class _OpenView(_CountingWrites):
 
 
 def _passing_on(take_view: Callable[..., Any]) -> Callable[..., Any]:
+    @not_compiled_alone
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = take_view(self, *args, **kwargs)
         if not compiler_at_work():

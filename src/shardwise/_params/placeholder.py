@@ -15,6 +15,7 @@ from shardwise._params.slot import Slot, slot_of
 from shardwise._params.unit import placeholder, unit_of
 from shardwise._params.views import guard_views
 from shardwise._torch.autograd import accumulator, in_backward, in_custom_function, never_compiled
+from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import (
     as_leaf,
     called_by_parameter_constructor,
@@ -27,6 +28,7 @@ from shardwise._torch.tensors import (
 Function = Callable[..., Any]
 
 
+@compiled_only_inline
 class _Partitioned(Tensor):
     """What a partitioned parameter and its `.data` have in common."""
 

@@ -4,7 +4,8 @@ Note [Saving a place instead of a weight]
 While a module runs, a saved-tensor hook stores where a weight lies instead of the weight. When
 backward unpacks it, the unit is gathered again. This needs no knowledge of a module's outputs,
 and works for any graph. All other tensors go to the hooks that were there before, such as those
-of activation checkpointing.
+of activation checkpointing. A compiled graph saves transposes of weights that no longer name their
+base, so a weight is also recognised by its memory.
 """
 
 from dataclasses import dataclass
@@ -17,9 +18,10 @@ from shardwise._errors import ShardwiseError
 from shardwise._params.cache import cache
 from shardwise._params.partitioned import PartitionedBucket
 from shardwise._params.slot import Slot, slot_of
-from shardwise._params.unit import Unit
+from shardwise._params.unit import Unit, open_slot_under
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch.autograd import AfterBackward, SavedTensorHooks, in_backward
+from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import ignoring_subclasses, version, view_base
 
 
@@ -121,13 +123,13 @@ class _Saver:
     trace: Trace | None
     outer: SavedTensorHooks | None
 
+    @compiled_only_inline
     def __call__(self, tensor: Tensor) -> object:
         with ignoring_subclasses():
-            base = view_base(tensor)
-            slot = slot_of(base)
+            slot = slot_of(view_base(tensor)) or open_slot_under(tensor)
             if slot and isinstance(bucket := slot.bucket, PartitionedBucket):
                 if not slot.gathered and tensor.dtype == bucket.dtype and not tensor.is_conj():
-                    slot.saved, view = True, tensor is not base
+                    slot.saved, view = True, tensor is not slot.param
                     geometry = (
                         (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
                         if view
@@ -146,6 +148,7 @@ class _Saver:
 class _Unpacker:
     outer: SavedTensorHooks | None
 
+    @compiled_only_inline
     def __call__(self, saved: Any) -> Tensor:
         if isinstance(saved, _SavedWeight):
             return saved.unpack()

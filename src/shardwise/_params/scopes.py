@@ -1,28 +1,25 @@
 """Keeps a module's units whole for as long as its forward runs."""
 
 import contextlib
-import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
+from shardwise._params import reach
 from shardwise._params.cache import cache
 from shardwise._params.saved import BackwardProgress, Trace, WeightHooks
-from shardwise._params.unit import Unit, unit_of
-from shardwise._tensor.parameter import inner
-from shardwise._torch.autograd import in_backward, innermost_saved_tensor_hooks, never_compiled
-from shardwise._torch.tensors import (
-    has_pre_hook,
-    own_parameters,
-    remove_forward_hooks,
-    saved_tensor_hooks_allowed,
-)
+from shardwise._params.unit import Unit
+from shardwise._torch.autograd import in_backward, innermost_saved_tensor_hooks
+from shardwise._torch.compiler import break_graph, compiled_only_inline, on_wrapping
+from shardwise._torch.hooks import Hooks
+from shardwise._torch.tensors import saved_tensor_hooks_allowed
 
-# What a module needs besides its own parameters.
-_needs: weakref.WeakKeyDictionary[nn.Module, dict[int, weakref.ref[nn.Parameter]]] = (
-    weakref.WeakKeyDictionary()
+_NOT_IN_ONE_GRAPH = (
+    "At stage 3 a unit's weights are gathered outside of compiled code, so fullgraph=True cannot "
+    "cover code that calls a unit. Compile each block instead, with `block.compile(fullgraph=True)`"
+    "; leave out fullgraph=True; or make the compiled module one unit, with shard(units=...)."
 )
 
 
@@ -32,6 +29,7 @@ class _Scope:
     trace: Trace | None
     pinned: list[Unit] = field(default_factory=list)
     hooks: WeightHooks | None = None
+    unhooked: list[nn.Module] = field(default_factory=list)  # see Note [Hooks only at the edge]
 
 
 _open: list[_Scope] = []
@@ -39,22 +37,29 @@ _open: list[_Scope] = []
 
 def watch(module: nn.Module) -> None:
     """The hooks hold no state, so a copy of the module can keep them."""
-    if not has_pre_hook(module, _before_forward):
-        module.register_forward_pre_hook(_before_forward, prepend=True)
-        module.register_forward_hook(_after_forward, always_call=True)
+    reach.forget()
+    if not _HOOKS.are_on(module):
+        _HOOKS.add_to(module)
 
 
 def unwatch(module: nn.Module) -> None:
-    remove_forward_hooks(module, _before_forward, _after_forward)
+    reach.forget()
+    _HOOKS.remove_from(module)
 
 
 def add_needs(module: nn.Module, params: Iterable[nn.Parameter]) -> None:
     """Keep the units of `params` whole throughout the module's forward."""
     watch(module)
-    _needs.setdefault(module, {}).update({id(param): weakref.ref(param) for param in params})
+    on_wrapping(_watch_wrapper)
+    reach.declare(module, params)
     for scope in _open:
         if scope.owner is module:  # asked for by the forward pass itself
-            _pin(scope, _units_of(module))
+            _pin(scope, reach.units_of(module))
+
+
+def _watch_wrapper(wrapper: nn.Module, module: nn.Module) -> None:
+    if _HOOKS.are_on(module):
+        watch(wrapper)
 
 
 def in_forward() -> bool:
@@ -79,22 +84,27 @@ def close_all() -> None:
     cache.clear()
 
 
-@never_compiled
+@compiled_only_inline
 def _before_forward(module: nn.Module, _args: object) -> None:
-    _enter(module, _units_of(module))
+    if torch.compiler.is_compiling():
+        break_graph(_NOT_IN_ONE_GRAPH)
+    scope = _enter(module, reach.units_of(module))
+    for reference in reach.reach_of(module).submodules:
+        if (submodule := reference()) is not None and _HOOKS.remove_from(submodule):
+            scope.unhooked.append(submodule)
 
 
-@never_compiled
+@compiled_only_inline
 def _after_forward(module: nn.Module, _args: object, _output: object) -> None:
+    if torch.compiler.is_compiling():
+        break_graph(_NOT_IN_ONE_GRAPH)
     _leave(module)
 
 
-def _units_of(module: nn.Module) -> list[Unit]:
-    params = [*(ref() for ref in _needs.get(module, {}).values()), *own_parameters(module)]
-    return [unit for param in params if param is not None and (unit := unit_of(inner(param)))]
+_HOOKS = Hooks("shardwise.scope", _before_forward, _after_forward, outermost=True)
 
 
-def _enter(owner: object, units: Iterable[Unit]) -> None:
+def _enter(owner: object, units: Iterable[Unit]) -> _Scope:
     if in_backward():
         BackwardProgress.current()
         trace = None
@@ -112,6 +122,7 @@ def _enter(owner: object, units: Iterable[Unit]) -> None:
         hooks = WeightHooks(trace, outer)
         hooks.__enter__()
         scope.hooks = hooks
+    return scope
 
 
 def _pin(scope: _Scope, units: Iterable[Unit]) -> None:
@@ -134,6 +145,8 @@ def _leave(owner: object) -> None:
     if not _open or _open[-1].owner is not owner:
         return  # an earlier hook raised before the scope was entered
     scope = _open.pop()
+    for submodule in scope.unhooked:
+        _HOOKS.add_to(submodule)
     with contextlib.ExitStack() as closing:  # all of it, even if a part raises
         # With gradients on, backward comes next and starts with the units that ran last.
         if not _open and not torch.is_grad_enabled() and not in_backward():

@@ -1,5 +1,6 @@
 """Partitioned parameters that are gathered and released together."""
 
+import bisect
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from shardwise._params.guises import Guises
 from shardwise._params.guises import OpenParameter as OpenParameter
 from shardwise._params.partitioned import PartitionedBucket, finish_writes
 from shardwise._params.slot import Slot, slot_of
-from shardwise._torch.tensors import write_data
+from shardwise._torch.tensors import storage_id, write_data
 from shardwise._torch.unreadable import unreadable_scalar
+
+# The buckets of open units, by the storage that their parameters now show.
+_open_buckets: dict[int | None, tuple[PartitionedBucket, Tensor]] = {}
 
 
 class Unit:
@@ -25,6 +29,7 @@ class Unit:
         self.communicates = buckets[0].communicates
         self.pins = 0  # running modules that use it
         self.retired = False
+        self._storages: list[int | None] = []
         self.successors: dict[object, Unit | None] = {}  # see `GatherCache`
         self.last_use: Any = None  # see `BackwardProgress`
         for bucket in buckets:
@@ -41,6 +46,10 @@ class Unit:
             bucket.check_for_lost_writes()
         wholes = [bucket.whole() for bucket in self.buckets]
         self.pins = 1
+        self._storages = list(map(storage_id, wholes))
+        _open_buckets.update(
+            zip(self._storages, zip(self.buckets, wholes, strict=True), strict=True)
+        )
         for bucket, whole in zip(self.buckets, wholes, strict=True):
             for slot in self._shown(bucket):
                 slot.saved = False
@@ -48,6 +57,8 @@ class Unit:
 
     def close(self) -> None:
         self.pins = 0
+        while self._storages:
+            _open_buckets.pop(self._storages.pop(), None)
         edits = {}
         for bucket in self.buckets:
             for slot in self._shown(bucket):
@@ -116,6 +127,16 @@ class Unit:
 def unit_of(tensor: Tensor) -> Unit | None:
     slot = slot_of(tensor)
     return slot.bucket.unit if slot and isinstance(slot.bucket, PartitionedBucket) else None
+
+
+def open_slot_under(tensor: Tensor) -> Slot | None:
+    """The parameter of an open unit in whose memory the tensor begins."""
+    if (found := _open_buckets.get(storage_id(tensor))) is None:
+        return None
+    bucket, whole = found
+    start = tensor.storage_offset() - whole.storage_offset()
+    slot = bucket.slots[bisect.bisect_right(bucket.slots, start, key=lambda slot: slot.start) - 1]
+    return slot if slot.active else None
 
 
 def placeholder(slot: Slot) -> Tensor:

@@ -8,9 +8,11 @@ from torch import Tensor
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._params.slot import Slot
+from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import ignoring_subclasses, leaves, share_storage
 
 
+@compiled_only_inline
 class GatheredView(Tensor):
     """Reads like any tensor. A write would reach no slice, so it raises."""
 

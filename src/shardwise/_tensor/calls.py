@@ -21,8 +21,9 @@ from shardwise._memory import checksum
 from shardwise._tensor import collectives
 from shardwise._tensor.copies import GatheredCopy
 from shardwise._tensor.randomness import random_states, set_random_states
-from shardwise._tensor.tensor import SplitTensor
-from shardwise._torch.autograd import in_backward, never_compiled
+from shardwise._tensor.tensor import NOT_IN_ONE_GRAPH, SplitTensor
+from shardwise._torch.autograd import in_backward
+from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.modules import keywords_of_running_call, running_call_is_outermost
 from shardwise._torch.tensors import leaves, map_only, no_torch_function
 
@@ -44,8 +45,13 @@ def install() -> None:
     module_hooks.register_module_forward_hook(_after_forward, always_call=True)  # type: ignore[arg-type]
 
 
-@never_compiled
+@compiled_only_inline
 def _before_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
+    if torch.compiler.is_compiling():
+        # After a break the whole call runs uncompiled, with both hooks. Others need neither.
+        if any(isinstance(param, SplitTensor) for param in module.parameters()):
+            break_graph(NOT_IN_ONE_GRAPH)
+        return
     stack = running()
     if stack and running_call_is_outermost():
         stack.clear()  # torch calls no hook after a KeyboardInterrupt
@@ -61,8 +67,10 @@ def _before_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
                 _has_equal_weights.add(module)
 
 
-@never_compiled
+@compiled_only_inline
 def _after_forward(module: nn.Module, _args: object, output: object) -> object:
+    if torch.compiler.is_compiling():
+        return None
     stack = running()
     if not stack or stack[-1] is not module:
         return None  # an earlier hook raised

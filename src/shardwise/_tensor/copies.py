@@ -8,6 +8,7 @@ from torch import Tensor
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._tensor.tensor import Function, SplitTensor
+from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.observation import write_counter
 from shardwise._torch.tensors import leaves, share_storage
 
@@ -25,6 +26,7 @@ class Gathered:
         self.source_edits = write_counter(self.source.part)
 
 
+@compiled_only_inline
 class GatheredCopy(Tensor):
     """In one process it would be a view of the tensor that is split here."""
 

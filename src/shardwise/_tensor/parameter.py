@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from shardwise._tensor.collectives import take
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor, part_of, placeholder, wrap
+from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.modules import hide_from_compiler
 from shardwise._torch.observation import read_grad, write_grad
 from shardwise._torch.tensors import ignoring_subclasses, write_data
 
 
+@compiled_only_inline
 class SplitParameter(SplitTensor, nn.Parameter):
     part: nn.Parameter
 

@@ -21,13 +21,21 @@ from shardwise._tensor import collectives
 from shardwise._tensor.collectives import Move, tracked
 from shardwise._tensor.split import Split
 from shardwise._torch import tensors
+from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.observation import keeping_version, write_counter
 from shardwise._torch.tensors import ignoring_subclasses
 from shardwise._torch.unreadable import unreadable_scalar
 
 Function = Callable[..., Any]
 
+NOT_IN_ONE_GRAPH = (
+    "Operators on split tensors run uncompiled, so fullgraph=True cannot cover a module that is "
+    "split for tensor parallelism. Leave out fullgraph=True, or compile only modules that are "
+    "not split."
+)
 
+
+@compiled_only_inline
 class SplitTensor(Tensor):
     sharding: Split
     part: Tensor  # use `local`, which also sees to the gradient
@@ -40,6 +48,8 @@ class SplitTensor(Tensor):
     def __torch_function__(
         cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_compiling():
+            break_graph(NOT_IN_ONE_GRAPH)
         if _is_metadata(func):
             with ignoring_subclasses():
                 return func(*args, **(kwargs or {}))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _foreach_utils, _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _pytree
 
 TensorType = TypeVar("TensorType", bound=Tensor)
 Operator = torch._ops.OpOverload
@@ -39,6 +39,11 @@ def is_aliased(tensor: Tensor) -> bool:
 
 def share_storage(first: Tensor, second: Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """Equal for tensors that share a storage, and unique for as long as that lives."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
 def without_storage(
@@ -89,12 +94,6 @@ def has_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
-def remove_forward_hooks(module: nn.Module, *hooks: object) -> None:
-    for registered in module._forward_pre_hooks, module._forward_hooks:
-        for key in [key for key, hook in registered.items() if hook in hooks]:
-            del registered[key]
-
-
 def is_norm_with_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
@@ -107,12 +106,3 @@ def called_by_parameter_constructor() -> bool:
 def saved_tensor_hooks_allowed() -> bool:
     """`torch.func.grad` and its relatives forbid them."""
     return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
-
-
-def compiler_at_work() -> bool:
-    """Whether `torch.compile` traces, runs or watches this code. It rejects unknown subclasses."""
-    return (
-        torch.compiler.is_compiling()
-        or _python_dispatch.is_in_torch_dispatch_mode()
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-    )

@@ -1,0 +1,99 @@
+"""How module hooks get along with `torch.compile`. Nothing here imports the compiler."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+from torch.utils import _python_dispatch
+
+from shardwise._errors import ShardwiseError
+from shardwise._torch.autograd import never_compiled
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_frames: Any = torch._C._dynamo.eval_frame
+_WRAPPED = "_orig_mod"
+
+
+def compiled_only_inline(function: Function) -> Function:
+    """The compiler may trace it as a part of its caller, and otherwise leaves it and its callees.
+
+    A hook would otherwise be compiled by itself, once for each kind of module and input.
+    """
+    return _skip(function, callees=_frames._FrameAction.SKIP)
+
+
+def _skip(function: Function, callees: object) -> Function:
+    """Of a class, every method and property that it defines."""
+    strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, callees)
+    for member in vars(function).values() if isinstance(function, type) else [function]:
+        parts = (member.fget, member.fset) if isinstance(member, property) else (member,)
+        for part in (getattr(each, "__func__", each) for each in parts):
+            if isinstance(part, FunctionType):
+                _frames.set_code_exec_strategy(part.__code__, strategy)
+    return function
+
+
+def not_compiled_alone(function: Function) -> Function:
+    """Like `compiled_only_inline`, but the compiler keeps watching what it calls."""
+    return _skip(function, callees=_frames._FrameAction.DEFAULT)
+
+
+@not_compiled_alone
+def compiler_at_work() -> bool:
+    """Whether `torch.compile` traces, runs or watches this code. It rejects unknown subclasses."""
+    return under_compiler() or _python_dispatch.is_in_torch_dispatch_mode()
+
+
+@not_compiled_alone
+def under_compiler() -> bool:
+    """Whether `torch.compile` traces this code, or will compile what it calls."""
+    return torch.compiler.is_compiling() or _frames.get_eval_frame_callback() is not None
+
+
+class _OneGraphError(ShardwiseError, AssertionError):
+    """The compiler lets assertions through, and reports other exceptions as faults of its own."""
+
+
+def break_graph(refusal: str) -> None:
+    """For traced code: end the graph here, or raise `refusal` where that is forbidden."""
+    _refuse_in_one_graph(refusal)
+    _outside_graph()
+
+
+def _refuse_in_one_graph(refusal: str) -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    if tracer.one_graph or tracer.error_on_graph_break:
+        raise _OneGraphError(refusal)
+    return True
+
+
+# As `torch.compiler.assume_constant_result` does: the tracer calls it instead of tracing it.
+vars(_refuse_in_one_graph)["_dynamo_marked_constant"] = True
+
+
+@never_compiled
+def _outside_graph() -> None:
+    pass
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside, if this is what `torch.compile(module)` returns."""
+    return module._modules.get(_WRAPPED)
+
+
+@functools.cache
+def on_wrapping(listener: Callable[[nn.Module, nn.Module], None]) -> None:
+    """From now on, tell `listener` of the result and the argument of `torch.compile(module)`."""
+
+    def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if name == _WRAPPED and child is not None:
+            listener(parent, child)
+
+    module_hooks.register_module_module_registration_hook(on_registration)

@@ -1,0 +1,48 @@
+"""Forward hooks that have the same key on every module.
+
+Torch numbers its hooks, and compiled code is valid only for the numbers that it was traced with.
+Blocks whose hooks had different numbers could not share it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """`after` also runs if forward raises. Adding them twice is the same as adding them once."""
+
+    key: str
+    before: Callable[..., Any]
+    after: Callable[..., Any] | None = None
+    outermost: bool = False  # around the module's other hooks; otherwise inside them
+    with_kwargs: bool = False  # for `before`
+
+    def add_to(self, module: nn.Module) -> None:
+        state, key = vars(module), self.key
+        state["_forward_pre_hooks"][key] = self.before
+        state["_forward_pre_hooks"].move_to_end(key, last=not self.outermost)
+        if self.with_kwargs:
+            state["_forward_pre_hooks_with_kwargs"][key] = True
+        if self.after:
+            state["_forward_hooks"][key] = self.after
+            state["_forward_hooks"].move_to_end(key, last=self.outermost)
+            state["_forward_hooks_always_called"][key] = True
+
+    def are_on(self, module: nn.Module) -> bool:
+        return self.key in vars(module)["_forward_pre_hooks"]
+
+    def remove_from(self, module: nn.Module) -> bool:
+        """Whether they were there."""
+        state, key = vars(module), self.key
+        if state["_forward_pre_hooks"].pop(key, None) is None:
+            return False
+        if self.with_kwargs:
+            del state["_forward_pre_hooks_with_kwargs"][key]
+        if self.after:
+            state["_forward_hooks"].pop(key, None)
+            state["_forward_hooks_always_called"].pop(key, None)
+        return True
