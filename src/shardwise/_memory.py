@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardwise._torch.fake import faking
+
 _HUGE_PAGE = 2 << 20
 _CHECKSUM_CHUNK = 1 << 16
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -33,7 +35,8 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def _is_mapped(nbytes: int, device: torch.device) -> bool:
     """Large host buffers avoid malloc, whose heap they would fragment and never leave."""
-    return device.type == "cpu" and nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    large = device.type == "cpu" and nbytes >= _HUGE_PAGE
+    return large and hasattr(mmap, "MADV_HUGEPAGE") and not faking()
 
 
 def _spare_mapping(nbytes: int) -> mmap.mmap | None:
@@ -120,6 +123,8 @@ def with_own_storage(
     flat: Tensor, start: int, shape: Sequence[int], strides: Sequence[int]
 ) -> Tensor:
     """Part of `flat` as a tensor that savers take for an independent one."""
+    if faking():
+        return flat.as_strided(shape, strides, flat.storage_offset() + start).data
     first = (flat.storage_offset() + start) * flat.itemsize
     storage = flat.untyped_storage()[first : first + torch.Size(shape).numel() * flat.itemsize]
     return flat.new_empty(0).set_(storage, 0, shape, strides)
@@ -127,6 +132,8 @@ def with_own_storage(
 
 def checksum(tensor: Tensor) -> int:
     """Differs if any bit or the order of the elements does. Waits for the device."""
+    if faking():
+        return hash(tensor.shape)
     flat = as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1))
     words = flat.view(_INTEGER_OF_SIZE[min(tensor.itemsize, 4)]) if flat.numel() else flat
     weights = torch.arange(min(len(words), _CHECKSUM_CHUNK), device=tensor.device)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._comm import activity
 from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
 from shardwise._engine.gradients import AveragedElsewhere, Gradients
+from shardwise._engine.join import followed
 from shardwise._engine.norms import total_norm
 from shardwise._engine.reducer import Reducer
 from shardwise._engine.rule import Options, Rule
@@ -27,6 +29,7 @@ from shardwise._params.gathered import is_held
 from shardwise._params.partitioned import finish_writes
 from shardwise._params.slot import Slot, slot_of
 from shardwise._tensor.parameter import inner, split_of
+from shardwise._torch.profiling import named_range
 
 _PATIENCE = 4  # open buckets: one being filled for each of a few dtypes or groups
 
@@ -36,7 +39,7 @@ class Engine:
         """`gathers` says that backward issues collectives of its own to fetch weights."""
         self.group, self.settings, self.rules = group, settings, rules
         self.gradients = self._choose_gradients(gathers)
-        self._retired = False
+        self.retired = False
         self._edited: set[Slot] = set()  # by the user, since the ranks last compared
         self._written: dict[Slot, None] = {}  # by an update, and not yet published
         self._groups: dict[Rule, dict[Slot, Options]] = {}  # read once for each update
@@ -59,9 +62,9 @@ class Engine:
         self.gradients.add(buckets)
 
     def retire(self) -> None:
-        if not self._retired:
+        if not self.retired:
             self.gradients.unhook()
-            self._retired = True
+            self.retired = True
             for bucket in self.gradients.buckets:
                 bucket.engine = lambda: None
 
@@ -71,15 +74,18 @@ class Engine:
 
     # The step.
 
+    @followed
     @torch.no_grad()
     def step(self, rules: list[Rule]) -> None:
         self._meet_to_update("step", rules)
         if isinstance(self.gradients, SteppingGradients):
             self.gradients.finish_step(rules)
-            return
-        self._update(rules, lambda groups: [slot for slot in groups if self.gradients.has(slot)])
-        self.publish()
+        else:
+            self._update(rules, lambda groups: list(filter(self.gradients.has, groups)))
+            self.publish()
+        activity.note_step()
 
+    @followed
     @torch.no_grad()
     def rewrite(self, rule: Rule, purpose: str, method: Callable[[Optimizer], object]) -> None:
         """Run another method of an optimizer that changes the weights."""
@@ -99,7 +105,8 @@ class Engine:
         notes = self.gradients.settle(purpose, (digest(options), edited))
         if len({theirs for theirs, _ in notes}) > 1:
             remedy = (
-                "Feed schedulers the same values on every rank, such as a loss averaged over ranks."
+                "Feed schedulers the same values on every rank, such as a loss averaged over "
+                "ranks, and give them to optimizer.join() if you use it."
             )
             explain_difference(self.group, "compare hyperparameters", options, remedy)
         edited = sorted({index for _, theirs in notes for index in theirs})
@@ -138,7 +145,8 @@ class Engine:
             chosen = {slot: groups[slot] for slot in choose(groups)}
             for bucket in {slot.bucket for slot in chosen}:
                 bucket.ensure_master()
-            self._written.update(dict.fromkeys(rule.update(chosen, self.gradients)))
+            with named_range("update"):
+                self._written.update(dict.fromkeys(rule.update(chosen, self.gradients)))
 
     def _read_groups(self, rule: Rule) -> dict[Slot, Options]:
         for group in rule.optimizer.param_groups:
@@ -183,6 +191,7 @@ class Engine:
         norm = total_norm(self.group, pieces, order, splits)
         return norm if factor is None or order == 0 else norm * factor.abs()
 
+    @followed
     @torch.no_grad()
     def clip(self, max_norm: float, order: float, error_if_nonfinite: bool) -> Tensor:
         slots = self._with_gradients(self.rules, "Clipping", f"to {max_norm} in norm {order}")
@@ -196,22 +205,31 @@ class Engine:
             self.gradients.scale(slots, (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
+    @followed
     @torch.no_grad()
-    def unscale(self, rules: list[Rule], factor: Tensor) -> Tensor:
+    def unscale(self, rules: list[Rule], factor: Tensor, scale: float) -> Tensor:
         """Returns whether any rank's gradients overflowed."""
+        facts = [("the loss scale", f"{scale:g}")]
+        require_same(self.group, "unscale", facts, "Set up and load all ranks' scalers alike.")
         slots = self._with_gradients(rules, "Loss scaling")
         overflowed = ~self._norm(slots, 2).isfinite()
         self.gradients.scale(slots, factor.to(overflowed.device))
         return overflowed
 
+    @followed
+    @torch.no_grad()
+    def whole_gradient(self, slot: Slot) -> Tensor | None:
+        self.gradients.settle(f"full_grad({slot.name})")
+        return self.gradients.whole(slot) if self.gradients.has(slot) else None
+
     def require_current(self) -> None:
-        if self._retired:
+        if self.retired:
             raise ShardwiseError(
                 "This optimizer's parameters have since been sharded with another one. Use that, "
                 "or give all optimizers of a model to one call: shard(model, [first, second])."
             )
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, float]:
         buckets = self.gradients.buckets
         copies = 1 if self.settings.stage == 3 else self.group.size
         return {
@@ -221,6 +239,7 @@ class Engine:
             "state_bytes": sum(rule.state_bytes for rule in self.rules),
             "bytes_sent": self.group.bytes_sent,
             "collectives": self.group.collectives,
+            "seconds_waited": activity.seconds_waited(),
         }
 
 
@@ -233,6 +252,4 @@ def full_grad(param: Tensor) -> Tensor | None:
     engine: Engine | None = slot.bucket.engine() if slot else None
     if slot is None or engine is None:
         return None if param.grad is None else param.grad.detach().clone()
-    with torch.no_grad():
-        engine.gradients.settle(f"full_grad({slot.name})")
-        return engine.gradients.whole(slot) if engine.gradients.has(slot) else None
+    return engine.whole_gradient(slot)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._comm.agreement import require_same
+from shardwise._engine.join import followed
 from shardwise._engine.norms import combine_norms, local_norms
 from shardwise._errors import ShardwiseError
 from shardwise._params.edits import cut_operand, describe_operands
@@ -99,31 +100,9 @@ class GradientHandle(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Operator, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if func is tensors.check_and_unscale:
-            return _check_and_unscale(*args)
-        if name == "_foreach_norm" and all(isinstance(each, cls) for each in args[0]):
-            return _norms(*args, **kwargs)
-        if name.startswith("_foreach_"):
-            return operators.for_each(name, args, kwargs)
-        handle = next(leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, cls))
-        first = args[0] is handle
-        if first and name in ("detach", "alias"):
-            return GradientHandle(handle.share, flat=handle.shape != handle.share.slot.shape)
-        if first and name in ("view", "_unsafe_view") and list(args[1]) in ([-1], [handle.numel()]):
-            if handle.is_contiguous():
-                return GradientHandle(handle.share, flat=True)
-        elif first and name in _REDUCTIONS:
-            if (result := _reduce(func, name, handle, args[1:], kwargs)) is not None:
-                return result
-        elif name in _SAME_SHAPE or operators.is_elementwise(name):
-            target = kwargs.get("out", args[0] if tensors.writes_first_argument(func) else None)
-            if target is None or isinstance(target, cls):
-                return _elementwise(func, name, handle, target, args, kwargs)
-        # Inference mode hands over operators that autograd would have taken apart.
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        raise _refusal(f"`{name}`", handle.share.slot)
+        if func in (aten.detach.default, aten.alias.default):
+            return GradientHandle(args[0].share, flat=args[0].shape != args[0].share.slot.shape)
+        return _apply(func, args, kwargs or {})
 
 
 tensors.accept_in_foreach(GradientHandle)
@@ -143,6 +122,33 @@ _REDUCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], float]] = {
     "all": (torch.all, 1),
     "linalg_vector_norm": (torch.sum, 0),
 }
+
+
+@followed
+def _apply(func: Operator, args: Any, kwargs: Any) -> Any:
+    name = func.overloadpacket.__name__
+    if func is tensors.check_and_unscale:
+        return _check_and_unscale(*args)
+    if name == "_foreach_norm" and all(isinstance(each, GradientHandle) for each in args[0]):
+        return _norms(*args, **kwargs)
+    if name.startswith("_foreach_"):
+        return operators.for_each(name, args, kwargs)
+    handle = next(leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, GradientHandle))
+    first = args[0] is handle
+    if first and name in ("view", "_unsafe_view") and list(args[1]) in ([-1], [handle.numel()]):
+        if handle.is_contiguous():
+            return GradientHandle(handle.share, flat=True)
+    elif first and name in _REDUCTIONS:
+        if (result := _reduce(func, name, handle, args[1:], kwargs)) is not None:
+            return result
+    elif name in _SAME_SHAPE or operators.is_elementwise(name):
+        target = kwargs.get("out", args[0] if tensors.writes_first_argument(func) else None)
+        if target is None or isinstance(target, GradientHandle):
+            return _elementwise(func, name, handle, target, args, kwargs)
+    # Inference mode hands over operators that autograd would have taken apart.
+    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    raise _refusal(f"`{name}`", handle.share.slot)
 
 
 def _elementwise(

@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._comm.world import data_group
 from shardwise._engine.assembly import add_group, assemble
 from shardwise._engine.engine import Engine
+from shardwise._engine.join import Join
+from shardwise._engine.join_names import EngineNames
 from shardwise._engine.lending import REDIRECTED, parameters
 from shardwise._engine.local_state import load_local, save_local
+from shardwise._engine.reducer import Reducer
 from shardwise._engine.rule import Rule
 from shardwise._engine.settings import Settings
+from shardwise._engine.summary import summarise
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
 from shardwise._tensor.parameter import inner
@@ -184,6 +188,26 @@ class ShardedOptimizer(Optimizer):
             return contextlib.nullcontext()
         return self._engine.gradients.no_sync()
 
+    def join(self, *followers: Any) -> contextlib.AbstractContextManager[None]:
+        """A block around a loop in which ranks have different numbers of batches.
+
+        A rank that leaves it early waits there, with gradients of zero, and steps with the others.
+
+        Args:
+            followers: Schedulers and scalers, which then take the state of the last rank's.
+        """
+        self._engine.require_current()
+        gradients = self._engine.gradients
+        if self._engine.settings.stage == 3 or not isinstance(gradients, Reducer):
+            raise ShardwiseError(
+                "join() works at stages 1 and 2, where Shardwise averages the gradients. Shard "
+                "that way, or give every rank the same number of batches."
+            )
+        for each in followers:
+            if not hasattr(each, "load_state_dict") or isinstance(each, Optimizer | nn.Module):
+                raise ArgumentError(f"join() takes schedulers and scalers, not {type(each)}.")
+        return Join(gradients, self.param_groups, EngineNames(self._engine)).block(followers)
+
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float | str = 2.0, error_if_nonfinite: bool = False
     ) -> Tensor:
@@ -206,10 +230,15 @@ class ShardedOptimizer(Optimizer):
         self._engine.require_current()
         load_local(self._engine, state_dict)
 
-    def stats(self) -> dict[str, int]:
-        """Bytes that this rank holds now, by kind, and its traffic so far."""
+    def stats(self) -> dict[str, float]:
+        """Bytes that this rank holds now, by kind; and its traffic and waiting so far."""
         self._engine.require_current()
         return self._engine.stats()
+
+    def __repr__(self) -> str:
+        if self._engine.retired:
+            return f"{type(self).__name__}(replaced by a later call of shard)"
+        return "\n  ".join([f"{type(self).__name__}(", *summarise(self._engine)]) + "\n)"
 
     def __getstate__(self) -> dict[str, Any]:
         raise ShardwiseError(

@@ -21,11 +21,13 @@ from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
 from shardwise._engine.arrivals import Arrivals
 from shardwise._engine.gradients import Gradients
+from shardwise._engine.join import Join
 from shardwise._engine.schedule import Schedule
 from shardwise._errors import DivergenceError, ShardwiseError
 from shardwise._params.bucket import Bucket, master_dtype
 from shardwise._params.slot import Slot
 from shardwise._torch.autograd import AfterBackward, in_backward
+from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import ignoring_subclasses
 
 _MOST_IN_FLIGHT = 2  # bounds the memory of buckets that are on their way
@@ -158,10 +160,12 @@ class Reducer(Gradients):
 
     def _ensure_pass(self) -> None:
         if self._pass is None or self._pass.cut_short:
-            self._finish()
+            self.finish_pass()
+            if Join.current:
+                Join.current.before_backward(self, reduces=not self.deferring)
             self._begin(reduces=not self.deferring)
             assert self._pass is not None
-            self._pass.end = AfterBackward(self._finish)
+            self._pass.end = AfterBackward(self.finish_pass)
 
     def _begin(self, reduces: bool) -> None:
         self._reconcile()
@@ -179,12 +183,13 @@ class Reducer(Gradients):
     def _launch(self, bucket: Bucket) -> None:
         assert self._pass is not None
         in_flight = self._pass.in_flight
-        in_flight.append(self._reduce(bucket, self._staged.pop(bucket, set())))
-        while len(in_flight) > _MOST_IN_FLIGHT:
-            in_flight.popleft().wait()
+        with named_range("reduce"):
+            in_flight.append(self._reduce(bucket, self._staged.pop(bucket, set())))
+            while len(in_flight) > _MOST_IN_FLIGHT:
+                in_flight.popleft().wait()
 
     @torch.no_grad()
-    def _finish(self) -> None:
+    def finish_pass(self) -> None:
         """Also ends a pass that an exception cut short."""
         running = self._pass
         if running and running.cut_short:
@@ -210,10 +215,12 @@ class Reducer(Gradients):
         reports = self._end_round(running, finished=True)
         while not all(report.finished for report in reports):
             reports = self._end_round(running, finished=True)
-        while running.in_flight:
-            running.in_flight.popleft().wait()
+        with named_range("reduce"):
+            while running.in_flight:
+                running.in_flight.popleft().wait()
         if self._schedule:
-            self._schedule.learn([[self.buckets[n] for n in each.order] for each in reports])
+            orders = dict.fromkeys(tuple(each.order) for each in reports)  # nearly always one
+            self._schedule.learn([[self.buckets[n] for n in order] for order in orders])
         return reports
 
     def _end_round(self, running: _Pass, finished: bool) -> list[_Report]:
@@ -282,14 +289,37 @@ class Reducer(Gradients):
 
     def _meet_between_passes(self, purpose: str, payload: Callable[[], object]) -> list[Any]:
         """First runs passes until no rank is in one or has anything left to reduce."""
-        self._finish()
+        self.finish_pass()
         while True:
             mine = payload(), any(self._staged.values())
             replies = self.group.meet_unless(self._announcement, f"{purpose} of {self.name}", mine)
             if replies is not None and not any(unreduced for _, unreduced in replies):
                 return [theirs for theirs, _ in replies]
-            self._begin(reduces=True)
-            self._finish()
+            self.run_empty_pass()
+
+    def run_empty_pass(self) -> None:
+        self._begin(reduces=True)
+        self.finish_pass()
+
+    # See Note [Following the ranks that go on].
+
+    def has_unreduced(self) -> bool:
+        self.tidy()
+        return any(self._staged.values())
+
+    def progress(self) -> Any:
+        """What this rank has done to its averaged gradients without the other ranks."""
+        self._reconcile()
+        return self._bits(self._averaged)
+
+    def follow(self, progress: Any, leader: int, behind: bool) -> None:
+        """Every rank calls it; those that are behind do what the leader has done."""
+        if behind:
+            with ignoring_subclasses():
+                for bit, (slot, param) in enumerate(self.params.items()):
+                    if slot in self._averaged and not progress >> bit & 1:
+                        param.grad = None
+            self._reconcile()
 
 
 def _require_one_state(states: list[str]) -> None:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._comm.agreement import require_same
 from shardwise._comm.world import init
 from shardwise._engine.engine import Engine
 from shardwise._engine.optimizer import sharded_form
@@ -48,11 +47,8 @@ class GradScaler(ExtensibleScaler):
         rules = [rule for rule in engine.rules if optimizer in (sharded, rule.optimizer)]
         if fresh := [rule for rule in rules if rule not in self._overflowed]:
             _refuse_whole_fp16_gradients(engine)
-            scale = [("the loss scale", f"{self.get_scale():g}")]
-            require_same(
-                engine.group, "unscale", scale, "Set up and load all ranks' scalers alike."
-            )
-            self._overflowed |= dict.fromkeys(fresh, engine.unscale(fresh, factor))
+            overflowed = engine.unscale(fresh, factor, self.get_scale())
+            self._overflowed |= dict.fromkeys(fresh, overflowed)
         return torch.stack([self._overflowed[rule] for rule in rules]).any()
 
     def _skipped(self) -> None:

@@ -94,6 +94,7 @@ class SlicedGradients(Reducer):
             self._filled.add(slot.bucket)
         self._pieces[slot].copy_(local)
         self._averaged.add(slot)
+        self.note_edit(f"assign {slot.name}")
 
     def _show(self, slot: Slot) -> None:
         if slot not in self._shown:

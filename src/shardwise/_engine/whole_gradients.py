@@ -7,6 +7,7 @@ right total, so a bucket can simply be averaged again whenever it has changed.
 import weakref
 from collections.abc import Collection
 from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from shardwise._engine.schedule import Schedule
 from shardwise._memory import as_bytes, checksum
 from shardwise._params.bucket import Bucket
 from shardwise._params.slot import Slot, by_bucket
+from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import version
 
 _SAMPLES = 256
@@ -78,10 +80,11 @@ class WholeGradients(Reducer):
     def _complete(self, present: list[Slot]) -> None:
         means, self._means = self._means, {}
         gather = self.group.all_gather
-        for work in [
-            gather(f"spread {b.label}", self._wholes[b], mean) for b, mean in means.items()
-        ]:
-            work.wait()
+        with named_range("gather"):
+            for work in [
+                gather(f"spread {b.label}", self._wholes[b], mean) for b, mean in means.items()
+            ]:
+                work.wait()
         for slot in present:
             if slot not in self._shown:
                 self._show(slot)
@@ -132,6 +135,24 @@ class WholeGradients(Reducer):
     def _begin(self, reduces: bool) -> None:
         super()._begin(reduces)
         self._versions = {}  # each rank now adds its own gradients, which is no edit
+
+    def progress(self) -> Any:
+        averaged = super().progress()
+        self._note_edits()
+        edited = () if self.has_unreduced() else self._edited
+        return averaged, sorted(self._numbers[bucket] for bucket in edited)
+
+    @torch.no_grad()
+    def follow(self, progress: Any, leader: int, behind: bool) -> None:
+        averaged, edited = progress
+        super().follow(averaged, leader, behind)
+        everyone = self.group.everyone
+        for bucket in (self.buckets[number] for number in edited):
+            leads = everyone.rank == leader
+            values = self._wholes[bucket] if leads else bucket.new_whole(self.dtype_of(bucket))
+            everyone.broadcast(f"edited gradients of {bucket.label}", values, leader).wait()
+            if behind and not self._staged.get(bucket):
+                self._whole(bucket).copy_(values)
 
     def _recover(self) -> None:
         """The user may have zeroed gradients that were already sent."""

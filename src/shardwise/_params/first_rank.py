@@ -9,6 +9,7 @@ from shardwise._comm.group import Group
 from shardwise._params.selection import is_ordinary
 from shardwise._params.slot import slot_of
 from shardwise._params.unfilled import is_unfilled
+from shardwise._torch.fake import is_fake
 
 
 @torch.no_grad()
@@ -19,5 +20,6 @@ def adopt_first_ranks(group: Group, tensors: Iterable[Tensor]) -> None:
         if group.everyone.size > 1 and has_values and not slot_of(tensor):
             first = tensor.detach().clone(memory_format=torch.contiguous_format)
             group.broadcast("start a whole tensor", first.view(-1), 0).wait()
-            if not torch.equal(first, tensor):  # an expanded buffer cannot be written
+            # An expanded buffer cannot be written.
+            if not is_fake(tensor) and not torch.equal(first, tensor):
                 tensor.copy_(first)

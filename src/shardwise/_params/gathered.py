@@ -56,6 +56,7 @@ def keep_ranks_in_step(modules: Iterable[nn.Module], needed: bool) -> None:
     for module in modules:
         if needed:
             vars(module)["_is_fsdp_managed_module"] = _UnlessGathered()
+            vars(module)["_fsdp_use_orig_params"] = True  # or torch.compile refuses the module
         elif isinstance(vars(module).get("_is_fsdp_managed_module"), _UnlessGathered):
             del vars(module)["_is_fsdp_managed_module"]
 

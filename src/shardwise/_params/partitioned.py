@@ -19,6 +19,7 @@ from shardwise._comm.transport import Work
 from shardwise._errors import ShardwiseError
 from shardwise._params.bucket import Bucket, merge
 from shardwise._params.slot import Slot
+from shardwise._torch.profiling import named_range
 
 if TYPE_CHECKING:
     from shardwise._params.unit import Unit
@@ -57,7 +58,9 @@ class PartitionedBucket(Bucket):
     def start_gather(self) -> None:
         if self._gathered is None:
             self._gathered = self.new_whole(self.dtype)
-            self._work = self.group.all_gather(f"gather {self.label}", self._gathered, self.shard)
+            with named_range("gather"):
+                label = f"gather {self.label}"
+                self._work = self.group.all_gather(label, self._gathered, self.shard)
 
     def whole(self) -> Tensor:
         if not self.communicates:
@@ -66,7 +69,8 @@ class PartitionedBucket(Bucket):
         assert self._gathered is not None
         if self._work is not None:
             work, self._work = self._work, None
-            work.wait()
+            with named_range("gather"):
+                work.wait()
             self._refresh_earlier(self._gathered)
         return self._gathered
 
@@ -144,7 +148,8 @@ class MappedBucket(PartitionedBucket):
         return self.region.writable(start, size, self.dtype)
 
     def whole(self) -> Tensor:
-        return self.region.readable(self.offset, self.layout.size, self.dtype)
+        with named_range("gather"):
+            return self.region.readable(self.offset, self.layout.size, self.dtype)
 
     def discard_local_writes(self) -> None:
         self.region.forget_private_writes(self.offset, self.nbytes)
@@ -159,8 +164,9 @@ def map_buckets(group: Group, buckets: list[MappedBucket]) -> None:
 
 def finish_writes(buckets: list[Bucket]) -> None:
     """Return once every rank can see what each has written to its slices of these buckets."""
-    for work in [bucket.publish() for bucket in buckets]:
-        if work is not None:
-            work.wait()
+    with named_range("gather"):
+        for work in [bucket.publish() for bucket in buckets]:
+            if work is not None:
+                work.wait()
     for group in dict.fromkeys(each.group for each in buckets if isinstance(each, MappedBucket)):
         group.meet("publish weights")

@@ -1,0 +1,63 @@
+"""How a call that one rank sends another names the objects of which each has its own."""
+
+import functools
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._engine.engine import Engine
+from shardwise._engine.handle import GradientHandle, Share
+from shardwise._errors import ShardwiseError
+from shardwise._torch.tensors import Operator, leaves
+
+
+class EngineNames:
+    def __init__(self, engine: Engine) -> None:
+        self._params = engine.gradients.params
+        self._objects: list[Any] = [engine, *engine.rules, *self._params]
+        self._indices = {id(each): index for index, each in enumerate(self._objects)}
+        self._device = next((bucket.device for bucket in engine.gradients.buckets), "cpu")
+        self._serials = itertools.count()
+        self._results: weakref.WeakKeyDictionary[Share, int] = weakref.WeakKeyDictionary()
+
+    def note(self, result: object) -> None:
+        for each in leaves(result):
+            if isinstance(each, GradientHandle) and not each.share.keeper():
+                self._results.setdefault(each.share, next(self._serials))
+
+    def name(self, value: object) -> object:
+        if id(value) in self._indices:
+            return "own", self._indices[id(value)]
+        if isinstance(value, GradientHandle):
+            share = value.share
+            flat = value.shape != share.slot.shape
+            if share.keeper():
+                return "gradient", share.slot, flat
+            return "result", self._results.get(share), flat
+        if isinstance(value, Operator):
+            return "operator", str(value)
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return "on device", value.cpu()
+        return None
+
+    def resolve(self, name: Any) -> object:
+        match name:
+            case "own", index:
+                return self._objects[index]
+            case "gradient", slot, flat:
+                return GradientHandle(self._params[slot].grad.share, flat)  # type: ignore[union-attr]
+            case "operator", path:
+                return functools.reduce(getattr, path.split("."), torch.ops)
+            case "on device", tensor:
+                return tensor.to(self._device)
+        _, serial, flat = name
+        for share, number in self._results.items():
+            if number == serial:
+                return GradientHandle(share, flat)
+        raise ShardwiseError(
+            "Inside optimizer.join(), a rank uses a copy of a gradient that the finished ranks no "
+            "longer have. Use copies of gradients only within the step that made them."
+        )
