@@ -1,0 +1,1 @@
+"""`verify`: compare a user's sharded job with plain PyTorch."""
