@@ -1,41 +1,154 @@
-"""Reads a DeepSpeed configuration."""
+"""A DeepSpeed configuration, checked, and what it means for `shard`."""
 
-import json
+import copy
 import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from shardwise._engine.optimizer import Params
 from shardwise._errors import ArgumentError
+from shardwise._log import warn_once
+from shardwise.compat.deepspeed import _optimizers, _schedulers
+from shardwise.compat.deepspeed._entries import Entries
+from shardwise.compat.deepspeed._keys import DEFAULTS
+from shardwise.compat.deepspeed._kinds import is_auto
+from shardwise.compat.deepspeed._source import ConfigSource, load
 
-Config = Mapping[str, Any]
-ConfigSource = Config | str | os.PathLike[str]
-
-
-def read(source: ConfigSource) -> Config:
-    try:
-        config = source if isinstance(source, Mapping) else json.loads(Path(source).read_text())
-    except (OSError, TypeError, ValueError) as error:
-        raise ArgumentError(
-            f"Cannot read the configuration {source!r} ({error}). Pass a dict or a JSON file."
-        ) from None
-    if not isinstance(config, Mapping):
-        raise ArgumentError(f"The configuration in {source} must be a JSON object.")
-    return config
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_OFFLOAD = "zero_optimization.offload_optimizer"
 
 
-def dtype_of(config: Config) -> torch.dtype:
-    half = _enabled(config, "fp16")
-    brain = _enabled(config, "bf16") or _enabled(config, "bfloat16")
-    if half and brain:
-        raise ArgumentError("The configuration enables both fp16 and bf16. Enable one of them.")
-    return torch.float16 if half else torch.bfloat16 if brain else torch.float32
+class BatchSizes(NamedTuple):
+    total: int
+    micro: int
+    accumulation: int
 
 
-def _enabled(config: Config, section: str) -> bool:
-    enabled = config.get(section, {}).get("enabled", False)
-    if enabled not in (True, False):
-        raise ArgumentError(f"{section}.enabled is {enabled!r}. Set it to true or false.")
-    return bool(enabled)
+class Config:
+    """Entries go by dotted keys, such as `config["optimizer.params.lr"]`.
+
+    An "auto" is an error only when it is read, so that it can be filled in late.
+    """
+
+    def __init__(self, source: ConfigSource) -> None:
+        self.tree = load(source)
+        entries = Entries(self.tree)
+        self._values, self._kinds, self.ignored = entries.values, entries.kinds, entries.ignored
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def __getitem__(self, key: str) -> Any:
+        """The value, else DeepSpeed's default, else None."""
+        if self.is_auto(key):
+            raise ArgumentError(
+                f'{key} is "auto", and nothing here can fill it in. Set it to '
+                f"{self._kinds[key].expected}. Only shardwise.integrations.transformers.Trainer "
+                'fills in "auto", from its TrainingArguments.'
+            )
+        return self._values.get(key, DEFAULTS.get(key))
+
+    def is_auto(self, key: str) -> bool:
+        return is_auto(self._values.get(key))
+
+    def filled(self, values: Mapping[str, Any]) -> Self:
+        """A copy with `values` wherever this one says "auto"."""
+        filled = copy.copy(self)
+        filled._values = self._values | {
+            key: self._kinds[key].checked(key, value)
+            for key, value in values.items()
+            if self.is_auto(key) and value is not None
+        }
+        return filled
+
+    def report_ignored(self) -> None:
+        if self.ignored:
+            warn_once(
+                "These keys of the DeepSpeed configuration are ignored, since they change only "
+                f"speed, memory or logging: {', '.join(self.ignored)}."
+            )
+
+    def batch_sizes(self, ranks: int) -> BatchSizes:
+        """All three, from any that are given. `ranks` is the data-parallel size."""
+        total, micro, accumulation = given = [self[key] for key in _BATCH_KEYS]
+        if total is None and micro is None:
+            raise ArgumentError(
+                "The configuration has no batch size. Set train_batch_size or "
+                "train_micro_batch_size_per_gpu."
+            )
+        if accumulation is None:
+            accumulation = total // (micro * ranks) if total and micro else 1
+        if micro is None:
+            micro = total // (accumulation * ranks)
+        if total not in (None, micro * accumulation * ranks):
+            listed = zip(_BATCH_KEYS, given, strict=True)
+            raise ArgumentError(
+                f"The batch sizes do not fit {ranks} rank{'s' * (ranks > 1)}: "
+                f"{', '.join(f'{key} is {value}' for key, value in listed if value)}. Make "
+                f"{_BATCH_KEYS[0]} = {_BATCH_KEYS[1]} * {_BATCH_KEYS[2]} * ranks."
+            )
+        return BatchSizes(micro * accumulation * ranks, micro, accumulation)
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        half, brain = self["fp16.enabled"], self["bf16.enabled"]
+        if half and brain:
+            raise ArgumentError("The configuration enables both fp16 and bf16. Enable one of them.")
+        return torch.float16 if half else torch.bfloat16 if brain else None
+
+    def shard_options(self) -> dict[str, Any]:
+        """Arguments of `shard`. Those that the configuration leaves open are absent."""
+        stage = max(self["zero_optimization.stage"], 1)  # 1 keeps weights and gradients whole too
+        options = {
+            "stage": stage,
+            "compute_dtype": self.compute_dtype,
+            "reduce_dtype": self._reduce_dtype(stage),
+            **self._offload(),
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _reduce_dtype(self, stage: int) -> torch.dtype | None:
+        """One dtype serves for sending and for accumulating; by default it is fp32."""
+        asked = {self["communication_data_type"], self["data_types.grad_accum_dtype"]} - {None}
+        if len(asked) > 1 or (stage == 1 and asked == {torch.float16} and self["fp16.enabled"]):
+            warn_once("Gradients are sent and summed in fp32, not in the configuration's 16 bits.")
+            return None
+        return asked.pop() if asked else None
+
+    def _offload(self) -> dict[str, Any]:
+        device, old_switch = self[f"{_OFFLOAD}.device"], self["zero_optimization.cpu_offload"]
+        if old_switch and device not in (None, "cpu"):
+            raise ArgumentError(
+                f'zero_optimization.cpu_offload contradicts {_OFFLOAD}.device, "{device}". '
+                "Remove cpu_offload."
+            )
+        if device != "nvme":
+            return {"offload": "cpu"} if old_switch or device == "cpu" else {}
+        if (folder := self[f"{_OFFLOAD}.nvme_path"]) is None:
+            raise ArgumentError(f'{_OFFLOAD}.device is "nvme". Add "nvme_path", a folder for it.')
+        return {"offload": "disk", "offload_dir": os.fspath(folder)}
+
+    def optimizer(self, params: Params) -> Optimizer | None:
+        """The configured optimizer, not yet sharded."""
+        optimizer: Optimizer | None = self._build("optimizer", _optimizers.make, params)
+        return optimizer
+
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
+        scheduler: LRScheduler | None = self._build("scheduler", _schedulers.make, optimizer)
+        return scheduler
+
+    def _build(self, section: str, make: Callable[..., object], first: object) -> Any:
+        if (name := self[f"{section}.type"]) is None:
+            return None
+        prefix = f"{section}.params."
+        options = {key[len(prefix) :]: self[key] for key in self._values if key.startswith(prefix)}
+        try:
+            return make(name, first, options)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(
+                f"The {section} {name} cannot be built: {error}. Correct {prefix[:-1]}."
+            ) from error

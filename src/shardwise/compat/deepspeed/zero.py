@@ -8,18 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardwise._comm.world import init
 from shardwise._errors import ArgumentError
 from shardwise._log import warn_once
 from shardwise._params import loose, scopes
 from shardwise._params.gathered import gathered, parameters_in
 from shardwise._params.sharded_init import adopt, constructing
 from shardwise._params.slot import slot_of
-from shardwise.compat.deepspeed import _config
+from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._parameters import GUISES, ZeroParamStatus
+from shardwise.compat.deepspeed._source import ConfigSource
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
-
-_QUANTISING = ("zero_quantized_weights", "zero_quantized_nontrainable_weights")
 
 
 class _Reusable(contextlib.ContextDecorator):
@@ -51,8 +51,8 @@ class Init(_Reusable):
         mem_efficient_linear: bool = True,
         remote_device: str | None = None,
         pin_memory: bool = False,
-        config_dict_or_path: _config.ConfigSource | None = None,
-        config: _config.ConfigSource | None = None,
+        config_dict_or_path: ConfigSource | None = None,
+        config: ConfigSource | None = None,
         enabled: bool = True,
         dtype: torch.dtype | None = None,
         mpu: object = None,
@@ -67,8 +67,7 @@ class Init(_Reusable):
             super().__init__(None)
             return
         source = config_dict_or_path if config is None else config
-        settings = None if source is None else _config.read(source)
-        in_config = (settings or {}).get("zero_optimization", {})
+        settings = None if source is None else Config(source)
         _refuse(
             mpu=mpu is not None,
             data_parallel_group=_is_subgroup(data_parallel_group),
@@ -76,7 +75,6 @@ class Init(_Reusable):
             zero_quantized_weights=zero_quantized_weights,
             zero_quantized_nontrainable_weights=zero_quantized_nontrainable_weights,
         )
-        _refuse(**{name: in_config.get(name) for name in _QUANTISING})
         _ignore(
             mem_efficient_linear=not mem_efficient_linear,
             remote_device=remote_device not in (None, "none"),
@@ -84,10 +82,12 @@ class Init(_Reusable):
             zero_param_parallel_group=zero_param_parallel_group is not None,
             param_swapper=param_swapper is not None,
             tensor_overrides=tensor_overrides is not None,
-            offload_param=(in_config.get("offload_param") or {}).get("device", "none") != "none",
         )
+        if settings is not None:
+            init()  # so that one rank speaks
+            settings.report_ignored()
         if dtype is None:
-            dtype = torch.float16 if settings is None else _config.dtype_of(settings)
+            dtype = torch.float16 if settings is None else settings.compute_dtype or torch.float32
         super().__init__(lambda: constructing(dtype, GUISES))
         if module is not None:
             if not isinstance(module, nn.Module):
