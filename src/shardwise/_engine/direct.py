@@ -38,6 +38,7 @@ def _is_large(weight: Tensor) -> bool:
     return weight.dim() == 2 and weight.numel() >= SMALLEST_WEIGHT and weight.is_cpu
 
 
+@compiled_only_inline
 class _Redirect(TorchFunctionMode):
     def __torch_function__(
         self,
@@ -112,6 +113,7 @@ def _deliver(
     return None
 
 
+@compiled_only_inline
 class _Product(torch.autograd.Function):
     """rows @ weight + bias, with the weight transposed for a linear layer."""
 
@@ -143,6 +145,7 @@ class _Product(torch.autograd.Function):
             )
 
 
+@compiled_only_inline
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, slot: Slot, padding: int | None) -> Tensor:

@@ -5,12 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._params.slot import slot_of
-from shardwise._torch.compiler import compiled_only_inline, compiler_at_work, not_compiled_alone
+from shardwise._torch.compiler import (
+    compiled_only_inline,
+    compiler_at_work,
+    hide_from_compiler,
+    not_compiled_alone,
+)
 from shardwise._torch.tensors import no_torch_function, share_storage, write_data
 
 _taken: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by `.data`
@@ -60,9 +66,16 @@ class _OpenView(_CountingWrites):
         return self.detach().clone().__reduce_ex__(protocol)
 
 
-def _passing_on(take_view: Callable[..., Any]) -> Callable[..., Any]:
+def _passing_on(name: str) -> object:
+    member = getattr(Tensor, name)
+    is_method = callable(member)
+    take_view = member if is_method else member.__get__
+
     @not_compiled_alone
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # the tracer would resolve `take_view` to this method
+            found = getattr(torch.ops.aten.alias(self), name)
+            return found(*args, **kwargs) if is_method else found
         result = take_view(self, *args, **kwargs)
         if not compiler_at_work():
             for view in result if isinstance(result, tuple) else (result,):
@@ -70,13 +83,11 @@ def _passing_on(take_view: Callable[..., Any]) -> Callable[..., Any]:
                     view.__class__ = _OpenView
         return result
 
-    return method
+    return method if is_method else property(method)
 
 
 for _name in (*operators.VIEWS, "detach"):
-    _member = getattr(Tensor, _name)
-    _member = _passing_on(_member) if callable(_member) else property(_passing_on(_member.__get__))
-    setattr(_CountingWrites, _name, _member)
+    setattr(_CountingWrites, _name, _passing_on(_name))
 
 
 class CopiedAsPlain(nn.Parameter):
@@ -95,3 +106,7 @@ class Guises:
     gathered: type[nn.Parameter] = nn.Parameter
     waiting: type[nn.Parameter] = nn.Parameter  # whole for now, while a model is being built
     enroll: Callable[[nn.Parameter], object] = lambda _: None  # told of each new parameter
+
+    def tell_compiler(self) -> None:
+        """It may trace open parameters. It would take a placeholder for the values."""
+        hide_from_compiler(self.partitioned, _OpenView)

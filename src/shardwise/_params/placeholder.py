@@ -15,7 +15,7 @@ from shardwise._params.slot import Slot, slot_of
 from shardwise._params.unit import placeholder, unit_of
 from shardwise._params.views import guard_views
 from shardwise._torch.autograd import accumulator, in_backward, in_custom_function, never_compiled
-from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.compiler import break_graph, compiled_only_inline, hide_from_compiler
 from shardwise._torch.tensors import (
     as_leaf,
     called_by_parameter_constructor,
@@ -36,6 +36,7 @@ class _Partitioned(Tensor):
     def __torch_function__(
         cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        _stay_out_of_graph()
         name = operators.name_of(func)
         if name in operators.METADATA and func is not torch.autograd.grad:
             with ignoring_subclasses():
@@ -46,11 +47,13 @@ class _Partitioned(Tensor):
         return _call(func, name, args, kwargs)
 
     def detach(self) -> Tensor:
+        _stay_out_of_graph()
         origin = _origin(self)
         if not isinstance(origin, _Partitioned):
             return origin.detach()
         if origin is self and called_by_parameter_constructor():
             return _new_parameter(self)
+        hide_from_compiler(PartitionedData)
         alias = as_leaf(PartitionedData, placeholder(_slot(self)))
         alias.origin = origin
         _slot(self).stand_ins[id(alias)] = alias
@@ -104,6 +107,14 @@ class PartitionedData(_Partitioned):
 
 
 GUISES = Guises(PartitionedParameter)
+
+
+def _stay_out_of_graph() -> None:
+    if torch.compiler.is_compiling():
+        break_graph(
+            "Compiled code uses a partitioned parameter away from its module, which gathers it, so "
+            "fullgraph=True cannot cover it. Leave out fullgraph=True, or compile only the blocks."
+        )
 
 
 def _origin(tensor: Tensor) -> Tensor:

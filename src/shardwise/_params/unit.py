@@ -36,6 +36,7 @@ class Unit:
             bucket.unit = self
             for slot in bucket.slots:
                 slot.guises = getattr(slot_of(slot.param), "guises", guises)
+                slot.guises.tell_compiler()
 
     @property
     def in_gathered_block(self) -> bool:

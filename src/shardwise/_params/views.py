@@ -8,7 +8,8 @@ from torch import Tensor
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._params.slot import Slot
-from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.autograd import never_compiled
+from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
 from shardwise._torch.tensors import ignoring_subclasses, leaves, share_storage
 
 
@@ -26,6 +27,13 @@ class GatheredView(Tensor):
         types: tuple[type, ...],
         args: tuple[Any, ...] = (),
         kwargs: Any = None,
+    ) -> Any:
+        return cls._call(func, types, args, kwargs)
+
+    @classmethod
+    @never_compiled
+    def _call(
+        cls, func: Callable[..., Any], types: tuple[type, ...], args: tuple[Any, ...], kwargs: Any
     ) -> Any:
         name, kwargs = operators.name_of(func), kwargs or {}
         if name not in operators.METADATA and any(kind is not cls for kind in types):
@@ -55,5 +63,6 @@ def guard_views(result: object, sources: Mapping[Slot, Tensor]) -> None:
         if type(tensor) is Tensor:
             for slot, source in sources.items():
                 if share_storage(tensor, source):
+                    hide_from_compiler(GatheredView)
                     tensor.__class__ = GatheredView
                     vars(tensor).update(slot=slot, generation=slot.generation)

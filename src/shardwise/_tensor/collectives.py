@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardwise._comm.group import Group
 from shardwise._tensor.split import Split
+from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import version
 
 # Told of each collective: "forward" or "backward", and its kind. A plan's report listens.
@@ -27,6 +28,7 @@ class Move(torch.autograd.Function):
     apply: ClassVar[Callable[..., Tensor]]  # torch leaves it untyped
 
 
+@compiled_only_inline
 class _Sum(Move):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: Group) -> Tensor:
@@ -42,6 +44,7 @@ class _Sum(Move):
         return _Share.apply(grad, ctx.group), None
 
 
+@compiled_only_inline
 class _Share(Move):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: Group) -> Tensor:
@@ -53,6 +56,7 @@ class _Share(Move):
         return _Sum.apply(grad, ctx.group), None
 
 
+@compiled_only_inline
 class _Join(Move):
     @staticmethod
     def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
@@ -64,6 +68,7 @@ class _Join(Move):
         return _Take.apply(grad, ctx.split), None
 
 
+@compiled_only_inline
 class _Take(Move):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, split: Split) -> Tensor:

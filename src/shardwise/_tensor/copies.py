@@ -8,7 +8,8 @@ from torch import Tensor
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._tensor.tensor import Function, SplitTensor
-from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.autograd import never_compiled
+from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
 from shardwise._torch.observation import write_counter
 from shardwise._torch.tensors import leaves, share_storage
 
@@ -36,6 +37,11 @@ class GatheredCopy(Tensor):
     def __torch_function__(
         cls, func: Function, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        return cls._call(func, args, kwargs)
+
+    @classmethod
+    @never_compiled
+    def _call(cls, func: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         name, kwargs = operators.name_of(func), kwargs or {}
         copies = {id(leaf): leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, cls)}
         if name not in operators.METADATA and any(c.origin.source_edits() for c in copies.values()):
@@ -71,6 +77,7 @@ def guard_copies(result: object, origins: list[Gathered]) -> None:
         for origin in origins:
             is_new = type(tensor) is Tensor and tensor is not origin.whole
             if is_new and share_storage(tensor, origin.whole):
+                hide_from_compiler(GatheredCopy)
                 vars(tensor)["origin"], tensor.__class__ = origin, GatheredCopy
 
 

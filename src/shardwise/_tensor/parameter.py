@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from shardwise._tensor.collectives import take
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor, part_of, placeholder, wrap
-from shardwise._torch.compiler import compiled_only_inline
-from shardwise._torch.modules import hide_from_compiler
+from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
 from shardwise._torch.observation import read_grad, write_grad
 from shardwise._torch.tensors import ignoring_subclasses, write_data
 
@@ -81,8 +80,7 @@ def make_split(
         param.requires_grad_(part.requires_grad)
     vars(param).update(part=part, sharding=split)
     show_split(param, guise)
-    hide_from_compiler(guise)
-    hide_from_compiler(SplitTensor)
+    hide_from_compiler(guise, SplitTensor)
 
 
 def show_split(param: nn.Parameter, guise: type[nn.Parameter]) -> None:

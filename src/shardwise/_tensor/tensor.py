@@ -230,6 +230,7 @@ def broadcast_part(tensor: Tensor, split: Split, ndim: int) -> Tensor:
     return part_of(tensor, split.at(dim))
 
 
+@compiled_only_inline
 class _FromPart(Move):
     @staticmethod
     def forward(ctx: Any, edited: Tensor | None, local: Tensor, split: Split) -> Tensor:
@@ -252,6 +253,7 @@ class _FromPart(Move):
         return None, part_of(grad, ctx.split), None
 
 
+@compiled_only_inline
 class _ToPart(Move):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:

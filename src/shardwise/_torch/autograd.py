@@ -96,6 +96,7 @@ class AfterBackward:
         self._queued: Callable[[], object] = weakref.ref(callback)
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
+    @never_compiled
     def _run(self) -> None:
         outer = running_node()
         if outer is None:

@@ -1,6 +1,7 @@
-"""How module hooks get along with `torch.compile`. Nothing here imports the compiler."""
+"""How hooks and tensor subclasses get along with `torch.compile`, which is slow to import."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -81,6 +82,12 @@ vars(_refuse_in_one_graph)["_dynamo_marked_constant"] = True
 @never_compiled
 def _outside_graph() -> None:
     pass
+
+
+@functools.cache
+def hide_from_compiler(*kinds: type[torch.Tensor]) -> None:
+    """`torch.compile` then runs the operators on such tensors as they are."""
+    importlib.import_module("torch._dynamo").config.nontraceable_tensor_subclasses.update(kinds)
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

@@ -1,6 +1,5 @@
-"""What surrounds a running operator: modules, custom autograd functions and the compiler."""
+"""What surrounds a running operator: modules and custom autograd functions."""
 
-import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -14,11 +13,6 @@ _FUNCTION_CALL = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 # Runs the body of a torch function that is written in Python. Older versions of torch lack it.
 look_inside: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
-
-
-def hide_from_compiler(kind: type[torch.Tensor]) -> None:
-    """`torch.compile` then runs the operators on such tensors as they are."""
-    importlib.import_module("torch._dynamo").config.nontraceable_tensor_subclasses.add(kind)
 
 
 def _calls() -> Iterator[FrameType]:
