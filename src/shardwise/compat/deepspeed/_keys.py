@@ -188,7 +188,7 @@ SCHEMA: Schema = {
     "compile": Refused("Use torch.compile on the model's blocks.", switch="deepcompile"),
     "sequence_parallel_size": _ONE_WAY,
     "data_parallel_size": _ONE_WAY,
-    **_refused("amp", "Enable fp16 or bf16 instead."),
+    "amp": Refused("Enable fp16 or bf16 instead.", off=(False, "auto")),
     **_refused("torch_autocast", "Enable bf16, or call the engine inside torch.autocast."),
     **_refused("deterministic_mode", "Call torch.use_deterministic_algorithms(True) instead."),
     **_refused(
