@@ -15,7 +15,7 @@ from shardwise._engine.gradients import AveragedElsewhere, Gradients
 from shardwise._engine.join import followed
 from shardwise._engine.norms import total_norm
 from shardwise._engine.reducer import Reducer
-from shardwise._engine.rule import Options, Rule
+from shardwise._engine.rule import Options, Rule, offload_stats
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.settings import Settings
 from shardwise._engine.sliced_gradients import SlicedGradients
@@ -83,6 +83,8 @@ class Engine:
         else:
             self._update(rules, lambda groups: list(filter(self.gradients.has, groups)))
             self.publish()
+        if store := self.rules[0].store:
+            store.settle()  # a full disk raises here, on every rank
         activity.note_step()
 
     @followed
@@ -237,6 +239,7 @@ class Engine:
             "master_bytes": sum(bucket.master.nbytes for bucket in buckets if bucket.has_master),
             "gradient_bytes": self.gradients.nbytes,
             "state_bytes": sum(rule.state_bytes for rule in self.rules),
+            **offload_stats(self.rules, buckets),
             "bytes_sent": self.group.bytes_sent,
             "collectives": self.group.collectives,
             "seconds_waited": activity.seconds_waited(),

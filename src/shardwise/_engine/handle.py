@@ -19,6 +19,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._params.edits import cut_operand, describe_operands
 from shardwise._params.slot import Slot
 from shardwise._torch import tensors
+from shardwise._torch.autograd import never_compiled
 from shardwise._torch.tensors import Operator, leaves, map_only
 
 aten = torch.ops.aten
@@ -97,6 +98,7 @@ class GradientHandle(Tensor):
     numpy = tolist = data_ptr = __array__ = __reduce_ex__ = __dlpack__ = _needs_memory
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Operator, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:

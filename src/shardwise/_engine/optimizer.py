@@ -23,6 +23,7 @@ from shardwise._engine.summary import summarise
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
 from shardwise._tensor.parameter import inner
+from shardwise._torch.autograd import never_compiled
 from shardwise._torch.optim import (
     adopt_hooks,
     known_to_schedulers,
@@ -151,6 +152,7 @@ class ShardedOptimizer(Optimizer):
         """Update the weights. Every rank calls it."""
         return self._step(closure)
 
+    @never_compiled
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         """For subclasses: torch wraps each class's `step`, so `super().step` runs hooks twice."""
         loss = None
@@ -165,6 +167,7 @@ class ShardedOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._zero_grad(self._engine.rules, set_to_none)
 
+    @never_compiled
     def _zero_grad(self, rules: list[Rule], set_to_none: bool = True) -> None:
         with ignoring_subclasses():
             for param in (inner(each) for rule in rules for each in parameters(rule.optimizer)):
@@ -208,6 +211,7 @@ class ShardedOptimizer(Optimizer):
                 raise ArgumentError(f"join() takes schedulers and scalers, not {type(each)}.")
         return Join(gradients, self.param_groups, EngineNames(self._engine)).block(followers)
 
+    @never_compiled
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float | str = 2.0, error_if_nonfinite: bool = False
     ) -> Tensor:

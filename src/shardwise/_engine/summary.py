@@ -39,7 +39,7 @@ def summarise(engine: Engine) -> list[str]:
     held = [
         f"{name.removesuffix('_bytes')} {size / 2**20:,.1f}"
         for name, size in engine.stats().items()
-        if name.endswith("_bytes")
+        if name.endswith("_bytes") and size
     ]
     return [*lines, f"MiB on this rank: {', '.join(held)}"]
 

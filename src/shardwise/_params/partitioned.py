@@ -18,6 +18,7 @@ from shardwise._comm.shared_region import SharedRegion
 from shardwise._comm.transport import Work
 from shardwise._errors import ShardwiseError
 from shardwise._params.bucket import Bucket, merge
+from shardwise._params.disk_file import page_out
 from shardwise._params.slot import Slot
 from shardwise._torch.profiling import named_range
 
@@ -102,6 +103,7 @@ class PartitionedBucket(Bucket):
         master.copy_(merge(master, piece))
         if self.has_master:
             slot.in_slice(self.shard).copy_(master)
+        page_out(master)
 
     def before_update(self) -> list[Slot]:
         self.check_for_lost_writes()
