@@ -1,0 +1,54 @@
+"""Accumulation, clipping and loss scaling, as both strategies do them."""
+
+import contextlib
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise._engine.lending import parameters
+from shardwise._engine.optimizer import sharded_form
+from shardwise._engine.scaler import GradScaler
+from shardwise._params.slot import slot_of
+from shardwise._tensor.parameter import inner
+
+
+def accumulating(model: nn.Module, stage: int) -> contextlib.AbstractContextManager[None]:
+    """Stages 2 and 3 go on reducing, since waiting would keep whole gradients."""
+    slots = (slot for param in model.parameters() if (slot := slot_of(inner(param))))
+    if stage == 1 and (slot := next(slots, None)) and (engine := slot.bucket.engine()):
+        deferring: contextlib.AbstractContextManager[None] = engine.gradients.no_sync()
+        return deferring
+    return contextlib.nullcontext()
+
+
+def clip_by_norm(
+    optimizer: Optimizer, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """Over this optimizer's parameters only."""
+    sharded = sharded_form(optimizer)
+    if sharded and len(sharded.param_groups) == len(optimizer.param_groups):
+        return sharded.clip_grad_norm_(max_norm, norm_type, error_if_nonfinite)
+    params = _with_complete_gradients(optimizer)
+    return nn.utils.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
+
+
+def clip_by_value(optimizer: Optimizer, limit: float) -> None:
+    if params := _with_complete_gradients(optimizer):
+        nn.utils.clip_grad_value_(params, limit)
+
+
+def _with_complete_gradients(optimizer: Optimizer) -> list[Tensor]:
+    if sharded := sharded_form(optimizer):
+        # Clips nothing. It reduces what is still local, and refuses step_in_backward.
+        sharded.clip_grad_norm_(math.inf)
+    return [param for param in parameters(optimizer) if param.grad is not None]
+
+
+def use_our_scaler(precision: object, device: torch.device) -> None:
+    """Ours unscales as the update reads, and skips a step on all ranks or on none."""
+    theirs = getattr(precision, "scaler", None)
+    if type(theirs) is torch.amp.GradScaler and theirs.is_enabled():
+        ours = vars(precision)["scaler"] = GradScaler(device)
+        ours.load_state_dict(theirs.state_dict())

@@ -1,0 +1,246 @@
+"""The strategy for Lightning's `Trainer`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._checkpoint.folder import PathLike
+from shardwise._comm.world import init, world_group
+from shardwise._engine.lending import REDIRECTED
+from shardwise._engine.optimizer import sharded_form
+from shardwise._errors import CheckpointError, ShardwiseError
+from shardwise._log import warn_once
+from shardwise._params import scopes
+from shardwise._params.gathered import gathered
+from shardwise._params.selection import is_ordinary
+from shardwise._params.slot import slot_of
+from shardwise._params.unit import unit_of
+from shardwise._tensor.parameter import inner
+from shardwise.integrations.lightning import _checkpoints as checkpoints
+from shardwise.integrations.lightning import _gradients as gradients
+from shardwise.integrations.lightning._options import Options, sampler_options
+
+_FOLDER = "shardwise_folder"  # in a loaded checkpoint whose tensors are still on disk
+
+
+class ShardwiseStrategy(DDPStrategy):
+    """Shards a `LightningModule` and its optimizers. It starts its ranks as `"ddp"` does.
+
+    Args:
+        stage: What is divided: optimizer state (1), also gradients (2), also weights (3).
+        state_dict_type: "full" saves Lightning's usual file, which rank 0 puts together.
+            "sharded" saves a folder, to which each rank writes its share.
+        options: Those of `shardwise.shard` and `shardwise.init`.
+    """
+
+    strategy_name = "shardwise"
+
+    def __init__(self, stage: int = 3, *, state_dict_type: str = "full", **options: Any) -> None:
+        self._options = Options(stage, state_dict_type, options, "precision_plugin")
+        super().__init__(**self._options.for_lightning)
+        self._data_group: dist.ProcessGroup | None = None
+        self._whole_model = contextlib.ExitStack()
+
+    def __repr__(self) -> str:
+        # Fabric and pytorch_lightning quote this when they refuse the strategy.
+        return (
+            f"<ShardwiseStrategy(stage={self._options.stage}), for lightning.Trainer; not for "
+            "pytorch_lightning, and Fabric takes ShardwiseFabricStrategy>"
+        )
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    def stats(self) -> dict[str, int]:
+        """`ShardedOptimizer.stats()` for all the optimizers together."""
+        if (sharded := next(filter(None, map(sharded_form, self.optimizers)), None)) is None:
+            raise ShardwiseError("There is no optimizer yet. Call stats() during or after fit().")
+        return dict(sharded.stats())
+
+    # Setting up.
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._options.join(self.root_device, self.world_size)
+        if (step := init().tensor_size) > 1 and self._data_group is None:
+            columns = [list(range(first, self.world_size, step)) for first in range(step)]
+            self._data_group, _ = dist.new_subgroups_by_enumeration(columns)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return sampler_options() if dist.is_initialized() else super().distributed_sampler_kwargs
+
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Any:
+        with self._options.construction():
+            yield
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        model, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
+        if fitting and self._layer_sync:
+            self._layer_sync.apply(model)
+        self.precision_plugin.convert_module(model)
+        self._options.split(model)
+        if fitting:
+            self.setup_optimizers(trainer)
+        elif not self._is_sharded():
+            self._options.shard(model, [])
+        self.setup_precision_plugin()
+
+    def _is_sharded(self) -> bool:
+        parts = map(inner, self._module.parameters())
+        slots = [slot_of(part) for part in parts if is_ordinary(part) and part.is_floating_point()]
+        return bool(slots) and all(slot and slot.bucket.engine() for slot in slots)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        self._module.zero_grad()  # or sharding again would make an earlier fit's gradients whole
+        super().setup_optimizers(trainer)
+        # A module that configures no optimizer gets one without groups.
+        self._options.shard(self._module, [each for each in self.optimizers if each.param_groups])
+        self._redirect_wrappers()
+
+    def setup_precision_plugin(self) -> None:
+        super().setup_precision_plugin()
+        self._redirect_wrappers()
+        plugin = self.precision_plugin
+        gradients.use_our_scaler(plugin, self.root_device)
+        for name, ours in (
+            ("clip_grad_by_norm", gradients.clip_by_norm),
+            ("clip_grad_by_value", gradients.clip_by_value),
+        ):
+            if getattr(type(plugin), name) is getattr(Precision, name):
+                vars(plugin)[name] = ours
+
+    def _redirect_wrappers(self) -> None:
+        """`self.optimizers()` would otherwise run the plain class's methods on partial state."""
+        for wrapper in self._lightning_optimizers:
+            own = vars(wrapper.optimizer)
+            vars(wrapper).update({n: own[n] for n in REDIRECTED if n in own and n != "step"})
+
+    def teardown(self) -> None:
+        """The model stays sharded and on its device, where it can go on running."""
+        assert self.cluster_environment is not None and self.accelerator is not None
+        self.cluster_environment.teardown()
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+        self.checkpoint_io.teardown()
+
+    # Steps.
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Any:
+        with gradients.accumulating(self._module, self._options.stage):
+            yield
+
+    @contextlib.contextmanager
+    def _as_forward(self, wanted: bool = True) -> Iterator[None]:
+        """A step takes the place of `forward`, so it too may read any partitioned weight."""
+        with scopes.using([]) if wanted and self._options.stage == 3 else contextlib.nullcontext():
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._as_forward(self._module.automatic_optimization):  # else it also runs backward
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._as_forward():
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._as_forward():
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._as_forward():
+            return super().predict_step(*args, **kwargs)
+
+    def on_predict_start(self) -> None:
+        """Lightning repeats no sample here, so one rank can have a batch more than another."""
+        units = (unit_of(inner(param)) for param in self._module.parameters())
+        if any(unit and unit.communicates for unit in units):
+            counts = world_group().meet("predict", self._module.trainer.num_predict_batches)
+            if any(theirs != counts[0] for theirs in counts):
+                warn_once(
+                    "The ranks have different numbers of batches to predict, so each holds the "
+                    "whole model meanwhile. Pad the data to a multiple of the ranks to avoid that."
+                )
+                with torch.inference_mode(False):
+                    self._whole_model.enter_context(gathered(self._module))
+
+    def on_predict_end(self) -> None:
+        with torch.inference_mode(False):
+            self._whole_model.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._whole_model.__exit__(type(exception), exception, exception.__traceback__)
+
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        """The ranks of a tensor-parallel group have one batch, which a sum must count once."""
+        return super().reduce(tensor, group or self._data_group, reduce_op)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = super().reduce(torch.tensor(int(decision), device=self.root_device), None, "sum")
+        return bool(votes == self.world_size if all else votes)
+
+    # Checkpoints.
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._options.saves_folders:
+            return self._module.state_dict()
+        return checkpoints.whole_weights(self._module)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return {} if self._options.saves_folders else checkpoints.whole_optimizer_state(optimizer)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if not self._options.saves_folders:
+            with checkpoints.together("save", filepath):
+                super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        checkpoints.require_plain_io(filepath, self.checkpoint_io, storage_options)
+        if checkpoint.get("state_dict", {}).keys() != self._module.state_dict().keys():
+            raise CheckpointError(
+                "A hook has changed the keys of checkpoint['state_dict'], but a sharded checkpoint "
+                "is written from the model itself. Use state_dict_type='full'."
+            )
+        optimizers = self.optimizers if "optimizer_states" in checkpoint else []
+        checkpoints.save_folder(filepath, self._module, optimizers, checkpoint | {"state_dict": {}})
+
+    def load_checkpoint(
+        self, checkpoint_path: Any, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        path: PathLike = checkpoint_path
+        if checkpoints.is_folder(path):
+            return checkpoints.read_rest(path, weights_only) | {_FOLDER: path}
+        return super().load_checkpoint(checkpoint_path, weights_only)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if _FOLDER in checkpoint:
+            checkpoints.load_folder(checkpoint[_FOLDER], self._module, [], strict)
+        else:
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        strict = self._module.strict_loading
+        if _FOLDER in checkpoint:
+            checkpoints.load_folder(checkpoint[_FOLDER], self._module, self.optimizers, strict)
+            return
+        if self.precision_plugin.precision in ("16-true", "bf16-true"):
+            self.load_model_state_dict(checkpoint, strict)  # Lightning's cast lost the low bits
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            checkpoints.load_optimizer_state(optimizer, saved)

@@ -1,0 +1,108 @@
+"""A Trainer's checkpoints, as files and as folders, on any number of ranks."""
+
+import os
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import shardwise as sw
+from tests.integrations.lightning_jobs import Launch, Module, assert_close, on_ranks
+from tests.support.training import INPUTS
+
+
+class WithAdam(Module):
+    def setup(self, stage):
+        self.example_input_array = torch.ones(2, INPUTS)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+def fit(launch, epochs, folder, resume=None, seed=0, **options):
+    model = WithAdam(seed)
+    saver = ModelCheckpoint(folder, "{epoch}", monitor="loss", save_top_k=1, save_last=True)
+    trainer = launch.trainer(
+        max_epochs=epochs, callbacks=[saver], enable_checkpointing=True, **options
+    )
+    trainer.fit(model, launch.loader(), launch.loader(), ckpt_path=resume)
+    weights = {name: value.clone() for name, value in launch.weights(model).items()}
+    if not options:  # in 16 bits the loss depends on the order of the samples
+        (best,) = trainer.test(WithAdam(9), launch.loader(), ckpt_path="best", verbose=False)
+        assert_close(best["loss"], saver.best_model_score.item())
+    return model.losses, weights
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    return on_ranks(1, fit, Launch(), 3, tmp_path_factory.mktemp("plain"))[0]
+
+
+@pytest.mark.parametrize(
+    ("saving", "resuming"),
+    [
+        (Launch(2, stage=3), Launch(3, stage=1)),
+        (Launch(2, stage=3, state_dict_type="sharded"), Launch(3, stage=2)),
+        (Launch(2, stage=1, tensor_parallel=2), Launch()),
+        (Launch(4, stage=2, replicas=2), Launch()),
+        (Launch(), Launch(2, stage=3, tensor_parallel=2)),
+    ],
+    ids=["file", "folder", "from split to plain", "from replicas to plain", "from plain to split"],
+)
+def test_a_run_resumes_on_another_layout(saving, resuming, uninterrupted, tmp_path):
+    on_ranks(saving.ranks, fit, saving, 2, tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1.ckpt", "last.ckpt"]
+    assert (tmp_path / "last.ckpt").is_dir() == ("state_dict_type" in saving.options)
+    losses, weights = uninterrupted
+    for found in on_ranks(resuming.ranks, fit, resuming, 3, tmp_path, "last", 5):
+        assert_close(found, (losses[6:], weights))
+
+
+def test_a_file_is_an_ordinary_one_and_a_folder_loads_into_a_plain_module(tmp_path):
+    def job():
+        fit(Launch(2, stage=3, state_dict_type="sharded"), 1, tmp_path / "folder", seed=3)
+        return fit(Launch(2, stage=3), 1, tmp_path / "file", seed=3)[1]
+
+    def from_folder():
+        model = WithAdam()
+        sw.load(tmp_path / "folder/last.ckpt", model)
+        return dict(model.state_dict())
+
+    weights = on_ranks(2, job)[0]
+    loaded = WithAdam.load_from_checkpoint(tmp_path / "file/last.ckpt")
+    assert loaded.hparams.seed == 3
+    assert_close(dict(loaded.state_dict()), weights, rtol=0, atol=0)
+    assert_close(on_ranks(1, from_folder)[0], weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["full", "sharded"])
+def test_true_bf16_resumes_with_the_bits_of_its_masters(kind, tmp_path):
+    def job():
+        launch = Launch(2, stage=3, state_dict_type=kind)
+        whole = fit(launch, 2, tmp_path / "whole", precision="bf16-true")[1]
+        fit(launch, 1, tmp_path / "parts", precision="bf16-true")
+        return whole, fit(launch, 2, tmp_path / "parts", "last", precision="bf16-true")[1]
+
+    assert_close(*on_ranks(2, job)[0], rtol=0, atol=0)
+
+
+def test_a_hook_may_drop_weights_from_a_file_but_not_from_a_folder(tmp_path):
+    class Dropping(Module):
+        def on_save_checkpoint(self, checkpoint):
+            del checkpoint["state_dict"]["net.0.bias"]
+
+    def save(kind):
+        launch = Launch(2, stage=3, state_dict_type=kind)
+        trainer = launch.trainer(max_steps=1)
+        trainer.fit(Dropping(), launch.loader())
+        trainer.save_checkpoint(tmp_path / kind, weights_only=True)
+
+    def job():
+        save("full")
+        with pytest.raises(sw.CheckpointError, match="state_dict_type='full'"):
+            save("sharded")
+
+    on_ranks(2, job)
+    saved = torch.load(tmp_path / "full")["state_dict"]
+    assert saved.keys() == Module().state_dict().keys() - {"net.0.bias"}
