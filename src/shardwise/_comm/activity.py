@@ -7,11 +7,14 @@ import sys
 import threading
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from shardwise._comm import source_line
 from shardwise._comm.source_line import Lines
+
+_TRAIL = 4096  # more collectives than a host can be ahead of its device
 
 ledgers: list["Ledger"] = []
 waits: dict[int, "Wait"] = {}  # by thread
@@ -50,8 +53,16 @@ def forget_world() -> None:
     ledgers.clear()
 
 
-def _is_ours(thread: threading.Thread) -> bool:
-    return thread.name.startswith("shardwise")
+def in_background() -> bool:
+    return threading.current_thread().name.startswith("shardwise")
+
+
+class Marker(Protocol):
+    """An event in a device's stream."""
+
+    def record(self) -> None: ...
+
+    def query(self) -> bool: ...
 
 
 class Operation(NamedTuple):
@@ -75,16 +86,29 @@ class Ledger:
         earlier = sum(ledger.ranks == self.ranks for ledger in ledgers)
         self.key = f"{zlib.crc32(repr(self.ranks).encode()):x}/{earlier}"
         self.issued = 0
+        self.in_background = False
+        # On an accelerator: the latest operations with their digests, the last one that the
+        # stream was told to wait for, and an event behind that wait.
+        self.trail: deque[tuple[Operation, int]] = deque(maxlen=_TRAIL)
+        self.device_wait: Wait | None = None
+        self.marker: Marker | None = None
         ledgers.append(self)
 
     def issue(self, label: str) -> Operation:
         global _training_thread
         thread = threading.current_thread()
+        self.in_background = thread is not _training_thread and in_background()
         # Python calls threads that it did not start, such as autograd's, dummies.
-        if thread is not _training_thread and not (_is_ours(thread) or "Dummy" in thread.name):
+        if not (self.in_background or thread.name.startswith("Dummy")):
             _training_thread = thread
         self.issued += 1
         return Operation(self, self.issued, label, _steps, source_line.lines_of(sys._getframe(1)))
+
+    def device_has_caught_up(self) -> bool:
+        try:
+            return self.marker is None or self.marker.query()
+        except RuntimeError:  # recorded into a graph, or on a device that has failed
+            return True
 
 
 class Wait:
@@ -92,7 +116,7 @@ class Wait:
 
     def __init__(self, operation: Operation) -> None:
         self.operation, self.since = operation, time.monotonic()
-        self.in_background = _is_ours(threading.current_thread())
+        self.in_background = in_background()
 
     def __enter__(self) -> None:
         waits[threading.get_ident()] = self

@@ -3,15 +3,18 @@
 import pickle
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.link import Link
+from shardwise._comm import diagnosis, supervision
+from shardwise._comm.activity import Ledger, Operation, Wait
+from shardwise._comm.link import BrokenLinkError, Link
 from shardwise._comm.transport import Stamp
-from shardwise._errors import DivergenceError, RankLostError, ShardwiseError
+from shardwise._errors import ShardwiseError
 
 Result = TypeVar("Result")
 
@@ -20,43 +23,46 @@ _LENGTH_BYTES = 8
 
 
 class Pending(Generic[Result]):
-    def __init__(self, channel: "Channel", label: str, job: Callable[[], Result]) -> None:
-        self._channel, self._label = channel, label
+    def __init__(self, channel: "Channel", operation: Operation, job: Callable[[], Result]) -> None:
+        self._channel, self.operation = channel, operation
         self._job: Callable[[], Result] | None = job
-        self._done = threading.Event()
+        self.over = threading.Event()
         self._succeeded = False
 
     def run(self) -> None:
+        channel, start = self._channel, time.monotonic()
         try:
-            if self._job and self._channel.failure is None:
+            if self._job and channel.failure is None:
                 self._result = self._job()
                 self._succeeded = True
+        except BrokenLinkError as error:
+            channel.give_up(self.operation, error.peer, time.monotonic() - start)
         except Exception as error:
-            self._channel.failure = self._channel.failure or error
+            channel.fail(error)
         self._job = None  # frees the tensors
-        self._done.set()
+        self.over.set()
 
     def wait(self) -> Result:
         channel = self._channel
-        if channel.failure is None and not self._done.wait(channel.timeout):
-            channel.failure = RankLostError(
-                f"Rank {channel.link.rank} waited {channel.timeout:g} s for rank "
-                f"{channel.link.awaited} in '{self._label}'. Every rank must make the same "
-                "Shardwise calls; if that rank is only slow, raise init(timeout=...)."
-            )
+        if not self.over.is_set() and channel.failure is None:
+            with Wait(self.operation):
+                if not self.over.wait(channel.timeout):
+                    channel.give_up(self.operation, channel.link.awaited, channel.timeout)
         if not self._succeeded:
-            assert channel.failure is not None
-            raise channel.failure
+            channel.check()
         return self._result
 
 
 class Channel:
     """The thread keeps peers supplied while this rank computes or waits for something else."""
 
-    def __init__(self, link: Link, timeout: float) -> None:
+    def __init__(self, link: Link, timeout: float, ranks: Sequence[int]) -> None:
+        """`ranks` are the global numbers of the link's ranks."""
         self.link, self.timeout = link, timeout
+        self.ledger = Ledger(ranks, self.fail)
         # After one failure the ranks' queues no longer line up, so everything later fails too.
         self.failure: Exception | None = None
+        self._unfinished: set[Pending[Any]] = set()
         self._queue: queue.SimpleQueue[Pending[Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="shardwise", daemon=True)
         self._thread.start()
@@ -64,19 +70,40 @@ class Channel:
     def _serve(self) -> None:
         with torch.inference_mode():  # the only mode that may write to every tensor
             while pending := self._queue.get():
+                self._running = pending.operation
                 pending.run()
+                self._unfinished.discard(pending)
 
     def submit(self, label: str, job: Callable[[], Result]) -> Pending[Result]:
-        if self.failure is not None:
-            raise self.failure
-        pending = Pending(self, label, job)
+        self.check()
+        pending = Pending(self, self.ledger.issue(label), job)
+        self._unfinished.add(pending)
         self._queue.put(pending)
         return pending
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise supervision.delivering(self.failure)
+
+    def fail(self, error: Exception) -> None:
+        """From any thread. Whoever waits is released, even if this channel's thread is stuck."""
+        self.failure = self.failure or error
+        for pending in list(self._unfinished):
+            pending.over.set()
+
+    def give_up(self, operation: Operation, peer: int | None, seconds: float) -> None:
+        if self.failure is None:
+            ranks = self.ledger.ranks
+            own, other = ranks[self.link.rank], None if peer is None else ranks[peer]
+            self.fail(supervision.explain(operation, own, other, seconds, self.timeout))
 
     def close(self, reason: str, patience: float) -> None:
         self._queue.put(None)
         self._thread.join(patience)
         self.failure = ShardwiseError(reason)
+        if self._unfinished:  # a thread that woke while Python shuts down would crash it
+            self.link.interrupt()
+        self._thread.join(1)
         if not self._thread.is_alive():
             self.link.close()
 
@@ -93,7 +120,17 @@ class Channel:
                 each.yields_to for each in stamps
             ):
                 return None
-        raise _divergence(stamps)
+        raise self._divergence(stamps)
+
+    def _divergence(self, stamps: Sequence[Stamp]) -> ShardwiseError:
+        """All ranks have seen the same stamps, so they can go on to tell where they are."""
+        places = self.share((self._running.step, self._running.where()))
+        rows = {
+            rank: diagnosis.Row(stamp.label, *place)
+            for rank, stamp, place in zip(self.ledger.ranks, stamps, places, strict=True)
+        }
+        same_now = len({stamp.label for stamp in stamps}) == 1
+        return supervision.announce(diagnosis.divergence(rows, earlier=same_now))
 
     def share(self, value: object) -> list[Any]:
         message = pickle.dumps(value)
@@ -119,16 +156,3 @@ class Channel:
             for target, data in zip(targets, received, strict=True):
                 if len(target) and target.data_ptr() != data.data_ptr():
                     target.copy_(data)
-
-
-def _divergence(stamps: Sequence[Stamp]) -> DivergenceError:
-    rows = "".join(f"\n  rank {rank}: {stamp.label}" for rank, stamp in enumerate(stamps))
-    same_now = len({stamp.label for stamp in stamps}) == 1
-    cause = (
-        "ran different collectives on their way to" if same_now else "are in different operations"
-    )
-    return DivergenceError(
-        f"The ranks {cause}:{rows}\nEvery rank must make the same calls in the same order. At "
-        "stage 3 without shared memory that includes the modules it calls: put a choice between "
-        "modules inside one unit (shard(units=...)), evaluate on all ranks, or use stage 2."
-    )

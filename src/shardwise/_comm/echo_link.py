@@ -18,5 +18,8 @@ class EchoLink:
     def swap(self, sends: Sequence[Tensor], landings: Sequence[Tensor]) -> list[Tensor]:
         return list(sends)
 
+    def interrupt(self) -> None:
+        """It never waits."""
+
     def close(self) -> None:
         """It holds nothing."""

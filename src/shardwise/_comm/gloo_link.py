@@ -6,10 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.link import lost
-from shardwise._torch.distributed import private_gloo_group
+from shardwise._comm.fresh_keys import fresh_keys
+from shardwise._comm.link import BrokenLinkError
+from shardwise._torch.collectives import interrupt_gloo
+from shardwise._torch.distributed import private_gloo_group, store_of
 
 _ROUND_BYTES = 8 << 20
+_SPARE_SECONDS = 10  # Gloo's timeout closes every connection, so ours must come first
 
 
 class GlooLink:
@@ -18,7 +21,10 @@ class GlooLink:
         self.chunk_bytes = max(_ROUND_BYTES >> (self.size - 1).bit_length(), 1 << 18)
         self.awaited: int | None = None
         self.peers = [(self.rank + shift) % self.size for shift in range(1, self.size)]
-        self._gloo = private_gloo_group(process_group, timeout) if self.peers else None
+        self._gloo = None
+        if self.peers:
+            store = fresh_keys(store_of(process_group), self.rank, self.size, timeout)
+            self._gloo = private_gloo_group(store, self.rank, self.size, timeout + _SPARE_SECONDS)
 
     def signal(self, frame: bytes) -> list[bytes]:
         frames = [bytearray(frame) for _ in range(self.size)]
@@ -40,8 +46,12 @@ class GlooLink:
                     self.awaited = peer
                     work.wait()
             except RuntimeError as error:
-                raise lost(peer) from error
+                raise BrokenLinkError(peer) from error
         return [*landings[: self.rank], sends[self.rank], *landings[self.rank + 1 :]]
+
+    def interrupt(self) -> None:
+        if self._gloo is not None:
+            interrupt_gloo(self._gloo)
 
     def close(self) -> None:
         self._gloo = None

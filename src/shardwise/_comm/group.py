@@ -14,17 +14,20 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm import local_sockets
+from shardwise._comm import local_sockets, supervision
 from shardwise._comm.backend_transport import BackendTransport
 from shardwise._comm.channel import Channel, Pending
+from shardwise._comm.echo_link import EchoLink
 from shardwise._comm.gloo_link import GlooLink
 from shardwise._comm.host_transport import HostTransport
 from shardwise._comm.mixed_link import MixedLink
 from shardwise._comm.shared_link import SharedLink
 from shardwise._comm.shared_region import SharedRegion
 from shardwise._comm.transport import Stamp, Transport, Work
+from shardwise._comm.watched_transport import WatchedTransport
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
+from shardwise._torch.fake import is_fake_group
 
 
 class Group:
@@ -33,11 +36,21 @@ class Group:
         self.process_group = process_group
         self.bytes_sent = self.collectives = 0
         self._history = self._serial = 0
-        self._far = GlooLink(process_group, timeout)
         self._near: SharedLink | None = None
-        self._channel = Channel(self._far, timeout)
-        self._host: Transport = HostTransport(self._channel)
         self._accelerator: Transport = BackendTransport(process_group)
+        ranks = dist.get_process_group_ranks(process_group)
+        self.is_fake = is_fake_group(process_group)
+        if self.is_fake:
+            self._channel = Channel(EchoLink(self.rank, self.size), timeout, ranks)
+            self._host: Transport = self._accelerator
+            return
+        self._far = GlooLink(process_group, timeout)
+        self._channel = Channel(self._far, timeout, ranks)
+        self._host = HostTransport(self._channel)
+        if self.size > 1:
+            self._accelerator = WatchedTransport(
+                self._accelerator, ranks, ranks[self.rank], timeout
+            )
 
     @property
     def everyone(self) -> "Group":
@@ -54,6 +67,8 @@ class Group:
 
     def use_shared_memory(self) -> None:
         """Move the traffic within each host from Gloo to shared memory, if all ranks can."""
+        if self.is_fake:
+            return
         channel = self._channel
 
         def share(value: object) -> list[Any]:
@@ -63,7 +78,8 @@ class Group:
         if isinstance(peers, str):
             warn_once(f"Shared memory is not available ({peers}); using Gloo, which is slower.")
         elif any(share(bool(peers))):
-            near = self._near = SharedLink(self.rank, self.size, peers)
+            made = channel.submit("init", lambda: SharedLink(self.rank, self.size, peers))
+            near = self._near = made.wait()
             channel.link = near if len(peers) == self.size - 1 else MixedLink(near, self._far)
 
     @property
@@ -86,7 +102,8 @@ class Group:
         return self._serial
 
     def close(self, reason: str) -> None:
-        self._channel.close(reason, patience=0 if self._channel.failure else 2)
+        failed = self._channel.failure or supervision.has_failed()
+        self._channel.close(reason, patience=0 if failed else 2)
 
     def disown(self, reason: str) -> None:
         """In a forked child: let go of the parent's sockets, so that its death stays visible."""
@@ -114,7 +131,10 @@ class Group:
     def meet_unless(self, other_label: str, label: str, payload: object) -> list[Any] | None:
         """Meet, or return None if other ranks wait in `other_label` for this one to join them."""
         stamp, channel = Stamp(label, self._history, other_label), self._meetings
-        return channel.submit(label, lambda: channel.agree(stamp, payload)).wait()
+        payloads = channel.submit(label, lambda: channel.agree(stamp, payload)).wait()
+        if payloads is None:
+            channel.ledger.issued -= 1  # the others have issued no such operation
+        return payloads
 
     # Collectives: see `Transport`.
 
@@ -153,8 +173,7 @@ class Group:
         return stacked
 
     def _stamp(self, label: str, nbytes: int | None, sent: int) -> Stamp:
-        if self._channel.failure is not None:
-            raise self._channel.failure
+        self._channel.check()
         stamp = Stamp(label if nbytes is None else f"{label} ({nbytes} bytes)", self._history)
         self._history = zlib.crc32(stamp.label.encode(), self._history)
         self.bytes_sent += sent

@@ -1,11 +1,15 @@
 """What the launcher has set up: this rank's device, and torch's default process group."""
 
 import os
+import socket
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from shardwise._comm.fresh_keys import fresh_keys
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._torch.distributed import LocalStore, serves
 
@@ -37,6 +41,39 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device(chosen.type, index)
 
 
+def is_guess(device: torch.device | str | int | None) -> bool:
+    """Whether neither the caller nor the launcher has said which device is this rank's."""
+    return "LOCAL_RANK" not in os.environ and (device is None or torch.device(device).index is None)
+
+
+def spread_over_devices(
+    device: torch.device, guessed: bool, rank: int, share: Callable[[Any], list[Any]]
+) -> torch.device:
+    """Where all ranks of a host have guessed the same device, as under `spawn`, each gets its own.
+
+    Every rank calls it. `share` returns every rank's value.
+    """
+    count = torch.accelerator.device_count()
+    # A rank that sees one device was either given its own, or shares the only one on purpose.
+    replies = share((socket.gethostname(), device.index if guessed and count > 1 else None, count))
+    hosts: dict[str, list[int]] = {}
+    for other, (host, _, _) in enumerate(replies):
+        hosts.setdefault(host, []).append(other)
+    for host, ranks in hosts.items():
+        _, guess, devices = replies[ranks[0]]
+        if len(ranks) == 1 or guess is None or any(replies[each][1] != guess for each in ranks):
+            continue
+        if len(ranks) > devices:
+            raise ArgumentError(
+                f"{host} runs {len(ranks)} ranks but has {devices} {device.type} devices. Start "
+                "one rank for each device, or pass init(device=...) with an index."
+            )
+        if rank in ranks:
+            device = torch.device(device.type, ranks.index(rank))
+            torch.accelerator.set_device_index(device.index)
+    return device
+
+
 def start_default_group(device: torch.device, timeout: float) -> None:
     backend = "gloo"
     if device.type != "cpu":
@@ -51,4 +88,7 @@ def start_default_group(device: torch.device, timeout: float) -> None:
             "set. Launch it with torchrun, or unset RANK and WORLD_SIZE to run it alone."
         )
     else:
-        dist.init_process_group(backend, timeout=limit)
+        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+        store.set_timeout(limit)
+        store = fresh_keys(store, rank, size, timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)

@@ -5,8 +5,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from shardwise._errors import RankLostError
-
 
 class Link(Protocol):
     """Blocking exchanges in which every rank takes part. One thread uses it at a time."""
@@ -28,11 +26,14 @@ class Link(Protocol):
         A result is the matching landing, or memory of the link that is valid until its next use.
         """
 
+    def interrupt(self) -> None:
+        """From another thread: make the exchange under way fail. The link is then unusable."""
+
     def close(self) -> None: ...
 
 
-def lost(rank: int) -> RankLostError:
-    return RankLostError(
-        f"Rank {rank} ended or stopped answering while this rank waited for it. Look for the "
-        "cause in that rank's output, and check that all ranks run the same number of steps."
-    )
+class BrokenLinkError(Exception):
+    """The connection to the link's rank `peer` failed. The channel finds out why."""
+
+    def __init__(self, peer: int) -> None:
+        self.peer = peer

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shardwise._comm.neighbours import on_all_ranks
+
 _HANDSHAKE_SECONDS = 10
 _TOKEN_BYTES = 32
 
@@ -22,17 +24,6 @@ def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.so
     peers: dict[int, socket.socket] = {}
     listener: socket.socket
     with contextlib.ExitStack() as listening, contextlib.ExitStack() as connected:
-
-        def on_all_ranks(action: Callable[[], Any]) -> list[Any]:
-            try:
-                outcome = action()
-            except (OSError, AttributeError) as error:  # other systems lack some of these calls
-                outcome = OSError(f"rank {rank}: {error}")
-            outcomes = share(outcome)
-            for each in outcomes:
-                if isinstance(each, OSError):
-                    raise each
-            return outcomes
 
         def listen() -> tuple[object, bytes, bytes]:
             nonlocal listener
@@ -60,10 +51,10 @@ def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.so
                 caller.close()
 
         try:
-            hosts, addresses, tokens = zip(*on_all_ranks(listen), strict=True)
+            hosts, addresses, tokens = zip(*on_all_ranks(rank, share, listen), strict=True)
             near = [other for other, host in enumerate(hosts) if host == hosts[rank]]
-            on_all_ranks(call_lower_ranks)
-            on_all_ranks(accept_higher_ranks)
+            on_all_ranks(rank, share, call_lower_ranks)
+            on_all_ranks(rank, share, accept_higher_ranks)
         except OSError as error:
             return str(error)
         connected.pop_all()

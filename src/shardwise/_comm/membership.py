@@ -4,14 +4,17 @@ Ranks are numbered by replica, then by slice, then by tensor part. So the groups
 are neighbours, which a launcher puts on one host.
 """
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from shardwise._comm import supervision
 from shardwise._comm.agreement import require_same
 from shardwise._comm.group import Group
+from shardwise._comm.launcher import spread_over_devices
 from shardwise._comm.replicated_group import ReplicatedGroup
 
 
@@ -44,7 +47,7 @@ class Membership:
     groups: dict[dist.ProcessGroup | str, Group] = field(default_factory=dict)
     _lines: dict[tuple[int, int], dist.ProcessGroup] = field(default_factory=dict)
 
-    def connect(self) -> None:
+    def connect(self, device_is_guess: bool) -> None:
         """All at once, so that later one group can start working without the others."""
         options = [
             ("shared_memory", repr(self.shared_memory)),
@@ -52,12 +55,26 @@ class Membership:
             ("tensor_parallel", repr(self.world.tensor_size)),
             ("replicas", repr(self.replicas)),
         ]
+        supervision.stop()  # that of an init() which failed
         everyone = self.groups[self.default_group] = Group(self.default_group, self.timeout)
         require_same(everyone, "init", options, "Give init() the same options on every rank.")
+        if everyone.size > 1 and not everyone.is_fake:
+            share, device = functools.partial(everyone.meet, "init"), self.world.device
+            supervision.start(
+                everyone.rank, everyone.size, self.timeout, device.type != "cpu", share
+            )
+            if device.type != "cpu":
+                device = spread_over_devices(device, device_is_guess, everyone.rank, share)
+                self.world = replace(self.world, device=device)
         self._speed_up(everyone)
         if self.world.tensor_size > 1:
             self.neighbours(self.world.tensor_size)
         self.sharding()
+
+    def close(self, reason: str) -> None:
+        for group in self.groups.values():
+            group.close(reason)
+        supervision.stop()
 
     def of(self, process_group: dist.ProcessGroup) -> Group:
         if process_group not in self.groups:

@@ -37,6 +37,10 @@ class MixedLink:
     def _merge(self, near: list[Item], far: list[Item]) -> list[Item]:
         return [(near if rank in self._near.peers else far)[rank] for rank in range(self.size)]
 
+    def interrupt(self) -> None:
+        self._near.interrupt()
+        self._far.interrupt()
+
     def close(self) -> None:
         self._near.close()
         self._far.close()

@@ -4,6 +4,7 @@ A socket orders the memory accesses on both sides of it, lets a waiting rank sle
 when its process dies. The memory has no name, so it vanishes with the last rank.
 """
 
+import contextlib
 import mmap
 import os
 import socket
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise._comm.link import lost
+from shardwise._comm.link import BrokenLinkError
 
 _ROUND_BYTES = 4 << 20
 
@@ -35,16 +36,20 @@ class SharedLink:
 
     def new_memory(self, nbytes: int) -> int:
         """A descriptor of the same zeroed memory on every rank."""
-        if self.rank == self._first:
+        rank = self._first
+        try:
+            if self.rank != self._first:
+                _, descriptors, _, _ = socket.recv_fds(self.peers[rank], 1, 1)
+                if not descriptors:
+                    raise ConnectionResetError
+                return descriptors[0]
             descriptor = os.memfd_create("shardwise")
             os.ftruncate(descriptor, nbytes)
-            for peer in self.peers.values():
-                socket.send_fds(peer, [b"m"], [descriptor])
-            return descriptor
-        _, descriptors, _, _ = socket.recv_fds(self.peers[self._first], 1, 1)
-        if not descriptors:
-            raise lost(self._first)
-        return descriptors[0]
+            for rank in self.peers:
+                socket.send_fds(self.peers[rank], [b"m"], [descriptor])
+        except ConnectionError as error:
+            raise BrokenLinkError(rank) from error
+        return descriptor
 
     def signal(self, frame: bytes) -> list[bytes]:
         frames = [frame] * self.size
@@ -59,7 +64,7 @@ class SharedLink:
                         raise ConnectionResetError
                     frames[rank] += received
         except OSError as error:
-            raise lost(rank) from error
+            raise BrokenLinkError(rank) from error
         return frames
 
     def swap(self, sends: Sequence[Tensor], landings: Sequence[Tensor]) -> list[Tensor]:
@@ -81,6 +86,11 @@ class SharedLink:
         index = (self._round % 2 * count + self._places[sender]) * count + self._places[target]
         offset = index * self.chunk_bytes
         return torch.frombuffer(self._staging, dtype=torch.uint8, count=nbytes, offset=offset)
+
+    def interrupt(self) -> None:
+        for peer in self.peers.values():
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         for peer in self.peers.values():

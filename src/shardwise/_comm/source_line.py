@@ -4,6 +4,7 @@ import functools
 import linecache
 import sys
 import sysconfig
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
@@ -35,15 +36,26 @@ def _author(filename: str) -> _Author:
 
 
 def lines_of(frame: FrameType | None) -> Lines:
-    found: Lines = ()
-    plumbing, user = _Author.PLUMBING, _Author.USER
+    return lines_among(_outside_plumbing(frame))
+
+
+def _outside_plumbing(frame: FrameType | None) -> Iterator[tuple[str, int]]:
+    plumbing = _Author.PLUMBING
     while frame is not None:
-        author = _author(frame.f_code.co_filename)
-        if author is user:
-            return (*found, (frame.f_code.co_filename, frame.f_lineno))
-        if author is not plumbing and not found:
-            found = ((frame.f_code.co_filename, frame.f_lineno),)
+        if _author(filename := frame.f_code.co_filename) is not plumbing:
+            yield filename, frame.f_lineno
         frame = frame.f_back
+
+
+def lines_among(stack: Iterable[tuple[str, int]]) -> Lines:
+    """`stack` begins with the innermost call."""
+    found: Lines = ()
+    for line in stack:
+        author = _author(line[0])
+        if author is _Author.USER:
+            return (*found, line)
+        if author is _Author.LIBRARY and not found:
+            found = (line,)
     return found
 
 

@@ -10,8 +10,9 @@ from typing import Any, ParamSpec
 import torch
 import torch.distributed as dist
 
+from shardwise._comm import exits, supervision
 from shardwise._comm.group import Group
-from shardwise._comm.launcher import resolve_device, start_default_group
+from shardwise._comm.launcher import is_guess, resolve_device, start_default_group
 from shardwise._comm.membership import Membership
 from shardwise._comm.membership import World as World
 from shardwise._errors import ArgumentError, ShardwiseError
@@ -35,8 +36,7 @@ def _current() -> Membership | None:
     global _membership
     if _membership and _membership.default_group is not dist.group.WORLD:
         if not _membership.forked:
-            for group in _membership.groups.values():
-                group.close(_DESTROYED)
+            _membership.close(_DESTROYED)
         _membership = None
     if _membership and _membership.forked:
         raise ShardwiseError(_FORKED)
@@ -114,9 +114,9 @@ def init(
     membership = Membership(
         world, replicas, default_group, made_default_group, timeout, bool(shared_memory)
     )
-    membership.connect()
+    membership.connect(is_guess(device))
     _membership = membership
-    return world
+    return membership.world
 
 
 def _require_divisor(tensor_size: object, ranks: int) -> None:
@@ -177,8 +177,8 @@ def _disown_after_fork() -> None:
 @atexit.register
 def _leave() -> None:
     if _membership and not _membership.forked:
-        for group in _membership.groups.values():
-            group.close("The process is exiting; call Shardwise before that.")
+        supervision.say_farewell(exits.fatal_error())
+        _membership.close("The process is exiting; call Shardwise before that.")
         if _membership.made_default_group and _membership.default_group is dist.group.WORLD:
             dist.destroy_process_group()
 

@@ -23,14 +23,10 @@ def serves(group: dist.ProcessGroup, device_type: str) -> bool:
     return native in dist.get_backend_config(group)  # its plain name may be "undefined"
 
 
-def private_gloo_group(like: dist.ProcessGroup, timeout: float) -> Any:
-    """A Gloo group of the same ranks that torch does not list and no other rank must help make."""
-    store = distributed_c10d._get_process_group_store(like)
-    # A launcher's store outlives a destroyed group, so each new group needs fresh keys.
-    generation = (store.add("shardwise/joined", 1) - 1) // like.size()
-    return dist.ProcessGroupGloo(
-        dist.PrefixStore(f"shardwise/{generation}", store),  # type: ignore[attr-defined]
-        like.rank(),
-        like.size(),
-        timedelta(seconds=timeout),
-    )
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return distributed_c10d._get_process_group_store(group)
+
+
+def private_gloo_group(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
+    """A Gloo group that torch does not list and no other rank must help make."""
+    return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))

@@ -1,0 +1,53 @@
+"""Notices that the program is over, and why, before the process is gone."""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+from shardwise._comm import source_line
+
+_LONGEST_MESSAGE = 1000
+
+_watched_process: int | None = None
+_earlier_error: BaseException | None = None
+
+
+def watch(on_end: Callable[[BaseException | None], None]) -> None:
+    """An exception is reported at once, however long threads and exit handlers then take."""
+    global _watched_process, _earlier_error
+    if _watched_process == os.getpid():
+        return
+    _watched_process, _earlier_error = os.getpid(), getattr(sys, "last_value", None)
+    earlier_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        earlier_hook(kind, error, trace)  # first, since a launcher may soon kill every rank
+        if not (hasattr(sys, "ps1") or sys.flags.inspect):
+            on_end(error)
+
+    sys.excepthook = hook
+    if multiprocessing.parent_process():  # its children run neither that hook nor exit handlers
+        multiprocessing.util.Finalize(None, lambda: on_end(fatal_error()), exitpriority=100)
+
+
+def fatal_error() -> BaseException | None:
+    """For exit handlers: the exception that ended the program, if one did."""
+    error = sys.exception() or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):  # as torch.multiprocessing.spawn raises for any other
+        return error.__context__ if error.code else None
+    return None if error is _earlier_error else error
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_MESSAGE]
+
+
+def origin(error: BaseException) -> str:
+    frames, trace = [], error.__traceback__
+    while trace is not None:
+        frames.append((trace.tb_frame.f_code.co_filename, trace.tb_lineno))
+        trace = trace.tb_next
+    return source_line.describe(source_line.lines_among(reversed(frames)))

@@ -1,0 +1,164 @@
+"""What one rank tells the others about itself when the job stalls or the rank ends."""
+
+import time
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from shardwise._comm import activity, source_line
+from shardwise._comm.activity import Operation
+from shardwise._torch import collectives
+
+
+class Kind(StrEnum):
+    HOST = "host"  # the training thread is blocked in an operation of ours
+    DEVICE = "device"  # the accelerator is, and the host will be when it next needs a result
+    TORCH = "torch"  # the training thread is blocked in a collective that the user called
+    BACKGROUND = "background"
+
+
+class Waiting(NamedTuple):
+    """It ends once all members have issued `position` operations to the queue `key`."""
+
+    kind: str
+    key: str
+    position: int
+    members: int  # a bit for each global rank
+    label: str
+    where: str
+    seconds: float
+
+    def ranks(self) -> list[int]:
+        return [rank for rank, bit in enumerate(reversed(f"{self.members:b}")) if bit == "1"]
+
+
+class Trouble(NamedTuple):
+    """A wait that cannot go on: its time is up, or its connection broke."""
+
+    waiting: Waiting
+    peer: int | None
+    timed_out: bool
+
+
+class Mark(NamedTuple):
+    """One collective of an accelerator, with a digest of all that came before it."""
+
+    digest: int
+    step: int
+    label: str
+    where: str
+
+
+class Status(NamedTuple):
+    rank: int
+    step: int
+    where: str
+    waits: list[Waiting]
+    issued: dict[str, int]
+    marks: dict[str, Mark]
+    unreachable: list[int]
+    trouble: Trouble | None
+
+    def lags(self, waiting: Waiting) -> bool:
+        return self.issued.get(waiting.key, 0) < waiting.position
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Status":
+        status = cls(*fields)
+        trouble: Any = status.trouble
+        return status._replace(
+            waits=[Waiting(*each) for each in status.waits],
+            marks={key: Mark(*mark) for key, mark in status.marks.items()},
+            trouble=Trouble(Waiting(*trouble[0]), *trouble[1:]) if trouble else None,
+        )
+
+
+class Ending(NamedTuple):
+    """A process that was killed leaves no status; one that ended normally, no exception."""
+
+    rank: int
+    heard: float
+    status: Status | None
+    exception: str | None
+
+    @property
+    def is_clean(self) -> bool:
+        return self.status is not None and self.exception is None
+
+
+def waiting_for(operation: Operation, kind: Kind, seconds: float) -> Waiting:
+    ledger, members = operation.ledger, _bits(operation.ledger.ranks)
+    return Waiting(
+        kind, ledger.key, operation.position, members, operation.label, operation.where(), seconds
+    )
+
+
+def _bits(ranks: Iterable[int]) -> int:
+    return sum(1 << rank for rank in ranks)
+
+
+def _torch_key(group: dist.ProcessGroup) -> str:
+    return f"torch/{group.group_name}"
+
+
+class Observer:
+    """Reads this process from outside its training thread."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._in_torch: tuple[str, int] | None = None
+        self._in_torch_since = 0.0
+
+    def waits(self, at_least: float = 0) -> list[Waiting]:
+        now = time.monotonic()
+        found = [
+            waiting_for(wait.operation, Kind.BACKGROUND if wait.in_background else Kind.HOST, age)
+            for wait in list(activity.waits.values())
+            if (age := now - wait.since) >= at_least
+        ]
+        for ledger in list(activity.ledgers):
+            behind = ledger.device_wait
+            if behind and now - behind.since >= at_least and not ledger.device_has_caught_up():
+                found.append(waiting_for(behind.operation, Kind.DEVICE, now - behind.since))
+        return found + self._torch_waits(now, at_least)
+
+    def _torch_waits(self, now: float, at_least: float) -> list[Waiting]:
+        frame = source_line.frame_of(activity.training_thread().ident)
+        if (collective := collectives.blocking_collective(frame)) is None:
+            self._in_torch = None
+            return []
+        name, group = collective
+        place = _torch_key(group), collectives.collectives_issued(group)
+        if place != self._in_torch:
+            self._in_torch, self._in_torch_since = place, now
+        if (seconds := now - self._in_torch_since) < at_least:
+            return []
+        try:
+            members = _bits(dist.get_process_group_ranks(group))
+        except (KeyError, ValueError):  # destroyed since the frame was read
+            return []
+        where = source_line.describe(source_line.lines_of(frame))
+        return [Waiting(Kind.TORCH, *place, members, f"torch.distributed.{name}", where, seconds)]
+
+    def status(
+        self, marks: dict[str, int], unreachable: list[int], trouble: Trouble | None
+    ) -> Status:
+        """`marks` asks for the collective at a position of some accelerator queues."""
+        # Waits before counts: if the thread moves on in between, it looks less stuck, not more.
+        waits, ledgers = self.waits(), list(activity.ledgers)
+        issued = {ledger.key: ledger.issued for ledger in ledgers}
+        for group in collectives.process_groups():
+            issued[_torch_key(group)] = collectives.collectives_issued(group)
+        found = {
+            ledger.key: Mark(digest, operation.step, operation.label, operation.where())
+            for ledger in ledgers
+            if ledger.key in marks
+            for operation, digest in list(ledger.trail)
+            if operation.position == marks[ledger.key]
+        }
+        where = source_line.describe(activity.current_lines())
+        return Status(
+            self._rank, activity.step(), where, waits, issued, found, unreachable, trouble
+        )

@@ -1,0 +1,85 @@
+"""This process's watchdog, if it has one: its start, its end, and what transports ask of it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from shardwise._comm import activity, diagnosis, exits, interruption, neighbours
+from shardwise._comm.activity import Operation
+from shardwise._comm.overlay import Overlay
+from shardwise._comm.status import Kind, Trouble, waiting_for
+from shardwise._comm.watchdog import Watchdog
+from shardwise._errors import ShardwiseError
+from shardwise._log import warn_once
+
+_watchdog: Watchdog | None = None
+
+
+def start(
+    rank: int, size: int, timeout: float, has_device: bool, share: Callable[[Any], list[Any]]
+) -> None:
+    """Every rank calls it. `share` returns every rank's value."""
+    global _watchdog
+    try:
+        sockets = neighbours.connect(rank, size, share)
+    except OSError as error:
+        warn_once(
+            f"The ranks' watchdogs cannot reach each other ({error}), so some stalls will be "
+            "reported only at init(timeout=...). Set GLOO_SOCKET_IFNAME to an interface that all "
+            "hosts share."
+        )
+        return
+    _watchdog = Watchdog(Overlay(rank, sockets), size, timeout, has_device)
+    interruption.prepare()
+    exits.watch(say_farewell)
+
+
+def say_farewell(error: BaseException | None) -> None:
+    if _watchdog:
+        _watchdog.say_farewell(error)
+
+
+def stop() -> None:
+    global _watchdog
+    if _watchdog:
+        _watchdog.stop()
+    _watchdog = None
+    activity.forget_world()
+
+
+def has_failed() -> bool:
+    return _watchdog is not None and _watchdog.has_failed
+
+
+def announce(error: ShardwiseError) -> ShardwiseError:
+    """End the whole job with this error, or return the one that it is already ending with."""
+    return _watchdog.announce(error) if _watchdog else error
+
+
+def explain(
+    operation: Operation, rank: int, peer: int | None, seconds: float, timeout: float
+) -> ShardwiseError:
+    """The error for a wait that failed after `seconds`. `rank` and `peer` are global."""
+    trouble = Trouble(waiting_for(operation, Kind.HOST, seconds), peer, seconds >= timeout)
+    if watchdog := _watchdog:
+        return watchdog.explain(trouble)
+    return diagnosis.given_up(rank, operation.step, trouble, timeout, None)
+
+
+def delivering(error: Exception) -> Exception:
+    """Call to raise a failure, so that a thread which has it is not interrupted as well."""
+    if (watchdog := _watchdog) and error is watchdog.verdict and not activity.in_background():
+        watchdog.informed.set()
+    return error
+
+
+def _disown_after_fork() -> None:
+    """A child that kept the sockets open would hide its parent's death."""
+    global _watchdog
+    if _watchdog:
+        _watchdog.overlay.close()
+    _watchdog = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)

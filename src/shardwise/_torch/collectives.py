@@ -1,0 +1,79 @@
+"""Looks into torch's own process groups from another thread, and breaks them off."""
+
+import contextlib
+import threading
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
+_UNUSED_TAG = 0x5AD
+
+
+def blocking_collective(frame: FrameType | None) -> tuple[str, dist.ProcessGroup] | None:
+    """The collective in which a thread with this innermost frame waits, and its group."""
+    if frame is None or frame.f_code.co_filename != distributed_c10d.__file__:
+        return None
+    name = frame.f_code.co_name
+    if not name.startswith(_COLLECTIVES) or "object" in name or frame.f_locals.get("async_op"):
+        return None
+    group = frame.f_locals.get("group") or dist.group.WORLD
+    return (name, group) if isinstance(group, dist.ProcessGroup) else None
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(distributed_c10d._world.pg_map)
+
+
+def _backends(group: dist.ProcessGroup) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def collectives_issued(group: dist.ProcessGroup) -> int:
+    """Gloo also counts sends and receives, so equal progress need not give equal numbers."""
+    try:
+        return sum(backend._get_sequence_number_for_group() for backend in _backends(group))
+    except (RuntimeError, AttributeError):  # a backend that does not count
+        return 0
+
+
+def interrupt_gloo(gloo: Any) -> None:
+    """Gloo has no abort, but one receive that times out fails everything under way."""
+    for peer in range(gloo.size()):
+        if peer != gloo.rank():
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                gloo.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def abort_process_groups(patience: float) -> None:
+    """Side by side, because one NCCL communicator's abort may wait for another's."""
+    threads = [
+        threading.Thread(target=_abort, args=(backend,), name="shardwise-abort", daemon=True)
+        for group in process_groups()
+        for backend in _backends(group)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(patience / len(threads))
+
+
+def _abort(backend: Any) -> None:
+    if isinstance(backend, dist.ProcessGroupGloo):
+        interrupt_gloo(backend)
+    else:
+        with contextlib.suppress(RuntimeError, AttributeError):
+            backend.abort()
+
+
+def came_from_a_collective(error: BaseException) -> bool:
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    inside = trace is not None and trace.tb_frame.f_code.co_filename == distributed_c10d.__file__
+    return isinstance(error, dist.DistError) or (inside and isinstance(error, RuntimeError))
