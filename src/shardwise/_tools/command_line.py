@@ -1,4 +1,4 @@
-"""`shardwise inspect` and `shardwise export`."""
+"""`shardwise plan`, `shardwise inspect` and `shardwise export`."""
 
 import argparse
 import os
@@ -16,6 +16,7 @@ from shardwise._checkpoint.manifest import FORMAT_VERSION
 from shardwise._checkpoint.metadata import name_of
 from shardwise._checkpoint.reader import Reader
 from shardwise._errors import ShardwiseError
+from shardwise._tools.plan import command as plan_command
 from shardwise._tools.progress import Progress, in_units
 
 
@@ -27,6 +28,9 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
+        if options.command == "plan":
+            _say(plan_command.run(options))
+            return 0
         with explaining_os_errors(f"read {options.checkpoint}", "Check its permissions."):
             reader = Reader(options.checkpoint)
             if options.command == "inspect":
@@ -43,8 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser("shardwise", description="Work with checkpoints, in one process.")
+    parser = _Parser(
+        "shardwise", description="Plan a job or work with checkpoints, in one process."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
+    plan_command.add_arguments(commands.add_parser("plan", help="predict memory and traffic"))
     inspect = commands.add_parser("inspect", help="list and verify a checkpoint")
     export = commands.add_parser("export", help="write a checkpoint's model as safetensors files")
     for command in inspect, export:

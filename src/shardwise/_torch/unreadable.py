@@ -43,7 +43,9 @@ def _register() -> list[torch.library.Library]:
 
 def unreadable_scalar(dtype: torch.dtype, device: torch.device) -> Tensor:
     """Operators on it raise. Code that takes its address finds a NaN."""
-    return torch.empty((), dtype=dtype, device=device) if faking() else _scalar(dtype, device)
+    if faking() or device.type == "meta":  # there is nothing to read in any case
+        return torch.empty((), dtype=dtype, device=device)
+    return _scalar(dtype, device)
 
 
 @functools.cache

@@ -1,0 +1,118 @@
+"""Memory and traffic of one rank under one strategy."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from shardwise._params.bucket import master_dtype
+from shardwise._params.disk_store import DiskStore
+from shardwise._tools.plan import replay
+from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit, is_sliced, lay_out
+from shardwise._tools.plan.report import Strategy
+from shardwise._tools.plan.trace import Span, Trace, peak
+from shardwise._tools.plan.update import Update
+
+_WINDOWS = 3  # one is read while one is updated and one is written
+
+
+@dataclass(frozen=True)
+class Job:
+    ranks: int
+    hosts: int
+    memory: int | None
+    on_cpu: bool
+    shared_memory: bool
+    reduce_dtype: torch.dtype | None
+    update: Update
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The model as one rank has it."""
+
+    model: nn.Module
+    trace: Trace | None  # None if it cannot be run
+    tensor_parallel: int = 1
+    tensor_bytes_sent: int = 0
+    tensor_collectives: int = 0
+
+
+def estimate(
+    job: Job, work: Workload, stage: int, offload: str | None = None, replicas: int = 1
+) -> Strategy:
+    """Stage 0 stands for plain data parallelism."""
+    data_ranks = job.ranks // work.tensor_parallel
+    ranks, replicas = (data_ranks // replicas, replicas) if stage else (1, data_ranks)
+    units = lay_out(work.model, stage, ranks, job.reduce_dtype)
+    buckets = [bucket for unit in units for bucket in unit.buckets]
+    trained = [bucket for bucket in buckets if bucket.trained]
+    within_host = ranks * work.tensor_parallel <= job.ranks // job.hosts
+    mapped = job.on_cpu and job.shared_memory and within_host
+    gathering = stage == 3 and ranks > 1 and not mapped
+    gathers = replay.gathers(work.trace, units) if gathering and work.trace else []
+    update = job.update.cost(trained, ranks, job.on_cpu)
+
+    sent = [bucket.others(bucket.gradient_dtype) for bucket in trained] * (2 if stage == 1 else 1)
+    if stage < 3:
+        sent += [bucket.others(bucket.dtype) for bucket in trained]
+    elif gathering:
+        gathered = [bucket for bucket, _ in gathers] if work.trace else buckets * 2
+        sent += [bucket.others(bucket.dtype) for bucket in gathered]
+    within = sum(sent) + update.bytes_sent
+    across = [2 * b.slice(b.gradient_dtype) * (replicas - 1) // replicas for b in trained]
+    collectives = (len(sent) + update.collectives) * (ranks > 1) + len(across) * (replicas > 1)
+
+    masters = sum(
+        bucket.slice(master_dtype(bucket.dtype))
+        for bucket in trained
+        if master_dtype(bucket.dtype) != bucket.dtype or (offload and not job.on_cpu)
+    )
+    buffers = None
+    if work.trace:
+        spans = [span for _, span in gathers]
+        spans += _gradient_buffers(job, work.trace, units, stage, gathering)
+        buffers = max(peak(spans), 0 if offload else update.buffer_bytes)
+        buffers += sum(buffer.nbytes for buffer in work.model.buffers())
+        buffers += _window_bytes(update.state_bytes + masters, trained) * (offload == "disk")
+    # Each ring that spans hosts leaves a host once, and carries what one rank sends.
+    leaving = sum(across) * (ranks if within_host else 1) + within * (not within_host)
+    leaving = leaving * work.tensor_parallel
+    leaving += work.tensor_bytes_sent * (work.tensor_parallel > job.ranks // job.hosts)
+    strategy = Strategy(
+        stage=stage,
+        offload=offload,
+        replicas=replicas if stage else 1,
+        tensor_parallel=work.tensor_parallel,
+        weight_bytes=sum(b.slice(b.dtype) if stage == 3 else b.whole(b.dtype) for b in buckets)
+        + sum(param.nbytes for param in work.model.parameters() if not is_sliced(param)),
+        gradient_bytes=sum((b.slice if stage > 1 else b.whole)(b.gradient_dtype) for b in trained),
+        master_bytes=0 if offload else masters,
+        state_bytes=0 if offload else update.state_bytes,
+        buffer_bytes=buffers,
+        activation_bytes=work.trace.activation_bytes if work.trace else None,
+        offloaded_bytes=masters + update.state_bytes if offload else 0,
+        bytes_sent=within + sum(across) + work.tensor_bytes_sent,
+        bytes_leaving_host=leaving if job.hosts > 1 else 0,
+        collectives=collectives + work.tensor_collectives if work.trace else None,
+        fits=None,
+    )
+    return replace(strategy, fits=strategy.total_bytes <= job.memory) if job.memory else strategy
+
+
+def _gradient_buffers(
+    job: Job, trace: Trace, units: list[PlannedUnit], stage: int, gathering: bool
+) -> list[Span]:
+    trained = [bucket for unit in units for bucket in unit.buckets if bucket.trained]
+    spans = list(replay.autograd_gradients(trace, trained, job.on_cpu and stage > 0))
+    if stage == 1:  # the means wait until backward ends
+        spans += [Span(bucket.slice(bucket.gradient_dtype), 0) for bucket in trained]
+    elif stage > 1:
+        spans += replay.staging(trace, units, job.on_cpu, by_unit=gathering)
+    return spans
+
+
+def _window_bytes(on_disk: int, trained: list[PlannedBucket]) -> int:
+    """The part of what is on disk that is being read, updated or written."""
+    elements = sum(bucket.layout.slice_size for bucket in trained)
+    return on_disk * min(elements, _WINDOWS * DiskStore.window_elements) // elements

@@ -1,0 +1,76 @@
+"""The units and buckets that `shard` would put a model's parameters in."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from shardwise._engine.settings import DEFAULT_BUCKET_MB
+from shardwise._layout.buckets import BucketLayout, pack
+from shardwise._params.bucket import master_dtype
+from shardwise._params.discovery import UnitPlan, plan_units
+from shardwise._tensor.parameter import inner
+
+
+@dataclass(eq=False)
+class PlannedBucket:
+    params: list[nn.Parameter]
+    ranks: int
+    reduce_dtype: torch.dtype | None
+
+    @functools.cached_property
+    def layout(self) -> BucketLayout:
+        return BucketLayout([param.numel() for param in self.params], self.ranks)
+
+    @property
+    def trained(self) -> bool:
+        return self.params[0].requires_grad
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.params[0].dtype
+
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        return self.reduce_dtype or master_dtype(self.dtype)
+
+    def whole(self, dtype: torch.dtype) -> int:
+        return self.layout.size * dtype.itemsize
+
+    def slice(self, dtype: torch.dtype) -> int:
+        return self.layout.slice_size * dtype.itemsize
+
+    def others(self, dtype: torch.dtype) -> int:
+        """The other ranks' slices, which is also what a gather or a reduction sends."""
+        return self.whole(dtype) - self.slice(dtype)
+
+
+@dataclass(eq=False)
+class PlannedUnit:
+    buckets: list[PlannedBucket]
+    modules: list[nn.Module]
+
+
+def lay_out(
+    model: nn.Module, stage: int, ranks: int, reduce_dtype: torch.dtype | None
+) -> list[PlannedUnit]:
+    """Below stage 3 the model is one unit."""
+    plans = plan_units(model, None) if stage == 3 else [UnitPlan(list(model.parameters()), [])]
+    units = []
+    for plan in plans:
+        kinds: dict[tuple[torch.dtype, bool], list[nn.Parameter]] = {}
+        for param in filter(is_sliced, map(inner, plan.params)):
+            kinds.setdefault((param.dtype, param.requires_grad), []).append(param)
+        buckets = []
+        for (dtype, _), params in kinds.items():
+            capacity = int(DEFAULT_BUCKET_MB * 2**20) // dtype.itemsize
+            for run in pack([param.numel() for param in params], capacity):
+                buckets.append(PlannedBucket(params[run.start : run.stop], ranks, reduce_dtype))
+        if buckets:
+            units.append(PlannedUnit(buckets, plan.modules))
+    return units
+
+
+def is_sliced(param: nn.Parameter) -> bool:
+    return param.is_floating_point() or param.is_complex()

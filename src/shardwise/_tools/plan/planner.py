@@ -1,0 +1,133 @@
+"""`plan`: checks its arguments, traces the model, and compares the strategies."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._tools.plan import choice, configuration
+from shardwise._tools.plan.costs import Job
+from shardwise._tools.plan.quantities import floating_dtype, memory_bytes, parameter_count, positive
+from shardwise._tools.plan.report import Plan
+from shardwise._tools.plan.update import Update
+from shardwise._tools.plan.workloads import Batch, Workloads
+
+_ACCELERATORS = ("gpu", "accelerator", "cuda", "xpu")
+_MOST_PARAMETERS = 10**17
+
+
+def plan(
+    model: Any,
+    ranks: int = 1,
+    memory: int | float | str | None = None,
+    *,
+    batch_size: int | None = None,
+    sequence_length: int | None = None,
+    example_inputs: object = None,
+    checkpointing: bool = False,
+    compute_dtype: torch.dtype | str | None = torch.bfloat16,
+    reduce_dtype: torch.dtype | str | None = None,
+    optimizer: str | Callable[..., torch.optim.Optimizer] = "adamw",
+    device: torch.device | str = "gpu",
+    shared_memory: bool = True,
+    hosts: int = 1,
+    tensor_parallel: int | None = None,
+) -> Plan:
+    """Predict memory and traffic under each strategy, and choose the cheapest that fits.
+
+    It needs no weights, ranks or accelerator, and leaves the model as it is.
+
+    Args:
+        model: An `nn.Module`; a Hugging Face configuration, or its hub name, folder or file; or a
+            number of parameters, such as "7.5B".
+        ranks: How many, on all hosts together.
+        memory: What one rank may use: bytes, or a size such as "80GB".
+        batch_size, sequence_length: Of one forward pass on one rank. By default one sequence of
+            2,048 tokens, or the longest that the model takes if that is less.
+        example_inputs: In their place, a tensor, a tuple of arguments or a dict of keywords.
+        checkpointing: Whether each block recomputes its activations in backward.
+        compute_dtype, reduce_dtype: As for `shard`, but the default is mixed precision.
+        optimizer: A name in `torch.optim`, a class, or a function of the parameters.
+        device: "gpu" or "cpu".
+        shared_memory: As for `init`.
+        hosts: How many hold the ranks. With several, replicas are considered.
+        tensor_parallel: As for `init`. By default it is tried where nothing simpler fits.
+    """
+    compute = floating_dtype("compute_dtype", compute_dtype)
+    job = Job(
+        positive("ranks", ranks),
+        _divisor("hosts", hosts, ranks),
+        None if memory is None else memory_bytes(memory),
+        _is_cpu(device),
+        bool(shared_memory),
+        floating_dtype("reduce_dtype", reduce_dtype),
+        Update(optimizer),
+    )
+    split = 1 if tensor_parallel is None else _divisor("tensor_parallel", tensor_parallel, ranks)
+    batch = Batch(batch_size, sequence_length, example_inputs, bool(checkpointing))
+    module, is_count = _as_module(model)
+    if is_count and not job.update.elementwise:
+        raise ArgumentError(
+            f"The state of {job.update.name} depends on the parameters' shapes. Give a model or "
+            "its configuration in place of a count."
+        )
+    workloads = Workloads(module, batch, compute, job.on_cpu, is_count)
+    work = workloads.split_among(split)
+    strategies = choice.usual_strategies(job, work)
+    if tensor_parallel is None and work.trace:
+        strategies += choice.split_strategies(job, strategies, workloads.split_if_possible)
+
+    sizes = [(param.shape.numel(), param.dtype.itemsize) for param in module.parameters()]
+    if best := choice.cheapest(strategies):
+        options: dict[str, object] = {"compute_dtype": compute, "reduce_dtype": job.reduce_dtype}
+        advice = choice.how_to_run(job, best, options, sum(n * itemsize for n, itemsize in sizes))
+    else:
+        advice = choice.what_would_help(job, work, strategies, batch.checkpointing)
+    assumptions = workloads.assumptions | {
+        "compute_dtype": _name(compute or next(module.parameters()).dtype),
+        "reduce_dtype": _name(job.reduce_dtype or torch.float32),
+        "optimizer": job.update.name,
+        "device": "cpu" if job.on_cpu else "gpu",
+        "hosts": hosts,
+    }
+    name = "A model" if is_count else type(module).__name__
+    count = sum(numel for numel, _ in sizes)
+    notes = [*advice, *workloads.notes]
+    return Plan(name, count, ranks, job.memory, assumptions, strategies, best, notes)
+
+
+def _as_module(model: object) -> tuple[nn.Module, bool]:
+    """And whether it only stands for a count."""
+    is_path = isinstance(model, str) and os.path.exists(model)
+    if not is_path and (count := parameter_count(model)) is not None:
+        if not 1000 <= count <= _MOST_PARAMETERS:
+            raise ArgumentError(
+                f"{model!r} is no likely number of parameters. Write it as in 7.5B or 124M."
+            )
+        data = torch.empty(count, dtype=torch.float32, device="meta")
+        return nn.ParameterList([nn.Parameter(data)]), True
+    module = model if isinstance(model, nn.Module) else configuration.build(model)
+    if not any(param.requires_grad for param in module.parameters()):
+        raise ShardwiseError("The model has no trainable parameters, so there is nothing to plan.")
+    return module, False
+
+
+def _divisor(option: str, value: object, ranks: int) -> int:
+    divisor = positive(option, value)
+    if ranks % divisor:
+        raise ArgumentError(f"{option}={value} does not divide {ranks} ranks. Choose a divisor.")
+    return divisor
+
+
+def _is_cpu(device: object) -> bool:
+    kind = str(device).lower().partition(":")[0]
+    if kind not in ("cpu", *_ACCELERATORS):
+        raise ArgumentError(f"device must be gpu or cpu, not {device!r}.")
+    return kind == "cpu"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,125 @@
+"""Follows a trace as the engine would, and notes the buffers that it would hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import cast
+
+from torch import Tensor, nn
+
+from shardwise._engine import direct, reducer
+from shardwise._params.cache import GatherCache
+from shardwise._params.unit import Unit
+from shardwise._tensor.parameter import inner
+from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit
+from shardwise._tools.plan.trace import Kind, Span, Trace
+from shardwise._torch.tensors import own_parameters
+
+Gather = tuple[PlannedBucket, Span]
+
+
+@dataclass
+class _Log:
+    moment: int = 0
+    backward: bool = False
+    gathers: list[Gather] = field(default_factory=list)
+
+
+class _Unit:
+    """What the engine's `GatherCache` needs of a unit and its buckets."""
+
+    communicates, retired, in_gathered_block = True, False, False
+
+    def __init__(self, planned: PlannedUnit, log: _Log) -> None:
+        self.buckets, self.pins = [self], 0
+        self._planned, self._log = planned, log
+        self._held: list[Gather] = []
+        self._successors: tuple[dict[object, object], ...] = {}, {}
+
+    @property
+    def successors(self) -> dict[object, object]:
+        return self._successors[self._log.backward]
+
+    def start_gather(self) -> None:
+        if not self._held:
+            now, buckets = self._log.moment, self._planned.buckets
+            self._held = [(bucket, Span(bucket.whole(bucket.dtype), now)) for bucket in buckets]
+            self._log.gathers += self._held
+
+    def release(self) -> None:
+        for _, span in self._held:
+            span.stop = self._log.moment
+        self._held = []
+
+
+def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
+    """Those of a step at stage 3, once the first step has shown what to fetch ahead."""
+    log, cache = _Log(), GatherCache()
+    holding: dict[Tensor, _Unit] = {}
+    declared: dict[nn.Module, list[_Unit]] = {}
+    for each in planned:
+        unit = _Unit(each, log)
+        holding |= {param: unit for bucket in each.buckets for param in bucket.params}
+        for module in each.modules:
+            declared.setdefault(module, []).append(unit)
+
+    def needed_by(module: nn.Module) -> list[_Unit]:
+        own = [holding[param] for param in map(inner, own_parameters(module)) if param in holding]
+        return [*declared.get(module, ()), *own]
+
+    for _ in range(2):
+        log.gathers, log.backward = [], False
+        for log.moment, kind, subject in trace.events:
+            if kind is Kind.BACKWARD:
+                cache.restart()
+                log.backward = True
+            elif kind is Kind.READ and subject in holding and not holding[subject].pins:
+                cache.need(cast(Unit, holding[subject]))
+            elif kind in (Kind.ENTER, Kind.LEAVE):
+                for unit in needed_by(subject):
+                    if kind is Kind.ENTER and not unit.pins:
+                        cache.need(cast(Unit, unit))
+                    unit.pins += 1 if kind is Kind.ENTER else -1
+        cache.clear()
+    return log.gathers
+
+
+def writes_in_place(param: Tensor, bucket: PlannedBucket) -> bool:
+    """Whether a CPU rank computes this gradient straight into its bucket."""
+    large = param.dim() == 2 and param.numel() >= direct.SMALLEST_WEIGHT
+    return large and bucket.gradient_dtype == bucket.dtype
+
+
+def autograd_gradients(trace: Trace, buckets: list[PlannedBucket], on_cpu: bool) -> Iterator[Span]:
+    for bucket in buckets:
+        for param in bucket.params:
+            if not (on_cpu and writes_in_place(param, bucket)):
+                yield from trace.gradients.get(param, ())
+
+
+def staging(
+    trace: Trace, planned: list[PlannedUnit], on_cpu: bool, by_unit: bool
+) -> Iterator[Span]:
+    """At stages 2 and 3 a bucket is whole from its first gradient until it has been reduced."""
+    arrivals = {subject: moment for moment, kind, subject in trace.events if kind is Kind.ARRIVE}
+    outermost = trace.events[0].subject
+    launches: list[tuple[int, Span]] = []
+    for unit in planned:
+        opened = []
+        for bucket in unit.buckets:
+            if params := [param for param in bucket.params if param in arrivals]:
+                early = [param for param in params if on_cpu and writes_in_place(param, bucket)]
+                moments = [arrivals[param] for param in params]
+                first = min(moments + [s.start for param in early for s in trace.gradients[param]])
+                # On a CPU the rank's own slice is a part of the whole.
+                size = bucket.others if on_cpu else bucket.whole
+                opened.append((max(moments), Span(size(bucket.gradient_dtype), first)))
+        if by_unit and opened:  # reductions then wait for backward to leave the unit
+            last = (
+                trace.events[-1].moment if outermost in unit.modules else max(m for m, _ in opened)
+            )
+            opened = [(last, span) for _, span in reversed(opened)]
+        launches += opened
+    launches.sort(key=lambda launch: launch[0])
+    for (_, span), (moment, _) in zip(launches, launches[reducer._MOST_IN_FLIGHT :], strict=False):
+        span.stop = moment + 1
+    yield from (span for _, span in launches)

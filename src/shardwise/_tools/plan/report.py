@@ -1,0 +1,119 @@
+"""What `plan` returns, as numbers, as a table and as JSON."""
+
+import dataclasses
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise._tools.plan.quantities import in_words
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Bytes on one rank, and its traffic in one step. None where the model could not be traced."""
+
+    stage: int  # 0 is plain data parallelism, which is listed for comparison
+    offload: str | None
+    replicas: int
+    tensor_parallel: int
+    weight_bytes: int
+    gradient_bytes: int
+    master_bytes: int
+    state_bytes: int
+    buffer_bytes: int | None
+    activation_bytes: int | None
+    offloaded_bytes: int
+    bytes_sent: int
+    bytes_leaving_host: int
+    collectives: int | None
+    fits: bool | None  # None without a limit
+
+    @property
+    def name(self) -> str:
+        words = [f"stage {self.stage}" if self.stage else "unsharded"]
+        words += [f"{self.replicas} replicas"] * (self.replicas > 1)
+        words += [f"tensor parallel {self.tensor_parallel}"] * (self.tensor_parallel > 1)
+        words += [f"offload {self.offload}"] * bool(self.offload)
+        return ", ".join(words)
+
+    @property
+    def model_state_bytes(self) -> int:
+        return self.weight_bytes + self.gradient_bytes + self.master_bytes + self.state_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.model_state_bytes + (self.buffer_bytes or 0) + (self.activation_bytes or 0)
+
+    def to_dict(self) -> dict[str, Any]:
+        sums = {"model_state_bytes": self.model_state_bytes, "total_bytes": self.total_bytes}
+        return {"name": self.name} | dataclasses.asdict(self) | sums
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What each strategy costs, and the cheapest that fits. Print it."""
+
+    model: str
+    parameters: int
+    ranks: int
+    memory_bytes: int | None
+    assumptions: dict[str, Any]
+    strategies: list[Strategy]
+    recommended: Strategy | None  # None if nothing fits
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "strategies": [strategy.to_dict() for strategy in self.strategies],
+            "recommended": self.recommended and self.recommended.to_dict(),
+        }
+
+    def __str__(self) -> str:
+        limit = f" of {in_words(self.memory_bytes, 'B')}" if self.memory_bytes else ""
+        ranks = f"{self.ranks:,} rank{'s' * (self.ranks > 1)}{limit}"
+        count = in_words(self.parameters, prefixes="KMBT")
+        verdict = f"Recommended: {self.recommended.name}" if self.recommended else "Nothing fits."
+        lines = [
+            f"{self.model}: {count} parameters on {ranks}",
+            textwrap.fill(", ".join(f"{k}={v}" for k, v in self.assumptions.items()), _WIDTH),
+            "",
+            *self._table(),
+            "",
+            verdict,
+            *(textwrap.fill(note, _WIDTH) for note in self.notes),
+        ]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def _table(self) -> list[str]:
+        rows = self.strategies
+        largest = max(row.total_bytes for row in rows)
+        unit, size = (
+            ("GB", 1e9) if largest >= 2e9 else ("MB", 1e6) if largest >= 2e6 else ("kB", 1e3)
+        )
+        places = 1 if largest >= 20 * size else 2
+        numbers: dict[str, list[int | None]] = {
+            "weights": [row.weight_bytes for row in rows],
+            "gradients": [row.gradient_bytes for row in rows],
+            "state": [row.master_bytes + row.state_bytes for row in rows],
+            "model state": [row.model_state_bytes for row in rows],
+            "buffers": [row.buffer_bytes for row in rows],
+            "activations": [row.activation_bytes for row in rows],
+            "total": [row.total_bytes for row in rows],
+            "traffic": [row.bytes_sent for row in rows],
+        }
+        if any(row.bytes_leaving_host for row in rows):
+            numbers["from host"] = [row.bytes_leaving_host for row in rows]
+        columns = [
+            [title, *("?" if each is None else f"{each / size:,.{places}f}" for each in values)]
+            for title, values in numbers.items()
+        ]
+        if self.memory_bytes:
+            columns.append(["fits", *("yes" if row.fits else "no" for row in rows)])
+        names = [f"{unit} a rank", *(row.name for row in rows)]
+        padded = [[name.ljust(max(map(len, names))) for name in names]]
+        padded += [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+        return ["  ".join(line) for line in zip(*padded, strict=True)]

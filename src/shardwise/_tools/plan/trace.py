@@ -1,0 +1,160 @@
+"""One forward and backward pass on meta tensors: what is allocated, and which weight is used when."""
+
+import contextlib
+import enum
+import functools
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._tensor.collectives import forget_shared
+from shardwise._tensor.example import Call
+from shardwise._tensor.parameter import inner
+from shardwise._tensor.tensor import SplitTensor
+from shardwise._tools.plan.shapes_only import ShapesOnly
+from shardwise._torch.autograd import in_backward
+from shardwise._torch.tensors import leaves, map_only
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Span:
+    """Memory that is held from one moment of the pass until another, or to its end."""
+
+    nbytes: int
+    start: int
+    stop: int | None = None
+
+
+def peak(spans: Iterable[Span]) -> int:
+    changes = []
+    for span in spans:
+        changes.append((span.start, span.nbytes))
+        if span.stop is not None:
+            changes.append((span.stop, -span.nbytes))
+    return max(accumulate(change for _, change in sorted(changes)), default=0)
+
+
+class Kind(enum.Enum):
+    ENTER = enum.auto()  # a module
+    LEAVE = enum.auto()
+    READ = enum.auto()  # a weight
+    BACKWARD = enum.auto()
+    ARRIVE = enum.auto()  # a weight's complete gradient
+
+
+class Event(NamedTuple):
+    moment: int
+    kind: Kind
+    subject: Any
+
+
+@dataclass
+class Trace:
+    events: list[Event] = field(default_factory=list)
+    # What autograd allocates for each weight's gradient, before the engine takes it over.
+    gradients: dict[Tensor, list[Span]] = field(default_factory=dict)
+    activation_bytes: int = 0  # the peak of everything else
+
+
+def trace_step(model: nn.Module, call: Call) -> Trace:
+    """The model keeps the hooks, so it is traced once."""
+    recorder = _Recorder(model)
+    with recorder, contextlib.ExitStack() as cleanup:
+        cleanup.callback(forget_shared)
+        args, kwargs = map_only(Tensor, Tensor.clone, call)
+        loss = _loss(model(*args, **kwargs))
+        forget_shared()
+        recorder.note(Kind.BACKWARD, None)
+        loss.backward()
+    return recorder.finish()
+
+
+def _loss(output: Any) -> Tensor:
+    """The model's own, or a stand-in that reaches all its outputs."""
+    output = map_only(SplitTensor, SplitTensor.whole, output)  # as the caller would get it
+    loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
+    found = leaves(list(output.values()) if isinstance(output, dict) else output)
+    results = [loss] if isinstance(loss, Tensor) else found
+    terms = [each.sum() for each in results if isinstance(each, Tensor) and each.requires_grad]
+    if not terms:
+        raise ValueError("no tensor that it returns depends on a trainable parameter")
+    return functools.reduce(torch.add, terms)
+
+
+class _Recorder(ShapesOnly):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._trace, self._moment = Trace(), 0
+        self._spans: list[Span] = []
+        self._live: dict[int, Span] = {}  # by storage
+        self._terms: dict[Span, list[Span]] = {}  # of sums in backward
+        params = [inner(param) for param in model.parameters()]
+        self._weights = {id(param.untyped_storage()): param for param in params}
+        for module in model.modules():
+            module.register_forward_pre_hook(self._enter, prepend=True)
+            module.register_forward_hook(self._leave, always_call=True)
+        for param in params:
+            if param.requires_grad:
+                param.register_hook(functools.partial(self._arriving, param))
+                param.register_post_accumulate_grad_hook(self._arrived)
+
+    def note(self, kind: Kind, subject: object) -> None:
+        self._moment += 1
+        self._trace.events.append(Event(self._moment, kind, subject))
+
+    def observe(self, func: Any, operands: list[Tensor], results: list[Tensor]) -> None:
+        read = [id(operand.untyped_storage()) for operand in operands]
+        for key in read:
+            if key in self._weights:
+                self.note(Kind.READ, self._weights[key])
+        for result in results:
+            storage = result.untyped_storage()
+            if (key := id(storage)) not in read and key not in self._live:
+                self._moment += 1
+                span = self._live[key] = Span(storage.nbytes(), self._moment)
+                self._spans.append(span)
+                weakref.finalize(storage, _end, self._live, key, weakref.ref(self)).atexit = False
+                if func is aten.add.Tensor and in_backward():
+                    self._terms[span] = [self._live[each] for each in read if each in self._live]
+
+    def _enter(self, module: nn.Module, _args: object) -> None:
+        self.note(Kind.ENTER, module)
+
+    def _leave(self, module: nn.Module, _args: object, _output: object) -> None:
+        self.note(Kind.LEAVE, module)
+
+    def _arriving(self, param: Tensor, grad: Tensor | None) -> None:
+        spans = self._trace.gradients.setdefault(param, [])
+        found = [] if grad is None else self._span_of(grad)
+        for span in found:  # grows: a tied weight's gradient is a sum, one term for each use
+            found += self._terms.pop(span, [])
+        spans += found
+
+    def _arrived(self, param: Tensor) -> None:
+        for span in [] if param.grad is None else self._span_of(param.grad):
+            if span not in self._trace.gradients[param]:
+                span.nbytes = 0  # a copy that autograd makes only because it is being watched
+        self.note(Kind.ARRIVE, param)
+        param.grad = None
+
+    def _span_of(self, tensor: Tensor) -> list[Span]:
+        key = id(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+        return [self._live[key]] if key in self._live else []
+
+    def finish(self) -> Trace:
+        gradients = {span for spans in self._trace.gradients.values() for span in spans}
+        self._trace.activation_bytes = peak(span for span in self._spans if span not in gradients)
+        return self._trace
+
+
+def _end(live: dict[int, Span], key: int, recorder: "weakref.ref[_Recorder]") -> None:
+    span = live.pop(key)
+    if running := recorder():
+        span.stop = running._moment + 1

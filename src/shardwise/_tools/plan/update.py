@@ -1,0 +1,113 @@
+"""What an optimizer keeps and needs, found by stepping it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise._engine import rule
+from shardwise._engine.sites import has_elements
+from shardwise._errors import ArgumentError
+from shardwise._layout.owners import assign_owners
+from shardwise._params.bucket import master_dtype
+from shardwise._tools.plan.configuration import describe
+from shardwise._tools.plan.layout import PlannedBucket
+from shardwise._tools.plan.shapes_only import ShapesOnly
+from shardwise._torch.tensors import leaves
+
+_BY_NAME: dict[str, Callable[..., Optimizer]] = {
+    name.lower(): getattr(torch.optim, name)
+    for name in "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop "
+    "Rprop SGD".split()
+} | {"sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9)}
+_SAMPLE = 2, 2
+
+
+class UpdateCost(NamedTuple):
+    state_bytes: int
+    buffer_bytes: int = 0
+    bytes_sent: int = 0
+    collectives: int = 0
+
+
+class Update:
+    def __init__(self, optimizer: object) -> None:
+        """A name, or a class or function that makes an optimizer from a list of parameters."""
+        make = _BY_NAME.get(optimizer.lower()) if isinstance(optimizer, str) else optimizer
+        if not callable(make):
+            raise ArgumentError(
+                f"optimizer must be one of {', '.join(_BY_NAME)}, a class, or a function of the "
+                f"parameters, not {optimizer if isinstance(optimizer, str) else type(optimizer)!r}."
+            )
+        self._make: Callable[..., Any] = make
+        try:
+            sample = self._stepped(torch.ones(_SAMPLE, dtype=torch.float32, device="cpu"))
+        except Exception as error:
+            raise ArgumentError(
+                f"The optimizer cannot step a small matrix ({describe(error)}). Pass a function "
+                "such as `lambda params: torch.optim.AdamW(params, lr=1e-4)`."
+            ) from error
+        self.name = type(sample).__name__
+        self.elementwise = type(sample) in rule._ELEMENTWISE
+        self._is_fused = type(sample) in (torch.optim.Adam, torch.optim.AdamW)
+        state = {key: value for each in sample.state.values() for key, value in each.items()}
+        self._moments = sum(has_elements(key, value) for key, value in state.items())
+        self._counter_bytes = _bytes([v for key, v in state.items() if not has_elements(key, v)])
+        self._measured: dict[tuple[torch.Size, torch.dtype], int] = {}
+
+    def _stepped(self, data: Tensor) -> Optimizer:
+        param = nn.Parameter(data)
+        param.grad = torch.ones_like(data)
+        optimizer: Optimizer = self._make([param])
+        optimizer.step()
+        return optimizer
+
+    def cost(self, buckets: list[PlannedBucket], ranks: int, on_cpu: bool) -> UpdateCost:
+        """On the first rank, which holds no less than any other."""
+        return self._on_slices(buckets, on_cpu) if self.elementwise else self._owned(buckets, ranks)
+
+    def _on_slices(self, buckets: list[PlannedBucket], on_cpu: bool) -> UpdateCost:
+        pieces = [
+            length * master_dtype(bucket.dtype).itemsize
+            for bucket in buckets
+            for index in range(len(bucket.params))
+            if (length := bucket.layout.piece(index, 0).length)
+        ]
+        state = self._moments * sum(pieces) + self._counter_bytes * len(pieces)
+        # Torch computes a temporary for one tensor at a time on a CPU, and for all at once elsewhere.
+        temporary = max(pieces, default=0) if on_cpu else sum(pieces)
+        return UpdateCost(state, 0 if self._is_fused or self._moments < 2 else temporary)
+
+    def _owned(self, buckets: list[PlannedBucket], ranks: int) -> UpdateCost:
+        """Weights and gradients go to their owners, and the weights come back."""
+        params = [param for bucket in buckets for param in bucket.params]
+        owners = assign_owners([param.numel() for param in params], [0] * ranks)
+        own = [param for param, owner in zip(params, owners, strict=True) if owner == 0]
+        weights = sum(param.numel() * master_dtype(param.dtype).itemsize for param in own)
+        slices = sum(bucket.slice(master_dtype(bucket.dtype)) for bucket in buckets)
+        sent = (2 * slices + weights) * (ranks - 1) // ranks
+        return UpdateCost(sum(map(self._whole_state, own)), 2 * weights, sent, 3 * len(buckets))
+
+    def _whole_state(self, param: Tensor) -> int:
+        shape, dtype = kind = param.shape, master_dtype(param.dtype)
+        if kind not in self._measured:
+            data = torch.empty(shape, dtype=dtype, device="meta")
+            try:
+                with ShapesOnly():
+                    self._measured[kind] = _bytes(list(self._stepped(data).state.values()))
+            except Exception as error:
+                if len(shape) == len(_SAMPLE):
+                    raise ArgumentError(
+                        f"{self.name} cannot step without values ({describe(error)}). Plan with "
+                        "an optimizer that keeps as much state."
+                    ) from error
+                # One that takes only matrices, as Muon does, leaves the rest to Adam.
+                self._measured[kind] = 2 * data.nbytes
+        return self._measured[kind]
+
+
+def _bytes(values: object) -> int:
+    return sum(value.nbytes for value in leaves(values) if isinstance(value, Tensor))
