@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from shardwise._errors import ArgumentError
+from shardwise._torch.checkpoint import without_compile_wrappers
+from shardwise._torch.compiler import wrapped_by
 
 UnitChoice = Iterable[nn.Module | type[nn.Module] | str] | Callable[[nn.Module], bool]
 
@@ -46,8 +48,9 @@ def find_blocks(model: nn.Module) -> set[nn.Module]:
     total, chosen = _size(model), set()
 
     def visit(module: nn.Module, in_list: bool) -> None:
+        module = _unwrapped(module)
         size = _size(module)
-        if type(module).__name__ in names and module is not model:
+        if type(module).__name__ in names and module is not _unwrapped(model):
             chosen.add(module)
             return
         # The members of a list are blocks, except a large stage that holds a list of its own.
@@ -76,11 +79,21 @@ def _holds_blocks(module: nn.Module, names: set[str]) -> bool:
 
 
 def _can_run(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return type(_unwrapped(module)).forward is not nn.Module.forward
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """What `torch.compile` was given, if it made this module."""
+    wrapped = wrapped_by(module)
+    return module if wrapped is None else _unwrapped(wrapped)
 
 
 def _resolve(model: nn.Module, choice: UnitChoice) -> set[nn.Module]:
-    modules = dict(model.named_modules())
+    modules = {
+        without_compile_wrappers(f"{name}.")[:-1]: module
+        for name, module in model.named_modules()
+        if wrapped_by(module) is None
+    }
     if isinstance(choice, type | str) or (isinstance(choice, nn.Module) and _can_run(choice)):
         choice = [choice]
     if isinstance(choice, Iterable):
@@ -93,7 +106,11 @@ def _resolve(model: nn.Module, choice: UnitChoice) -> set[nn.Module]:
     def matches(rule: object, name: str, module: nn.Module) -> bool:
         if isinstance(rule, type):
             return isinstance(module, rule)
-        return rule is module or rule in (name, type(module).__name__)
+        if isinstance(rule, nn.Module):
+            return _unwrapped(rule) is module
+        if isinstance(rule, str):
+            rule = without_compile_wrappers(f"{rule}.")[:-1]
+        return rule in (name, type(module).__name__)
 
     chosen: set[nn.Module] = set()
     for rule in rules:
