@@ -72,6 +72,8 @@ def load(
         weights.restore_others()
         states.apply()
         own.apply(fitting)
+    for store in dict.fromkeys(member.store for member in optimizers.members if member.store):
+        store.settle()
     return own.extra
 
 

@@ -153,7 +153,8 @@ class ModelLoad:
             self._reader.fill(self.sources[tensor], parts_of(local, slot, split_of(tensor)))
             if slot:
                 if slot.bucket.has_master:
-                    slot.in_slice(slot.bucket.shard).copy_(local)
+                    copy = slot.bucket.store.copy if slot.bucket.store else Tensor.copy_
+                    copy(slot.in_slice(slot.bucket.shard), local)
                 slot.mark_written()
         return list(buckets)
 

@@ -16,6 +16,7 @@ from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, wh
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import encode
 from shardwise._engine.lending import lent_as_masters, parameters
+from shardwise._engine.offload import stow
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.sites import Owners, Site, Slices, has_elements
 from shardwise._engine.whole_state import require_one_state
@@ -23,6 +24,7 @@ from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._memory import dense_strides
 from shardwise._params.bucket import master_dtype
 from shardwise._params.slot import Slot, slot_of
+from shardwise._params.store import Store
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._tensor.tensor import SplitTensor, wrap
 from shardwise._torch.checkpoint import without_compile_wrappers
@@ -40,6 +42,7 @@ _ADAM_VARIANTS = frozenset({"decoupled_weight_decay", "adam_w_mode", "bias_corre
 class _Member:
     optimizer: Optimizer
     site: Site | None  # None if it is not sharded
+    store: Store | None = None
 
     def slot(self, param: Tensor) -> Slot | None:
         return slot_of(inner(param)) if self.site else None
@@ -75,7 +78,7 @@ class OptimizerState:
             for rule in sharded._engine.rules:
                 if optimizer in (sharded, rule.optimizer):
                     require_one_state(rule)
-                    self.members.append(_Member(rule.optimizer, rule.site))
+                    self.members.append(_Member(rule.optimizer, rule.site, rule.store))
         self.names = {param: names[0] for param, names in model.tensors.items()}
         self.aliases = {name: names[0] for names in model.tensors.values() for name in names}
         for param in (param for member in self.members for param in parameters(member.optimizer)):
@@ -247,6 +250,8 @@ class OptimizerLoad:
                     if param in self._fitting:
                         optimizer.state.pop(param, None)  # freed before its successor is read
                         optimizer.state[param] = self._read_state(member, param)
+                        if member.store:
+                            stow(member.store, optimizer.state[param])
                     if state := optimizer.state.pop(param, None):
                         states[position] = state
                 positions = list(range(number, number := number + len(group["params"])))
@@ -272,8 +277,11 @@ class OptimizerLoad:
                 and isinstance(member.site, Slices)
                 and has_elements(name, param)
             ):
-                state[name] = torch.empty(
-                    slot.piece.length, dtype=master_dtype(param.dtype), device=param.device
+                length, dtype = slot.piece.length, master_dtype(param.dtype)
+                state[name] = (
+                    member.store.new(length, dtype)
+                    if member.store
+                    else torch.empty(length, dtype=dtype, device=param.device)
                 )
                 reader.fill(key, parts_of(state[name], slot, split))
             elif like_param and split and member.site is None:

@@ -70,7 +70,7 @@ def _in_whole(part: Part, split: Split) -> Iterator[Part]:
 def is_first_holder(slot: Slot | None, split: Split | None) -> bool:
     """Of the ranks that hold the same elements, only the first writes them."""
     if split:
-        return slot is not None or dist.get_rank() < split.group.size
+        return slot.bucket.group.replica == 0 if slot else dist.get_rank() < split.group.size
     if slot:
         return 0 in dist.get_process_group_ranks(slot.bucket.group.process_group)
     return dist.get_rank() == 0

@@ -20,6 +20,7 @@ from shardwise._checkpoint.parts import Key, Part, parts_of
 from shardwise._checkpoint.values import decode
 from shardwise._errors import CheckpointError
 from shardwise._layout.boxes import Box
+from shardwise._params.disk_file import page_out
 from shardwise._torch.checkpoint import without_compile_wrappers
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of the name and the padding that follow it
@@ -145,6 +146,7 @@ class Reader:
                 chunk = self._chunk(key, box, extent)
                 for target, overlap in targets:
                     target.copy_(chunk[overlap.within(box)])
+            page_out(*(target for target, _ in targets))
 
     def _read_in_place(self, key: Key, box: Box, extent: Extent, target: Tensor) -> bool:
         """Saves a copy. Only our own chunks are known to hold just their elements, in order."""

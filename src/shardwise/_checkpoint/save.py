@@ -24,6 +24,7 @@ from shardwise._comm.world import background_group, init, world_group
 from shardwise._errors import ArgumentError
 from shardwise._log import logger
 from shardwise._memory import allocate
+from shardwise._params.disk_store import disk_store_of
 
 
 class BackgroundSave(Future[None]):
@@ -102,6 +103,8 @@ def save(
 
 def _copied(item: Item) -> Item:
     def copy(values: torch.Tensor) -> torch.Tensor:
+        if store := disk_store_of(values):  # it was put there because RAM is short
+            return store.snapshot(values)
         return (
             allocate(values.numel(), values.dtype, torch.device("cpu"))
             .view(values.shape)

@@ -24,6 +24,7 @@ from shardwise._errors import CheckpointError
 from shardwise._layout.boxes import Box
 from shardwise._log import warn
 from shardwise._memory import with_own_storage
+from shardwise._params.disk_file import page_out
 
 # Bounds what a reader holds at once, and what it reads in vain on another layout.
 _CHUNK_BYTES = 8 << 20
@@ -181,6 +182,7 @@ def _write_entries(file: Any, items: Iterable[Item], values: dict[Key, bytes]) -
             strides = torch.empty(data.shape, device="meta").stride()
             torch.save(with_own_storage(data, 0, data.shape, strides), file)
             entry.chunks.append((chunk.box, Extent(file.name, start, file.size - start)))
+            page_out(chunk.values)
         entries.update(dict.fromkeys(item.keys, entry))
     for key, encoded in values.items():
         entries[key] = Entry(chunks=[(Box((), ()), Extent(file.name, file.size, len(encoded)))])

@@ -12,6 +12,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.world import init, tensor_group, world_group
 from shardwise._engine import direct, precision
 from shardwise._engine.engine import Engine
+from shardwise._engine.offload_setup import open_store, reserve_room
 from shardwise._engine.rule import Rule
 from shardwise._engine.settings import Settings
 from shardwise._errors import ArgumentError, ShardwiseError
@@ -27,6 +28,7 @@ from shardwise._params.slot import slot_of
 from shardwise._params.unfilled import give_memory
 from shardwise._params.unit import unit_of
 from shardwise._tensor.parameter import SplitParameter, inner
+from shardwise._torch.fake import move_to
 
 _SAME_SETUP = "Every rank must build the same model and optimizer, and pass the same options."
 
@@ -57,7 +59,7 @@ def assemble(
             check_views(model, managed)
         device = device or _common_device(managed)
         plans = _plan(model, units, managed) if settings.stage == 3 else []
-    facts = [(f"the option {name}", repr(value)) for name, value in vars(settings).items()]
+    facts = [(f"the option {name}", repr(value)) for name, value in settings.shared().items()]
     facts += _describe(named, model, optimizers)
     facts += [
         (f"unit {i}", f"{managed[p.params[0]]} and {len(p.params) - 1} more")
@@ -65,26 +67,29 @@ def assemble(
     ]
     require_same(peers, "shard", facts, _SAME_SETUP)
     with failing_together(peers, "check optimizers"):
-        loads = [0] * group.size
-        rules = [Rule(optimizer, group, device, settings, loads) for optimizer in optimizers]
+        store, loads = open_store(settings, device, peers), [0] * group.size
+        rules = [Rule(each, group, device, settings, loads, store) for each in optimizers]
+        trained, kept = _parts(held), set()
+        if model is not None and settings.compute_dtype:
+            kept = set(map(inner, precision.kept_as_they_are(model)))
+        placement = Placement(
+            group,
+            device,
+            int(settings.bucket_mb * 2**20),
+            dtype_of=lambda param: _compute_dtype(
+                param, None if param in kept else settings.compute_dtype
+            ),
+            is_trained=lambda param: (
+                (param in trained or (bool(trained) and param.requires_grad))
+                and _needs_master(param)
+            ),
+            store=store,
+        )
+        reserve_room(placement, managed, optimizers)
 
     _retire_engines_of(managed)
     if init().tensor_size > 1:
         adopt_first_ranks(tensor_group(), [*named, *(() if model is None else model.buffers())])
-    trained, kept = _parts(held), set()
-    if model is not None and settings.compute_dtype:
-        kept = set(map(inner, precision.kept_as_they_are(model)))
-    placement = Placement(
-        group,
-        device,
-        int(settings.bucket_mb * 2**20),
-        dtype_of=lambda param: _compute_dtype(
-            param, None if param in kept else settings.compute_dtype
-        ),
-        is_trained=lambda param: (
-            (param in trained or (bool(trained) and param.requires_grad)) and _needs_master(param)
-        ),
-    )
     if settings.stage == 3:
         buckets = placement.partition(
             [{param: managed[param] for param in plan.params} for plan in plans]
@@ -140,6 +145,7 @@ def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
             int(engine.settings.bucket_mb * 2**20),
             dtype_of=lambda param: _compute_dtype(param, engine.settings.compute_dtype),
             is_trained=_needs_master,
+            store=rule.store,
         )
         if init().tensor_size > 1:
             adopt_first_ranks(tensor_group(), added)
@@ -264,7 +270,7 @@ def _prepare_model(
             # On a GPU, `to` and many a forward pass would move the weights out of their buckets.
             # This does nothing, and can be pickled with the model.
             vars(module)["flatten_parameters"] = NoneType
-    model.to(device)  # what is left to move: buffers, and parameters that stay whole
+    move_to(model, device)  # what is left to move: buffers, and parameters that stay whole
     adopt_first_ranks(group, [*model.parameters(), *model.buffers()])
     for module in model.modules():
         if plans and next(module.parameters(), None) is not None:

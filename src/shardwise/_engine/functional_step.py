@@ -75,6 +75,8 @@ class FunctionalStep:
         elif state:
             own[slot.key] = state
             self._with_state.add(slot)
+        if self.is_built_in:
+            rule.state.clear()  # it may be given another stretch of the piece next
 
     def _tuning(self, group: Options) -> Tuning:
         options, latest = self._options(group), self._tunings.get(id(group))

@@ -1,5 +1,6 @@
 """Adam on slices through the one-pass kernel."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._engine.gradients import Gradients
-from shardwise._engine.sites import Slices
+from shardwise._engine.sites import Slices, Window
 from shardwise._errors import ArgumentError
 from shardwise._memory import allocate
 from shardwise._params.bucket import master_dtype
@@ -61,24 +62,33 @@ def fused_step(
     for members in kinds.values():
         bucket = members[0].bucket
         grads, factor = gradients.unscaled_pieces(members)
-        if not supports(bucket.device, bucket.master.dtype):
+        if supports(bucket.update_device, bucket.master.dtype):
+            update = functools.partial(_update, optimizer, options)
+            site.visit(dict(zip(members, grads, strict=True)), factor, update)
+        else:
             rest += members
-            continue
-        if grads[0].itemsize > 2 and grads[0].dtype != bucket.master.dtype:
-            grads = [grad.to(bucket.master.dtype) for grad in grads]
-        masters = [site.piece(slot) for slot in members]
-        states = [_state(optimizer.state[s.key], m) for s, m in zip(members, masters, strict=True)]
-        adam_update(
-            masters,
-            grads,
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [state["step"] for state in states],
-            [slot.in_slice(slot.bucket.shard) for slot in members] if bucket.has_master else None,
-            options,
-            factor,
-        )
     return rest
+
+
+def _update(optimizer: Optimizer, options: AdamOptions, window: Window) -> None:
+    masters, weights = list(window.masters.values()), list(window.weights.values())
+    grads = [window.grads[slot] for slot in window.masters]
+    if grads[0].itemsize > 2 and grads[0].dtype != masters[0].dtype:
+        grads = [grad.to(masters[0].dtype) for grad in grads]
+    states = [_state(optimizer.state[slot.key], each) for slot, each in window.masters.items()]
+    kernel_rounds = bool(weights) and weights[0].itemsize == 2
+    adam_update(
+        masters,
+        grads,
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
+        [state["step"] for state in states],
+        weights if kernel_rounds else None,
+        options,
+        window.factor,
+    )
+    if not kernel_rounds:
+        window.round()
 
 
 def _state(state: dict[str, Tensor], master: Tensor) -> dict[str, Tensor]:

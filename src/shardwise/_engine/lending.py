@@ -79,11 +79,15 @@ def lent(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[N
 
 
 def lent_as_masters(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
-    """For loading: torch casts state to each parameter's dtype, which must be the master's."""
+    """For loading: torch gives state each parameter's dtype and device; we want the master's."""
 
     def like_master(param: Tensor) -> Tensor:
-        dtype = master_dtype(param.dtype) if slot_of(inner(param)) else param.dtype
-        return param if dtype == param.dtype else torch.empty(0, dtype=dtype, device=param.device)
+        if (slot := slot_of(inner(param))) is None:
+            return param
+        dtype, device = master_dtype(param.dtype), slot.bucket.update_device
+        if dtype == param.dtype and device.type == param.device.type:
+            return param
+        return torch.empty(0, dtype=dtype, device=device)
 
     return lent(optimizer, {param: like_master(param) for param in parameters(optimizer)})
 

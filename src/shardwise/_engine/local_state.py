@@ -4,11 +4,15 @@ import copy
 import itertools
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._comm.agreement import digest
 from shardwise._engine.engine import Engine
 from shardwise._engine.lending import lent_as_masters
+from shardwise._engine.offload import tensors_in
+from shardwise._engine.rule import Rule
 from shardwise._errors import CheckpointError
 
 StateDict = dict[str, Any]
@@ -64,7 +68,17 @@ def load_local(engine: Engine, saved: StateDict) -> None:
         part = extras | (_shifted(state, own, -offset) if usual else {})
         offset += len(numbers)
         with lent_as_masters(optimizer):
-            type(optimizer).load_state_dict(optimizer, copy.deepcopy(part))
+            type(optimizer).load_state_dict(optimizer, _copied(rule, part))
+
+
+def _copied(rule: Rule, part: StateDict) -> StateDict:
+    """Offloaded state goes straight to its place, so that it is never all in RAM."""
+    copies: dict[int, Any] = {}
+    if rule.store:
+        for value in tensors_in(part.get("state")):
+            if type(value) is Tensor and value.layout == torch.strided:
+                copies[id(value)] = rule.store.copy_of(value)
+    return copy.deepcopy(part, copies)
 
 
 def _numbered_groups(optimizer: Optimizer) -> list[StateDict]:

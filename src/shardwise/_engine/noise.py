@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from shardwise._comm.group import Group
+
 
 @contextlib.contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
@@ -26,6 +28,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-def own_noise(device: torch.device, rank: int) -> contextlib.AbstractContextManager[None]:
-    """Ranks that were seeded alike would otherwise add the same noise to different parameters."""
-    return seeded(device, int(torch.randint(2**31, (), device="cpu")) + rank)
+def own_noise(device: torch.device, group: Group) -> contextlib.AbstractContextManager[None]:
+    """Ranks seeded alike must not add the same noise to different parameters; replicas must."""
+    seeds = group.meet("draw noise", int(torch.randint(2**31, (), device="cpu")))
+    return seeded(device, seeds[group.rank] + group.rank)

@@ -1,7 +1,7 @@
 """One of the user's optimizers, applied to this rank's part of its parameters."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,13 +15,16 @@ from shardwise._engine.fused_step import fused_step, require_kernel_if_needed, w
 from shardwise._engine.gradients import Gradients
 from shardwise._engine.lending import family, lent, parameters
 from shardwise._engine.noise import own_noise
+from shardwise._engine.offload import OffloadedOwners, OffloadedSlices, stow, tensors_in
+from shardwise._engine.offload_setup import require_host_step
 from shardwise._engine.probe import require_independent
 from shardwise._engine.settings import Settings
-from shardwise._engine.sites import Loans, Owners, Site, Slices
+from shardwise._engine.sites import Loans, Owners, Site, Slices, Window, scaled
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
-from shardwise._params.bucket import master_dtype
-from shardwise._params.slot import Slot, slot_of
+from shardwise._params.bucket import Bucket
+from shardwise._params.slot import Slot, by_bucket, slot_of
+from shardwise._params.store import HOST, Store
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch.optim import unhooked_step
@@ -34,6 +37,8 @@ _ELEMENTWISE = frozenset({
     optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax,
     optim.RMSprop, optim.Rprop, optim.NAdam, optim.RAdam, optim.ASGD,
 })  # fmt: skip
+# These need whole tensors, and count nothing for a step as a whole.
+_TENSORWISE = frozenset({optim.Adafactor, optim.Muon})
 
 
 class Rule:
@@ -44,15 +49,17 @@ class Rule:
         device: torch.device,
         settings: Settings,
         loads: list[int],
+        store: Store | None = None,
     ) -> None:
         """Changes nothing yet. `loads` counts the elements that each rank owns, over all rules."""
-        self.optimizer, self._device, self._prefer_fused = optimizer, device, settings.prefer_fused
+        self.optimizer, self.store, self._prefer_fused = optimizer, store, settings.prefer_fused
+        self._device = HOST if store else device
         self._group, self._draws_noise = group, False
         self._functional = FunctionalStep(optimizer) if settings.step_in_backward else None
         elementwise = (
             self._functional.is_built_in if self._functional else type(optimizer) in _ELEMENTWISE
         )
-        self.site: Site = Slices() if elementwise else Owners(group, loads)
+        self.site = self._choose_site(elementwise, loads)
         self._added: set[Slot] = set()
         self._stepped: set[Slot] = set()
         self.step_options: Options = {}  # for a class whose `step` takes more than a closure
@@ -63,7 +70,23 @@ class Rule:
                 "whole tensors to one owner each. That costs time and memory."
             )
 
+    def _choose_site(self, elementwise: bool, loads: list[int]) -> Site:
+        store, optimizer = self.store, self.optimizer
+        if store is None:
+            return Slices() if elementwise else Owners(self._group, loads)
+        if elementwise:
+            return OffloadedSlices(store, optimizer)
+        divisible = self._functional is not None or type(optimizer) in _TENSORWISE
+        if not divisible:
+            warn_once(
+                f"{type(optimizer).__name__} is stepped in one call, so for the length of a step "
+                "each rank has its share of the offloaded weights, gradients and state in RAM."
+            )
+        return OffloadedOwners(store, optimizer, self._group, loads, divisible)
+
     def check(self) -> None:
+        if self.store:
+            require_host_step(self.optimizer)
         for group in self.optimizer.param_groups:
             if group.get("differentiable"):
                 raise ShardwiseError(
@@ -100,6 +123,8 @@ class Rule:
                     state = map_only(Tensor, self._from_first_rank, dict(sorted(state.items())))
                     if (local := self.site.localise(slot, state)) is not None:
                         states[slot.key] = local
+                        if self.store:
+                            stow(self.store, local)
 
     def _from_first_rank(self, value: Tensor) -> Tensor:
         """State may have been copied from the weights, of which rank 0's win."""
@@ -139,39 +164,65 @@ class Rule:
     def update(self, groups: dict[Slot, Options], gradients: Gradients) -> list[Slot]:
         """Step these parameters, which have gradients. Returns those that may have changed."""
         slots = self._fused(groups, gradients)
-        grads = dict(zip(slots, _pieces(gradients, slots), strict=True)) if slots else {}
-        if self._functional:
-            options = self._functional.read({slot: groups[slot] for slot in slots})
-            with self.site.lend(slots, grads) as loans:
-                for slot, tensor in loans.items():
-                    self._functional(slot, options[slot], tensor)
-        elif isinstance(self.site, Owners):
-            self._stepped.update(slots)
-            return self.run(self._step, grads)
-        elif slots:
-            with self.site.lend(slots, grads) as loans:
+        grads, factor = _pieces(gradients, slots)
+        tunings = self._functional.read({s: groups[s] for s in slots}) if self._functional else {}
+
+        def step(loans: Loans) -> None:
+            if self._functional is None:
                 self._call(self._step, loans)
+                return
+            for slot, tensor in loans.items():
+                self._functional(slot, tunings[slot], tensor)
+
+        def step_window(window: Window) -> None:
+            with window.lend() as loans:
+                step(loans)
+
+        if isinstance(self.site, Slices):
+            if slots:
+                self.site.visit(grads, factor, step_window)
+        elif self._functional:
+            for lending in self._lendings(slots, grads, factor):
+                with lending as loans:
+                    step(loans)
+        else:
+            self._stepped.update(slots)
+            return self.run(self._step, grads, factor)
         return list(groups)
+
+    def _lendings(
+        self, slots: list[Slot], grads: Loans, factor: Tensor | None
+    ) -> Iterator[contextlib.AbstractContextManager[Loans]]:
+        assert isinstance(self.site, Owners)
+        for batch in self.site.batches(slots):
+            yield self.site.lend(batch, {s: scaled(grads[s], factor) for s in batch if s in grads})
 
     def _step(self, optimizer: Optimizer) -> None:
         unhooked_step(optimizer, **self.step_options)
 
-    def run(self, method: Callable[[Optimizer], object], grads: dict[Slot, Tensor]) -> list[Slot]:
+    def run(
+        self, method: Callable[[Optimizer], object], grads: Loans, factor: Tensor | None = None
+    ) -> list[Slot]:
         """An unknown class may change any weight that it has state for, gradient or not."""
         slots = [
             slot for slot in self.groups() if slot in self._stepped or slot.param.requires_grad
         ]
-        name, rank = type(self.optimizer).__name__, self._group.rank
-        noise = own_noise(self._device, rank) if self._draws_noise else contextlib.nullcontext()
-        with self.site.lend(slots, grads) as loans, failing_together(self._group, name), noise:
-            try:
-                self._call(method, loans)
-            except Exception as error:
-                raise ShardwiseError(
-                    f"{name} raised {type(error).__name__} on the {len(loans)} parameters that "
-                    f"rank {rank} owns: {error}. No weight has changed. An optimizer must cope "
-                    "with any subset of its parameters, and with empty groups."
-                ) from error
+        for bucket in by_bucket(slots):
+            bucket.ensure_master()
+        name, group = type(self.optimizer).__name__, self._group
+        outcome = "No weight has changed"
+        with own_noise(self._device, group) if self._draws_noise else contextlib.nullcontext():
+            for lending in self._lendings(slots, grads, factor):
+                with lending as loans, failing_together(group, name):
+                    try:
+                        self._call(method, loans)
+                    except Exception as error:
+                        raise ShardwiseError(
+                            f"{name} raised {type(error).__name__} on the {len(loans)} parameters "
+                            f"that rank {group.rank} owns: {error}. {outcome}. An optimizer must "
+                            "cope with any subset of its parameters, and with empty groups."
+                        ) from error
+                outcome = "Some weights have changed, so load a checkpoint"
         return slots
 
     def _call(self, method: Callable[[Optimizer], object], loans: Loans) -> None:
@@ -196,9 +247,19 @@ class Rule:
         return rest
 
 
-def _pieces(gradients: Gradients, slots: list[Slot]) -> list[Tensor]:
-    """16-bit gradients are widened before they are unscaled, or small ones would vanish."""
-    pieces, factor = gradients.unscaled_pieces(slots)
-    if factor is None or all(piece.itemsize > 2 for piece in pieces):
-        return gradients.pieces(slots)
-    return [piece.to(master_dtype(piece.dtype)) * factor for piece in pieces]
+def offload_stats(rules: list[Rule], buckets: list[Bucket]) -> dict[str, int]:
+    """How much of the masters and the state is offloaded, and the size of the files."""
+    if not rules or (store := rules[0].store) is None:
+        return {"offloaded_bytes": 0, "disk_bytes": 0}
+    tensors = [bucket.master for bucket in buckets if bucket.has_master]
+    tensors += tensors_in([list(states.values()) for rule in rules for states in rule._states()])
+    offloaded = sum(tensor.nbytes for tensor in tensors if store.holds(tensor))
+    return {"offloaded_bytes": offloaded, "disk_bytes": store.disk_bytes}
+
+
+def _pieces(gradients: Gradients, slots: list[Slot]) -> tuple[Loans, Tensor | None]:
+    """With the factor that 16-bit gradients still need; see `scaled`."""
+    pieces, factor = gradients.unscaled_pieces(slots) if slots else ([], None)
+    if factor is not None and all(piece.itemsize > 2 for piece in pieces):
+        pieces, factor = gradients.pieces(slots), None
+    return dict(zip(slots, pieces, strict=True)), factor

@@ -1,6 +1,7 @@
 """The options of an engine, checked once."""
 
 import math
+import os
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,8 @@ class Settings:
     bucket_mb: float = DEFAULT_BUCKET_MB
     overlap: bool = True
     prefer_fused: bool = False  # where the user left Adam's implementation open
+    offload: str | None = None
+    offload_dir: str | os.PathLike[str] | None = None
 
     def check(self) -> None:
         if type(self.stage) is not int or self.stage not in (1, 2, 3):
@@ -32,3 +35,22 @@ class Settings:
             raise ArgumentError(
                 f"The bucket size must be a positive number of MiB, not {self.bucket_mb!r}."
             )
+        self._check_offload()
+
+    def _check_offload(self) -> None:
+        folder = self.offload_dir
+        if self.offload not in (None, "cpu", "disk"):
+            raise ArgumentError(f'offload must be None, "cpu" or "disk", not {self.offload!r}.')
+        if self.offload != "disk" and folder is not None:
+            raise ArgumentError(
+                f'offload_dir is only for offload="disk", and offload is {self.offload!r}. Pass '
+                'offload="disk", or leave offload_dir out.'
+            )
+        if self.offload == "disk" and not (folder and isinstance(folder, str | os.PathLike)):
+            raise ArgumentError(
+                f'offload="disk" needs offload_dir, a folder on a local disk, not {folder!r}.'
+            )
+
+    def shared(self) -> dict[str, object]:
+        """Those that all ranks must agree on. Each may have a disk of its own."""
+        return {name: value for name, value in vars(self).items() if name != "offload_dir"}

@@ -62,7 +62,9 @@ def shard(  # type: ignore[misc]
         stage: What is divided: optimizer state (1), also gradients (2), also weights (3).
         compute_dtype: The dtype of the weights that the model sees. Updates go to fp32 masters.
         reduce_dtype: The dtype in which gradients are summed and kept; by default at least fp32.
-        offload, offload_dir: Only None is supported.
+        offload: Keep master weights and optimizer state in host memory ("cpu") or in files
+            ("disk"), and update them on the host.
+        offload_dir: The folder for those files, on a local disk. It is made if it is missing.
         step_in_backward: Update each bucket during backward, and keep no gradients.
         units: At stage 3, the modules that are gathered as one: modules, classes, names, or a
             function that says whether a module is one.
@@ -74,9 +76,10 @@ def shard(  # type: ignore[misc]
     under_ddp = isinstance(model, DistributedDataParallel)
     with failing_together(group, "shard"):
         _check_objects(model, optimizers, expected=optimizer is not None)
-        if offload is not None or offload_dir is not None:
+        if offload is not None and not optimizers:
             raise ArgumentError(
-                "Offloading is not supported. Leave offload and offload_dir at None."
+                "offload moves master weights and optimizer state, and a model without an "
+                "optimizer has neither. Leave it out."
             )
         if units is not None and stage != 3:
             raise ArgumentError(
@@ -97,6 +100,8 @@ def shard(  # type: ignore[misc]
         step_in_backward=bool(step_in_backward),
         bucket_mb=bucket_mb,
         prefer_fused=True,
+        offload=offload,
+        offload_dir=offload_dir,
     )
     engine = assemble(group, device, settings, optimizers, model, units)  # type: ignore[arg-type]
     sharded = ShardedOptimizer._of(engine) if optimizers else None

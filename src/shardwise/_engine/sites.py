@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,29 @@ Loans = dict[Slot, Tensor]  # what the optimizer sees in place of each parameter
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 
 
+class Window(NamedTuple):
+    """Pieces, or stretches of them, that an element-wise rule updates in one go."""
+
+    masters: Loans
+    grads: Loans
+    factor: Tensor | None  # has yet to multiply the gradients
+    weights: Loans  # to be filled from the updated masters, where those are separate
+
+    def round(self) -> None:
+        copy_all(list(self.weights.values()), [self.masters[slot] for slot in self.weights])
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Loans]:
+        for slot, master in self.masters.items():
+            master.grad = scaled(self.grads[slot], self.factor).to(master.dtype)
+        try:
+            yield self.masters
+        finally:
+            for master in self.masters.values():
+                master.grad = None
+        self.round()
+
+
 class Site(abc.ABC):
     @abc.abstractmethod
     def add(self, slots: list[Slot]) -> None: ...
@@ -38,12 +61,6 @@ class Site(abc.ABC):
     @abc.abstractmethod
     def join(self, slot: Slot, parts: list[State]) -> State:
         """The inverse of `localise`, from the parts of the ranks that have one, in rank order."""
-
-    @abc.abstractmethod
-    def lend(
-        self, slots: list[Slot], grads: dict[Slot, Tensor]
-    ) -> contextlib.AbstractContextManager[Loans]:
-        """Master weights for the optimizer to change. Every rank calls it with the same slots."""
 
 
 class Slices(Site):
@@ -77,17 +94,11 @@ class Slices(Site):
             for key, value in parts[0].items()
         }
 
-    @contextlib.contextmanager
-    def lend(self, slots: list[Slot], grads: dict[Slot, Tensor]) -> Iterator[Loans]:
-        loans = {slot: self.piece(slot) for slot in slots if slot.piece.length}
-        for slot, piece in loans.items():
-            piece.grad = grads[slot].to(piece.dtype) if slot in grads else None
-        try:
-            yield loans
-        finally:
-            for piece in loans.values():
-                piece.grad = None
-        _round_to_shards(slots)
+    def visit(self, grads: Loans, factor: Tensor | None, update: Callable[[Window], None]) -> None:
+        """Call `update` on windows that together cover the pieces with these gradients."""
+        masters = {slot: self.piece(slot) for slot in grads if slot.piece.length}
+        weights = {s: s.in_slice(s.bucket.shard) for s in masters if s.bucket.has_master}
+        update(Window(masters, grads, factor, weights))
 
 
 class Owners(Site):
@@ -129,10 +140,13 @@ class Owners(Site):
         """The parameters that other ranks own."""
         return {slot.key for slot, owner in self._owner.items() if owner != self._group.rank}
 
+    def batches(self, slots: list[Slot]) -> Iterator[list[Slot]]:
+        """Those to lend at a time; the same on every rank."""
+        yield slots
+
     @contextlib.contextmanager
-    def lend(self, slots: list[Slot], grads: dict[Slot, Tensor]) -> Iterator[Loans]:
-        for bucket in by_bucket(slots):
-            bucket.ensure_master()
+    def lend(self, slots: list[Slot], grads: Loans) -> Iterator[Loans]:
+        """Master weights for the optimizer to change. Every rank calls it with the same slots."""
         routes = [
             _Route(bucket, members, self._owner) for bucket, members in by_bucket(slots).items()
         ]
@@ -165,7 +179,13 @@ class Owners(Site):
                     wholes[slot].copy_(slot.key)
         for route, flat in zip(routes, weights, strict=True):
             route.from_owners(flat)
-        _round_to_shards(slots)
+        self._round_to_shards([slot for slot in slots if slot.bucket.has_master])
+
+    def _round_to_shards(self, slots: list[Slot]) -> None:
+        copy_all(
+            [slot.in_slice(slot.bucket.shard) for slot in slots],
+            [slot.in_slice(slot.bucket.master) for slot in slots],
+        )
 
 
 class _Route:
@@ -217,12 +237,9 @@ def has_elements(key: str, value: object) -> bool:
 
 def _for_master(slot: Slot, value: Tensor) -> Tensor:
     dtype = master_dtype(slot.bucket.dtype) if value.is_floating_point() else value.dtype
-    return value.to(slot.bucket.device, dtype, copy=True)
+    return value.to(slot.bucket.update_device, dtype, copy=True)
 
 
-def _round_to_shards(slots: list[Slot]) -> None:
-    rounded = [slot for slot in slots if slot.bucket.has_master]
-    copy_all(
-        [s.in_slice(s.bucket.shard) for s in rounded],
-        [s.in_slice(s.bucket.master) for s in rounded],
-    )
+def scaled(grad: Tensor, factor: Tensor | None) -> Tensor:
+    """16-bit gradients are widened before they are unscaled, or small ones would vanish."""
+    return grad if factor is None else grad.to(master_dtype(grad.dtype)) * factor

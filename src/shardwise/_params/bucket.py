@@ -11,7 +11,9 @@ from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
 from shardwise._layout.buckets import BucketLayout
 from shardwise._memory import allocate, with_own_storage
+from shardwise._params.disk_file import page_out
 from shardwise._params.slot import Slot
+from shardwise._params.store import HOST, Store
 
 
 def master_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -21,6 +23,7 @@ def master_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def merge(master: Tensor, rounded: Tensor) -> Tensor:
     """An edit to rounded weights replaces the elements that it changed, and no others."""
+    rounded = rounded.to(master.device)
     if master.dtype == rounded.dtype:
         return rounded
     return torch.where(rounded == master.to(rounded.dtype), master, rounded)
@@ -30,7 +33,8 @@ class Bucket(abc.ABC):
     """Subclasses differ in where the other ranks' slices are when the model needs them."""
 
     shard: Tensor  # this rank's slice, in the dtype that the model computes in
-    master: Tensor  # the slice that is updated: `shard` itself unless that has under 32 bits
+    master: Tensor  # the slice that is updated: `shard`, unless that is 16-bit or out of reach
+    store: Store | None = None  # where an offloaded master lives
 
     def __init__(
         self, group: Group, slots: list[Slot], dtype: torch.dtype, device: torch.device
@@ -68,8 +72,20 @@ class Bucket(abc.ABC):
     def has_master(self) -> bool:
         return self.master is not self.shard
 
+    @property
+    def update_device(self) -> torch.device:
+        return HOST if self.store else self.device
+
     def ensure_master(self) -> None:
-        self.master = self.master.to(master_dtype(self.dtype))
+        wanted = master_dtype(self.dtype) != self.dtype or (self.store and self.store.apart)
+        if wanted and not self.has_master:
+            self._new_master(self.shard)
+
+    def _new_master(self, values: Tensor) -> None:
+        dtype = master_dtype(self.dtype)
+        self.master = (
+            self.store.copy_of(values, dtype) if self.store else self.new_slice(dtype).copy_(values)
+        )
 
     def new_whole(self, dtype: torch.dtype) -> Tensor:
         return allocate(self.layout.size, dtype, self.device)
@@ -83,7 +99,8 @@ class Bucket(abc.ABC):
     def assemble(self, what: str, part: Tensor, slots: list[Slot]) -> list[Tensor]:
         """Whole tensors from buffers laid out like the ranks' slices."""
         whole = self.new_whole(part.dtype)
-        self.group.all_gather(f"{what} {self.label}", whole, part).wait()
+        self.group.all_gather(f"{what} {self.label}", whole, part.to(self.device)).wait()
+        page_out(part)
         if len(self.slots) == 1:
             return [with_own_storage(whole, 0, slot.shape, slot.strides) for slot in slots]
         return [slot.in_bucket(whole).clone() for slot in slots]
@@ -91,4 +108,4 @@ class Bucket(abc.ABC):
     def _fill_master(self, whole: Tensor) -> None:
         self.master = self.shard
         if whole.dtype != self.dtype:
-            self.master = self.new_slice(whole.dtype).copy_(self.own_slice(whole))
+            self._new_master(self.own_slice(whole))

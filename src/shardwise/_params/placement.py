@@ -14,6 +14,7 @@ from shardwise._params.partitioned import MappedBucket, PartitionedBucket, map_b
 from shardwise._params.placeholder import GUISES
 from shardwise._params.selection import Named
 from shardwise._params.slot import Slot, by_bucket, slot_of
+from shardwise._params.store import Store
 from shardwise._params.unit import Unit, unit_of
 from shardwise._params.whole import WholeBucket
 
@@ -25,6 +26,7 @@ class Placement:
     bucket_bytes: int
     dtype_of: Callable[[nn.Parameter], torch.dtype]  # the dtype that the model computes in
     is_trained: Callable[[nn.Parameter], bool]  # only these keep a master
+    store: Store | None = None
 
     def keep_whole(self, named: Named) -> list[Bucket]:
         buckets: list[Bucket] = [
@@ -73,7 +75,10 @@ class Placement:
             del value
             if not all(earlier_units):
                 self.group.broadcast(f"start {bucket.label}", whole, 0).wait()
+            bucket.store = self.store
             bucket.fill(whole)
+            if self.store and self.is_trained(params[0]) and params[0].requires_grad:
+                bucket.ensure_master()
             for unit in dict.fromkeys(earlier_units):
                 if unit and not any(slot.active for each in unit.buckets for slot in each.slots):
                     unit.retire()

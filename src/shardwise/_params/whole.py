@@ -10,6 +10,7 @@ from shardwise._comm.transport import Work
 from shardwise._errors import ShardwiseError
 from shardwise._memory import with_own_storage
 from shardwise._params.bucket import Bucket, merge
+from shardwise._params.disk_file import page_out
 from shardwise._params.slot import Slot, slot_of
 from shardwise._torch.tensors import read_data, write_data
 
@@ -17,7 +18,7 @@ _buckets: "weakref.WeakSet[WholeBucket]" = weakref.WeakSet()
 
 
 class RoundedParameter(nn.Parameter):
-    """A 16-bit parameter that notices the writes which its fp32 master would otherwise miss."""
+    """A parameter that notices the writes which its separate master would otherwise miss."""
 
     @property
     def data(self) -> Tensor:
@@ -37,7 +38,7 @@ class RoundedParameter(nn.Parameter):
         """Loading fp32 values keeps all their bits."""
         super().copy_(other, non_blocking)
         if (slot := slot_of(self)) and isinstance(other, Tensor):
-            slot.in_slice(slot.bucket.master).copy_(slot.cut(other.detach()))
+            page_out(slot.in_slice(slot.bucket.master).copy_(slot.cut(other.detach())))
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
@@ -78,9 +79,12 @@ class WholeBucket(Bucket):
         return [merge(m, slot.param.detach()) for slot, m in zip(slots, masters, strict=True)]
 
     def exact_piece(self, slot: Slot) -> Tensor:
-        shown = slot.cut(slot.param.detach())  # the user may have edited or replaced it
-        edited = slot.data_escaped or slot.was_edited() or not self.has_master
-        return merge(super().exact_piece(slot), shown) if edited else super().exact_piece(slot)
+        exact = super().exact_piece(slot)
+        if self.has_master and not (slot.data_escaped or slot.was_edited()):
+            return exact
+        merged = merge(exact, slot.cut(slot.param.detach()))  # it may have been replaced, too
+        page_out(exact)
+        return merged
 
     def before_update(self) -> list[Slot]:
         edited = []
@@ -92,7 +96,7 @@ class WholeBucket(Bucket):
                 slot.note_version()
             if self.has_master and (touched or slot.data_escaped):
                 master = slot.in_slice(self.master)
-                master.copy_(merge(master, slot.in_slice(self.shard)))
+                page_out(master.copy_(merge(master, slot.in_slice(self.shard))))
         return edited
 
     def _reattach(self, slot: Slot, view: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._log import warn_once
+from shardwise._torch.fake import is_fake
 from shardwise.functional._adam_batch import AdamBatch, AdamOptions, Kernel
 from shardwise.functional._adam_chunked import chunked_update
 
@@ -27,7 +28,7 @@ _TRIAL_TENSORS = ((0, 5000), (1, 2500), (0, 3))
 def choose_kernel(batch: AdamBatch) -> Kernel:
     """The fastest kernel that is right for this batch's device and dtypes."""
     master = batch.masters[0]
-    if master.device.type not in _OWN_KERNELS or master.dtype != torch.float32:
+    if master.device.type not in _OWN_KERNELS or master.dtype != torch.float32 or is_fake(master):
         return chunked_update
     copy_dtype = None if batch.copies is None else batch.copies[0].dtype
     return checked_kernel(master.device, batch.grads[0].dtype, copy_dtype)
