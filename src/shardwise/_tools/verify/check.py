@@ -114,7 +114,7 @@ class _Check:
         bare_whole = self._reference(bare, whole=True) if causes else whole
         bare_replicas = self._reference(bare, whole=False) if causes else replicas
         if (rest := bare_whole.first_difference([bare_replicas.trace])) or not causes:
-            draws = RANDOM in bare_whole.trace.used
+            draws = RANDOM in bare_whole.trace.used and self._seed_matters(bare, bare_whole)
             causes.append(cause_in_the_loss(bare, rest[1] if rest else gap, draws))
         lines = [
             f"Differs from one process through {' and '.join(causes)}, which is no fault of "
@@ -125,6 +125,11 @@ class _Check:
         ]
         unavoidable = UNAVOIDABLE.issuperset(causes)
         return self._report("explained", lines, gap, causes=tuple(causes), _unavoidable=unavoidable)
+
+    def _seed_matters(self, job: Job, whole: Reference) -> bool:
+        """Layer drop draws numbers even where its probability is zero."""
+        other = dataclasses.replace(job, first_seed=job.first_seed + len(job.parts))
+        return whole.first_difference([self._reference(other, whole=True).trace]) is not None
 
     def _difference(
         self, reference: Reference, transport: str, rank: int, gap: Gap, whole: bool

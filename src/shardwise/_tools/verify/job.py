@@ -23,6 +23,7 @@ class Job:
     shard_options: dict[str, Any]
     default_dtype: torch.dtype
     without: frozenset[str] = frozenset()  # see `layers.py`
+    first_seed: int = 2  # that of the first step
 
     @property
     def data_size(self) -> int:

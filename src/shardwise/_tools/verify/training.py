@@ -159,7 +159,7 @@ class _Recorder:
         for index, batch in enumerate(batches):
             progress(index)
             self.trace.steps.append(Step())
-            with seeded(_CPU, 2 + index):
+            with seeded(_CPU, job.first_seed + index):
                 before = _random_state()
                 job.step(self._model, self._optimizer, batch, *extras)
                 if _random_state() != before:
