@@ -85,13 +85,15 @@ def test_latest_and_keep_go_by_the_order_of_saving_and_touch_only_our_own(tmp_pa
         model = small_model()
         assert sw.latest_checkpoint(tmp_path / "nothing") is None
         with mock.patch("time.time_ns", return_value=time.time_ns() + 10**15):
-            sw.save(tmp_path / "annotated", model)
-        on_main(world, (tmp_path / "annotated" / "notes.txt").touch)
+            sw.save(tmp_path / "step-1", model)
+        for other in "best", "best-7":
+            sw.save(tmp_path / other, model, keep=1)
+        on_main(world, (tmp_path / "step-1" / "notes.txt").touch)
         on_main(world, (tmp_path / "logs").mkdir)
         for step in 8, 9, 10:
             sw.save(tmp_path / f"step-{step}", model, keep=2)
             assert sw.latest_checkpoint(tmp_path) == tmp_path / f"step-{step}"
-        assert names_in(tmp_path) == ["annotated", "logs", "step-10", "step-9"]
+        assert names_in(tmp_path) == ["best", "best-7", "logs", "step-1", "step-10", "step-9"]
         assert sw.latest_checkpoint(tmp_path / "step-9") == tmp_path / "step-9"
         on_main(world, lambda: next((tmp_path / "step-10").glob("*.distcp")).unlink())
         assert sw.latest_checkpoint(tmp_path) == tmp_path / "step-9"

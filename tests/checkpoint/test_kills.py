@@ -49,7 +49,7 @@ def contents(model, optimizer):
 def save_twice(world, run, overwrite, background=False, visit=lambda _: None):
     """Returns what this rank held at each save."""
     (model, optimizer), held = new_job(0), []
-    for name in "first", "first" if overwrite else "second":
+    for name in "step-1", "step-1" if overwrite else "step-2":
         model(batch(world.rank)[0]).square().sum().backward()
         optimizer.step()
         if held:
@@ -76,9 +76,9 @@ def recover(world, run, held):
     for path in sorted(run.glob("[!.]*")):  # each is complete or absent
         which = sw.load(path, *job)
         assert_same_bits(contents(*job), held[world.rank][which])
-    sw.save(run / "first", job[0], keep=1)
-    assert names_in(run) == ["first"]
-    assert len(names_in(run / "first")) == 4
+    sw.save(run / "step-1", job[0], keep=1)
+    assert names_in(run) == ["step-1"]
+    assert len(names_in(run / "step-1")) == 4
 
 
 def test_no_checkpoint_is_lost(tmp_path):

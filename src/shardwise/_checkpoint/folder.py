@@ -24,6 +24,7 @@ PathLike = str | os.PathLike[str]
 
 _OWN_FILE = re.compile(r"shardwise-([0-9a-f]{16})(\.json|\.metadata|-\d+\.distcp)")
 _UNFINISHED = re.compile(r"\.(.*)\.shardwise-[0-9a-f]{16}")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
 _BLOCK_BYTES = 1 << 20
 
 
@@ -166,8 +167,11 @@ def tidy_after_save(path: Path, save_id: str, keep: int | None) -> None:
         if (match := _UNFINISHED.fullmatch(sibling.name)) and (keep or match[1] == path.name):
             shutil.rmtree(sibling, ignore_errors=True)
     if keep:
+        series = _NUMBER.split(path.name)  # "step-10" goes with "step-9", and "best" with neither
         siblings = [
-            each for each in path.parent.iterdir() if each != path and not each.is_symlink()
+            each
+            for each in path.parent.iterdir()
+            if each != path and _NUMBER.split(each.name) == series and not each.is_symlink()
         ]
         older = [each for _, each in _complete_checkpoints(siblings)]
         for folder in older[: max(0, len(older) - (keep - 1))]:

@@ -62,7 +62,8 @@ def save(
     Args:
         extra: Plain values, tensors, and objects with `state_dict()`, which are saved through it.
         background: Return a handle as soon as this rank's share is copied to host memory.
-        keep: Afterwards, remove all but this many of our checkpoints in the parent folder.
+        keep: Afterwards, remove all but this many of the checkpoints in the parent folder whose
+            names differ from this one's only in their numbers.
     """
     world, group = init(), world_group()
     remedy = "Check the state_dict() methods of the model, the optimizer and extra."

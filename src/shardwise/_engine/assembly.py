@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from types import NoneType
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._comm.agreement import failing_together, require_same
@@ -15,22 +15,21 @@ from shardwise._engine.engine import Engine
 from shardwise._engine.offload_setup import open_store, reserve_room
 from shardwise._engine.rule import Rule
 from shardwise._engine.settings import Settings
+from shardwise._engine.survey import SAME_SETUP, common_device, describe, held_by, unit_plans
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
-from shardwise._memory import dense_strides, release_spare_memory
+from shardwise._memory import release_spare_memory
 from shardwise._params import loose, scopes
-from shardwise._params.discovery import UnitChoice, UnitPlan, plan_units
+from shardwise._params.discovery import UnitChoice, UnitPlan
 from shardwise._params.first_rank import adopt_first_ranks
 from shardwise._params.gathered import keep_ranks_in_step
 from shardwise._params.placement import Placement
-from shardwise._params.selection import Named, check_views, is_ordinary, shardable
+from shardwise._params.selection import Named, check_views, shardable
 from shardwise._params.slot import slot_of
 from shardwise._params.unfilled import give_memory
 from shardwise._params.unit import unit_of
 from shardwise._tensor.parameter import SplitParameter, inner
 from shardwise._torch.fake import move_to
-
-_SAME_SETUP = "Every rank must build the same model and optimizer, and pass the same options."
 
 
 def assemble(
@@ -49,7 +48,7 @@ def assemble(
             raise ShardwiseError(
                 "The model is still being built. Shard it after the `sharded_init` block."
             )
-        held = _held_by(optimizers)
+        held = held_by(optimizers)
         if model is not None and device is not None:
             give_memory(model, device)
         named = {} if model is None else {param: name for name, param in model.named_parameters()}
@@ -57,15 +56,15 @@ def assemble(
         managed = shardable(_parts(named))
         if model is not None:
             check_views(model, managed)
-        device = device or _common_device(managed)
-        plans = _plan(model, units, managed) if settings.stage == 3 else []
+        device = device or common_device(managed)
+        plans = unit_plans(model, units, managed) if settings.stage == 3 else []
     facts = [(f"the option {name}", repr(value)) for name, value in settings.shared().items()]
-    facts += _describe(named, model, optimizers)
+    facts += describe(named, model, optimizers)
     facts += [
         (f"unit {i}", f"{managed[p.params[0]]} and {len(p.params) - 1} more")
         for i, p in enumerate(plans)
     ]
-    require_same(peers, "shard", facts, _SAME_SETUP)
+    require_same(peers, "shard", facts, SAME_SETUP)
     with failing_together(peers, "check optimizers"):
         store, loads = open_store(settings, device, peers), [0] * group.size
         rules = [Rule(each, group, device, settings, loads, store) for each in optimizers]
@@ -120,13 +119,13 @@ def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
                 type(optimizer).add_param_group(optimizer, options)
             except (TypeError, ValueError) as error:
                 raise ArgumentError(f"{error}. Correct the group and add it again.") from error
-            held = _held_by([each.optimizer for each in engine.rules])
+            held = held_by([each.optimizer for each in engine.rules])
             added = {param: held[param] for param in optimizer.param_groups[-1]["params"]}
             known = engine.gradients.params
             new = shardable({p: n for p, n in _parts(added).items() if slot_of(p) not in known})
             rule.check()
         require_same(
-            group, "add_param_group", _describe(added, None, [optimizer], state=False), _SAME_SETUP
+            group, "add_param_group", describe(added, None, [optimizer], state=False), SAME_SETUP
         )
     except ShardwiseError:
         del optimizer.param_groups[before:]
@@ -141,7 +140,7 @@ def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
         buckets = engine.gradients.buckets
         placement = Placement(
             group,
-            buckets[0].device if buckets else _common_device(new),
+            buckets[0].device if buckets else common_device(new),
             int(engine.settings.bucket_mb * 2**20),
             dtype_of=lambda param: _compute_dtype(param, engine.settings.compute_dtype),
             is_trained=_needs_master,
@@ -173,86 +172,6 @@ def _compute_dtype(param: nn.Parameter, wanted: torch.dtype | None) -> torch.dty
 def _needs_master(param: nn.Parameter) -> bool:
     """A frozen 16-bit weight has no more bits to keep, and gets its master when it is unfrozen."""
     return param.requires_grad or param.itemsize > 2
-
-
-def _held_by(optimizers: list[Optimizer]) -> Named:
-    held: Named = {}
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    for number, group in enumerate(groups):
-        for index, param in enumerate(group["params"]):
-            names = group.get("param_names")
-            name = names[index] if names else f"parameter {index} of group {number}"
-            if param in held:
-                raise ArgumentError(
-                    f"{name} is also {held[param]}. Give each parameter to one group, once."
-                )
-            held[param] = name
-    return held
-
-
-def _common_device(named: Named) -> torch.device:
-    devices = {param.device for param in named}
-    if len(devices) > 1:
-        raise ArgumentError(f"The parameters are on several devices ({devices}). Move them to one.")
-    return devices.pop() if devices else torch.device("cpu")
-
-
-def _plan(model: nn.Module | None, units: UnitChoice | None, managed: Named) -> list[UnitPlan]:
-    if model is None:
-        raise ArgumentError("Stage 3 needs the model. Call shardwise.shard(model, optimizer).")
-    plans = [UnitPlan(list(map(inner, p.params)), p.modules) for p in plan_units(model, units)]
-    planned = {param for plan in plans for param in plan.params}
-    plans.append(UnitPlan([param for param in managed if param not in planned], []))
-    plans = [
-        UnitPlan([param for param in plan.params if param in managed], plan.modules)
-        for plan in plans
-    ]
-    return [plan for plan in plans if plan.params]
-
-
-def _describe(
-    named: Named, model: nn.Module | None, optimizers: list[Optimizer], state: bool = True
-) -> list[tuple[str, str]]:
-    def tensor(value: Tensor) -> str:
-        slot = slot_of(value)
-        strides = slot.strides if slot else dense_strides(value) if is_ordinary(value) else ()
-        return f"shape {tuple(value.shape)}, strides {strides}, {value.dtype}"
-
-    def option(value: object) -> str:
-        simple = isinstance(value, int | float | str | tuple | None) or (
-            isinstance(value, Tensor) and value.numel() == 1
-        )
-        return (
-            repr(value.item() if isinstance(value, Tensor) and simple else value)
-            if simple
-            else type(value).__name__
-        )
-
-    facts = [(name, f"{tensor(p)}, requires_grad={p.requires_grad}") for p, name in named.items()]
-    if model is not None:
-        facts += [(f"the buffer {name}", tensor(buffer)) for name, buffer in model.named_buffers()]
-    for number, optimizer in enumerate(optimizers):
-        facts.append((f"optimizer {number}", type(optimizer).__name__))
-        for index, group in enumerate(optimizer.param_groups):
-            where = f"group {index} of optimizer {number}"
-            facts += [
-                (f"member {i} of {where}", named.get(p, "")) for i, p in enumerate(group["params"])
-            ]
-            facts += [
-                (f"{key} of {where}", option(value))
-                for key, value in sorted(group.items())
-                if key != "params"
-            ]
-        if state:
-            states = [
-                (name, sorted(optimizer.state[p]))
-                for p, name in named.items()
-                if optimizer.state.get(p)
-            ]
-            facts += [
-                (f"the optimizer state of {name}", repr(keys)) for name, keys in sorted(states)
-            ]
-    return facts
 
 
 def _retire_engines_of(params: Iterable[nn.Parameter]) -> None:

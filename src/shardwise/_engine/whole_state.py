@@ -8,10 +8,12 @@ from torch import Tensor
 from shardwise._comm.agreement import gather_values
 from shardwise._comm.group import Group
 from shardwise._engine.lending import family, lent_as_masters, parameters
+from shardwise._engine.offload import stow
 from shardwise._engine.rule import Rule
 from shardwise._engine.sites import Slices, State, has_elements
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._params.slot import by_bucket, slot_of
+from shardwise._tensor.parameter import inner
 from shardwise._torch.tensors import map_only
 
 StateDict = dict[str, Any]
@@ -63,16 +65,18 @@ def load_whole(rule: Rule, saved: StateDict) -> None:
     numbers = [number for group in groups for number in group["params"]]
     params, local = dict(zip(numbers, parameters(optimizer), strict=True)), {}
     for key, state in saved["state"].items():
-        if state and key in params and (slot := slot_of(params[key])):
+        if state and key in params and (slot := slot_of(inner(params[key]))):
             for name, value in state.items() if isinstance(rule.site, Slices) else ():
-                if has_elements(name, value) and value.shape != slot.shape:
+                if has_elements(name, value) and value.shape != slot.key.shape:
                     raise CheckpointError(
                         f"The saved {name} of {slot.name} has shape {tuple(value.shape)}, not "
-                        f"{tuple(slot.shape)}. Load whole state, saved for the same parameters."
+                        f"{tuple(slot.key.shape)}. Load whole state of the same parameters."
                     )
             state = rule.site.localise(slot, state)
         if state is not None:
             local[key] = copy.deepcopy(state)
+            if rule.store:
+                stow(rule.store, local[key])
     with lent_as_masters(optimizer):
         type(optimizer).load_state_dict(optimizer, saved | {"state": local})
 

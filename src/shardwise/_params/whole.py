@@ -12,6 +12,8 @@ from shardwise._memory import with_own_storage
 from shardwise._params.bucket import Bucket, merge
 from shardwise._params.disk_file import page_out
 from shardwise._params.slot import Slot, slot_of
+from shardwise._torch.autograd import never_compiled
+from shardwise._torch.compiler import compiler_at_work, not_compiled_alone
 from shardwise._torch.tensors import read_data, write_data
 
 _buckets: "weakref.WeakSet[WholeBucket]" = weakref.WeakSet()
@@ -21,11 +23,15 @@ class RoundedParameter(nn.Parameter):
     """A parameter that notices the writes which its separate master would otherwise miss."""
 
     @property
+    @not_compiled_alone
     def data(self) -> Tensor:
+        if compiler_at_work():
+            return self.detach()  # traceable, and writes to it show in the version
         self._may_be_written()
         return read_data(self)  # type: ignore[no-any-return]
 
     @data.setter
+    @never_compiled
     def data(self, value: Tensor) -> None:
         self._may_be_written()
         write_data(self, value)
@@ -34,6 +40,7 @@ class RoundedParameter(nn.Parameter):
         if slot := slot_of(self):
             slot.data_escaped = True
 
+    @never_compiled
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """Loading fp32 values keeps all their bits."""
         super().copy_(other, non_blocking)
