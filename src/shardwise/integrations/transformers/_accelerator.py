@@ -1,0 +1,126 @@
+"""The Trainer's `Accelerator`, changed so that it leaves the model and gradients to Shardwise."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object, recursively_apply
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise._comm.world import init, world_group
+from shardwise._engine.lending import parameters
+from shardwise._engine.optimizer import ShardedOptimizer
+from shardwise._errors import ArgumentError
+from shardwise._torch.checkpoint import without_wrappers
+from shardwise._torch.tensors import leaves
+from shardwise.integrations.transformers._loader import RankLoader
+from shardwise.integrations.transformers._patching import replaced
+
+
+def has_engine(model: nn.Module) -> bool:
+    """Whether it has been through `shard`."""
+    return "no_sync" in vars(without_wrappers(model))
+
+
+class ShardedAccelerator(Accelerator):  # type: ignore[misc]
+    sharded: ShardedOptimizer | None = None
+    loss_weight = 1.0  # of this rank's batch; see Note [Shares of a batch]
+    _overflowed = False
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if has_engine(model):  # autocast and compilation, but no DDP wrapper and no move
+            device_placement, evaluation_mode = False, True
+        return super().prepare_model(model, device_placement, evaluation_mode)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
+        if isinstance(optimizer, ShardedOptimizer):
+            return optimizer
+        return super().prepare_optimizer(optimizer, device_placement)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(data_loader.batch_sampler).__name__ != "BatchRebalanceSampler":
+            return RankLoader(data_loader, init(), self.dataloader_config)
+        if init().tensor_size > 1:
+            raise ArgumentError(
+                "train_sampling_strategy='batch_rebalance' gives every rank its own batch, and "
+                "tensor-parallel ranks must share one. Choose another strategy."
+            )
+        return super().prepare_data_loader(data_loader, *args, **kwargs)  # it divides by itself
+
+    def no_sync(self, model: nn.Module) -> Any:
+        """Only stage 1 defers its reductions, since its gradients are whole in any case."""
+        if self.sharded and self.sharded._engine.settings.stage > 1 and has_engine(model):
+            return contextlib.nullcontext()
+        return super().no_sync(model)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        super().backward(loss * self.loss_weight, **kwargs)
+
+    def clip_grad_norm_(
+        self, parameters_to_clip: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor | None:
+        sharded, chosen = self.sharded, list(parameters_to_clip)
+        if sharded and sharded._engine.settings.step_in_backward:
+            return None
+        if sharded and self.scaler:
+            self.scaler.unscale_(sharded)
+        if sharded and _trained(chosen) == _trained(parameters(sharded)):
+            return sharded.clip_grad_norm_(max_norm, norm_type)
+        return nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
+
+    @contextlib.contextmanager
+    def scaling_steps(self) -> Iterator[None]:
+        """In the block the optimizer's `step` goes through the loss scaler, if there is one."""
+        sharded, scaler = self.sharded, self.scaler
+        if not (sharded and scaler):
+            yield
+            return
+        plain_step = sharded.step
+
+        def taken_step() -> None:
+            self._overflowed = False
+            plain_step()
+
+        def scaled_step() -> None:
+            self._overflowed = True
+            with replaced(sharded, step=taken_step):
+                scaler.step(sharded)
+            scaler.update()
+
+        with replaced(sharded, step=scaled_step):
+            yield
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        return self._overflowed
+
+    @property
+    def own_samples(self) -> int | None:
+        """In the batch that a loader of ours has just given: 0 in a filler."""
+        return getattr(self.gradient_state.active_dataloader, "own_samples", None)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Every sample once, though the ranks' batches differ in size or are the same batch."""
+        counts = self.own_samples != 0 and init().tensor_rank == 0
+        if use_gather_object or not all(isinstance(each, Tensor) for each in leaves(input_data)):
+            return gather_object(input_data if counts else [])
+
+        def gather(tensor: Tensor) -> Tensor:
+            tensor = torch.atleast_1d(tensor)
+            rows = world_group().meet("gather for metrics", len(tensor) if counts else 0)
+            padded = tensor.new_zeros(max(*rows, 1), *tensor.shape[1:])
+            if counts:
+                padded[: len(tensor)] = tensor
+            parts = self.gather(padded).chunk(len(rows))
+            return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
+
+        return input_data if init().size == 1 else recursively_apply(gather, input_data)
+
+
+def _trained(params: Iterable[Tensor]) -> set[int]:
+    return {id(param) for param in params if param.requires_grad}

@@ -1,0 +1,123 @@
+"""The Trainer's `checkpoint-N` folders.
+
+Each holds what the stock Trainer's `save_model` writes and, beside that, the files of a Shardwise
+checkpoint. It is written in a staging folder and gets its place once it is complete.
+"""
+
+import contextlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from transformers.trainer import TRAINER_STATE_NAME
+
+from shardwise._checkpoint.folder import current_manifest, lost_manifest, make_durable
+from shardwise._checkpoint.load import load
+from shardwise._checkpoint.manifest import NewerFormatError
+from shardwise._checkpoint.model_state import MODEL, ModelState
+from shardwise._checkpoint.reader import Reader
+from shardwise._checkpoint.recipe import recipe_for
+from shardwise._checkpoint.save import save
+from shardwise._checkpoint.stages import stage
+from shardwise._comm.world import world_group
+from shardwise._errors import ArgumentError, CheckpointError
+from shardwise._log import warn
+from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
+from shardwise.integrations.transformers._position import Position
+
+STAGING = "_unfinished"  # uploads to the Hub leave out names that start like this
+_NAME = re.compile(r"checkpoint-(\d+)")
+
+
+def together(doing: str) -> contextlib.AbstractContextManager[None]:
+    """All ranks leave the block at once, and all raise if one does."""
+    remedy = "Check the folder's permissions and free space; earlier checkpoints are untouched."
+    return stage(world_group(), "trainer files", doing, remedy)
+
+
+def has_sharded_state(folder: Path) -> bool:
+    """False with `save_only_model`, and for the stock Trainer's. Raises if it is incomplete."""
+    try:
+        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(
+            f"{folder} is not a complete checkpoint of a Trainer ({error}). Pass an earlier one, "
+            "or resume_from_checkpoint=True for the newest that is."
+        ) from error
+    position, manifest = Position.read(folder), current_manifest(folder)
+    if position and position.has_optimizer and not manifest:
+        raise lost_manifest(folder)
+    return manifest is not None
+
+
+def newest_complete(run: Path) -> Path:
+    found = [(int(m[1]), each) for each in run.glob("*") if (m := _NAME.fullmatch(each.name))]
+    for _, folder in sorted(found, reverse=True):
+        try:
+            has_sharded_state(folder)
+        except NewerFormatError:
+            raise
+        except CheckpointError as error:
+            warn(f"Passing over an incomplete checkpoint: {error}")
+        else:
+            return folder
+    raise ArgumentError(
+        f"No valid checkpoint found in {run}. To resume only if there is one, pass "
+        "resume_from_checkpoint=shardwise.latest_checkpoint(output_dir)."
+    )
+
+
+def commit(staged: Path, final: Path) -> None:
+    for path in (*staged.rglob("*"), staged):
+        make_durable(path)
+    if final.exists():
+        final.rename(staged.with_name("replaced"))
+    staged.rename(final)
+    make_durable(final.parent)
+    shutil.rmtree(staged.parent, ignore_errors=True)
+
+
+def save_sharded_state(folder: Path, model: nn.Module, optimizer: Optimizer, extra: Any) -> None:
+    """Of a model with an adapter it leaves out the frozen base, as the stock Trainer does."""
+    recipe = recipe_for(ModelState(model))
+    with _frozen_only_if_in(set(recipe.names.values()), model, optimizer):
+        save(folder, model, optimizer, extra=extra)
+
+
+def load_sharded_state(
+    folder: Path, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None
+) -> None:
+    with together(f"read {folder}"):
+        saved = set(map(str, Reader(folder).children((MODEL,))))
+    with _frozen_only_if_in(saved, model, optimizer):
+        load(folder, model, optimizer, extra=extra)
+
+
+@contextlib.contextmanager
+def _frozen_only_if_in(
+    names: set[str], model: nn.Module, optimizer: Optimizer | None
+) -> Iterator[None]:
+    """Hides the other frozen parameters of a model with an adapter from its state dict."""
+    model = without_wrappers(model)
+    if not recipe_for(ModelState(model)).is_adapter:
+        yield
+        return
+    named = list(model.named_parameters(remove_duplicate=False))
+    groups = optimizer.param_groups if optimizer else []
+    kept = {id(param) for group in groups for param in group["params"]}
+    kept |= {
+        id(p) for name, p in named if p.requires_grad or without_compile_wrappers(name) in names
+    }
+
+    def hide(_module: nn.Module, state: dict[str, Any], *_: object) -> None:
+        for name, param in named:
+            if id(param) not in kept:
+                state.pop(name, None)
+
+    with model.register_state_dict_post_hook(hide):
+        yield

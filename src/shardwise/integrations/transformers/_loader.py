@@ -1,0 +1,174 @@
+"""Deals the batches of one process's data loader out to the data ranks.
+
+Note [No sample twice]
+A turn is one batch for each data rank; together they are the batch of one process. Where the last
+turn of an epoch has too few, the other ranks still have to take part in forward and backward.
+They get the turn's first batch as a filler, which counts for nothing.
+"""
+
+import functools
+import inspect
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.data_loader import DataLoaderStateMixin, prepare_data_loader
+from accelerate.state import GradientState
+from accelerate.utils import broadcast_object_list, send_to_device
+from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer_pt_utils import LengthGroupedSampler, find_batch_size
+
+from shardwise._comm.world import World
+
+_BATCHING = {"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+
+
+class _Turn(NamedTuple):
+    batches: list[Any]
+    samples_done: int  # in this epoch and on all ranks, with this turn
+    is_last: bool
+
+
+class _Restartable:
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()
+
+
+class RankLoader(DataLoaderStateMixin):  # type: ignore[misc]
+    """A rank's batches. Its other attributes are those of the loader that it was made from."""
+
+    def __init__(self, loader: DataLoader[Any], world: World, settings: Any) -> None:
+        """`settings` is the accelerator's `DataLoaderConfiguration`."""
+        if isinstance(loader.sampler, LengthGroupedSampler):
+            loader.sampler.batch_size *= world.data_size
+        seeding = loader.worker_init_fn
+        if isinstance(seeding, functools.partial) and "rank" in seeding.keywords:
+            loader.worker_init_fn = functools.partial(seeding, rank=world.data_rank)
+        self._whole = prepare_data_loader(
+            loader,
+            num_processes=1,
+            process_index=0,
+            dispatch_batches=False,
+            use_seedable_sampler=settings.use_seedable_sampler,
+            data_seed=settings.data_seed,
+        )
+        self._world, self._non_blocking = world, settings.non_blocking
+        self._drop_last = getattr(loader.batch_sampler, "drop_last", loader.drop_last)
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        asked = settings.dispatch_batches
+        self._dispatches = world.size > 1 and (is_stream if asked is None else asked)
+        self._by_index = not (is_stream or self._dispatches or loader.batch_sampler is None)
+        self._waiting: deque[_Turn] = deque()  # whose own batch is being loaded
+        self._skip, self._epoch = 0, 0
+        self._once_ordered: Callable[[], object] | None = None
+        self.gradient_state = GradientState()
+        self.samples_done = 0
+        self.own_samples: int | None = None  # in the latest batch; 0 in a filler
+        if self._by_index:
+            names = inspect.signature(DataLoader).parameters.keys() - _BATCHING
+            options = {name: getattr(loader, name) for name in names}
+            indices: Any = _Restartable(self._own_indices)
+            self._own = DataLoader(loader.dataset, batch_sampler=indices, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_whole":
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    def __len__(self) -> int:
+        return self.turns_after(0)
+
+    def turns_after(self, samples: int) -> int:
+        """How many batches a rank gets if that many samples of the epoch are skipped."""
+        batches = len(self._whole)
+        if self._whole.batch_size:
+            batches -= samples // self._whole.batch_size
+        elif samples:
+            with torch.random.fork_rng(devices=[]):
+                ends = itertools.accumulate(map(len, self._whole.batch_sampler or ()))
+                batches -= sum(end <= samples for end in ends) if self._by_index else samples
+        turns, rest = divmod(max(batches, 0), self._world.data_size)
+        return turns + (rest > 0 and not self._drop_last)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def start_next_pass(self, skip: int, once_ordered: Callable[[], object] | None = None) -> None:
+        """`once_ordered` is called when the order is drawn and the samples are skipped."""
+        self._skip, self._once_ordered = skip, once_ordered or self._once_ordered
+
+    def __iter__(self) -> Iterator[Any]:
+        self._whole.set_epoch(self._epoch)
+        self._waiting.clear()
+        self.samples_done = self._skip
+        self.begin()
+        try:
+            for batch, turn in self._own_batches():
+                self.samples_done, self.end_of_dataloader = turn.samples_done, turn.is_last
+                if self._world.data_rank >= len(turn.batches):
+                    self.own_samples = 0
+                elif self._by_index:
+                    self.own_samples = len(self._own_of(turn))
+                else:
+                    self.own_samples = find_batch_size(batch)  # type: ignore[no-untyped-call]
+                yield send_to_device(batch, self._world.device, self._non_blocking)
+            self._epoch += 1
+        finally:
+            self._skip = 0
+            self.end()
+
+    def _own_batches(self) -> Iterator[tuple[Any, _Turn]]:
+        if self._by_index:
+            return ((batch, self._waiting.popleft()) for batch in self._own)
+        turns = self._turns(self._whole.base_dataloader)
+        turns = self._from_first_rank(turns) if self._dispatches else turns
+        return ((self._own_of(turn), turn) for turn in self._announcing(turns))
+
+    def _own_of(self, turn: _Turn) -> Any:
+        rank = self._world.data_rank
+        return turn.batches[rank if rank < len(turn.batches) else 0]
+
+    def _own_indices(self) -> Iterator[Any]:
+        for turn in self._announcing(self._turns(self._whole.batch_sampler)):
+            self._waiting.append(turn)
+            yield self._own_of(turn)
+
+    def _announcing(self, turns: Iterator[_Turn]) -> Iterator[_Turn]:
+        for turn in turns:
+            announce, self._once_ordered = self._once_ordered, None
+            if announce:
+                announce()
+            yield turn
+
+    def _turns(self, source: Iterable[Any]) -> Iterator[_Turn]:
+        ranks, batches = self._world.data_size, self._unseen(source)
+
+        def take() -> list[tuple[Any, int]]:
+            taken = list(itertools.islice(batches, ranks))
+            return [] if self._drop_last and len(taken) < ranks else taken
+
+        coming = take()
+        while current := coming:
+            coming = take()
+            yield _Turn([batch for batch, _ in current], current[-1][1], is_last=not coming)
+
+    def _unseen(self, source: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+        """Batches past the skipped samples, each with the number of samples up to its end."""
+        end, skip = 0, self._skip
+        for batch in source:
+            start = end
+            end += len(batch) if self._by_index else self._whole.batch_size or 1
+            if end > skip:
+                yield (batch[skip - start :] if self._by_index and start < skip else batch), end
+
+    def _from_first_rank(self, turns: Iterator[_Turn]) -> Iterator[_Turn]:
+        """A stream may give each of its readers something else, so it has only one."""
+        while turn := broadcast_object_list([next(turns, None) if self._world.is_main else None])[
+            0
+        ]:
+            yield turn
