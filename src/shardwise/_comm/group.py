@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm import local_sockets, supervision
+from shardwise._comm.activity import Ledger, Wait
 from shardwise._comm.backend_transport import BackendTransport
 from shardwise._comm.channel import Channel, Pending
 from shardwise._comm.echo_link import EchoLink
@@ -44,7 +45,8 @@ class Group:
             self._channel = Channel(EchoLink(self.rank, self.size), timeout, ranks)
             self._host: Transport = self._accelerator
             return
-        self._far = GlooLink(process_group, timeout)
+        with Wait(Ledger(ranks, lambda error: None).issue("form a group")):
+            self._far = GlooLink(process_group, timeout)
         self._channel = Channel(self._far, timeout, ranks)
         self._host = HostTransport(self._channel)
         if self.size > 1:

@@ -108,6 +108,7 @@ class Membership:
         if size == self.world.size:
             return self.default_group
         if (stride, size) not in self._lines:
+            self.groups[self.default_group].meet(f"form groups of {size}")  # torch's wait is mute
             blocks = range(0, self.world.size, stride * size)
             firsts = [block + offset for block in blocks for offset in range(stride)]
             lines = [list(range(first, first + stride * size, stride)) for first in firsts]

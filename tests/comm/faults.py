@@ -1,0 +1,54 @@
+"""What the tests of stalled and broken jobs share."""
+
+import inspect
+import logging
+import os
+import signal
+import time
+
+import shardwise as sw
+from shardwise._comm import interruption, watchdog
+from tests.support.training import sharded, small_model, train
+
+
+def hurry():
+    """Call in a rank. The time allowed for answers stays, since the machine may be loaded."""
+    watchdog.TICK_SECONDS, watchdog.STALL_SECONDS, watchdog.SETTLE_SECONDS = 0.02, 0.1, 0.5
+    interruption.GRACE_SECONDS = 0.2
+
+
+def after_two_steps(world, stage=2):
+    """A function that trains on."""
+    hurry()
+    model, optimizer = sharded(small_model(), stage=stage)
+    train(model, optimizer, [world.data_rank], steps=2)
+    return lambda steps=1: train(model, optimizer, [world.data_rank], steps)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def log_to(path):
+    logging.getLogger("shardwise").addHandler(logging.FileHandler(path))
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+def line_with(function, text):
+    """As an error names it."""
+    lines, first = inspect.getsourcelines(function)
+    number = first + next(index for index, line in enumerate(lines) if text in line)
+    return f"{inspect.getsourcefile(function)}:{number}"
+
+
+def message(outcome, kind=sw.RankLostError):
+    assert type(outcome) is kind, repr(outcome)
+    return str(outcome)
+
+
+def row(text, ranks):
+    return next(line for line in text.splitlines() if line.startswith(f"  {ranks}: "))

@@ -1,0 +1,104 @@
+"""Ranks that are alive, and in different operations."""
+
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardwise as sw
+from shardwise._comm.world import data_group, tensor_group, world_group
+from tests.comm.faults import after_two_steps, hurry, line_with, message, row
+from tests.support.ranks import rank_outcomes, run_ranks
+from tests.support.training import loss_of, sharded, small_model
+
+
+def tables(outcomes):
+    return [message(outcome, sw.DivergenceError) for outcome in outcomes]
+
+
+@pytest.mark.parametrize("transport", ["shared", "gloo", "lazy"])
+def test_a_save_on_one_rank_shows_each_ranks_step_operation_and_line(transport, tmp_path):
+    def job(world):
+        model = after_two_steps(world)()
+        if world.is_main:
+            sw.save(tmp_path / "step", model)
+        loss_of(model, [world.rank]).backward()
+
+    for text in tables(rank_outcomes(3, job, transport=transport)):
+        for ranks, operation in ("rank 0", "save"), ("ranks 1, 2", "backward"):
+            place = line_with(job, f".{operation}(")
+            assert all(each in row(text, ranks) for each in (f": {operation}", "step 3", place))
+
+
+def test_a_skipped_block_of_the_same_size_leaves_the_weights_alone():
+    def job(world):
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+        model, optimizer = sharded(model, stage=3, units=list(model))
+        before = [sw.local_shard(param).clone() for param in model.parameters()]
+        with pytest.raises(sw.DivergenceError, match=r"rank 1: gather 2\.weight"):
+            model[1 + world.rank](model[0](torch.ones(8))).sum().backward()
+            optimizer.step()
+        assert all(map(torch.equal, before, map(sw.local_shard, model.parameters())))
+
+    run_ranks(2, job, transport="gloo")
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+def test_an_extra_step_against_the_users_barrier(adopted):
+    def job(rank):
+        if adopted:
+            dist.init_process_group("gloo")
+        train_on = after_two_steps(sw.init(device="cpu"))
+        if rank == 0:
+            train_on()
+        dist.barrier()
+
+    for text in tables(rank_outcomes(2, job, transport=None)):
+        assert "backward" in row(text, "rank 0")
+        assert "torch.distributed.barrier" in row(text, "rank 1")
+        assert line_with(job, "dist.barrier()") in row(text, "rank 1")
+
+
+def test_a_cycle_through_three_groups():
+    def job(rank):
+        sw.init(device="cpu", tensor_parallel=2)
+        hurry()
+        group = [tensor_group, data_group, world_group, tensor_group][rank]()
+        group.meet(f"call {rank}")
+
+    for text in tables(rank_outcomes(4, job, transport=None)):
+        assert all(f"call {rank}" in row(text, f"rank {rank}") for rank in range(4))
+
+
+def test_a_chain_through_several_groups_to_a_slow_rank_is_no_cycle():
+    def job(rank):
+        sw.init(device="cpu", tensor_parallel=2)
+        hurry()
+        model, optimizer = sharded(small_model(), stage=2)
+        if rank < 2:  # the other two join this pass from within step()
+            loss_of(model, [rank]).backward()
+        optimizer.step()
+        if rank == 3:
+            time.sleep(2.5)  # two rounds of questions
+        if rank > 1:
+            tensor_group().meet("rank 2 waits for 3")
+        if rank % 2 == 0:
+            data_group().meet("rank 0 waits for 2")
+        dist.barrier()
+
+    run_ranks(4, job, transport=None)
+
+
+def test_a_thread_without_user_code_is_shown_at_its_callers_line():
+    """As autograd's is, on an accelerator."""
+
+    def job(world):
+        meeting = {"target": world_group().post, "args": [f"call {world.rank}"]}
+        threading.Thread(name="Dummy-1", **meeting).start()
+        hurry()
+        time.sleep(100)
+
+    for text in tables(rank_outcomes(2, job)):
+        assert __file__ in row(text, "rank 1")
