@@ -55,7 +55,10 @@ class Reference:
             while len(self._reruns) < wanted:
                 self._reruns.append(self._run(len(self._reruns) + 1))
             found = next(filter(None, map(_worst, self._gaps(traces))), None)
-            if not found or found[1].excess > _NARROW_MISS or len(self._reruns) >= _MOST_RERUNS:
+            if not found or len(self._reruns) >= _MOST_RERUNS:
+                return found
+            # An update's noise comes in rare jumps, so there no miss is surely wide.
+            if found[1].excess > _NARROW_MISS and found[1].kind != UPDATE:
                 return found
             wanted = len(self._reruns) + _RERUNS
 
@@ -80,7 +83,7 @@ class Reference:
         earlier: defaultdict[tuple[str, str | None], float] = defaultdict(float)
         stepped = any(step.gradients for trace in traces for step in trace.steps)
         for index in range(len(self.trace.steps)):
-            self._mark_unsure(index, unsure)
+            self._mark_unsure(index, traces, unsure)
             for kind in (GRADIENT, NORM, UPDATE) if stepped else (NORM, UPDATE):
                 wanted = _values(self.trace, index, kind, unsure)
                 tolerances = self._tolerances(index, kind, wanted, unsure, earlier)
@@ -91,9 +94,11 @@ class Reference:
                     if kind != NORM or (name in got and name in wanted)
                 ]
 
-    def _mark_unsure(self, index: int, unsure: dict[str, Tensor]) -> None:
+    def _mark_unsure(self, index: int, traces: list[Trace], unsure: dict[str, Tensor]) -> None:
+        """The traces count as reruns here: their gradients have to pass before their updates."""
+        runs = [*self._reruns, *traces]
         for name, want in self.trace.steps[index].gradients.items():
-            others = [each.steps[index].gradients.get(name, want) for each in self._reruns]
+            others = [each.steps[index].gradients.get(name, want) for each in runs]
             noise = torch.stack([(other - want).abs() for other in others]).amax(0)
             typical = noise.square().mean().sqrt()
             near_zero = want.abs() < _MARGIN * noise.clamp(min=typical)
