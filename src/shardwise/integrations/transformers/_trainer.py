@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import nn
 from transformers import trainer as stock
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -25,7 +26,9 @@ from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._log import warn, warn_once
 from shardwise._params.gathered import gathered
 from shardwise._params.splitting import tensor_parallel
+from shardwise._tensor.example import example_call
 from shardwise._tensor.parameter import split_of
+from shardwise._tensor.randomness import same_random_state_after
 from shardwise._torch.checkpoint import without_wrappers
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._scaler import LossScaler
@@ -139,20 +142,29 @@ class TrainerMixin(_private.PrivateOverrides):
         if has_engine(model) and not training:
             return
         if not has_engine(model):
-            dtypes = {param.dtype for param in model.parameters() if param.is_floating_point()}
+            tensors = filter(torch.is_tensor, model.state_dict(keep_vars=True).values())
+            dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
             self._saved_dtype = dtypes.pop() if len(dtypes) == 1 else None
         if training and self._stock_optimizer:
             saved = torch.load(self._stock_optimizer, map_location="cpu", weights_only=True)
             optimizer.load_state_dict(saved)
             self._stock_groups = saved["param_groups"]
         if init().tensor_size > 1 and not any(map(split_of, model.parameters())):
-            tensor_parallel(model)
+            tensor_parallel(model, example_inputs=self._example_inputs(model))
         if training:
             self.optimizer = self.accelerator.sharded = shard(
                 model, optimizer, **self._shard_options
             )
         else:
             self._shard_for_evaluation(model)
+
+    def _example_inputs(self, model: nn.Module) -> Any:
+        """A batch to trace, for a model that does not say what inputs it takes."""
+        if example_call(model, None) is not None or not has_length(self.train_dataset):
+            return None
+        with same_random_state_after():
+            batch = next(iter(self.get_train_dataloader()))
+        return send_to_device(batch, next(model.parameters()).device)
 
     def _shard_for_evaluation(self, model: nn.Module) -> None:
         """`train` shards it again, with the optimizer."""

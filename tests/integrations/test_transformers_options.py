@@ -1,0 +1,194 @@
+"""The Trainer's precision, memory, DeepSpeed configurations and refusals."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+
+import shardwise as sw
+from shardwise.integrations.transformers import Trainer, TrainingArguments
+from tests.integrations.trainers import (
+    alone,
+    assert_same,
+    build,
+    case,
+    llama,
+    lora,
+    on_ranks,
+    outcome,
+    trained,
+)
+
+SHORT = {"max_steps": 3}
+TEMPLATE = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "fp16": {"enabled": "auto", "initial_scale_power": 4},
+    "bf16": {"enabled": "auto"},
+    "optimizer": {
+        "type": "AdamW",
+        "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"},
+    },
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"},
+}
+WARM_UP = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
+
+
+def test_sixteen_bits(tmp_path):
+    plain, autocast = alone(
+        lambda: [trained(tmp_path, args=SHORT | {"bf16": bf16}) for bf16 in (False, True)]
+    )
+
+    def job():
+        dtypes, start = set(), llama().state_dict()
+
+        def watched():
+            model = llama()
+            model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
+            return model
+
+        ours = trained(tmp_path, {"stage": 3}, model=watched, args=SHORT | {"bf16": True})
+        assert_same(ours, autocast, 1e-2)
+        assert dtypes == {torch.bfloat16}
+
+        trainer = build(tmp_path, {"stage": 3, "compute_dtype": torch.float16}, args=SHORT)
+        trainer.evaluate()  # must not round the weights
+        assert_same(outcome(trainer)["weights"], start, 0)
+        trainer.train()
+        assert_same(outcome(trainer), plain, 2e-3)
+
+        trainer = build(tmp_path, {"stage": 2, "compute_dtype": torch.float16}, args=SHORT)
+        trainer.accelerator.scaler = sw.GradScaler(init_scale=2.0**40)
+        trainer.train()
+        assert_same(outcome(trainer)["weights"], start, 0)
+        assert trainer.accelerator.scaler.get_scale() == 2.0**37
+        assert trainer.lr_scheduler.last_epoch == 0
+
+    on_ranks(2, job)
+
+
+def test_stepping_in_backward_and_offload(tmp_path):
+    args = SHORT | {"max_grad_norm": 0}
+    stock = alone(lambda: trained(tmp_path, args=args))
+
+    def job():
+        ours = trained(tmp_path, {"step_in_backward": True}, args=args)
+        assert_same(ours["weights"], stock["weights"])
+        assert_same(trained(tmp_path, {"offload": "cpu"}, args=args), stock)
+
+    on_ranks(2, job)
+
+
+class Peak(hf.TrainerCallback):
+    """The most bytes that the optimizer reports after any batch, or that gradients really hold."""
+
+    def __init__(self):
+        self.bytes = {}
+
+    def on_substep_end(self, args, state, control, model, optimizer, **_):
+        whole = [p.grad for p in model.parameters() if type(p.grad) is torch.Tensor]
+        now = optimizer.stats() | {"whole_gradients": sum(grad.nbytes for grad in whole)}
+        self.bytes = {name: max(value, self.bytes.get(name, 0)) for name, value in now.items()}
+        assert all(p.grad is None for p in model.parameters() if not p.requires_grad)
+
+    on_pre_optimizer_step = on_optimizer_step = on_substep_end
+
+
+def wide():
+    """So that padding is a small part of every bucket."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 192, "intermediate_size": 400, "num_attention_heads": 4}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=37, num_hidden_layers=2, **sizes))
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_memory_under_accumulation_and_lora(tmp_path, tensor_parallel):
+    def peak(model, stage):
+        watcher, options = Peak(), {"stage": stage, "tensor_parallel": tensor_parallel}
+        args = {"max_steps": 1, "gradient_accumulation_steps": 3, "optim": "adamw_torch"}
+        build(tmp_path, options, model=lambda: model, args=args, callbacks=[watcher]).train()
+        return watcher.bytes
+
+    def job():
+        base = sum(param.nbytes for param in wide().parameters())
+        for stage in (2, 3) if tensor_parallel == 1 else ():
+            with case(stage):
+                assert peak(wide(), stage)["whole_gradients"] == 0
+        for stage in 1, 2, 3:
+            model = lora(wide(), r=4)
+            adapter = sum(param.nbytes for param in model.parameters() if param.requires_grad)
+            held = peak(model, stage)
+            with case((stage, held, base, adapter)):
+                assert adapter < base / 20
+                assert 0 < held["state_bytes"] < 2.1 * adapter / sw.init().data_size
+                assert held["gradient_bytes"] < 2 * adapter
+                assert held["master_bytes"] == 0
+                own = sum(sw.local_shard(param).nbytes for param in model.parameters())
+                assert (own < 0.6 * base) == (stage == 3 or tensor_parallel == 2)
+
+    on_ranks(2, job, tensor_parallel=tensor_parallel)
+
+
+def test_a_deepspeed_configuration(tmp_path):
+    args = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "adam_beta1": 0.8}
+    args |= {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5, "warmup_steps": 2}
+    stock = alone(lambda: trained(tmp_path, args=args))
+    (path := tmp_path / "ds_config.json").write_text(json.dumps(TEMPLATE))
+
+    def job():
+        as_before = args | {"kind": TrainingArguments, "deepspeed": str(path), "optim": "sgd"}
+        trainer = build(tmp_path, {}, args=as_before)
+        trainer.train()
+        assert_same(outcome(trainer), stock)
+        assert not sw.is_sharded(trainer.model.lm_head.weight)
+
+        params = WARM_UP | {"total_num_steps": "auto", "warmup_type": "linear"}
+        config = TEMPLATE | {"scheduler": {"type": "WarmupDecayLR", "params": params}}
+        trainer = build(tmp_path, {"deepspeed": config}, args=args | {"fp16": True})
+        trainer.train()
+        rates = [log["learning_rate"] for log in outcome(trainer)["logged"]]
+        assert rates == pytest.approx([0, 0, 5e-4, 1e-3])  # DeepSpeed's are one step late
+        assert trainer.model.lm_head.weight.dtype == torch.float16
+        assert trainer.accelerator.scaler.get_scale() == 16
+
+        for options, message in [
+            ({"deepspeed": TEMPLATE | {"train_batch_size": 7}}, "train_batch_size is 7, but .* 6"),
+            ({"deepspeed": TEMPLATE, "stage": 3}, "stage=3.*stage=2"),
+            ({"deepspeed": {"gradient_cliping": 1}}, "gradient_clipping"),
+            ({"deepspeed": TEMPLATE, "optimizer_cls_and_kwargs": (torch.optim.SGD, {})}, "its own"),
+        ]:
+            with pytest.raises(sw.ShardwiseError, match=message):
+                build(tmp_path, options)
+
+    on_ranks(2, job)
+
+
+def test_conflicting_arguments_are_refused_by_name(tmp_path):
+    def job():
+        for name, args, options in [
+            ("fsdp", {"fsdp": True}, {}),
+            ("auto_find_batch_size", {"auto_find_batch_size": True}, {}),
+            ("save_on_each_node", {"save_on_each_node": True}, {}),
+            ("bf16_full_eval", {"bf16_full_eval": True}, {}),
+            ("split_batches", {"accelerator_config": {"split_batches": True}}, {}),
+            ("lomo", {"optim": "lomo"}, {}),
+            ("max_grad_norm", {}, {"step_in_backward": True}),
+            ("stage", {}, {"stage": 4}),
+        ]:
+            with pytest.raises(sw.ShardwiseError, match=name):
+                build(tmp_path, options, args=args)
+        with pytest.raises(TypeError, match="stages"):
+            build(tmp_path, {"stages": 2})
+
+    alone(job)
+
+
+def test_a_version_without_a_needed_method_is_named(monkeypatch):
+    monkeypatch.delattr(hf.Trainer, "_run_epoch")
+    monkeypatch.setattr(hf.Trainer, "_save_checkpoint", lambda self, folder: None)
+    message = rf"transformers {hf.__version__} .*_run_epoch, Trainer._save_checkpoint"
+    with pytest.raises(sw.ShardwiseError, match=message):
+        Trainer(llama())
