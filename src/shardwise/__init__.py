@@ -16,6 +16,7 @@ from shardwise._params.gathered import gathered
 from shardwise._params.inspection import full_state_dict, is_sharded, local_shard
 from shardwise._params.sharded_init import sharded_init
 from shardwise._params.splitting import split, tensor_parallel
+from shardwise._tools.plan import plan
 from shardwise._tools.verify.entry import verify
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "latest_checkpoint",
     "load",
     "local_shard",
+    "plan",
     "save",
     "shard",
     "sharded_init",

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
@@ -10,10 +9,13 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from shardwise._params.slot import Slot
-from shardwise._torch.autograd import accumulator, never_compiled, observe_gradient, running_node
+from shardwise._torch.autograd import accumulator, observe_gradient, running_node
+from shardwise._torch.compiler import compiled_only_inline
 
 
 class Listener(Protocol):
+    arrivals: "Arrivals"
+
     def arriving(self, slot: Slot) -> None: ...
     def arrived(self, slot: Slot) -> None: ...
 
@@ -25,28 +27,25 @@ class Arrivals:
     """
 
     def __init__(self, listener: Listener) -> None:
-        self._listener = weakref.ref(listener)
-        self._nodes: dict[Slot, Node] = {}
+        self._listener = weakref.ref(listener)  # the collector cannot see through autograd nodes
+        self.nodes: dict[Slot, Node] = {}
         self._hooks: dict[Slot, list[RemovableHandle]] = {}
 
     def watch(self, slot: Slot, param: Tensor) -> None:
-        self._hooks[slot] = [observe_gradient(param, _weakly(self._follow, slot))]
+        follow = functools.partial(_follow, self._listener, slot)
+        self._hooks[slot] = [observe_gradient(param, follow)]
         self.node(slot)
 
     def node(self, slot: Slot) -> Node:
         """The node that now writes this gradient, with the hooks in place."""
-        node, listener = accumulator(slot.param), self._listener()
-        if listener and node is not self._nodes.get(slot):
-            self._nodes[slot] = node
+        node = accumulator(slot.param)
+        if node is not self.nodes.get(slot):
+            self.nodes[slot] = node
             self._hooks[slot][1:] = [
-                node.register_prehook(_weakly(listener.arriving, slot)),
-                node.register_hook(_weakly(listener.arrived, slot)),
+                node.register_prehook(functools.partial(_before, self._listener, slot)),
+                node.register_hook(functools.partial(_after, self._listener, slot)),
             ]
         return node
-
-    def _follow(self, slot: Slot) -> None:
-        if running_node() is not self._nodes[slot]:
-            self.node(slot)
 
     def stop(self) -> None:
         for hooks in self._hooks.values():
@@ -54,12 +53,22 @@ class Arrivals:
                 hook.remove()
 
 
-def _weakly(method: Callable[[Slot], None], slot: Slot) -> Callable[..., None]:
-    """The collector cannot see a cycle that runs through an autograd node."""
-    return functools.partial(_call, weakref.WeakMethod(method), slot)
+# These run for every parameter in every backward pass, so they do as little as they can.
 
 
-@never_compiled
-def _call(reference: weakref.WeakMethod[Callable[[Slot], None]], slot: Slot, *_: object) -> None:
-    if method := reference():
-        method(slot)
+@compiled_only_inline
+def _follow(reference: weakref.ref[Listener], slot: Slot, _grad: object) -> None:
+    if (listener := reference()) and running_node() is not listener.arrivals.nodes[slot]:
+        listener.arrivals.node(slot)
+
+
+@compiled_only_inline
+def _before(reference: weakref.ref[Listener], slot: Slot, _grads: object) -> None:
+    if listener := reference():
+        listener.arriving(slot)
+
+
+@compiled_only_inline
+def _after(reference: weakref.ref[Listener], slot: Slot, _results: object, _grads: object) -> None:
+    if listener := reference():
+        listener.arrived(slot)

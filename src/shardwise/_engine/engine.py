@@ -25,9 +25,9 @@ from shardwise._errors import ShardwiseError
 from shardwise._memory import checksum, release_spare_memory
 from shardwise._params import scopes
 from shardwise._params.bucket import Bucket
-from shardwise._params.gathered import is_held
+from shardwise._params.gathered import anything_held, is_held
 from shardwise._params.partitioned import finish_writes
-from shardwise._params.slot import Slot, slot_of
+from shardwise._params.slot import Slot, mark_written, slot_of
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._torch.profiling import named_range
 
@@ -126,7 +126,7 @@ class Engine:
 
     def prepare(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
-            for slot in bucket.slots:
+            for slot in bucket.slots if anything_held() else ():
                 if is_held(slot.key):
                     raise ShardwiseError(
                         f"{slot.name} is inside a `gathered` block. Step after the block."
@@ -151,22 +151,22 @@ class Engine:
                 self._written.update(dict.fromkeys(rule.update(chosen, self.gradients)))
 
     def _read_groups(self, rule: Rule) -> dict[Slot, Options]:
+        groups, known = {}, self.gradients.params
         for group in rule.optimizer.param_groups:
             for param in group["params"]:
-                if slot_of(inner(param)) not in self.gradients.params and param.requires_grad:
+                if (slot := slot_of(inner(param))) and slot in known:
+                    groups[slot] = group
+                elif param.requires_grad:
                     raise ShardwiseError(
                         f"The optimizer holds a trainable parameter of shape {tuple(param.shape)} "
                         "that was not sharded with it. Add new parameters with add_param_group(); "
                         "subclasses of Parameter must stay frozen."
                     )
-        return {
-            slot: group for slot, group in rule.groups().items() if slot in self.gradients.params
-        }
+        return groups
 
     def publish(self) -> None:
         written, self._written, self._groups = self._written, {}, {}
-        for slot in written:
-            slot.mark_written()
+        mark_written(written)
         changed = {slot.bucket for slot in written}
         finish_writes([bucket for bucket in self.gradients.buckets if bucket in changed])
         release_spare_memory()

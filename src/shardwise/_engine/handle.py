@@ -4,7 +4,8 @@ Element-wise operators work on those elements. Reductions to one number also com
 results, so every rank must call them. Nothing else can be right, and raises.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -105,6 +106,20 @@ class GradientHandle(Tensor):
         if func in (aten.detach.default, aten.alias.default):
             return GradientHandle(args[0].share, flat=args[0].shape != args[0].share.slot.shape)
         return _apply(func, args, kwargs or {})
+
+
+def held_elsewhere(handles: list[GradientHandle]) -> list[bool]:
+    """Whether anything but this list refers to each handle, or to a view of it."""
+    own = _references([object()])[0]  # what a list and the counting itself add
+    shares = _references([handle.share for handle in handles])
+    return [
+        direct > own or through_view > own + 1
+        for direct, through_view in zip(_references(handles), shares, strict=True)
+    ]
+
+
+def _references(objects: Sequence[object]) -> list[int]:
+    return list(map(sys.getrefcount, objects))
 
 
 tensors.accept_in_foreach(GradientHandle)

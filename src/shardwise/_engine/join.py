@@ -86,7 +86,8 @@ class Join:
 
     def run(self, call: "functools.partial[Result]") -> Result:
         with self._unobserved():
-            if self._reducer.has_unreduced():
+            self._reducer.tidy()
+            if self._reducer.unreduced():
                 self._roll_call(_Intent.REDUCING_BACKWARD)
                 self._reducer.run_empty_pass()
             self._roll_call(_Intent.CALL, call)

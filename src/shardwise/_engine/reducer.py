@@ -7,11 +7,9 @@ finds the others there runs an empty pass beside theirs: its gradients count as 
 """
 
 import abc
-import functools
-from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,40 +18,19 @@ from shardwise._comm.agreement import digest
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
 from shardwise._engine.arrivals import Arrivals
+from shardwise._engine.backward_pass import BackwardPass
 from shardwise._engine.gradients import Gradients
 from shardwise._engine.join import Join
 from shardwise._engine.schedule import Schedule
 from shardwise._errors import DivergenceError, ShardwiseError
 from shardwise._params.bucket import Bucket, master_dtype
-from shardwise._params.slot import Slot
+from shardwise._params.slot import Slot, by_bucket
 from shardwise._torch.autograd import AfterBackward, in_backward
-from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import ignoring_subclasses
 
-_MOST_IN_FLIGHT = 2  # bounds the memory of buckets that are on their way
-
-
-@dataclass
-class _Pass:
-    reduces: bool  # False under `no_sync`
-    inherited: str  # a digest of the gradients that it adds to
-    end: AfterBackward | None = None
-    accumulating: bool = False  # autograd has delivered a complete gradient
-    in_flight: deque[Work] = field(default_factory=deque)
-
-    @property
-    def cut_short(self) -> bool:
-        return self.end is not None and self.end.failed
-
-
-class _Report(NamedTuple):
-    """What a rank tells the others when a round of reductions ends."""
-
-    finished: bool  # with its backward pass
-    inherited: str
-    present: int  # a bit for each parameter that has a gradient here
-    unreduced: list[int]  # buckets
-    order: list[int]
+# Small gradients stay in `param.grad` until this many elements can be collected in one go.
+_BATCH_ELEMENTS = 1 << 18
+_DIGITS = bytes.maketrans(b"\0\1", b"01")
 
 
 class Reducer(Gradients):
@@ -64,12 +41,14 @@ class Reducer(Gradients):
     ) -> None:
         """Without a schedule, buckets go when `backward_passed` says so or when backward ends."""
         super().__init__(group)
-        self._reduce_dtype, self._schedule = reduce_dtype, schedule
-        self._pass: _Pass | None = None
+        self._reduce_dtype, self.schedule = reduce_dtype, schedule
+        self._pass: BackwardPass | None = None
         self._shown: dict[Slot, Tensor] = {}  # what we last put in `param.grad`
         self._averaged: set[Slot] = set()  # those that hold other ranks' contributions
         self._staged: dict[Bucket, set[Slot]] = {}  # local contributions that are not reduced yet
-        self._numbers: dict[Bucket, int] = {}
+        self._batch: list[Slot] = []
+        self._batch_elements = self._batch_limit = 0
+        self.numbers: dict[Bucket, int] = {}
         self.arrivals = Arrivals(self)
 
     # What subclasses provide.
@@ -79,10 +58,11 @@ class Reducer(Gradients):
         """Where a local contribution goes, and whether that place holds nothing yet."""
 
     @abc.abstractmethod
-    def _before_accumulate(self, slot: Slot) -> None: ...
+    def _before_accumulate(self, slot: Slot) -> None:
+        """Autograd is about to add to what `param.grad` shows."""
 
     @abc.abstractmethod
-    def _collect(self, slot: Slot) -> None:
+    def _collect(self, bucket: Bucket, slots: list[Slot]) -> None:
         """Take what autograd or the user has put in `param.grad`."""
 
     @abc.abstractmethod
@@ -93,15 +73,16 @@ class Reducer(Gradients):
         """Every reduction has ended, and some rank had a gradient for each of these."""
 
     @abc.abstractmethod
-    def _discard(self, slots: list[Slot]) -> None:
-        """These have just been taken out of `_shown`, `_averaged` and `_staged`."""
+    def _discard(self, bucket: Bucket, slots: list[Slot]) -> None:
+        """Take these out of `_shown`. They have just left `_averaged` and `_staged`."""
 
     @abc.abstractmethod
     def _edits(self) -> object:
         """Differs between ranks that have edited their averaged gradients differently."""
 
-    def _is_intact(self, slot: Slot, grad: Tensor | None) -> bool:
-        return grad is self._shown.get(slot)
+    def _changed(self) -> list[Slot]:
+        shown = self._shown.get
+        return [slot for slot, param in self.params.items() if param.grad is not shown(slot)]
 
     def dtype_of(self, bucket: Bucket) -> torch.dtype:
         usual = master_dtype(bucket.dtype)
@@ -111,13 +92,17 @@ class Reducer(Gradients):
 
     def add(self, buckets: list[Bucket]) -> None:
         super().add(buckets)
-        self._numbers = {bucket: number for number, bucket in enumerate(self.buckets)}
-        for slot in (slot for bucket in buckets for slot in bucket.slots):
-            if self.dtype_of(slot.bucket) != slot.bucket.dtype:
-                slot.param.grad_dtype = None
-            self.arrivals.watch(slot, slot.param)
-        if self._schedule:
-            self._schedule.add(buckets)
+        self.numbers = {bucket: number for number, bucket in enumerate(self.buckets)}
+        largest = max((bucket.layout.size for bucket in self.buckets), default=0)
+        self._batch_limit = min(_BATCH_ELEMENTS, largest // 2)
+        for bucket in buckets:
+            self._staged[bucket] = set()
+            for slot in bucket.slots:
+                if self.dtype_of(bucket) != bucket.dtype:
+                    slot.param.grad_dtype = None
+                self.arrivals.watch(slot, slot.param)
+        if self.schedule:
+            self.schedule.add(buckets)
 
     def unhook(self) -> None:
         self.arrivals.stop()
@@ -125,36 +110,45 @@ class Reducer(Gradients):
     def destination(self, slot: Slot) -> tuple[Tensor, bool]:
         """For an operator that writes its gradient straight into the bucket."""
         self._ensure_pass()
-        return self._stage(slot)
-
-    def _stage(self, slot: Slot) -> tuple[Tensor, bool]:
         place = self._destination(slot)
-        self._staged.setdefault(slot.bucket, set()).add(slot)
+        self._staged[slot.bucket].add(slot)
         return place
 
     def arriving(self, slot: Slot) -> None:
         self._ensure_pass()
-        self._before_accumulate(slot)
+        if slot in self._shown:
+            self._before_accumulate(slot)
+
+    def arrived(self, slot: Slot) -> None:
+        assert self._pass is not None
+        self._pass.accumulating = True
+        self._batch.append(slot)
+        self._batch_elements += slot.numel
+        # Only a first contribution may wait: should backward raise, zero_grad() then undoes it.
+        first = slot not in self._shown and slot not in self._staged[slot.bucket]
+        if not first or self._batch_elements >= self._batch_limit:
+            self._collect_batch(self._pass)
 
     @torch.no_grad()
-    def arrived(self, slot: Slot) -> None:
-        running = self._pass
-        assert running is not None
+    def _collect_batch(self, running: BackwardPass) -> None:
+        batch, self._batch, self._batch_elements = self._batch, [], 0
         with ignoring_subclasses():
-            self._collect(slot)
-        running.accumulating = True
-        if running.reduces and self._schedule:
-            for bucket in self._schedule.arrived(slot):
-                self._launch(bucket)
-            if self._schedule.overflowing:
-                self._end_round(running, finished=False)
+            for bucket, slots in by_bucket(dict.fromkeys(batch)).items():
+                self._collect(bucket, slots)
+        if running.reduces and self.schedule:
+            for bucket in self.schedule.arrived(batch):
+                running.launch(bucket)
+            if self.schedule.overflowing:
+                running.end_round(finished=False)
 
+    @torch.no_grad()
     def backward_passed(self, bucket: Bucket) -> None:
         """See `BackwardProgress`. Under `autograd.grad` no pass is running."""
         running = self._pass
-        under_way = running and running.accumulating and not running.cut_short
-        if under_way and any(self.params[slot].requires_grad for slot in bucket.slots):
-            self._launch(bucket)
+        under_way = running is not None and running.accumulating and not running.cut_short
+        if running and under_way and any(self.params[s].requires_grad for s in bucket.slots):
+            self._collect_batch(running)
+            running.launch(bucket)
 
     # A backward pass.
 
@@ -163,86 +157,64 @@ class Reducer(Gradients):
             self.finish_pass()
             if Join.current:
                 Join.current.before_backward(self, reduces=not self.deferring)
-            self._begin(reduces=not self.deferring)
-            assert self._pass is not None
-            self._pass.end = AfterBackward(self.finish_pass)
+            self._begin(reduces=not self.deferring).end = AfterBackward(self.finish_pass)
 
-    def _begin(self, reduces: bool) -> None:
+    def _begin(self, reduces: bool) -> BackwardPass:
         self._reconcile()
-        self._pass = _Pass(reduces, self._state())
-        if reduces and self._schedule:
+        self._pass = BackwardPass(self, reduces, self._state())
+        if reduces and self.schedule:
             self.group.post(self._announcement)
             with ignoring_subclasses():
-                trainable = frozenset(s for s, param in self.params.items() if param.requires_grad)
-            self._schedule.begin(trainable)
+                trainable = {slot for slot, param in self.params.items() if param.requires_grad}
+            self.schedule.begin(trainable)
+        return self._pass
 
     @property
     def _announcement(self) -> str:
-        return f"{'' if self._schedule else 'end of '}backward for {self.name}"
+        return f"{'' if self.schedule else 'end of '}backward for {self.name}"
 
-    def _launch(self, bucket: Bucket) -> None:
-        assert self._pass is not None
-        in_flight = self._pass.in_flight
-        with named_range("reduce"):
-            in_flight.append(self._reduce(bucket, self._staged.pop(bucket, set())))
-            while len(in_flight) > _MOST_IN_FLIGHT:
-                in_flight.popleft().wait()
+    def reduce(self, bucket: Bucket) -> Work:
+        staged, self._staged[bucket] = self._staged[bucket], set()
+        return self._reduce(bucket, staged)
+
+    def unreduced(self) -> list[Bucket]:
+        return [bucket for bucket, slots in self._staged.items() if slots]
+
+    def present(self) -> int:
+        return self._bits(set(self._shown).union(*self._staged.values()))
 
     @torch.no_grad()
     def finish_pass(self) -> None:
         """Also ends a pass that an exception cut short."""
-        running = self._pass
-        if running and running.cut_short:
-            self._recover()
-        if running is None or not running.reduces:
-            self._pass = None
+        if (running := self._pass) is None:
             return
         try:
-            reports = self._reduce_the_rest(running)
+            if running.cut_short:
+                self._recover()
+            self._collect_batch(running)
+            if not running.reduces:
+                return
+            present, inherited = running.finish()
         finally:
             self._pass = None
-        present = functools.reduce(int.__or__, (report.present for report in reports))
-        self._complete([slot for bit, slot in enumerate(self.params) if present >> bit & 1])
+        self._complete(self._having(present))
         self._averaged = set(self._shown)
-        _require_one_state([report.inherited for report in reports])
+        _require_one_state(inherited)
 
     def _recover(self) -> None:
         """Backward raised. As in autograd, what had not reached `param.grad` by then is lost."""
         for slots in self._staged.values():
             slots.intersection_update(self._shown)
 
-    def _reduce_the_rest(self, running: _Pass) -> list[_Report]:
-        reports = self._end_round(running, finished=True)
-        while not all(report.finished for report in reports):
-            reports = self._end_round(running, finished=True)
-        with named_range("reduce"):
-            while running.in_flight:
-                running.in_flight.popleft().wait()
-        if self._schedule:
-            orders = dict.fromkeys(tuple(each.order) for each in reports)  # nearly always one
-            self._schedule.learn([[self.buckets[n] for n in order] for order in orders])
-        return reports
-
-    def _end_round(self, running: _Pass, finished: bool) -> list[_Report]:
-        """Reduce every bucket in which a gradient waits on some rank."""
-        schedule, numbers = self._schedule, self._numbers
-        for bucket in schedule.rest() if schedule else ():
-            self._launch(bucket)
-        report = _Report(
-            finished,
-            running.inherited,
-            present=self._bits(set(self._shown).union(*self._staged.values())),
-            unreduced=[numbers[bucket] for bucket, slots in self._staged.items() if slots],
-            order=[numbers[bucket] for bucket in schedule.latest_last] if schedule else [],
-        )
-        replies = self.group.meet(f"end of backward for {self.name}", tuple(report))
-        reports = [_Report(*reply) for reply in replies]
-        for number in sorted({n for each in reports for n in each.unreduced}, reverse=True):
-            self._launch(self.buckets[number])
-        return reports
+    def run_empty_pass(self) -> None:
+        self._begin(reduces=True)
+        self.finish_pass()
 
     def _bits(self, slots: Collection[Slot]) -> int:
-        return sum(1 << bit for bit, slot in enumerate(self.params) if slot in slots)
+        return int(b"1" + bytes(map(slots.__contains__, self.params)).translate(_DIGITS), 2)
+
+    def _having(self, bits: int) -> list[Slot]:
+        return list(compress(self.params, map("1".__eq__, f"{bits:b}"[1:])))
 
     # Between passes.
 
@@ -250,20 +222,18 @@ class Reducer(Gradients):
     def _reconcile(self) -> None:
         """Catch up with what the user has done to `param.grad`."""
         with ignoring_subclasses():
-            changed = [
-                slot for slot, param in self.params.items() if not self._is_intact(slot, param.grad)
-            ]
-            if gone := [slot for slot in changed if slot in self._shown]:
-                for slot in gone:
-                    del self._shown[slot]
-                    self._averaged.discard(slot)
-                    self._staged.get(slot.bucket, set()).discard(slot)
-                self._discard(gone)
-            for slot in changed:
-                self._collect(slot)
+            changed = by_bucket(self._changed())
+            for bucket, slots in changed.items():
+                if gone := [slot for slot in slots if slot in self._shown]:
+                    self._averaged.difference_update(gone)
+                    self._staged[bucket].difference_update(gone)
+                    self._discard(bucket, gone)
+            for bucket, slots in changed.items():
+                if assigned := [slot for slot in slots if self.params[slot].grad is not None]:
+                    self._collect(bucket, assigned)
 
     def _state(self) -> str:
-        return digest((self._bits(self._averaged), self._edits()))
+        return digest((hex(self._bits(self._averaged)), self._edits()))
 
     def tidy(self) -> None:
         if self._pass is None:
@@ -291,21 +261,13 @@ class Reducer(Gradients):
         """First runs passes until no rank is in one or has anything left to reduce."""
         self.finish_pass()
         while True:
-            mine = payload(), any(self._staged.values())
+            mine = payload(), bool(self.unreduced())
             replies = self.group.meet_unless(self._announcement, f"{purpose} of {self.name}", mine)
             if replies is not None and not any(unreduced for _, unreduced in replies):
                 return [theirs for theirs, _ in replies]
             self.run_empty_pass()
 
-    def run_empty_pass(self) -> None:
-        self._begin(reduces=True)
-        self.finish_pass()
-
     # See Note [Following the ranks that go on].
-
-    def has_unreduced(self) -> bool:
-        self.tidy()
-        return any(self._staged.values())
 
     def progress(self) -> Any:
         """What this rank has done to its averaged gradients without the other ranks."""
@@ -315,10 +277,8 @@ class Reducer(Gradients):
     def follow(self, progress: Any, leader: int, behind: bool) -> None:
         """Every rank calls it; those that are behind do what the leader has done."""
         if behind:
-            with ignoring_subclasses():
-                for bit, (slot, param) in enumerate(self.params.items()):
-                    if slot in self._averaged and not progress >> bit & 1:
-                        param.grad = None
+            for slot in self._averaged.difference(self._having(progress)):
+                self.params[slot].grad = None
             self._reconcile()
 
 
@@ -329,12 +289,3 @@ def _require_one_state(states: list[str]) -> None:
             "After backward they are sums over all ranks, so zero_grad, clipping and scaling must "
             "be the same everywhere. To drop or weight one rank's batch, scale its loss instead."
         )
-
-
-def store(gradient: Tensor, destination: Tensor, fresh: bool) -> None:
-    if not fresh:
-        destination.add_(gradient.to(destination.device))
-    elif gradient.layout == torch.strided:
-        destination.copy_(gradient)
-    else:
-        destination.zero_().add_(gradient)

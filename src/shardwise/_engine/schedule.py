@@ -6,8 +6,10 @@ a stray. The ranks agree on a further round for those when backward ends, or soo
 up, so a wrong guess costs time, and neither memory nor correctness.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
 
 from shardwise._params.bucket import Bucket
 from shardwise._params.slot import Slot
@@ -17,16 +19,16 @@ class Schedule:
     def __init__(self, patience: float) -> None:
         self._patience = patience  # how many buckets may be open before the first is forced out
         self._order: list[Bucket] = []
-        self._expected: Counter[Slot] = Counter()  # reentrant checkpoints deliver more than once
-        self.begin(frozenset())
+        self._expected: dict[Slot, int] = {}  # reentrant checkpoints deliver more than once
+        self.begin(set())
 
     def add(self, buckets: list[Bucket]) -> None:
         trainable = [bucket for bucket in buckets if bucket.slots[0].param.requires_grad]
         self._order[:0] = reversed(trainable)
 
-    def begin(self, trainable: frozenset[Slot]) -> None:
+    def begin(self, trainable: set[Slot]) -> None:
         self._queue = deque(self._order)
-        self._arrivals: Counter[Slot] = Counter()
+        self._arrivals: dict[Slot, int] = {}
         self._open: set[Bucket] = set()
         self._strays: set[Bucket] = set()
         self._missing = {
@@ -34,17 +36,21 @@ class Schedule:
         }
         self.latest_last: dict[Bucket, None] = {}
 
-    def arrived(self, slot: Slot) -> Iterator[Bucket]:
+    def arrived(self, slots: list[Slot]) -> Iterator[Bucket]:
         """The buckets to reduce now."""
-        bucket = slot.bucket
-        self.latest_last.pop(bucket, None)
-        self.latest_last[bucket] = None
-        self._arrivals[slot] += 1
-        if bucket in self._missing:
-            self._open.add(bucket)
-            self._missing[bucket] -= self._arrivals[slot] == (self._expected[slot] or 1)
-        else:
-            self._strays.add(bucket)
+        arrivals, expected = self._arrivals, self._expected
+        for bucket, run in groupby(slots, attrgetter("bucket")):
+            self.latest_last.pop(bucket, None)
+            self.latest_last[bucket] = None
+            complete = 0
+            for slot in run:
+                count = arrivals[slot] = arrivals.get(slot, 0) + 1
+                complete += count == expected.get(slot, 1)
+            if bucket in self._missing:
+                self._open.add(bucket)
+                self._missing[bucket] -= complete
+            else:
+                self._strays.add(bucket)
         while self._queue and (
             self._missing[self._queue[0]] <= 0 or len(self._open) > self._patience
         ):

@@ -3,19 +3,22 @@
 import weakref
 import zlib
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Then, Work
-from shardwise._engine.handle import GradientHandle, Share
-from shardwise._engine.reducer import Reducer, store
+from shardwise._engine.backward_pass import BackwardPass
+from shardwise._engine.gradients import store_all
+from shardwise._engine.handle import GradientHandle, Share, held_elsewhere
+from shardwise._engine.reducer import Reducer
 from shardwise._engine.schedule import Schedule
 from shardwise._errors import ShardwiseError
 from shardwise._memory import SliceWithRoom
 from shardwise._params.bucket import Bucket
-from shardwise._params.slot import Slot, by_bucket
+from shardwise._params.slot import Slot
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.tensors import ignoring_subclasses, multiply_all
 
@@ -32,7 +35,7 @@ class SlicedGradients(Reducer):
         self._staged_in_room: set[Bucket] = set()
         self._pieces: dict[Slot, Tensor] = {}
         self._filled: set[Bucket] = set()  # their slices hold gradients, and zeros for the rest
-        self._shares: dict[Slot, Share] = {}
+        self._idle_handles: dict[Slot, Tensor] = {}  # making one costs more than a small layer
         self._edit_history = 0
         # Unscaling and clipping wait here, so that the update can do them as it reads.
         self._factor: Tensor | None = None
@@ -66,25 +69,41 @@ class SlicedGradients(Reducer):
             self._rooms[bucket].shrink()
 
     def _destination(self, slot: Slot) -> tuple[Tensor, bool]:
-        fresh = slot not in self._staged.get(slot.bucket, ())
+        fresh = slot not in self._staged[slot.bucket]
         return slot.in_bucket(self._staging_of(slot.bucket)), fresh
 
     def _before_accumulate(self, slot: Slot) -> None:
-        if slot in self._shown:
-            with ignoring_subclasses():
-                self.params[slot].grad = None  # autograd then hands over its tensor uncopied
+        with ignoring_subclasses():
+            self.params[slot].grad = None  # autograd then hands over its tensor uncopied
 
-    def _collect(self, slot: Slot) -> None:
-        grad = self.params[slot].grad
-        if isinstance(grad, GradientHandle):
-            self._take_share(slot, grad)
-        elif grad is not None:
-            store(grad, *self._stage(slot))
-        if grad is not None or slot in self._shown or slot in self._staged.get(slot.bucket, ()):
-            self._show(slot)
+    def _collect(self, bucket: Bucket, slots: list[Slot]) -> None:
+        staged = self._staged[bucket]
+        for slot in self._stage(bucket, slots):
+            self._take_share(slot)
+        self._show([s for s in slots if s in staged or s in self._shown or s in self._averaged])
 
-    def _take_share(self, slot: Slot, handle: GradientHandle) -> None:
+    def _stage(self, bucket: Bucket, slots: list[Slot]) -> list[Slot]:
+        """Move local gradients into the bucket. Returns the slots that hold a handle instead."""
+        staged, first, handles = self._staged[bucket], {}, []
+        for slot in slots:
+            if (grad := self.params[slot].grad) is None:
+                continue
+            if type(grad) is GradientHandle:
+                handles.append(slot)
+            elif slot in staged:
+                slot.in_bucket(self._staging[bucket]).add_(grad)
+            else:
+                first[slot] = grad
+        if first:
+            whole = self._staging_of(bucket)
+            store_all([slot.in_bucket(whole) for slot in first], list(first.values()))
+            staged.update(first)
+        return handles
+
+    def _take_share(self, slot: Slot) -> None:
         """The user has assigned something computed from handles, which is already averaged."""
+        handle = self.params[slot].grad
+        assert isinstance(handle, GradientHandle)
         local = handle.local_for(slot)
         if slot.bucket in self._staged_in_room:
             self._staging[slot.bucket] = self._staging[slot.bucket].clone()
@@ -96,21 +115,26 @@ class SlicedGradients(Reducer):
         self._averaged.add(slot)
         self.note_edit(f"assign {slot.name}")
 
-    def _show(self, slot: Slot) -> None:
-        if slot not in self._shown:
-            self._slice(slot.bucket)
-            share = self._shares[slot] = Share(slot, self._pieces[slot], weakref.ref(self))
-            self._shown[slot] = GradientHandle(share)
-        self.params[slot].grad = self._shown[slot]
+    def _show(self, slots: list[Slot]) -> None:
+        shown, idle = self._shown, self._idle_handles
+        for slot in slots:
+            if (handle := shown.get(slot)) is None:
+                handle = shown[slot] = idle.pop(slot) if slot in idle else self._new_handle(slot)
+            self.params[slot].grad = handle
 
-    def _begin(self, reduces: bool) -> None:
-        super()._begin(reduces)
+    def _new_handle(self, slot: Slot) -> Tensor:
+        self._slice(slot.bucket)
+        return GradientHandle(Share(slot, self._pieces[slot], weakref.ref(self)))
+
+    def _begin(self, reduces: bool) -> BackwardPass:
+        running = super()._begin(reduces)
         self._apply_factor()
+        return running
 
     def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work:
         whole = self._staging_of(bucket)
         del self._staging[bucket]
-        for slot in bucket.slots:
+        for slot in bucket.slots if len(staged) < len(bucket.slots) else ():
             if slot not in staged:
                 slot.in_bucket(whole).zero_()
         accumulate = bucket in self._filled
@@ -124,29 +148,28 @@ class SlicedGradients(Reducer):
         return Then(work, self._rooms[bucket].shrink) if in_room else work
 
     def _complete(self, present: list[Slot]) -> None:
-        for slot in present:
-            if slot not in self._shown:
-                self._show(slot)
+        self._show([slot for slot in present if slot not in self._shown])
         self._filled &= {slot.bucket for slot in present}
         self._edit_history = 0
 
-    def _discard(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            share = weakref.ref(self._shares.pop(slot))
-            if kept := share():  # the user still holds the handle
-                complete = slot.bucket in self._filled and slot.bucket not in self._staging
+    def _discard(self, bucket: Bucket, slots: list[Slot]) -> None:
+        handles: list[Any] = [self._shown.pop(slot) for slot in slots]
+        complete = bucket in self._filled and bucket not in self._staging
+        for slot, held, handle in zip(slots, held_elsewhere(handles), handles, strict=True):
+            if held:
                 factor = self._factor if slot in self._scaled and self._factor is not None else 1
-                kept.detach(kept.local * factor if complete else None)
-        self._scaled.difference_update(slots)
-        for bucket, members in by_bucket(slots).items():
-            if not self._staged.get(bucket):
-                self._staging.pop(bucket, None)
-                self._leave_room(bucket)
-            if self._averaged.isdisjoint(bucket.slots):
-                self._filled.discard(bucket)
+                handle.share.detach(handle.share.local * factor if complete else None)
             else:
-                for slot in members:
-                    self._pieces[slot].zero_()
+                self._idle_handles[slot] = handle
+        self._scaled.difference_update(slots)
+        if not self._staged[bucket]:
+            self._staging.pop(bucket, None)
+            self._leave_room(bucket)
+        if self._averaged.isdisjoint(bucket.slots):
+            self._filled.discard(bucket)
+        else:
+            for slot in slots:
+                self._pieces[slot].zero_()
         if not self._shown:
             self._edit_history = 0
 
@@ -163,14 +186,14 @@ class SlicedGradients(Reducer):
                 "model is wrapped in DDP, drop the wrapper or pass average_gradients=False; "
                 "otherwise use shardwise.full_grad(param) after backward."
             )
-        if together or self._pass or any(self._staged.values()):
+        if together or self._pass or self.unreduced():
             with torch.no_grad():
                 self._meet_between_passes(f"use of {slot.name}.grad", lambda: None)
         self._apply_factor()
 
     def zero(self, slot: Slot) -> bool:
         """Zero a gradient that `no_sync` left unreduced without reducing it first."""
-        if self._pass or slot not in self._staged.get(slot.bucket, ()):
+        if self._pass or slot not in self._staged[slot.bucket]:
             return False
         slot.in_bucket(self._staging[slot.bucket]).zero_()
         self._pieces[slot].zero_()

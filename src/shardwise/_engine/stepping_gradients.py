@@ -11,13 +11,13 @@ from torch import Tensor
 from shardwise._comm.channel import Pending
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
-from shardwise._engine.reducer import store
+from shardwise._engine.backward_pass import BackwardPass
 from shardwise._engine.rule import Rule
 from shardwise._engine.schedule import Schedule
 from shardwise._engine.sliced_gradients import SlicedGradients
 from shardwise._errors import ShardwiseError
 from shardwise._params.bucket import Bucket
-from shardwise._params.slot import Slot
+from shardwise._params.slot import Slot, mark_written
 
 
 class Updater(Protocol):
@@ -72,21 +72,19 @@ class SteppingGradients(SlicedGradients):
     def no_sync(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         raise refusal("no_sync()")
 
-    def _begin(self, reduces: bool) -> None:
+    def _begin(self, reduces: bool) -> BackwardPass:
         if self.stepped:
             raise refusal("A second backward pass before optimizer.step()")
-        super()._begin(reduces)
+        return super()._begin(reduces)
 
-    def _collect(self, slot: Slot) -> None:
-        param = self.params[slot]
-        if param.grad is not None:
-            store(param.grad, *self._stage(slot))
-            param.grad = None
+    def _collect(self, bucket: Bucket, slots: list[Slot]) -> None:
+        self._stage(bucket, slots)
+        for slot in slots:
+            self.params[slot].grad = None
 
     def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work:
         self._updater.prepare([bucket])
-        for slot in staged:
-            slot.mark_written()  # from now on, other ranks may change the weight
+        mark_written(staged)  # from now on, other ranks may change the weight
         reduction = super()._reduce(bucket, staged)
         self._filled.clear()
         present = self.group.post(f"update {bucket.label}", [slot.index for slot in staged])
@@ -104,8 +102,7 @@ class SteppingGradients(SlicedGradients):
         self._late += [slot for slot in slots if slot in self.stepped]
         slots = [slot for slot in slots if slot not in self.stepped]
         self.stepped.update(slots)
-        for slot in slots:
-            slot.mark_written()  # also those for which only other ranks had a gradient
+        mark_written(slots)  # also those for which only other ranks had a gradient
         self._pieces = {slot: slot.in_slice(part) for slot in slots}
         self._updater.update(slots)
         self._pieces = {}

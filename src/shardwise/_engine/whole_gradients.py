@@ -14,11 +14,13 @@ from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
-from shardwise._engine.reducer import Reducer, store
+from shardwise._engine.backward_pass import BackwardPass
+from shardwise._engine.gradients import store_all
+from shardwise._engine.reducer import Reducer
 from shardwise._engine.schedule import Schedule
 from shardwise._memory import as_bytes, checksum
 from shardwise._params.bucket import Bucket
-from shardwise._params.slot import Slot, by_bucket
+from shardwise._params.slot import Slot
 from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import version
 
@@ -52,21 +54,25 @@ class WholeGradients(Reducer):
         self.params[slot].grad = self._shown[slot] = self._handed_out[slot] = grad
         return grad
 
+    def _changed(self) -> list[Slot]:
+        return [
+            slot for slot, param in self.params.items() if not self._is_intact(slot, param.grad)
+        ]
+
     def _is_intact(self, slot: Slot, grad: Tensor | None) -> bool:
         if grad is None or grad is not self._shown.get(slot):
-            return super()._is_intact(slot, grad)
+            return grad is self._shown.get(slot)
         whole = self._wholes[slot.bucket]  # `grad.data = ...` moves the same object elsewhere
         return not grad.numel() or grad.data_ptr() == whole.data_ptr() + slot.start * whole.itemsize
 
     def _before_accumulate(self, slot: Slot) -> None:
         """Autograd may add to the view in place."""
 
-    def _collect(self, slot: Slot) -> None:
-        grad = self.params[slot].grad
-        if grad is not None:
-            if grad is not self._shown.get(slot):
-                store(grad, self._show(slot), fresh=True)
-            self._stage(slot)
+    def _collect(self, bucket: Bucket, slots: list[Slot]) -> None:
+        grads = {slot: grad for slot in slots if (grad := self.params[slot].grad) is not None}
+        new = {slot: grad for slot, grad in grads.items() if grad is not self._shown.get(slot)}
+        store_all([self._show(slot) for slot in new], list(new.values()))
+        self._staged[bucket].update(grads)
 
     def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work:
         whole = self._whole(bucket)
@@ -92,10 +98,12 @@ class WholeGradients(Reducer):
         self._versions = {bucket: version(whole) for bucket, whole in self._wholes.items()}
         self._edited = {}
 
-    def _discard(self, slots: list[Slot]) -> None:
-        self._free_unused(by_bucket(slots))
+    def _discard(self, bucket: Bucket, slots: list[Slot]) -> None:
         for slot in slots:
-            if slot.bucket in self._wholes and (kept := self._handed_out.get(slot)) is not None:
+            del self._shown[slot]
+        self._free_unused([bucket])
+        for slot in slots:
+            if bucket in self._wholes and (kept := self._handed_out.get(slot)) is not None:
                 kept.data = kept.clone()  # the user holds it, and its place will be written again
 
     def _free_unused(self, buckets: Collection[Bucket]) -> None:
@@ -108,18 +116,16 @@ class WholeGradients(Reducer):
 
     def _edits(self) -> object:
         self._note_edits()
-        edited = sorted(self._edited, key=self._numbers.__getitem__)
+        edited = sorted(self._edited, key=self.numbers.__getitem__)
         samples = [as_bytes(self._edited[bucket]) for bucket in edited]
-        return [self._numbers[bucket] for bucket in edited], samples and checksum(
-            torch.cat(samples)
-        )
+        return [self.numbers[bucket] for bucket in edited], samples and checksum(torch.cat(samples))
 
     def _note_edits(self) -> None:
         """A sample shows a gradient that ranks scaled differently, at no cost worth naming."""
         for bucket, seen in self._versions.items():
             whole = self._wholes[bucket]
             if version(whole) != seen:
-                local = self._staged.get(bucket, ())
+                local = self._staged[bucket]
                 means = [s for s in bucket.slots if s in self._averaged and s not in local]
                 start, size = max(
                     ((s.start, s.shape.numel()) for s in means), key=itemgetter(1), default=(0, 0)
@@ -132,15 +138,16 @@ class WholeGradients(Reducer):
         super().scale(slots, factor)
         self._versions = {bucket: version(self._wholes[bucket]) for bucket in self._versions}
 
-    def _begin(self, reduces: bool) -> None:
-        super()._begin(reduces)
+    def _begin(self, reduces: bool) -> BackwardPass:
+        running = super()._begin(reduces)
         self._versions = {}  # each rank now adds its own gradients, which is no edit
+        return running
 
     def progress(self) -> Any:
         averaged = super().progress()
         self._note_edits()
-        edited = () if self.has_unreduced() else self._edited
-        return averaged, sorted(self._numbers[bucket] for bucket in edited)
+        edited = () if self.unreduced() else self._edited
+        return averaged, sorted(self.numbers[bucket] for bucket in edited)
 
     @torch.no_grad()
     def follow(self, progress: Any, leader: int, behind: bool) -> None:
@@ -151,13 +158,13 @@ class WholeGradients(Reducer):
             leads = everyone.rank == leader
             values = self._wholes[bucket] if leads else bucket.new_whole(self.dtype_of(bucket))
             everyone.broadcast(f"edited gradients of {bucket.label}", values, leader).wait()
-            if behind and not self._staged.get(bucket):
+            if behind and not self._staged[bucket]:
                 self._whole(bucket).copy_(values)
 
     def _recover(self) -> None:
         """The user may have zeroed gradients that were already sent."""
         for slot in self._shown:
-            self._stage(slot)
+            self._staged[slot.bucket].add(slot)
 
     def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
         return [slot.in_slice(slot.bucket.own_slice(self._wholes[slot.bucket])) for slot in slots]

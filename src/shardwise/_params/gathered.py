@@ -43,6 +43,10 @@ def is_held(param: Tensor) -> bool:
     return id(param) in _holds
 
 
+def anything_held() -> bool:
+    return bool(_holds)
+
+
 class _UnlessGathered:
     def __bool__(self) -> bool:
         return not _holds

@@ -1,6 +1,7 @@
 """What Shardwise knows about one parameter."""
 
 import weakref
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,6 +34,7 @@ class Slot:
         self.name = name
         with ignoring_subclasses():
             self.shape = param.shape
+        self.numel = self.shape.numel()
         same_shape = earlier and earlier.shape == self.shape
         self.strides: tuple[int, ...] = (
             earlier.strides if earlier and same_shape else dense_strides(param)
@@ -85,10 +87,7 @@ class Slot:
             return version(self.param) != self.seen_version
 
     def mark_written(self) -> None:
-        """Tell autograd of a write that went through the slices."""
-        self.generation += 1
-        torch.autograd.graph.increment_version(self.param)
-        self.note_version()
+        mark_written([self])
 
     def in_bucket(self, whole: Tensor) -> Tensor:
         """The parameter-shaped view of a buffer laid out like the whole bucket."""
@@ -111,11 +110,21 @@ class Slot:
         )
 
 
+def mark_written(slots: Collection[Slot]) -> None:
+    """Tell autograd of a write that went through the slices."""
+    params = [slot.param for slot in slots]
+    with ignoring_subclasses():
+        torch.autograd.graph.increment_version(params)
+        for slot, param in zip(slots, params, strict=True):
+            slot.generation += 1
+            slot.seen_version = version(param)
+
+
 def slot_of(tensor: Tensor) -> Slot | None:
     return _slots.get(id(tensor))
 
 
-def by_bucket(slots: "list[Slot]") -> "dict[Bucket, list[Slot]]":
+def by_bucket(slots: Iterable[Slot]) -> "dict[Bucket, list[Slot]]":
     buckets: dict[Bucket, list[Slot]] = {}
     for slot in slots:
         buckets.setdefault(slot.bucket, []).append(slot)
