@@ -1,12 +1,16 @@
-"""Train one job on CPU ranks under Shardwise and its peers, in turn, and compare them."""
+"""Train one job under Shardwise and its peers, in turn, and compare them."""
 
 import argparse
 import importlib.metadata
 import os
 import platform
 import sys
+from dataclasses import fields
+from pathlib import Path
 
-from benchmarks.training import report
+import torch
+
+from benchmarks.training import chart, report
 from benchmarks.training.engines import ENGINES
 from benchmarks.training.job import WARM_UP_STEPS, Job
 from benchmarks.training.launch import EngineError, launch
@@ -16,7 +20,7 @@ from benchmarks.training.models import MODELS, batch_shape
 FP32_TOLERANCE, BF16_TOLERANCE = 2e-4, 2e-2
 
 
-def parse_arguments() -> tuple[Job, list[str], int]:
+def parse_arguments() -> tuple[Job, argparse.Namespace]:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.training",
         description=__doc__,
@@ -32,7 +36,17 @@ def parse_arguments() -> tuple[Job, list[str], int]:
     add("--steps", type=int, default=8, help=f"timed, after {WARM_UP_STEPS} that are not")
     add("--rounds", type=int, default=1, help="times to run every engine")
     add("--bf16", action="store_true", help="bfloat16 compute with float32 master weights")
+    add("--device", default="cpu", help="a kind of device, such as cuda; each rank takes one")
+    add("--tuned-allocator", action="store_true", help="glibc keeps all memory that is freed")
+    add("--chart", type=Path, help="a picture to write")
     args = parser.parse_args()
+    if args.device != "cpu":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if str(accelerator) == args.device else 0
+        if count < args.ranks:
+            parser.error(f"{args.ranks} ranks need as many {args.device} devices, not {count}")
+        if args.engines is usual:
+            args.engines = [name for name in usual if not name.endswith("-gloo")]
     if min(args.ranks, args.threads, args.tokens, args.steps, args.rounds) < 1:
         parser.error("--ranks, --threads, --tokens, --steps and --rounds must be at least 1")
     if len({ENGINES[engine].splits_tensors for engine in args.engines}) > 1:
@@ -45,8 +59,7 @@ def parse_arguments() -> tuple[Job, list[str], int]:
         batch_shape(args.tokens)
     except ValueError as error:
         parser.error(str(error))
-    job = Job(args.model, args.ranks, args.threads, args.tokens, args.steps, args.bf16)
-    return job, list(dict.fromkeys(args.engines)), args.rounds
+    return Job(**{field.name: getattr(args, field.name) for field in fields(Job)}), args
 
 
 def describe_host(engines: list[str]) -> str:
@@ -68,9 +81,10 @@ def run_in_turn(job: Job, engines: list[str], rounds: int) -> report.Results:
 
 
 def main() -> None:
-    job, engines, rounds = parse_arguments()
+    job, args = parse_arguments()
+    engines = list(dict.fromkeys(args.engines))
     print(f"{job}\n{describe_host(engines)}", flush=True)
-    results = run_in_turn(job, engines, rounds)
+    results = run_in_turn(job, engines, args.rounds)
 
     ours = [engine for engine in engines if ENGINES[engine].library == "shardwise"]
     peers = [engine for engine in engines if engine not in ours]
@@ -83,6 +97,9 @@ def main() -> None:
         sys.exit(f"Losses differ from {reference}'s by over {tolerance:g}: {', '.join(wrong)}")
     if ours and peers:
         print(f"\n{report.ratios(results, ours, peers)}")
+    if args.chart:
+        title = f"{job.model}, {job.ranks} {job.device.upper()} ranks, {job.tokens} tokens a rank"
+        chart.draw(results, ours, title, args.chart)
     if len(engines) > 1:
         print(f"\nEvery loss is within {tolerance:g} of {reference}'s, relatively.")
 

@@ -32,7 +32,7 @@ Step = Callable[[Tensor], Tensor]  # trains on one batch and returns its loss
 
 def plain_step(model: nn.Module, optimizer: Optimizer, autocast: bool = False) -> Step:
     def step(batch: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        with torch.autocast(batch.device.type, torch.bfloat16, enabled=autocast):
             loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
         optimizer.step()
@@ -42,22 +42,30 @@ def plain_step(model: nn.Module, optimizer: Optimizer, autocast: bool = False) -
     return step
 
 
+def backend_of(job: Job) -> str:
+    return dist.get_default_backend_for_device(job.device)
+
+
+def one_process(model: nn.Module, job: Job) -> Step:
+    return plain_step(model, AdamW(model.to(job.device).parameters(), **ADAMW), autocast=job.bf16)
+
+
 def shardwise(model: nn.Module, job: Job, stage: int, shared_memory: bool = True) -> Step:
-    sw.init(device="cpu", shared_memory=shared_memory)
+    sw.init(device=job.device, shared_memory=shared_memory)
     optimizer = AdamW(model.parameters(), **ADAMW)
     dtype = torch.bfloat16 if job.bf16 else None
     return plain_step(model, sw.shard(model, optimizer, stage=stage, compute_dtype=dtype))
 
 
 def tensor_parallel(model: nn.Module, job: Job, stage: int) -> Step:
-    sw.init(device="cpu", tensor_parallel=job.ranks)
+    sw.init(device=job.device, tensor_parallel=job.ranks)
     sw.tensor_parallel(model)
     return shardwise(model, job, stage)
 
 
 def dtensor(model: nn.Module, job: Job) -> Step:
     """The plan of PyTorch's tensor-parallel tutorial with its parallel loss; for Llama only."""
-    dist.init_process_group("gloo")
+    dist.init_process_group(backend_of(job))
     columns = ("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj")
     rows = ("self_attn.o_proj", "mlp.down_proj")
     plan = {
@@ -66,7 +74,7 @@ def dtensor(model: nn.Module, job: Job) -> Step:
         **{f"model.layers.*.{name}": RowwiseParallel() for name in rows},
         "lm_head": ColwiseParallel(use_local_output=False),
     }
-    parallelize_module(model, init_device_mesh("cpu", (job.ranks,)), plan)
+    parallelize_module(model, init_device_mesh(job.device, (job.ranks,)), plan)
     # One fused call cannot take both kinds of tensor.
     groups = [
         {"params": [param for param in model.parameters() if isinstance(param, DTensor) == split]}
@@ -76,8 +84,8 @@ def dtensor(model: nn.Module, job: Job) -> Step:
 
 
 def ddp(model: nn.Module, job: Job, shard_optimizer: bool = False) -> Step:
-    dist.init_process_group("gloo")
-    wrapper = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    dist.init_process_group(backend_of(job))
+    wrapper = DistributedDataParallel(model.to(job.device), gradient_as_bucket_view=True)
     if shard_optimizer:
         optimizer = ZeroRedundancyOptimizer(
             model.parameters(), AdamW, parameters_as_bucket_view=True, **ADAMW
@@ -88,8 +96,8 @@ def ddp(model: nn.Module, job: Job, shard_optimizer: bool = False) -> Step:
 
 
 def fsdp2(model: nn.Module, job: Job) -> Step:
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (job.ranks,))
+    dist.init_process_group(backend_of(job))
+    mesh = init_device_mesh(job.device, (job.ranks,))
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if job.bf16 else None)
     for module in (*first_of_type(model, nn.ModuleList), model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
@@ -103,16 +111,16 @@ DEEPSPEED_ZERO = {
 }
 
 
-def deepspeed(model: nn.Module, job: Job, stage: int) -> Step:
+def deepspeed(model: nn.Module, job: Job, zero: dict[str, object]) -> Step:
     library = importlib.import_module("deepspeed")
     # This kernel serves only inference; building it would take a minute and a compiler.
     library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    library.init_distributed("gloo")
+    library.init_distributed(backend_of(job))
     config = {
         "train_micro_batch_size_per_gpu": batch_shape(job.tokens)[0],
         "gradient_clipping": 0.0,  # the default is 1.0, and no other engine clips here
         "bf16": {"enabled": job.bf16},
-        "zero_optimization": DEEPSPEED_ZERO[stage],
+        "zero_optimization": zero,
     }
     optimizer = AdamW(model.parameters(), **ADAMW)
     engine, *_ = library.initialize(model=model, optimizer=optimizer, config=config)
@@ -131,6 +139,7 @@ class Engine:
     library: str  # imported before memory is counted
     prepare: Callable[[nn.Module, Job], Step]
     splits_tensors: bool = False  # and so gives all ranks one batch
+    alone: bool = False  # one process, with the data and the threads of all ranks
 
 
 ENGINES = {
@@ -142,8 +151,10 @@ ENGINES = {
     "ddp": Engine("torch", ddp),
     "zero-redundancy": Engine("torch", partial(ddp, shard_optimizer=True)),
     "fsdp2": Engine("torch", fsdp2),
-    "deepspeed2": Engine("deepspeed", partial(deepspeed, stage=2)),
-    "deepspeed3": Engine("deepspeed", partial(deepspeed, stage=3)),
+    "deepspeed2": Engine("deepspeed", partial(deepspeed, zero=DEEPSPEED_ZERO[2])),
+    "deepspeed3": Engine("deepspeed", partial(deepspeed, zero=DEEPSPEED_ZERO[3])),
+    "deepspeed3-defaults": Engine("deepspeed", partial(deepspeed, zero={"stage": 3})),
+    "one-process": Engine("torch", one_process, alone=True),
     "tensor-stage1": Engine("shardwise", partial(tensor_parallel, stage=1), splits_tensors=True),
     "tensor-stage2": Engine("shardwise", partial(tensor_parallel, stage=2), splits_tensors=True),
     "dtensor": Engine("torch", dtensor, splits_tensors=True),

@@ -14,6 +14,8 @@ class Job:
     tokens: int  # a rank and step
     steps: int  # timed ones, after the warm-up
     bf16: bool
+    device: str = "cpu"  # a kind of device; each rank takes one
+    tuned_allocator: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,17 @@ LATE_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "networkx")
 def train(engine: str, job: Job, rank: int) -> dict[str, object]:
     for module in (ENGINES[engine].library, *LATE_IMPORTS):
         importlib.import_module(module)
-    torch.set_num_threads(job.threads)
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    if job.device != "cpu":
+        torch.accelerator.set_device_index(rank)
     import_bytes = anonymous_bytes(psutil.Process())
 
     torch.manual_seed(0)
     model = MODELS[job.model]()
     # The same batch every step: the loss then falls fast, and shows any error in the update.
-    batch = make_batch(model, job.tokens, 0 if ENGINES[engine].splits_tensors else rank)
+    seeds = range(job.ranks) if ENGINES[engine].alone else [rank]
+    seeds = [0] if ENGINES[engine].splits_tensors else seeds
+    batch = torch.cat([make_batch(model, job.tokens, seed) for seed in seeds]).to(job.device)
     step = ENGINES[engine].prepare(model, job)
 
     losses, seconds = [], []
@@ -37,7 +41,12 @@ def train(engine: str, job: Job, rank: int) -> dict[str, object]:
         start = time.perf_counter()
         losses.append(step(batch).item())
         seconds.append(time.perf_counter() - start)
-    return {"losses": losses, "seconds": seconds[WARM_UP_STEPS:], "import_bytes": import_bytes}
+    return {
+        "losses": losses,
+        "seconds": seconds[WARM_UP_STEPS:],
+        "import_bytes": import_bytes,
+        "device_bytes": 0 if job.device == "cpu" else torch.accelerator.max_memory_allocated(),
+    }
 
 
 def main(engine: str, job_as_json: str, folder: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from benchmarks.training.job import Run
 
@@ -22,10 +22,18 @@ def loss_gap(runs: Sequence[Run], reference: Run) -> float:
     gaps = [
         abs(loss - expected) / expected
         for run in runs
-        for rank, expected_rank in zip(run.losses, reference.losses, strict=True)
+        for rank, expected_rank in _comparable(run, reference)
         for loss, expected in zip(rank, expected_rank, strict=True)
     ]
     return math.inf if any(map(math.isnan, gaps)) else max(gaps)
+
+
+def _comparable(*runs: Run) -> Iterator[tuple[list[float], ...]]:
+    """Rank by rank; or, beside one process with all the data, the mean over the ranks."""
+    losses = [run.losses for run in runs]
+    if len(set(map(len, losses))) > 1:
+        losses = [[list(map(statistics.fmean, zip(*each, strict=True)))] for each in losses]
+    return zip(*losses, strict=True)
 
 
 def measurements(results: Results, gaps: dict[str, float]) -> str:
