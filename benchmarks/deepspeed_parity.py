@@ -66,7 +66,8 @@ CASES = {
     "stage1": Case(configured(1, "WarmupDecayLR")),
     "stage2": Case(configured(2, "WarmupCosineLR")),
     "stage3": Case(configured(3, "WarmupLR", gradient_clipping=0.3)),
-    "zero-true": Case(configured(True, "StepLR")),
+    "zero-true": Case(configured(True)),
+    "torch-scheduler": Case(configured(0, "StepLR")),
     "default-clipping": Case(configured(2, optimizer=SGD)),
     "no-clipping": Case(configured(3, optimizer=SGD, gradient_clipping=0)),
     "l2-adam": Case(configured(1, optimizer={"type": "Adam", "params": L2_ADAM})),
@@ -126,6 +127,8 @@ def be_a_rank(library: str, names: list[str], folder: Path) -> None:
     if library == "deepspeed":
         # This kernel serves only inference; building it would take a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if not deepspeed.get_accelerator().is_fp16_supported():
+            names = [name for name in names if "fp16" not in CASES[name].config]
     deepspeed.init_distributed("gloo")
     results = {name: train(deepspeed, CASES[name]) for name in names}
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(results))
@@ -150,7 +153,7 @@ def launch(library: str, names: list[str]) -> dict[str, list[dict]]:
         if run.returncode:
             sys.exit(f"{library} failed:\n{run.stdout}{run.stderr}")
         ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(RANKS)]
-    return {name: [step for rank in ranks for step in rank[name]] for name in names}
+    return {name: [step for rank in ranks for step in rank[name]] for name in ranks[0]}
 
 
 def compare(case: Case, theirs: list[dict], ours: list[dict]) -> tuple[float, list[str]]:
@@ -181,6 +184,9 @@ def main() -> None:
     print(f"{'case':18}{'first loss':>11}{'last loss':>11}{'largest gap':>13}{'allowed':>9}")
     failed = False
     for name in names:
+        if name not in theirs:
+            print(f"{name:18}not compared: DeepSpeed refuses fp16 on this CPU")
+            continue
         gap, differing = compare(CASES[name], theirs[name], ours[name])
         first, last = ours[name][0]["loss"], ours[name][-1]["loss"]
         verdict = f"DIFFER: {', '.join(differing)}" if differing else "agree"
@@ -188,7 +194,7 @@ def main() -> None:
             f"{name:18}{first:11.4f}{last:11.4f}{gap:13.1e}{CASES[name].tolerance:9.0e} {verdict}"
         )
         failed |= bool(differing)
-    sys.exit(failed)
+    sys.exit(failed or not theirs)
 
 
 if __name__ == "__main__":

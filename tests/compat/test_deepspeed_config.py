@@ -153,6 +153,7 @@ def test_a_dict_that_holds_itself_is_refused():
         ({"train_batch_size": 6}, "do not fit 2 ranks"),
         ({"train_batch_size": None}, "no batch size"),
         ({"train_batch_size": "auto"}, "train_batch_size is .auto.*Trainer"),
+        ({"gradient_clipping": None}, "gradient_clipping is None"),
         ({"gradient_clipping": math.nan}, "gradient_clipping is nan"),
         ({"zero_optimization": {"stage": 4}}, "from 0 to 3"),
         ({"zero_optimization": {"zero_quantized_gradients": True}}, "not supported"),

@@ -93,6 +93,7 @@ def test_adam_its_variants_and_offload(tmp_path):
         for zero in {}, {"cpu_offload": True}, on_disk:
             engine = engine_of(optimizer=ADAM, zero_optimization={"stage": 2} | zero)
             assert_same_weights(train(engine).module, decoupled)
+            assert bool(engine.optimizer.stats().get("disk_bytes")) == (zero is on_disk)
 
         def adam(**more):
             return engine_of(optimizer={"type": "Adam", "params": options | more})
@@ -206,7 +207,8 @@ def test_a_run_resumes_exactly_and_on_other_ranks(tmp_path):
 
         resumed = engine_of(3, seed=1, **entries)
         assert resumed.load_checkpoint(tmp_path) == (str(tmp_path / "global_step3"), {"epoch": 7})
-        assert_same_weights(train(resumed, 2).module, _Weights(engine.module), tolerance=0)
+        weights = [sw.full_state_dict(each.module) for each in (train(resumed, 2), engine)]
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
         assert resumed.optimizer.cur_scale == engine.optimizer.cur_scale == 32
         assert (resumed.global_steps, resumed.global_samples) == (5, 140)
 
@@ -234,11 +236,6 @@ def test_a_run_resumes_exactly_and_on_other_ranks(tmp_path):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs" / "mp_rank_00_model_states.pt").touch()
     torch.testing.assert_close(run_ranks(2, job)[0], run_ranks(1, alone)[0], rtol=0, atol=0)
-
-
-class _Weights:
-    def __init__(self, model):
-        self.state_dict = lambda: sw.full_state_dict(model)
 
 
 def test_the_16_bit_model_is_whole_and_keeps_its_ties(tmp_path):
@@ -309,7 +306,7 @@ def test_start_up_data_and_attributes(tmp_path, caplog):
             ({"config": configured(), "mpu": object()}, "mpu"),
             ({"config": configured(), "training_data": iter([])}, "by index"),
             ({"config": configured(), "optimizer": "Adam"}, "torch optimizer"),
-            ({"config": configured(gradient_clipping="auto")}, "Trainer"),
+            ({"config": configured(dataloader_drop_last="auto")}, "Trainer"),
             ({"config": tmp_path / "missing" if rank else path}, "Cannot read"),
             ({"config": uneven}, "batch sizes"),
         ]:

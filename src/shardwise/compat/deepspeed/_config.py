@@ -65,6 +65,12 @@ class Config:
         }
         return filled
 
+    def require_filled(self) -> None:
+        """Raise now for an "auto" that might otherwise be read only at the end of a run."""
+        for key in self._values:
+            if not key.startswith(("optimizer.", "scheduler.")):  # a script may override these
+                self[key]
+
     def report_ignored(self) -> None:
         if self.ignored:
             warn_once(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardwise._errors import ArgumentError
-from shardwise.compat.deepspeed._keys import QUOTING_SECTIONS, SCHEMA
+from shardwise.compat.deepspeed._keys import DEFAULTS, QUOTING_SECTIONS, SCHEMA
 from shardwise.compat.deepspeed._kinds import (
     TEXT,
     Alias,
@@ -75,7 +75,7 @@ class Entries:
 
 
 def _members(prefix: str, section: object, schema: Schema) -> Iterator[tuple[str, object]]:
-    """A null counts as not set."""
+    """A null counts as not set, unless that would bring in a default such as clipping."""
     if not isinstance(section, Mapping):
         raise ArgumentError(
             f"{prefix[:-1]} is {reprlib.repr(section)}. Set it to an object, with keys such as "
@@ -84,7 +84,7 @@ def _members(prefix: str, section: object, schema: Schema) -> Iterator[tuple[str
     for name, value in section.items():
         if name not in schema and not is_comment(name):
             raise _unknown(prefix, name, schema)
-        if name in schema and value is not None:
+        if name in schema and (value is not None or f"{prefix}{name}" in DEFAULTS):
             yield name, value
 
 

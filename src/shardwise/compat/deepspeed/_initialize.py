@@ -66,6 +66,7 @@ def initialize(
         if training_data is not None:
             require_dataset(training_data)
         settings = Config(_source(args, config_params if config is None else config))
+        settings.require_filled()
         facts = [
             ("the batch sizes", str(settings.batch_sizes(init().data_size))),
             ("gradient_clipping", str(settings["gradient_clipping"])),

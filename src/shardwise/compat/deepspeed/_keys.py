@@ -51,7 +51,6 @@ _DTYPE = choice(
     | dict.fromkeys(["fp16", "float16", "half"], torch.float16)
 )
 _FP32_STATE = "Remove it: master weights and optimizer state are fp32."
-_ONE_WAY = Refused(off=(0, 1))
 
 _ZERO: Schema = {
     "stage": integer(0, 3),
@@ -151,7 +150,7 @@ SCHEMA: Schema = {
         "prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather "
         "allgather_size fp32_allreduce disable_python_gc vocabulary_size graph_harvesting "
         "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer "
-        "use_data_before_expert_parallelism"
+        "use_data_before_expert_parallelism data_parallel_size"
     ),
     "seq_parallel_communication_data_type": Ignored(takes_text=True),
     "activation_checkpointing": Ignored(
@@ -184,10 +183,9 @@ SCHEMA: Schema = {
         off=(0, 1),
         switch="autotp_size",
     ),
-    "pipeline": Refused(off=(1,), switch="stages"),
+    "pipeline": Refused(off=(0, 1), switch="stages"),
     "compile": Refused("Use torch.compile on the model's blocks.", switch="deepcompile"),
-    "sequence_parallel_size": _ONE_WAY,
-    "data_parallel_size": _ONE_WAY,
+    "sequence_parallel_size": Refused(off=(0, 1)),
     "amp": Refused("Enable fp16 or bf16 instead.", off=(False, "auto")),
     **_refused("torch_autocast", "Enable bf16, or call the engine inside torch.autocast."),
     **_refused("deterministic_mode", "Call torch.use_deterministic_algorithms(True) instead."),

@@ -47,7 +47,8 @@ class Refused:
 
     def is_off(self, value: object) -> bool:
         if isinstance(value, Mapping):
-            return not value or (self.switch in value and self.is_off(value[self.switch]))
+            switch = value.get(self.switch, value.get("enabled"))
+            return not value or self.is_off(switch)
         return (value.lower() if isinstance(value, str) else value) in self.off
 
 
