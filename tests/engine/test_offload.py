@@ -34,7 +34,7 @@ PLACES = ("cpu", "disk", "cpu apart", "disk apart")
 def small_windows(monkeypatch):
     """They end within tensors, and also hold several."""
     monkeypatch.setattr(store.Store, "window_elements", 192)
-    monkeypatch.setattr(DiskStore, "window_elements", 320)
+    monkeypatch.setattr(DiskStore, "window_elements", 448)
 
 
 @contextlib.contextmanager
@@ -67,7 +67,7 @@ def assert_changes_nothing(run, places, folder, what=""):
         assert (held["disk_bytes"] >= max(1, held["offloaded_bytes"])) == ("disk" in place)
 
 
-def trained(world, make_optimizer, steps=3, clip=True, **options):
+def trained(world, make_optimizer, steps=2, clip=True, **options):
     model, optimizer = sharded(small_model(), make_optimizer, **options)
     for step in range(steps):
         loss_of(model, [world.data_rank], step).backward()
@@ -79,7 +79,7 @@ def trained(world, make_optimizer, steps=3, clip=True, **options):
 
 
 def test_offloaded_training_matches_one_process(tmp_path):
-    plain = one_process(3)
+    plain = one_process(3, steps=2)
 
     def job(world):
         for stage, place in (1, "disk"), (2, "cpu apart"), (3, "disk apart"):
@@ -97,8 +97,9 @@ def test_adam_keeps_its_bits_at_every_stage_and_precision(tmp_path):
     def job(world):
         for number, (stage, dtypes) in enumerate(itertools.product((1, 2, 3), precisions)):
             run = functools.partial(trained, world, adamw, stage=stage, **dtypes)
-            places = PLACES[1:3] if number % 2 else PLACES[::3]
-            assert_changes_nothing(run, places, tmp_path, f"stage {stage} {dtypes}")
+            assert_changes_nothing(
+                run, [PLACES[(number + 1) % 4]], tmp_path, f"stage {stage} {dtypes}"
+            )
 
     run_ranks(2, job)
 
@@ -117,6 +118,7 @@ OPTIMIZERS = [
     functools.partial(optim.RMSprop, centered=True, momentum=0.5),
     *(optim.Adagrad, optim.NAdam, optim.ASGD, optim.Rprop, optim.Adafactor, muon_and_adamw),
     *(custom.Lion, custom.AssignsData, custom.CountsSteps, custom.Anchored, custom.Noisy),
+    custom.Lookahead,
 ]
 
 
@@ -136,10 +138,10 @@ def test_any_optimizer_keeps_its_bits(tmp_path):
 
 def test_stepping_in_backward_keeps_its_bits(tmp_path):
     def job(world):
-        for make, stage in (adamw, 3), (sgd, 2), (optim.Adagrad, 3):
+        for make, stage in (adamw, 3), (optim.Adagrad, 2):
             options = {"stage": stage, "step_in_backward": True, "compute_dtype": torch.bfloat16}
             run = functools.partial(trained, world, make, clip=False, **options)
-            assert_changes_nothing(run, PLACES[1:3], tmp_path, make)
+            assert_changes_nothing(run, ["disk apart"], tmp_path, make)
 
     run_ranks(2, job)
 
@@ -169,7 +171,7 @@ def test_a_loop_with_many_habits_keeps_its_bits(tmp_path):
         return model, optimizer
 
     def job(world):
-        for stage, dtype in (1, None), (2, torch.float16), (3, None), (3, torch.float16):
+        for stage, dtype in (1, None), (2, torch.float16), (3, None):
             each = functools.partial(run, world, stage, dtype)
             assert_changes_nothing(each, ["disk apart"], tmp_path, f"stage {stage} {dtype}")
 

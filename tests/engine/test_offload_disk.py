@@ -55,6 +55,13 @@ def limit_files(nbytes):
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes or most, most))
 
 
+def fill_with_copies(optimizer):
+    kept = []
+    for _ in range(20):
+        kept.append(optimizer.state_dict())
+        optimizer.load_state_dict(kept[-1])
+
+
 def test_little_of_the_files_is_ever_in_ram(tmp_path, monkeypatch):
     folder, peaks = tmp_path / "offload", {}
     drop = disk_file.DiskFile.drop
@@ -87,7 +94,6 @@ def test_little_of_the_files_is_ever_in_ram(tmp_path, monkeypatch):
 
     (peaks,) = run_ranks(1, job, timeout=180)
     assert len(peaks) == 6
-    print(peaks)
     assert min(peaks.values()) > 0
     assert max(peaks.values()) < 24 * MIB, peaks
 
@@ -137,6 +143,8 @@ def test_a_full_disk_on_one_rank_raises_on_all_and_loses_nothing(tmp_path):
         optimizer = sw.shard(model, optimizer, **options)
         limit_files(100)  # all that the steps need has been reserved
         assert_same_weights(train(model, optimizer, [world.rank]), plain)
+        with pytest.raises(sw.ShardwiseError, match="Cannot reserve"):
+            fill_with_copies(optimizer)
 
         limit_files(100 if world.rank == 1 else None)
         model, optimizer = sharded(small_model(), custom.Lion, **options)  # of unknown size
@@ -165,6 +173,7 @@ def test_bad_options_are_refused_on_every_rank(tmp_path):
             ({"offload": "cpu", "offload_dir": tmp_path}, "only for"),
             ({"offload": "disk", "offload_dir": one_bad}, "it is a file"),
             ({"offload": "disk", "offload_dir": tmp_path / "file" / "below"}, "cannot be made"),
+            ({"offload": "disk", "offload_dir": "/proc"}, "writable offload_dir"),
             ({"offload": "cpu" if world.rank else None}, "differ in the option offload"),
         ]:
             with pytest.raises(sw.ShardwiseError, match=message):

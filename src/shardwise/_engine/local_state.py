@@ -77,7 +77,7 @@ def _copied(rule: Rule, part: StateDict) -> StateDict:
     if rule.store:
         for value in tensors_in(part.get("state")):
             if type(value) is Tensor and value.layout == torch.strided:
-                copies[id(value)] = rule.store.copy_of(value)
+                copies[id(value)] = rule.store.snapshot(value)
     return copy.deepcopy(part, copies)
 
 

@@ -189,6 +189,7 @@ class OffloadedOwners(Owners):
         self._store, self._optimizer, self._divisible = store, optimizer, divisible
 
     def batches(self, slots: list[Slot]) -> Iterator[list[Slot]]:
+        stow(self._store, self._states(slots))  # a trainer may have moved it to the device
         batches = [slots]
         if self._divisible and slots:
             sizes = [slot.key.shape.numel() for slot in slots]

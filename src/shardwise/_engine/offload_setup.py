@@ -54,8 +54,7 @@ def reserve_room(
         has_master = master_dtype(dtype) != dtype or (store.apart and param.requires_grad)
         share = param.shape.numel() * master_dtype(dtype).itemsize // placement.group.size
         total += (counts.get(param, 0) + has_master) * (share + 2 * mmap.PAGESIZE)
-    if total:
-        store.reserve(total)
+    store.reserve(total)  # also nothing, which shows whether the folder can be written
 
 
 def require_host_step(optimizer: Optimizer) -> None:

@@ -82,7 +82,6 @@ class DiskStore(Store):
             return allocate(numel, dtype, HOST)
 
     def snapshot(self, tensor: Tensor) -> Tensor:
-        """Like `copy_of`, but a full disk is an error at once."""
         return self._filled(self._on_disk(tensor.numel(), tensor.dtype), tensor)
 
     def _on_disk(self, numel: int, dtype: torch.dtype) -> Tensor:

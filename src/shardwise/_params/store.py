@@ -41,6 +41,10 @@ class Store:
     def copy_of(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self._filled(self.new(tensor.numel(), dtype or tensor.dtype), tensor)
 
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """Like `copy_of`, but a lack of room is an error at once, and on this rank alone."""
+        return self.copy_of(tensor)
+
     def _filled(self, flat: Tensor, tensor: Tensor) -> Tensor:
         strides = dense_strides(tensor)
         self.copy(flat, in_memory_order(tensor.detach(), strides))
