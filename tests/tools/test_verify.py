@@ -21,7 +21,6 @@ import shardwise as sw
 from shardwise._comm.group import Group
 from shardwise._engine.engine import Engine
 from shardwise._tools.verify.batches import take
-from shardwise._tools.verify.entry import verify
 from tests.support.ranks import run_ranks
 from tests.support.training import INPUTS, OUTPUTS, batch, small_model
 
@@ -81,7 +80,7 @@ def test_a_full_loop_body_agrees():
         model.zero_grad()
         scheduler.step()
 
-    report = verify(small_model, make_optimizer, loop_body, batches(), ranks=3, stage=2)
+    report = sw.verify(small_model, make_optimizer, loop_body, batches(), ranks=3, stage=2)
     assert (bool(report), report.verdict, report.step) == (True, "agrees", None), str(report)
     assert "over shared memory and network" in " ".join(str(report).split())
 
@@ -107,7 +106,7 @@ class Centred(nn.Module):
     ids=lambda options: next(iter(options)),
 )
 def test_a_noisy_job_agrees(options):
-    report = verify(with_layers(Centred()), adam, step, batches(), **options)
+    report = sw.verify(with_layers(Centred()), adam, step, batches(), **options)
     assert report.verdict == "agrees", str(report)
 
 
@@ -119,7 +118,7 @@ def test_batches_that_cannot_be_joined_are_compared_with_the_mean_gradient():
         optimizer.step()
         optimizer.zero_grad()
 
-    report = verify(small_model, adam, uneven, lambda rank, _: rank, steps=2, stage=2)
+    report = sw.verify(small_model, adam, uneven, lambda rank, _: rank, steps=2, stage=2)
     assert report.verdict == "agrees", str(report)
     assert "cannot be joined" in str(report)
 
@@ -132,14 +131,14 @@ def test_batches_that_cannot_be_joined_are_compared_with_the_mean_gradient():
 )
 def test_a_wrong_scale_is_found_under_adam(monkeypatch, factor, options):
     scale_gradients(monkeypatch, factor)
-    report = verify(small_model, adam, step, batches(), **options)
+    report = sw.verify(small_model, adam, step, batches(), **options)
     assert (bool(report), report.verdict, report.step) == (False, "differs", 0), str(report)
     assert report.parameter in dict(small_model().named_parameters())
 
 
 def test_neither_clipping_nor_dropout_hides_a_fault_of_one_transport(monkeypatch):
     scale_gradients(monkeypatch, 1.1, where=lambda group: not group.shares_memory)
-    report = verify(
+    report = sw.verify(
         with_layers(nn.Dropout()), adam, lambda *args: step(*args, clip=0.01), batches()
     )
     assert (report.verdict, report.step, report.transport) == ("differs", 0, "network"), str(report)
@@ -156,7 +155,7 @@ def test_the_first_step_and_parameter_are_named(monkeypatch):
             rules[0].optimizer.param_groups[0]["params"][2].data[0, 0] += 1e-3
 
     monkeypatch.setattr(Engine, "step", late_fault)
-    report = verify(small_model, adam, step, batches(steps=4), stage=1)
+    report = sw.verify(small_model, adam, step, batches(steps=4), stage=1)
     assert (report.verdict, report.step, report.parameter) == ("differs", 2, "2.weight")
     assert "rank 1" in str(report)
 
@@ -165,12 +164,12 @@ def test_the_first_step_and_parameter_are_named(monkeypatch):
 
 
 def test_batch_norm_and_dropout_are_explained():
-    report = verify(with_layers(nn.BatchNorm1d(17), nn.Dropout()), adam, step, batches())
+    report = sw.verify(with_layers(nn.BatchNorm1d(17), nn.Dropout()), adam, step, batches())
     assert (bool(report), report.causes) == (True, ("batch norm", "dropout")), str(report)
 
 
 def test_a_summed_loss_is_found_behind_dropout():
-    report = verify(with_layers(nn.Dropout()), adam, lambda *args: step(*args, "sum"), batches())
+    report = sw.verify(with_layers(nn.Dropout()), adam, lambda *args: step(*args, "sum"), batches())
     assert (bool(report), report.causes) == (False, ("dropout", "summed loss")), str(report)
 
 
@@ -181,7 +180,7 @@ def test_a_mean_over_unequal_counts_is_explained():
         optimizer.step()
 
     data = [{"x": batches(6)[0][0], "labels": torch.tensor([-100, -100, 0, 1, 2, 3])}]
-    report = verify(small_model, adam, classify, data)
+    report = sw.verify(small_model, adam, classify, data)
     assert (report.verdict, report.causes) == ("explained", ("unequal counts",)), str(report)
     assert not report
 
@@ -206,7 +205,7 @@ def test_a_failing_rank_is_named_with_the_cause(mishap, words):
             mishap()
         step(*args)
 
-    report = verify(small_model, adam, failing, batches())
+    report = sw.verify(small_model, adam, failing, batches())
     assert (bool(report), report.verdict, report.step) == (False, "failed", 1)
     assert f"Rank 1 of the sharded run (shared memory) {words}" in str(report)
 
@@ -217,7 +216,7 @@ def test_a_hang_shows_its_stack_and_leaves_no_process(tmp_path):
             (tmp_path / "pid").write_text(str(helper))
         time.sleep(600)
 
-    report = verify(small_model, adam, sleeps_for_ever, batches(), timeout=1)
+    report = sw.verify(small_model, adam, sleeps_for_ever, batches(), timeout=1)
     assert (report.verdict, report.step) == ("failed", 0)
     assert "in sleeps_for_ever" in str(report)
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -227,7 +226,7 @@ def test_a_hang_shows_its_stack_and_leaves_no_process(tmp_path):
 
 
 def test_a_job_that_does_not_train_does_not_agree():
-    report = verify(small_model, adam, lambda *_: None, batches())
+    report = sw.verify(small_model, adam, lambda *_: None, batches())
     assert not report
     assert "no weight changed" in str(report)
 
@@ -247,7 +246,7 @@ def test_the_caller_is_left_as_it_was(tmp_path):
 
         wide = with_layers(nn.Linear(17, 3000), nn.Linear(3000, 17))  # large enough for threads
         before = state()
-        assert (report := verify(wide, adam, step, loader)), str(report)
+        assert (report := sw.verify(wide, adam, step, loader)), str(report)
         assert state() == before
         return dist.is_initialized(), list(tmp_path.glob("shardwise*"))
 
@@ -258,8 +257,8 @@ def test_a_caller_with_a_world_sends_closures_to_a_new_interpreter():
     def caller(world):
         lock, width = threading.Lock(), OUTPUTS
         with pytest.raises(sw.ShardwiseError, match="cannot be pickled"):
-            verify(lambda: lock, adam, step, batches())
-        report = verify(
+            sw.verify(lambda: lock, adam, step, batches())
+        report = sw.verify(
             lambda: nn.Linear(INPUTS, width),
             lambda model: torch.optim.SGD(model.parameters(), 0.1),
             lambda model, optimizer, batch: [model(batch[0]).mean().backward(), optimizer.step()],
@@ -290,7 +289,7 @@ def test_a_caller_with_a_world_sends_closures_to_a_new_interpreter():
 def test_bad_arguments_raise(change, words):
     good = {"make_model": small_model, "make_optimizer": adam, "step": step, "batches": batches()}
     with pytest.raises(sw.ShardwiseError, match=words):
-        verify(**good | change)
+        sw.verify(**good | change)
 
 
 def test_batches_are_cut_and_joined_through_containers():

@@ -182,7 +182,8 @@ class _Check:
             textwrap.fill(line, 100, subsequent_indent="  ", break_long_words=False)
             for line in [*lines, *self._notes]
         )
-        return Report(verdict, text, gap.step if gap else None, gap and gap.parameter, **more)
+        step, parameter = (gap.step, gap.parameter) if gap else (None, None)
+        return Report(verdict, text, step, parameter, **more)
 
 
 def _first_difference(
