@@ -146,8 +146,9 @@ def test_a_full_disk_on_one_rank_raises_on_all_and_loses_nothing(tmp_path):
         with pytest.raises(sw.ShardwiseError, match="Cannot reserve"):
             fill_with_copies(optimizer)
 
-        limit_files(100 if world.rank == 1 else None)
+        limit_files(None)
         model, optimizer = sharded(small_model(), custom.Lion, **options)  # of unknown size
+        limit_files(100 if world.rank == 1 else None)
         loss_of(model, [world.rank]).backward()
         with pytest.raises(sw.ShardwiseError, match="nothing is lost"):
             optimizer.step()

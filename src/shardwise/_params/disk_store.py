@@ -63,7 +63,7 @@ class DiskStore(Store):
             self._files.append(DiskFile(self._folder, nbytes))
         except OSError as error:
             raise ShardwiseError(
-                f"Cannot reserve {nbytes / 2**20:,.1f} MiB for this rank's offloaded state in "
+                f"Cannot reserve {nbytes:,} bytes for this rank's offloaded state in "
                 f"{self._folder}: {error.strerror}. Free some space, or pass a writable "
                 "offload_dir on a larger disk."
             ) from error
