@@ -1,24 +1,19 @@
 """Flat buffers, and tensors seen as runs of memory."""
 
-import contextlib
 import ctypes
 import mmap
 import sys
-import weakref
-from collections import deque
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from shardwise._spares import new_mapping, spares
 from shardwise._torch.fake import faking
 
 _HUGE_PAGE = 2 << 20
 _CHECKSUM_CHUNK = 1 << 16
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-# Mappings whose tensors are gone. One block's bucket usually fits the next block's.
-_spare: deque[mmap.mmap] = deque(maxlen=2)
 
 
 def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -27,10 +22,7 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         if not _is_mapped(nbytes, device):
             return torch.empty(numel, dtype=dtype, device=device)
-        mapping = _spare_mapping(nbytes) or _new_mapping(nbytes)
-        lease = memoryview(mapping)  # lives as long as the tensor's storage
-        weakref.finalize(lease, _spare.append, mapping).atexit = False
-        return torch.frombuffer(lease, dtype=dtype)
+        return torch.frombuffer(spares.lease(nbytes), dtype=dtype)
 
 
 def _is_mapped(nbytes: int, device: torch.device) -> bool:
@@ -39,23 +31,8 @@ def _is_mapped(nbytes: int, device: torch.device) -> bool:
     return large and hasattr(mmap, "MADV_HUGEPAGE") and not faking()
 
 
-def _spare_mapping(nbytes: int) -> mmap.mmap | None:
-    with contextlib.suppress(IndexError):
-        while len(mapping := _spare.pop()) != nbytes:
-            pass
-        return mapping
-    return None
-
-
-def _new_mapping(nbytes: int) -> mmap.mmap:
-    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)  # they are filled several times faster
-    return mapping
-
-
 def release_spare_memory() -> None:
-    _spare.clear()
+    spares.release()
 
 
 def return_to_system(freed_bytes: int) -> None:
@@ -81,7 +58,7 @@ class SliceWithRoom:
             (index + 1) * numel * dtype.itemsize,
         )
         if count > 1 and _is_mapped(numel * dtype.itemsize, device):
-            self._mapping = _new_mapping(count * numel * dtype.itemsize)
+            self._mapping = new_mapping(count * numel * dtype.itemsize)
             with torch.inference_mode(False):
                 self.part = torch.frombuffer(
                     self._mapping, dtype=dtype, count=numel, offset=self._start

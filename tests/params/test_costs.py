@@ -103,6 +103,31 @@ def test_traffic(transport, times_ddp):
     run_ranks(2, job, transport=transport)
 
 
+class Tied(Tower):
+    def __init__(self):
+        super().__init__(8)
+        self.first, self.last = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
+        self.last.weight = self.first.weight
+
+    def forward(self, hidden):
+        return self.last(super().forward(self.first(hidden.detach())))
+
+
+def test_a_unit_that_the_pass_returns_to_is_gathered_once():
+    def job(world):
+        model = Tied()
+        optimizer = sw.shard(model, sgd(model.parameters()), units=[model.first, *model.blocks])
+        step(model, optimizer)
+        labels, gather = [], sw._comm.group.Group.all_gather
+        sw._comm.group.Group.all_gather = lambda group, label, *tensors: (
+            labels.append(label) or gather(group, label, *tensors)
+        )
+        step(model, optimizer)
+        return sum("first.weight" in label for label in labels)
+
+    assert run_ranks(2, job, transport="lazy") == [1, 1]
+
+
 def test_the_next_unit_is_on_its_way_in_both_directions():
     def job(world):
         model = Tower(8)

@@ -18,6 +18,7 @@ class HostTransport:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._rank, self._size = channel.link.rank, channel.link.size
+        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def reduce_scatter(self, stamp: Stamp, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
         def job(_: int) -> None:
@@ -56,7 +57,10 @@ class HostTransport:
         """Sends each rank its row. Yields each chunk of `output` with the sum that came for it."""
         link = self._channel.link
         step = max(1, min(link.chunk_bytes // output.itemsize, len(output)))
-        scratch = output.new_empty(self._size + 1, step)
+        nbytes = (self._size + 1) * step * output.itemsize
+        if len(self._scratch) < nbytes:
+            self._scratch = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        scratch = self._scratch[:nbytes].view(output.dtype).view(self._size + 1, step)
         for start in range(0, len(output), step):
             target = output[start : start + step]
             spare, *landings = scratch[:, : len(target)]

@@ -1,7 +1,12 @@
-"""Which units are gathered: those in use, the one before, and the one expected next."""
+"""Which units are gathered: those in use, the one before, and the one expected next.
+
+One more may stay if the same pass will come back to it, as it does to a tied embedding.
+"""
 
 from shardwise._params.unit import Unit
 from shardwise._torch.autograd import in_backward
+
+_AGAIN = "again"  # with a context, marks a use that another follows in the same pass
 
 
 class GatherCache:
@@ -11,6 +16,8 @@ class GatherCache:
         self._resident: dict[Unit, None] = {}
         self._latest: Unit | None = None
         self._context: object = None  # direction and previous unit: tells apart two uses of one
+        self._uses: dict[Unit, object] = {}  # in this pass, with the context of the latest
+        self._kept: Unit | None = None
 
     def need(self, unit: Unit) -> None:
         if not unit.communicates:
@@ -20,19 +27,29 @@ class GatherCache:
             if previous is not None:
                 previous.successors[self._context] = unit
             self._latest, self._context = unit, (in_backward(), previous)
+            self._note_use(unit)
         elif unit in self._resident:
             return
         expected = unit.successors.get(self._context)
-        self._evict(but=(previous, unit, expected))
+        self._evict(but=(previous, unit, expected, self._kept))
         self._fetch(unit)
         if expected and not expected.retired and not expected.in_gathered_block:
             self._fetch(expected)
+
+    def _note_use(self, unit: Unit) -> None:
+        if unit in self._uses:
+            unit.successors[_AGAIN, self._uses[unit]] = unit
+        self._uses[unit] = self._context
+        if self._kept in (None, unit):
+            self._kept = unit.successors.get((_AGAIN, self._context))
 
     def restart(self) -> None:
         """A forward or backward pass begins, so nothing follows the latest unit."""
         if self._latest is not None:
             self._latest.successors[self._context] = None
-        self._latest = None
+        if self._kept is not None:  # in vain
+            self._kept.successors.pop((_AGAIN, self._uses[self._kept]), None)
+        self._latest, self._kept, self._uses = None, None, {}
 
     def clear(self) -> None:
         self.restart()
