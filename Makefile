@@ -7,7 +7,7 @@ EXTRAS_demo = example
 EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
-.PHONY: demo test kill-test lint bench package-check
+.PHONY: demo test kill-test lint bench deepspeed-parity package-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -34,6 +34,9 @@ ifeq ($(ARGS),)
 		-m benchmarks.checkpoint
 	.venv-bench/bin/python benchmarks/update.py
 endif
+
+deepspeed-parity: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.deepspeed_parity $(ARGS)
 
 package-check:
 	PYTHON=$(PYTHON) .ci/package-check

@@ -9,7 +9,7 @@ import pytest
 from tests.support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
     f"{page.name}-{number}": example
     for page in PAGES
