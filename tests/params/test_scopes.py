@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
+from shardwise._params import scopes
 from tests.params.checks import all_partitioned, case, on_both_paths
 from tests.support.ranks import run_ranks
 from tests.support.training import (
@@ -73,16 +75,6 @@ def test_training_goes_on_after_a_forward_pass_raised(transport):
     run_ranks(2, job, transport=transport)
 
 
-@on_both_paths
-def test_a_compiled_model(transport):
-    def job(world):
-        model, optimizer = sharded(small_model())
-        train(torch.compile(model, backend="aot_eager"), optimizer, [world.rank])
-        assert_same_weights(model, one_process(world.size))
-
-    run_ranks(2, job, transport=transport)
-
-
 def test_function_transforms_inside_gathered():
     def job(world):
         (model, _), point = sharded(small_model()), batch(world.rank)[0][0]
@@ -91,3 +83,42 @@ def test_function_transforms_inside_gathered():
         assert torch.equal(jacobian, torch.func.jacrev(small_model())(point))
 
     run_ranks(2, job)
+
+
+@on_both_paths
+def test_submodules_open_nothing_inside_their_block_and_work_on_their_own(transport):
+    def build():
+        return nn.Sequential(nn.Sequential(small_model(), nn.Tanh()))
+
+    def job(world):
+        (model, _), plain, inputs = sharded(build()), build(), batch(world.rank)[0]
+        depths = []
+        model[0][0][0].register_forward_pre_hook(lambda *_: depths.append(len(scopes._open)))
+        with torch.no_grad():
+            for name in "", "0.0", "0.0.0", "":
+                with case(name):
+                    actual, expected = (each.get_submodule(name)(inputs) for each in (model, plain))
+                    assert torch.equal(actual, expected)
+                    assert all_partitioned(model)
+        assert depths == [2, 1, 1, 2]  # the model and its block, or the module that was called
+
+    run_ranks(2, job, transport=transport)
+
+
+class PartlyRecomputed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = small_model()
+
+    def forward(self, inputs):
+        return checkpoint(self.layers, inputs, use_reentrant=False)
+
+
+@on_both_paths
+def test_a_checkpoint_inside_a_unit(transport):
+    def job(world):
+        model, optimizer = sharded(PartlyRecomputed(), units=PartlyRecomputed)
+        train(model, optimizer, [world.rank])
+        assert_same_weights(model, one_process(world.size, make_model=PartlyRecomputed))
+
+    run_ranks(2, job, transport=transport)

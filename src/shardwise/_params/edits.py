@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise._comm.agreement import require_same
 from shardwise._errors import ShardwiseError
 from shardwise._memory import checksum
+from shardwise._params.disk_file import page_out
 from shardwise._params.partitioned import finish_writes
 from shardwise._params.slot import Slot
 from shardwise._torch.tensors import leaves, map_only
@@ -60,9 +61,13 @@ def edit_slices(slot: Slot, func: Callable[..., Any], name: str, args: Any, kwar
 
     args, kwargs = map_only((Slot, Tensor), local, (args, kwargs))
     bucket.before_update()
+    args, kwargs = map_only(
+        Tensor, lambda operand: operand.to(bucket.master.device), (args, kwargs)
+    )
     master = slot.in_slice(bucket.master)
     func(master, *args, **kwargs)
     if bucket.has_master:
         slot.in_slice(bucket.shard).copy_(master)
+    page_out(master)
     slot.mark_written()
     finish_writes([bucket])

@@ -1,11 +1,11 @@
 """Which units a module's forward needs, and which submodules that spares from asking.
 
-Note [Hooks only at the edge]
+Note [Opening at the edge]
 Any submodule may be called on its own, so each has hooks that open its units. But a module opens
-the units of all its submodules, down to those that head a unit of their own, and takes their hooks
-off while it runs. Inside a block there is then nothing to slow a call down or to break a compiled
-graph. If the model has changed since it was surveyed, a weight is at worst gathered by the operator
-that uses it.
+the units of all its submodules, down to those that head a unit of their own, and swaps their hooks
+for idle ones while it runs. Inside a block there is then little to slow a call down and nothing to
+break a compiled graph. If the model has changed since it was surveyed, a weight is at worst
+gathered by the operator that uses it.
 """
 
 import weakref

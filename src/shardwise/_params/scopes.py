@@ -29,7 +29,7 @@ class _Scope:
     trace: Trace | None
     pinned: list[Unit] = field(default_factory=list)
     hooks: WeightHooks | None = None
-    unhooked: list[nn.Module] = field(default_factory=list)  # see Note [Hooks only at the edge]
+    covered: list[nn.Module] = field(default_factory=list)  # see Note [Opening at the edge]
 
 
 _open: list[_Scope] = []
@@ -40,6 +40,8 @@ def watch(module: nn.Module) -> None:
     reach.forget()
     if not _HOOKS.are_on(module):
         _HOOKS.add_to(module)
+    elif not _open:
+        _HOOKS.take_over(module, _INSIDE)  # it was copied during a forward pass
 
 
 def unwatch(module: nn.Module) -> None:
@@ -90,8 +92,8 @@ def _before_forward(module: nn.Module, _args: object) -> None:
         break_graph(_NOT_IN_ONE_GRAPH)
     scope = _enter(module, reach.units_of(module))
     for reference in reach.reach_of(module).submodules:
-        if (submodule := reference()) is not None and _HOOKS.remove_from(submodule):
-            scope.unhooked.append(submodule)
+        if (submodule := reference()) is not None and _INSIDE.take_over(submodule, _HOOKS):
+            scope.covered.append(submodule)
 
 
 @compiled_only_inline
@@ -101,7 +103,21 @@ def _after_forward(module: nn.Module, _args: object, _output: object) -> None:
     _leave(module)
 
 
+@compiled_only_inline
+def _before_inside(module: nn.Module, _args: object) -> None:
+    # Activation checkpointing may have put its saved-tensor hooks on top of ours.
+    if not torch.compiler.is_compiling() and not WeightHooks.made(innermost_saved_tensor_hooks()):
+        _enter(module, reach.units_of(module))
+
+
+@compiled_only_inline
+def _after_inside(module: nn.Module, _args: object, _output: object) -> None:
+    if not torch.compiler.is_compiling():
+        _leave(module)
+
+
 _HOOKS = Hooks("shardwise.scope", _before_forward, _after_forward, outermost=True)
+_INSIDE = Hooks(_HOOKS.key, _before_inside, _after_inside, outermost=True)
 
 
 def _enter(owner: object, units: Iterable[Unit]) -> _Scope:
@@ -145,8 +161,8 @@ def _leave(owner: object) -> None:
     if not _open or _open[-1].owner is not owner:
         return  # an earlier hook raised before the scope was entered
     scope = _open.pop()
-    for submodule in scope.unhooked:
-        _HOOKS.add_to(submodule)
+    for submodule in scope.covered:
+        _HOOKS.take_over(submodule, _INSIDE)
     with contextlib.ExitStack() as closing:  # all of it, even if a part raises
         # With gradients on, backward comes next and starts with the units that ran last.
         if not _open and not torch.is_grad_enabled() and not in_backward():

@@ -35,14 +35,15 @@ class Hooks:
     def are_on(self, module: nn.Module) -> bool:
         return self.key in vars(module)["_forward_pre_hooks"]
 
-    def remove_from(self, module: nn.Module) -> bool:
-        """Whether they were there."""
+    def take_over(self, module: nn.Module, others: "Hooks") -> bool:
+        """Stand in the place of `others`, which have the same key, if they are there."""
         state, key = vars(module), self.key
-        if state["_forward_pre_hooks"].pop(key, None) is None:
+        if state["_forward_pre_hooks"].get(key) is not others.before:
             return False
-        if self.with_kwargs:
-            del state["_forward_pre_hooks_with_kwargs"][key]
-        if self.after:
-            state["_forward_hooks"].pop(key, None)
-            state["_forward_hooks_always_called"].pop(key, None)
+        state["_forward_pre_hooks"][key] = self.before
+        state["_forward_hooks"][key] = self.after
         return True
+
+    def remove_from(self, module: nn.Module) -> None:
+        for kind in "pre_hooks", "pre_hooks_with_kwargs", "hooks", "hooks_always_called":
+            vars(module)[f"_forward_{kind}"].pop(self.key, None)

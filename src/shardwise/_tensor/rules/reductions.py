@@ -168,4 +168,5 @@ def cross_entropy(
     result = torch.where(counted, powers.log() - (score - largest.squeeze(1)), 0)
     if reduction != "none":
         result = result.sum() / (counted.sum() if reduction == "mean" else 1)
-    return result if torch.is_autocast_enabled(input.device.type) else result.to(input.dtype)
+    autocast = not input.is_meta and torch.is_autocast_enabled(input.device.type)
+    return result if autocast else result.to(input.dtype)
