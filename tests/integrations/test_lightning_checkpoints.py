@@ -14,6 +14,7 @@ from tests.support.training import INPUTS
 class WithAdam(Module):
     def setup(self, stage):
         self.example_input_array = torch.ones(2, INPUTS)
+        self.net[0].weight.requires_grad_(False)
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3)
@@ -44,7 +45,7 @@ def uninterrupted(tmp_path_factory):
     [
         (Launch(2, stage=3), Launch(3, stage=1)),
         (Launch(2, stage=3, state_dict_type="sharded"), Launch(3, stage=2)),
-        (Launch(2, stage=1, tensor_parallel=2), Launch()),
+        (Launch(2, stage=3, tensor_parallel=2), Launch()),
         (Launch(4, stage=2, replicas=2), Launch()),
         (Launch(), Launch(2, stage=3, tensor_parallel=2)),
     ],

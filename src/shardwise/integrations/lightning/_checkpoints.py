@@ -48,7 +48,7 @@ def together(doing: str, path: PathLike) -> contextlib.AbstractContextManager[No
 
 def whole_weights(model: nn.Module) -> StateDict:
     """On rank 0. The others get their own state dict, so that hooks find the same keys."""
-    return full_state_dict(model, main_only=True) or model.state_dict()
+    return full_state_dict(model, main_only=True) or model.state_dict(keep_vars=True)
 
 
 def _rule_of(optimizer: Optimizer) -> Rule | None:

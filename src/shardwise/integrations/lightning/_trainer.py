@@ -199,7 +199,7 @@ class ShardwiseStrategy(DDPStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._options.saves_folders:
-            return self._module.state_dict()
+            return self._module.state_dict(keep_vars=True)
         return checkpoints.whole_weights(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -213,7 +213,10 @@ class ShardwiseStrategy(DDPStrategy):
                 super().save_checkpoint(checkpoint, filepath, storage_options)
             return
         checkpoints.require_plain_io(filepath, self.checkpoint_io, storage_options)
-        if checkpoint.get("state_dict", {}).keys() != self._module.state_dict().keys():
+        if (
+            checkpoint.get("state_dict", {}).keys()
+            != self._module.state_dict(keep_vars=True).keys()
+        ):
             raise CheckpointError(
                 "A hook has changed the keys of checkpoint['state_dict'], but a sharded checkpoint "
                 "is written from the model itself. Use state_dict_type='full'."
