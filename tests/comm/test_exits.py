@@ -9,7 +9,7 @@ from tests.support.commands import run_command
 
 # One import serves all cases: each rank is a fork that runs on to the end of this program.
 PROGRAM = """
-import json, multiprocessing, os, signal, sys, threading, time
+import gc, json, multiprocessing, os, signal, sys, threading, time
 import torch, torch.distributed as dist
 import shardwise as sw
 from shardwise._comm.world import world_group
@@ -39,6 +39,7 @@ def work(case, rank):
     if case != "leaves":
         raise ValueError("bad batch")
 
+gc.freeze()  # or each exit would copy all that was imported
 ranks = {}
 for case in "finishes", "leaves", "lingers", "killed", "interrupted", "spawned":
     for rank in range(2):

@@ -3,6 +3,7 @@
 The training thread only writes here. The watchdog reads it, from a thread of its own.
 """
 
+import contextlib
 import sys
 import threading
 import time
@@ -92,6 +93,7 @@ class Ledger:
         self.trail: deque[tuple[Operation, int]] = deque(maxlen=_TRAIL)
         self.device_wait: Wait | None = None
         self.marker: Marker | None = None
+        self._passed: Wait | None = None
         ledgers.append(self)
 
     def issue(self, label: str) -> Operation:
@@ -104,11 +106,14 @@ class Ledger:
         self.issued += 1
         return Operation(self, self.issued, label, _steps, source_line.lines_of(sys._getframe(1)))
 
-    def device_has_caught_up(self) -> bool:
-        try:
-            return self.marker is None or self.marker.query()
-        except RuntimeError:  # recorded into a graph, or on a device that has failed
-            return True
+    def device_is_behind(self, wait: "Wait") -> bool:
+        """It stops asking once it has been told no, since a query can spoil a graph's capture."""
+        if wait is not self._passed and self.marker is not None:
+            with contextlib.suppress(RuntimeError):  # recorded into a graph, or the device failed
+                if not self.marker.query():
+                    return True
+            self._passed = wait
+        return False
 
 
 class Wait:

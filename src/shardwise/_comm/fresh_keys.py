@@ -8,14 +8,13 @@ differently. So rank 0 draws a name, and gives it to everyone who takes a ticket
 import secrets
 import time
 
-import torch.distributed as dist
-
 from shardwise._errors import RankLostError
+from shardwise._torch.distributed import PrefixStore, Store
 
 _LONGEST_PAUSE = 0.05
 
 
-def fresh_keys(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
+def fresh_keys(store: Store, rank: int, size: int, timeout: float) -> Store:
     """Every rank calls it."""
     if rank == 0:
         name = _hand_out(store, size, timeout)
@@ -23,10 +22,11 @@ def fresh_keys(store: dist.Store, rank: int, size: int, timeout: float) -> dist.
         name = store.get(f"shardwise/ticket/{store.add('shardwise/tickets', 1)}").decode()
         store.add(f"{name}/arrived", 1)
         store.get(f"{name}/complete")  # or a next ticket could be given this name again
-    return dist.PrefixStore(name, store)
+    own: Store = PrefixStore(name, store)
+    return own
 
 
-def _hand_out(store: dist.Store, size: int, timeout: float) -> str:
+def _hand_out(store: Store, size: int, timeout: float) -> str:
     name, start = f"shardwise/{secrets.token_hex(8)}", time.monotonic()
     served = store.add("shardwise/served", 0)
     while (arrived := store.add(f"{name}/arrived", 0) + 1) < size:

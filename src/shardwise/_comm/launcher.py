@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from shardwise._comm.fresh_keys import fresh_keys
 from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._torch.distributed import LocalStore, serves
+from shardwise._torch.distributed import LocalStore, rendezvous, serves
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -88,7 +88,7 @@ def start_default_group(device: torch.device, timeout: float) -> None:
             "set. Launch it with torchrun, or unset RANK and WORLD_SIZE to run it alone."
         )
     else:
-        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+        store, rank, size = next(rendezvous("env://", timeout=limit))
         store.set_timeout(limit)
         store = fresh_keys(store, rank, size, timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)

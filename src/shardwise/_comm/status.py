@@ -120,7 +120,7 @@ class Observer:
         ]
         for ledger in list(activity.ledgers):
             behind = ledger.device_wait
-            if behind and now - behind.since >= at_least and not ledger.device_has_caught_up():
+            if behind and now - behind.since >= at_least and ledger.device_is_behind(behind):
                 found.append(waiting_for(behind.operation, Kind.DEVICE, now - behind.since))
         return found + self._torch_waits(now, at_least)
 

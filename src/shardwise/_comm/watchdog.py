@@ -73,13 +73,16 @@ class Watchdog:
             return self.announce(self._given_up(trouble, None))
 
     def say_farewell(self, error: BaseException | None) -> None:
+        knew = self.informed.is_set()
         self.informed.set()
         with self._changed:
             # Torch's collectives fail when a peer has ended, which is not this rank's fault.
-            follows = error is not None and came_from_a_collective(error) and not self.verdict
-            if follows and self._changed.wait_for(lambda: self._endings, STALL_SECONDS):
-                verdict = self._blame(next(iter(self._endings.values())), None)
-                logger.error("%s: %s", type(verdict).__name__, verdict)
+            if error is not None and not knew and came_from_a_collective(error):
+                self._changed.wait_for(lambda: self.verdict or self._endings, STALL_SECONDS)
+                if self._endings:
+                    self._blame(next(iter(self._endings.values())), None)
+                if self.verdict:
+                    logger.error("%s: %s", type(self.verdict).__name__, self.verdict)
             self._tell_ending(error)
 
     def stop(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store as Store
 from torch.distributed import distributed_c10d
 
 
@@ -15,6 +16,8 @@ def _first_existing(*names: str) -> Any:
 reduce_scatter = _first_existing("reduce_scatter_single", "reduce_scatter_tensor")
 all_gather = _first_existing("all_gather_single", "all_gather_into_tensor")
 LocalStore = _first_existing("HashStore")
+PrefixStore = _first_existing("PrefixStore")
+rendezvous = _first_existing("rendezvous")
 
 
 def serves(group: dist.ProcessGroup, device_type: str) -> bool:
@@ -23,10 +26,10 @@ def serves(group: dist.ProcessGroup, device_type: str) -> bool:
     return native in dist.get_backend_config(group)  # its plain name may be "undefined"
 
 
-def store_of(group: dist.ProcessGroup) -> dist.Store:
+def store_of(group: dist.ProcessGroup) -> Store:
     return distributed_c10d._get_process_group_store(group)
 
 
-def private_gloo_group(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
+def private_gloo_group(store: Store, rank: int, size: int, timeout: float) -> Any:
     """A Gloo group that torch does not list and no other rank must help make."""
     return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
