@@ -10,7 +10,8 @@ from shardwise._params import loose, scopes
 from shardwise._params.placeholder import GUISES
 from shardwise._tensor.parameter import inner
 from shardwise._torch.autograd import never_compiled
-from shardwise._torch.tensors import has_pre_hook, ignoring_subclasses, version
+from shardwise._torch.hooks import Hooks
+from shardwise._torch.tensors import ignoring_subclasses, version
 
 # Each with its name, and its version when it was blank. Any later write counts as filling it.
 _blank = WeakIdKeyDictionary()
@@ -49,9 +50,8 @@ def give_memory(
         if partitions:
             scopes.watch(module)
         # The model checks all, since a module's tensors can be used without calling the module.
-        hook = _refuse_any_unfilled if module is model else _refuse_own_unfilled
-        if _unfilled(module, module is model) and not has_pre_hook(module, hook):
-            module.register_forward_pre_hook(hook, prepend=True)
+        if _unfilled(module, module is model):
+            (_CHECK_ALL if module is model else _CHECK_OWN).add_to(module)
 
 
 def _writes(tensor: Tensor) -> int:
@@ -73,11 +73,18 @@ def _unfilled(module: nn.Module, recurse: bool) -> list[Tensor]:
 @never_compiled
 def _refuse_own_unfilled(module: nn.Module, _args: object) -> None:
     _refuse(_unfilled(module, recurse=False))
+    _CHECK_OWN.remove_from(module)
 
 
 @never_compiled
 def _refuse_any_unfilled(module: nn.Module, _args: object) -> None:
     _refuse(_unfilled(module, recurse=True))
+    for each in module.modules():  # left on, they would cost time and break compiled graphs
+        _CHECK_OWN.remove_from(each)
+
+
+_CHECK_OWN = Hooks("shardwise.unfilled", _refuse_own_unfilled, outermost=True)
+_CHECK_ALL = Hooks("shardwise.unfilled", _refuse_any_unfilled, outermost=True)
 
 
 def _refuse(unfilled: list[Tensor]) -> None:
