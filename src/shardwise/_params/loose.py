@@ -44,8 +44,9 @@ def partition(
     bucket.shard = bucket.new_slice(param.dtype)
     bucket.shard[slot.piece.length :].zero_()
     sent = in_memory_order(param.detach(), slot.strides)
-    sent_sizes = [bucket.layout.piece(0, rank).length for rank in range(group.size)]
-    if group.rank != source:
+    if group.rank == source:
+        sent_sizes = [bucket.layout.piece(0, rank).length for rank in range(group.size)]
+    else:
         sent, sent_sizes = sent[:0], [0] * group.size
     received_sizes = [slot.piece.length if rank == source else 0 for rank in range(group.size)]
     label = f"partition {name} {tuple(slot.shape)} {param.dtype}"

@@ -1,6 +1,7 @@
 """A Hugging Face model on the meta device, from its configuration. No code of the model's runs."""
 
 import copy
+import difflib
 import importlib
 import json
 import os
@@ -26,6 +27,10 @@ _HEADS = (
     "CAUSAL_LM",
     "IMAGE_CLASSIFICATION",
 )
+_KERNELS = {
+    "_attn_implementation": (("eager", "sdpa"), "sdpa"),
+    "_experts_implementation": (("eager", "batched_mm", "grouped_mm"), "grouped_mm"),
+}
 
 
 def build(source: object) -> nn.Module:
@@ -43,6 +48,7 @@ def build(source: object) -> nn.Module:
         # Building changes a configuration, and so does reading a dict.
         source = copy.deepcopy(source)
         config = kind.from_dict(source) if kind else source
+        use_torch_kernels(config)
         with torch.device("meta"):
             model: nn.Module = _architecture(config)(config)
     except ShardwiseError:
@@ -52,6 +58,15 @@ def build(source: object) -> nn.Module:
             f"No model can be built from this configuration ({describe(error)}). Correct it."
         ) from error
     return model
+
+
+def use_torch_kernels(config: Any) -> None:
+    """Others need a GPU, and a configuration can name one that is fetched from the hub."""
+    for option, (known, replacement) in _KERNELS.items():
+        if getattr(config, option, None) not in (None, *known):
+            setattr(config, option, replacement)
+    for name in getattr(config, "sub_configs", ()):
+        use_torch_kernels(getattr(config, name, None))
 
 
 def describe(error: Exception) -> str:
@@ -107,8 +122,10 @@ def _model_type(values: dict[str, Any]) -> Any:
         raise ArgumentError(f'The configuration has no "model_type". {_ACCEPTED}')
     library = _transformers()
     if name not in library.CONFIG_MAPPING:
+        close = difflib.get_close_matches(name.lower(), list(library.CONFIG_MAPPING), 1, 0.8)
+        given = f"{name!r} (is it {close[0]!r}?)" if close else repr(name)
         raise ArgumentError(
-            f"transformers {library.__version__} has no model of type {name!r}, and no remote code "
+            f"transformers {library.__version__} has no model of type {given}, and no remote code "
             "is run. Upgrade it, or build the model on the meta device and call shardwise.plan."
         )
     return library.CONFIG_MAPPING[name]

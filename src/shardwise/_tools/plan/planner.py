@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._params.bucket import master_dtype
 from shardwise._tools.plan import choice, configuration
 from shardwise._tools.plan.costs import Job
 from shardwise._tools.plan.quantities import floating_dtype, memory_bytes, parameter_count, positive
@@ -86,16 +87,17 @@ def plan(
         advice = choice.how_to_run(job, best, options, sum(n * itemsize for n, itemsize in sizes))
     else:
         advice = choice.what_would_help(job, work, strategies, batch.checkpointing)
+    dtype = compute or next(param.dtype for param in module.parameters() if param.requires_grad)
     assumptions = workloads.assumptions | {
-        "compute_dtype": _name(compute or next(module.parameters()).dtype),
-        "reduce_dtype": _name(job.reduce_dtype or torch.float32),
+        "compute_dtype": _name(dtype),
+        "reduce_dtype": _name(job.reduce_dtype or master_dtype(dtype)),
         "optimizer": job.update.name,
         "device": "cpu" if job.on_cpu else "gpu",
         "hosts": hosts,
     }
     name = "A model" if is_count else type(module).__name__
     count = sum(numel for numel, _ in sizes)
-    notes = [*advice, *workloads.notes]
+    notes = [*advice, *dict.fromkeys(workloads.notes)]
     return Plan(name, count, ranks, job.memory, assumptions, strategies, best, notes)
 
 

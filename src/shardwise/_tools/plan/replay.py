@@ -6,7 +6,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from shardwise._engine import direct, reducer
+from shardwise._engine import backward_pass, direct
 from shardwise._params.cache import GatherCache
 from shardwise._params.unit import Unit
 from shardwise._tensor.parameter import inner
@@ -120,6 +120,8 @@ def staging(
             opened = [(last, span) for _, span in reversed(opened)]
         launches += opened
     launches.sort(key=lambda launch: launch[0])
-    for (_, span), (moment, _) in zip(launches, launches[reducer._MOST_IN_FLIGHT :], strict=False):
+    for (_, span), (moment, _) in zip(
+        launches, launches[backward_pass.MOST_IN_FLIGHT :], strict=False
+    ):
         span.stop = moment + 1
     yield from (span for _, span in launches)

@@ -20,6 +20,7 @@ from shardwise._tensor.parameter import SplitParameter, inner, make_split
 from shardwise._tensor.planning import plan_from_trace
 from shardwise._tensor.split import Split
 from shardwise._tensor.tracing import Tracer
+from shardwise._tools.plan.configuration import use_torch_kernels
 from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._torch.tensors import map_only
 
@@ -39,12 +40,15 @@ def without_values(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
         if isinstance(value, Tensor):
             twins.setdefault(id(value), _blank(value))
     try:
-        return copy.deepcopy(model, twins).train()
+        twin = copy.deepcopy(model, twins).train()
     except Exception as error:  # whatever an attribute raises when it is pickled
         raise ArgumentError(
             f"The model cannot be copied for tracing ({type(error).__name__}: {error}). "
             "Pass one without that attribute."
         ) from error
+    for module in twin.modules():
+        use_torch_kernels(vars(module).get("config"))
+    return twin
 
 
 def _blank(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One forward and backward pass on meta tensors: what is allocated, and which weight is used when."""
+"""A forward and backward pass without values: what is allocated, and when weights are used."""
 
 import contextlib
 import enum

@@ -19,9 +19,8 @@ from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._torch.tensors import leaves
 
 _BY_NAME: dict[str, Callable[..., Optimizer]] = {
-    name.lower(): getattr(torch.optim, name)
-    for name in "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop "
-    "Rprop SGD".split()
+    kind.__name__.lower(): kind
+    for kind in (*rule._ELEMENTWISE, torch.optim.Adafactor, torch.optim.Muon)
 } | {"sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9)}
 _SAMPLE = 2, 2
 
@@ -38,9 +37,10 @@ class Update:
         """A name, or a class or function that makes an optimizer from a list of parameters."""
         make = _BY_NAME.get(optimizer.lower()) if isinstance(optimizer, str) else optimizer
         if not callable(make):
+            given = optimizer if isinstance(optimizer, str) else type(optimizer).__name__
             raise ArgumentError(
-                f"optimizer must be one of {', '.join(_BY_NAME)}, a class, or a function of the "
-                f"parameters, not {optimizer if isinstance(optimizer, str) else type(optimizer)!r}."
+                f"optimizer must be one of {', '.join(sorted(_BY_NAME))}, a class, or a function "
+                f"of the parameters, not {given!r}."
             )
         self._make: Callable[..., Any] = make
         try:
@@ -77,7 +77,7 @@ class Update:
             if (length := bucket.layout.piece(index, 0).length)
         ]
         state = self._moments * sum(pieces) + self._counter_bytes * len(pieces)
-        # Torch computes a temporary for one tensor at a time on a CPU, and for all at once elsewhere.
+        # Torch makes a temporary for one tensor at a time on a CPU, and for all elsewhere.
         temporary = max(pieces, default=0) if on_cpu else sum(pieces)
         return UpdateCost(state, 0 if self._is_fused or self._moments < 2 else temporary)
 

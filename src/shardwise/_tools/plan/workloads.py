@@ -104,6 +104,8 @@ class Workloads:
         self.assumptions["batch_size"] = size
         if "input_ids" in example[1]:
             self.assumptions["sequence_length"] = length
+            if positions == longest < length:
+                self.notes.append(f"The configuration allows only {longest:,} positions.")
         elif self._batch.length:
             raise ArgumentError("This model takes no tokens. Leave the sequence length out.")
         return stand_in.resized(stand_in.with_labels(model, example), size, length)
