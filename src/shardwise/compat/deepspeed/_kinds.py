@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,10 +79,9 @@ def nearest(name: object, names: Iterable[str]) -> str:
     return lowered[difflib.get_close_matches(str(name)[:100].lower(), lowered, 1, cutoff=0)[0]]
 
 
-def _finite(value: object) -> float | None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e300:
-        return None
-    return float(value)
+def _finite(value: Any) -> float | None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return float(value) if is_number and abs(value) <= sys.float_info.max else None
 
 
 def integer(least: int, most: float = math.inf) -> Value:

@@ -41,7 +41,7 @@ class _Warmup(LRScheduler):
     def last_batch_iteration(self) -> int:
         return self.last_epoch - 1
 
-    def step(self, last_batch_iteration: int | None = None) -> None:  # type: ignore[override]
+    def step(self, last_batch_iteration: int | None = None) -> None:
         self.last_epoch = 1 + (
             self.last_epoch if last_batch_iteration is None else last_batch_iteration
         )
@@ -144,9 +144,9 @@ _RATES = dict.fromkeys(["warmup_min_lr", "warmup_max_lr"], either(number(0), sev
 _RATIOS = dict.fromkeys(["warmup_min_ratio", "cos_min_ratio"], number(0))
 _TOTAL = {"total_num_steps": integer(0)}
 _SCHEMAS: dict[type[LRScheduler], Schema] = {
-    WarmupLR: _WARMUP | _RATES,
-    WarmupDecayLR: _WARMUP | _RATES | _TOTAL,
-    WarmupCosineLR: _WARMUP | _RATIOS | _TOTAL,
+    WarmupLR: {**_WARMUP, **_RATES},
+    WarmupDecayLR: {**_WARMUP, **_RATES, **_TOTAL},
+    WarmupCosineLR: {**_WARMUP, **_RATIOS, **_TOTAL},
 }
 _CLASSES = {each.__name__: each for each in _SCHEMAS} | {
     name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"

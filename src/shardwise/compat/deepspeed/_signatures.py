@@ -6,11 +6,11 @@ from collections.abc import Callable
 from shardwise.compat.deepspeed._kinds import FLAG, TEXT, Value, either, integer, number, several
 
 _NUMBER = either(integer(-(2**53), 2**53), number())
+_NUMBERS = either(_NUMBER, several(_NUMBER))
 _ANY = Value(
     "a number, a list of numbers, true or false",
     lambda value: value if isinstance(value, bool) else _NUMBERS.convert(value),
 )
-_NUMBERS = either(_NUMBER, several(_NUMBER))
 
 
 def parameters_of(constructor: Callable[..., object]) -> dict[str, Value]:
