@@ -315,3 +315,14 @@ def test_stale_graphs_and_views_raise(transport):
             loss.backward()
 
     run_ranks(2, job, transport=transport)
+
+
+def test_the_state_dict_of_a_frozen_split_model():
+    def job(_rank):
+        sw.init(tensor_parallel=2, device="cpu")
+        model = nn.Linear(3, 5).requires_grad_(False)
+        sw.split(model.weight, 0)
+        sw.shard(model, None)
+        assert model.state_dict()["weight"].shape == (5, 3)
+
+    run_ranks(2, job, transport=None)

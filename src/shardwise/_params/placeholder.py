@@ -181,6 +181,8 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
         param = nn.Parameter(func(whole, *args[1:], **kwargs), requires_grad=False)
         loose.partition(slot.bucket.group, param, slot.name, slot.guises)
         return param.detach()
+    if first is not None and name == "detach":  # called as a function, as for a split parameter
+        return first.detach()
     raise _refusal(f"`{name}`", ours[0])
 
 
