@@ -26,12 +26,12 @@ def is_fake_group(group: dist.ProcessGroup) -> bool:
 class _StaysFake(FakeTensor):
     """Assigning a class to a fake parameter would take away what makes it fake, so it is added."""
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> Any:
         return type(self)
 
     @__class__.setter
-    def __class__(self, guise: type[nn.Parameter]) -> None:
+    def __class__(self, guise: type[Any]) -> None:
         vars(object)["__class__"].__set__(self, _fake_form(guise))
 
     def is_set_to(self, tensor: Tensor) -> bool:

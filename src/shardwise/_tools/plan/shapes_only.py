@@ -22,7 +22,7 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 class ShapesOnly(tracing.DispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._results: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
     def __torch_dispatch__(

@@ -1,6 +1,7 @@
 """A forward and backward pass without values: what is allocated, and when weights are used."""
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import weakref
@@ -78,6 +79,8 @@ def trace_step(model: nn.Module, call: Call) -> Trace:
 
 def _loss(output: Any) -> Tensor:
     """The model's own, or a stand-in that reaches all its outputs."""
+    if dataclasses.is_dataclass(output) and not isinstance(output, dict):
+        output = {each.name: getattr(output, each.name) for each in dataclasses.fields(output)}
     output = map_only(SplitTensor, SplitTensor.whole, output)  # as the caller would get it
     loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
     found = leaves(list(output.values()) if isinstance(output, dict) else output)
