@@ -3,14 +3,51 @@
 import gc
 import os
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # see Note [A parent without CUDA]
+
 import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use; pay once, not in every rank
+
+from tests.gpu import selection
+from tests.support import devices
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # A fork inherits a thread pool without its threads and hangs in its first parallel operator.
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests that can on CUDA devices")
+    parser.addoption("--rehearse-gpu", action="store_true", help="run those tests on CPU ranks")
+
+
+def for_gpus(config):
+    return config.getoption("--gpu") or config.getoption("--rehearse-gpu")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        devices.use_cards()
+    else:
+        devices.hide_cards()
+        devices.rehearsing = config.getoption("--rehearse-gpu")
+    if for_gpus(config):
+        devices.forbid_training_here()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Not even imported, since a GPU machine may lack their packages. A named file is collected."""
+    if for_gpus(config) and collection_path.is_file():
+        return not selection.is_selected(collection_path)
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items if for_gpus(config) else ():
+        if reason := selection.reason_to_skip(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -76,16 +76,6 @@ def test_training_over_the_backend():
     run_ranks(2, job, transport="gloo")
 
 
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-def test_collectives_on_gpus():
-    def job(_):
-        device = sw.init().device
-        for dtype in torch.float32, torch.complex64:
-            check_collectives(data_group(), SEVERAL_CHUNKS, dtype, device)
-
-    run_ranks(min(2, torch.cuda.device_count()), job, transport=None)
-
-
 def test_gloo_serves_and_says_so_once_if_one_rank_cannot_share_memory(caplog):
     def job(rank):
         if rank == 1:

@@ -173,6 +173,8 @@ def test_a_llama_is_built_split_trained_and_sampled(transport, monkeypatch):
         return model.eval()
 
     def job(world):
+        nonlocal batches
+        batches = batches.to(world.device)
         torch.manual_seed(0)
         plain = LlamaForCausalLM(copy.deepcopy(config))
         torch.manual_seed(world.rank)

@@ -2,6 +2,7 @@
 
 A rank that has finished stays alive until all have, so that its peers never report it as lost.
 A job that wants to be lost calls `os._exit` or sends itself a signal.
+Under `pytest --gpu` the ranks compute on GPUs; see `devices`.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from multiprocessing.connection import wait
 import torch.distributed as dist
 
 import shardwise as sw
+from tests.support import devices
 
 TRANSPORTS = ("shared", "gloo", "lazy")
 LOOPBACK = "127.0.0.1"
@@ -52,7 +54,7 @@ def run_ranks(size, job, *args, transport="shared", timeout=60, **kwargs):
 
     `transport` is one of TRANSPORTS, or None to skip `sw.init` and pass the rank for the world.
     """
-    results = {}
+    results, timeout = {}, devices.patience(timeout)
     with _launch(size, lambda world: job(world, *args, **kwargs), transport, timeout) as ranks:
         for rank, failed, value in _arrivals(ranks, timeout):
             if failed:
@@ -65,6 +67,7 @@ def run_ranks(size, job, *args, transport="shared", timeout=60, **kwargs):
 
 def rank_outcomes(size, job, *args, transport="shared", timeout=60, **kwargs):
     """Like `run_ranks`, but wait for every rank and return its result or its exception."""
+    timeout = devices.patience(timeout)
     with _launch(size, lambda world: job(world, *args, **kwargs), transport, timeout) as ranks:
         outcomes = {rank: value for rank, _, value in _arrivals(ranks, timeout)}
         return [
@@ -129,7 +132,7 @@ def _serve(work, pipe, stacks, lifetime):
     faulthandler.register(signal.SIGUSR1, stacks)
     try:
         # Plain pickle: the pipe's own would pass tensors as handles into this process.
-        message = pickle.dumps((False, work()))
+        message = pickle.dumps((False, devices.for_the_parent(work())))
     except BaseException as error:  # pytest's own failures are not Exceptions
         message = pickle.dumps((True, capture(error)))
     sys.stdout.flush()
@@ -149,8 +152,10 @@ def _join_and_run(rank, size, listener, transport, job):
         TORCHELASTIC_USE_AGENT_STORE="True",
         TORCHELASTIC_RESTART_COUNT="0",
         GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE,
+        NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE,
     )
     listener.close()
+    devices.enter_rank(rank, size, transport)
     if transport is None:
         return job(rank)
     if transport == "lazy":

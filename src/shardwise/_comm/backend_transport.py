@@ -1,4 +1,25 @@
-"""Collectives of the accelerator's own backend, such as NCCL."""
+"""Collectives of the accelerator's own backend, such as NCCL.
+
+Note [What NCCL needs]
+From reading torch's ProcessGroupNCCL.cpp:
+- A collective runs on its group's stream, after all that the current stream held when it was
+  issued. `wait` orders the then current stream after it. So a buffer is filled, sent, awaited and
+  read on one stream; Shardwise adds no stream and follows none that a model adds.
+- Torch holds a collective's tensors until `wait`, in place of `record_stream`. Dropping a
+  reference earlier is safe, and resizing a storage is not. A handle that nobody awaits keeps its
+  memory until a later collective, and an awaited one keeps its output, so `Then` drops it.
+- In place means that the part is exactly this rank's slice of the whole.
+- A group's first collective makes its communicator and blocks the host until all ranks have come.
+  Whatever brings them there, such as the announcement of a backward pass, must be posted before.
+- Communicators that share ranks can deadlock if those ranks issue to them in different orders.
+  Ranks of a tensor-parallel group see the same data and so keep one order; a sum across replicas
+  has a fixed place after the reduction within them.
+- Backward issues collectives from autograd's thread for the device. Our own threads touch only
+  host tensors and query events: they have not selected a device.
+
+Gloo has all five collectives for CUDA tensors, through pinned host memory. That lets ranks share
+a card, which NCCL refuses.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +29,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.transport import Stamp, Then, Work
+from shardwise._log import warn_once
 from shardwise._memory import as_bytes
 from shardwise._torch import distributed
 
@@ -21,8 +43,14 @@ class BackendTransport:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self._size = process_group.size()
         self._options: dict[str, Any] = {"group": process_group, "async_op": True}
+        self._over_gloo = "cuda:gloo" in dist.get_backend_config(process_group)
 
     def reduce_scatter(self, stamp: Stamp, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
+        if self._over_gloo and whole.is_cuda and self._size > 1:
+            warn_once(
+                "The process group is Gloo's, so GPU tensors travel through host memory, which is "
+                "slow. With one rank for each GPU, use NCCL or let init() make the group."
+            )
         if whole.is_complex():  # NCCL sums only real numbers
             part, whole = part.view(part.dtype.to_real()), whole.view(whole.dtype.to_real())
         total = torch.empty_like(part) if accumulate else part

@@ -1,0 +1,196 @@
+"""The accelerator's path. Without `--gpu`, two CPU ranks take it over Gloo's own collectives."""
+
+import contextlib
+import functools
+import itertools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardwise as sw
+from shardwise._comm.world import data_group
+from tests.comm.test_transports import check_collectives
+from tests.engine.test_habits import HABITS, editing_gradients
+from tests.params.checks import case
+from tests.scenarios.cases import SCENARIOS
+from tests.scenarios.test_scenarios import TOLERANCE, Setup
+from tests.scenarios.trainers import ShardedTrainer, Trainer
+from tests.support import devices
+from tests.support.comparison import compare
+from tests.support.ranks import run_ranks
+from tests.support.training import (
+    assert_same_weights,
+    batch,
+    loss_of,
+    one_process,
+    sgd,
+    sharded,
+    small_model,
+    train,
+)
+
+STAGES = (1, 2, 3)
+MOST_RANKS = 4
+LAYOUTS = {"two ranks over Gloo": (2, "gloo")}
+if devices.cards:
+    LAYOUTS["a rank on each card"] = (min(devices.cards, MOST_RANKS), "shared")
+on_request = pytest.mark.skipif(
+    not devices.cards and not devices.rehearsing, reason="needs --gpu or --rehearse-gpu"
+)
+# The large eps keeps rounding from being amplified.
+adamw = functools.partial(torch.optim.AdamW, lr=0.01, eps=0.01)
+
+
+@pytest.fixture(params=LAYOUTS)
+def on_ranks(request, monkeypatch):
+    monkeypatch.setattr(devices, "rehearsing", not devices.cards)
+    size, transport = LAYOUTS[request.param]
+    return functools.partial(run_ranks, size, transport=transport, timeout=400)
+
+
+def test_collectives(on_ranks):
+    def job(world):
+        assert world.device.type == ("cuda" if devices.cards else "cpu")
+        dtypes = torch.float32, torch.bfloat16, torch.complex64
+        for length, dtype in itertools.product((0, 5, 600_001), dtypes):
+            with case((length, dtype)):
+                check_collectives(data_group(), length, dtype, world.device)
+
+    on_ranks(job)
+
+
+@on_request
+@pytest.mark.parametrize("stage", STAGES)
+def test_scenarios_match_one_process(on_ranks, stage):
+    def job(world):
+        for name in Setup(stage, world.size, "gloo").matching:
+            with case(name):
+                expected = SCENARIOS[name]().train(Trainer(world.size), range(world.size))
+                actual = SCENARIOS[name]().train(ShardedTrainer(stage), [world.rank])
+                torch.testing.assert_close(
+                    actual[world.rank], expected[world.rank], atol=TOLERANCE, rtol=0
+                )
+
+    on_ranks(job)
+
+
+@on_request
+def test_habits(on_ranks):
+    def job(world):
+        for stage, habit in itertools.product((1, 2), HABITS):
+            if habit is not editing_gradients:  # which moves the model to the CPU
+                compare(world, stage, habit)
+
+    on_ranks(job)
+
+
+def test_a_model_built_on_the_host_is_moved(on_ranks):
+    def job(world):
+        torch.set_default_device(None)  # as in a user's program
+        for stage in STAGES:
+            model, optimizer = sharded(small_model(world.rank), adamw, stage=stage)
+            assert {param.device for param in model.parameters()} == {world.device}
+            train(model, optimizer, [world.rank])
+            plain = one_process(world.size, adamw, 3, lambda: small_model().to(world.device))
+            assert_same_weights(model, plain)
+
+    on_ranks(job)
+
+
+@on_request
+@pytest.mark.parametrize(("tensor_parallel", "replicas"), [(2, 1), (1, 2), (2, 2)])
+def test_several_groups_at_once(tensor_parallel, replicas):
+    def job(_):
+        world = sw.init(tensor_parallel=tensor_parallel, replicas=replicas)
+        plain = one_process(world.data_size, sgd, 3, lambda: on_the_host().to(world.device))
+        for stage in STAGES:
+            sw.tensor_parallel(model := on_the_host(), {"0.*": 0, "2.weight": 1})
+            assert_same_weights(train(*sharded(model, stage=stage), [world.data_rank]), plain)
+
+    def on_the_host():
+        with torch.device("cpu"):
+            return small_model()
+
+    run_ranks(MOST_RANKS, job, transport=None, timeout=400)
+
+
+def test_offloading_and_resuming_at_another_stage(on_ranks, tmp_path):
+    places = {}, {"offload": "cpu"}, {"offload": "disk", "offload_dir": tmp_path}
+    setups = [{"stage": stage, **place} for stage, place in itertools.product(STAGES, places)]
+
+    def job(world):
+        plain = one_process(world.size, adamw, steps=4)
+        for number, (first, second) in enumerate(zip(setups, setups[4:] + setups[:4], strict=True)):
+            with case((first, second)):
+                path = tmp_path / str(number)
+                model, optimizer = sharded(small_model(), adamw, **first)
+                train(model, optimizer, [world.rank], steps=2)
+                saving = sw.save(path, model, optimizer, background=True)
+                train(model, optimizer, [world.rank], steps=2, first_step=2)
+                saving.wait()
+                assert_same_weights(model, plain)
+                model, optimizer = sharded(small_model(seed=1), adamw, **second)
+                sw.load(path, model, optimizer)
+                train(model, optimizer, [world.rank], steps=2, first_step=2)
+                assert_same_weights(model, plain)
+
+    on_ranks(job)
+
+
+def test_bf16_follows_plain_pytorch_with_masters(on_ranks):
+    def job(world):
+        masters, plain = small_model(), small_model(dtype=torch.bfloat16)
+        for master in masters.parameters():
+            master.grad = torch.zeros_like(master)
+        for rank in range(world.size):
+            grads = torch.autograd.grad(loss_of(plain, [rank]), plain.parameters())
+            for master, grad in zip(masters.parameters(), grads, strict=True):
+                master.grad += grad.float() / world.size
+        adamw(masters.parameters()).step()
+        for stage in STAGES:
+            options = {"stage": stage, "compute_dtype": torch.bfloat16}
+            model, optimizer = sharded(small_model(), adamw, **options)
+            assert_same_weights(train(model, optimizer, [world.rank], steps=1), masters)
+
+    on_ranks(job)
+
+
+class RefusingReads(TorchDispatchMode):
+    """Fails at the operators that would make the host wait, whatever the device."""
+
+    READS = ("_local_scalar_dense", "equal", "is_nonzero", "item", "nonzero")
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func.overloadpacket.__name__ not in self.READS, f"{func} waits for the device"
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def refusing_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_steady_step_never_waits_for_the_device(on_ranks):
+    def job(world):
+        inputs, targets = batch(world.rank)
+        torch.set_default_device(None)  # or torch would keep Adam's counters on the device
+        # Gloo copies through the host, and on the host Adam reads its counters.
+        nccl = "nccl" in torch.distributed.get_backend_config()
+        guard, kinds = (refusing_waits, (sgd, adamw)) if nccl else (RefusingReads, (sgd,))
+        with pytest.raises((AssertionError, RuntimeError), match=r"waits|synchroniz"), guard():
+            inputs.sum().item()
+        for stage, kind, dtype in itertools.product(STAGES, kinds, (None, torch.bfloat16)):
+            model, optimizer = sharded(small_model(), kind, stage=stage, compute_dtype=dtype)
+            for context in contextlib.nullcontext, contextlib.nullcontext, guard:
+                with case((stage, kind, dtype)), context():
+                    (model(inputs) - targets).square().mean().backward()
+                    optimizer.clip_grad_norm_(0.1)
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    on_ranks(job)
