@@ -152,9 +152,10 @@ class ModelLoad:
             local = slot.in_slice(slot.bucket.master) if slot else inner(tensor).detach()
             self._reader.fill(self.sources[tensor], parts_of(local, slot, split_of(tensor)))
             if slot:
-                if slot.bucket.has_master:
-                    copy = slot.bucket.store.copy if slot.bucket.store else Tensor.copy_
-                    copy(slot.in_slice(slot.bucket.shard), local)
+                if slot.bucket.has_master and slot.bucket.store:
+                    slot.bucket.store.copy(slot.in_slice(slot.bucket.shard), local)
+                elif slot.bucket.has_master:
+                    slot.in_slice(slot.bucket.shard).copy_(local)
                 slot.mark_written()
         return list(buckets)
 

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from shardwise._comm.group import Group
@@ -19,7 +19,7 @@ from shardwise._tensor.parameter import inner
 
 # Tensors of state with a number for each weight. Each of these options adds one.
 _OPTIONS_WITH_STATE = ("momentum", "amsgrad", "centered")
-_STATE_TENSORS = {
+_STATE_TENSORS: dict[type[Optimizer], int] = {
     optim.SGD: 0, optim.Muon: 0, optim.Adagrad: 1, optim.ASGD: 1, optim.RMSprop: 1,
     optim.Adam: 2, optim.AdamW: 2, optim.Adadelta: 2, optim.Adamax: 2, optim.Rprop: 2,
     optim.NAdam: 2, optim.RAdam: 2,
@@ -37,7 +37,7 @@ def open_store(settings: Settings, device: torch.device, peers: Group) -> Store 
 
 
 def reserve_room(
-    placement: Placement, params: Iterable[Tensor], optimizers: list[Optimizer]
+    placement: Placement, params: Iterable[nn.Parameter], optimizers: list[Optimizer]
 ) -> None:
     """For the masters, and for the state of torch's classes. Other state finds room as it comes."""
     if (store := placement.store) is None:
@@ -49,7 +49,7 @@ def reserve_room(
             count = _STATE_TENSORS[type(optimizer)] + sum(bool(group[name]) for name in options)
             counts |= {inner(param): count for param in group["params"] if param.requires_grad}
     total = 0
-    for param in filter(placement.is_trained, params):  # type: ignore[arg-type]
+    for param in filter(placement.is_trained, params):
         dtype = placement.dtype_of(param)
         has_master = master_dtype(dtype) != dtype or (store.apart and param.requires_grad)
         share = param.shape.numel() * master_dtype(dtype).itemsize // placement.group.size

@@ -29,13 +29,16 @@ class _Lane:
 
     def __init__(self, name: str, action: Callable[[DiskFile, int, int], None]) -> None:
         self._thread, self._action = ThreadPoolExecutor(1, f"shardwise-{name}"), action
-        self._running: Future[list[None]] | None = None
+        self._running: Future[None] | None = None
 
     def start(self, work: list[Stretch]) -> None:
         self.wait()
         if work:
-            action = self._action
-            self._running = self._thread.submit(lambda: [action(*each) for each in work])
+            self._running = self._thread.submit(self._run, work)
+
+    def _run(self, work: list[Stretch]) -> None:
+        for each in work:
+            self._action(*each)
 
     def wait(self) -> None:
         running, self._running = self._running, None
