@@ -7,7 +7,7 @@ EXTRAS_demo = example
 EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
-.PHONY: demo test kill-test lint bench deepspeed-parity package-check
+.PHONY: demo test test-gpu kill-test lint bench deepspeed-parity package-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -15,6 +15,11 @@ demo: .venv-demo/installed
 
 test: .venv-dev/installed
 	.venv-dev/bin/pytest $(ARGS)
+
+# With PYTHON=..., it uses that interpreter as it is and installs nothing.
+OWN_VENV = $(filter file,$(origin PYTHON))
+test-gpu: $(if $(OWN_VENV),.venv-dev/installed)
+	PYTHONPATH=src $(if $(OWN_VENV),.venv-dev/bin/python,$(PYTHON)) -m pytest --gpu $(ARGS)
 
 kill-test: .venv-dev/installed
 	SHARDWISE_KILLS=100 .venv-dev/bin/pytest tests/checkpoint/test_kills.py $(ARGS)
