@@ -180,6 +180,10 @@ def test_conflicting_arguments_are_refused_by_name(tmp_path):
         ]:
             with pytest.raises(sw.ShardwiseError, match=name):
                 build(tmp_path, options, args=args)
+        model = llama()
+        sharded = sw.shard(model, torch.optim.SGD(model.parameters()))
+        with pytest.raises(sw.ShardwiseError, match="sharded already, so stage"):
+            build(tmp_path, {"stage": 2}, model=lambda: model, optimizers=(sharded, None))
         with pytest.raises(TypeError, match="stages"):
             build(tmp_path, {"stages": 2})
 

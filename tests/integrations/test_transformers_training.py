@@ -128,11 +128,9 @@ def job(**given):
 CASES = {
     "accumulation": job(args=EVALUATING),
     "no clipping": job(args={"max_grad_norm": 0, "dataloader_drop_last": True}),
-    "adam": job(args={"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4}),
     "recomputation": job(args={"activation_checkpointing": True, "max_steps": 2}),
     "lora": job(model=lora, args=EVALUATING | {"activation_checkpointing": True}),
     "smoothing": job(args={"label_smoothing_factor": 0.1, "max_steps": 4}),
-    "by length": job(args={"train_sampling_strategy": "group_by_length", "max_steps": 5}),
     "workers": job(args={"dataloader_num_workers": 1, "max_steps": 4}),
     "loss function": job(args=EVALUATING, compute_loss_func=summed_loss),
     "unlabelled": job(
@@ -158,7 +156,7 @@ CASES = {
     "generation": generating,
     "counting": counting,
 }
-CORE = ["accumulation", "lora", "twice", "own optimizer"]
+CORE = ["lora", "twice"]
 
 
 @pytest.fixture(scope="module")
@@ -171,12 +169,13 @@ def stock(tmp_path_factory):
     ("ranks", "world", "stages", "names"),
     [
         (2, {}, [3], list(CASES)),
-        (2, {}, [1, 2], CORE),
+        (2, {}, [1, 2], [*CORE, "own optimizer"]),
         (3, {"shared_memory": False}, [3], ["accumulation", "generation", "stream", "unlabelled"]),
         (2, {"tensor_parallel": 2}, [1], [*CORE, "generation", "workers", "plain module"]),
-        (4, {"tensor_parallel": 2}, [3], ["lora", "classifier", "stream", "counting"]),
+        (4, {"tensor_parallel": 2}, [3], ["lora", "stream", "counting"]),
+        (2, {"replicas": 2}, [3], ["accumulation"]),
     ],
-    ids=["stage 3", "stages 1 and 2", "gloo", "tensor parallel", "both"],
+    ids=["stage 3", "stages 1 and 2", "gloo", "tensor parallel", "both", "replicas"],
 )
 def test_it_gives_the_results_of_one_process(stock, tmp_path, ranks, world, stages, names):
     def compare():

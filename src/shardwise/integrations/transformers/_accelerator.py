@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object, recursively_apply
+from accelerate import Accelerator  # type: ignore[import-untyped]
+from accelerate.utils import gather_object, recursively_apply  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.optim import Optimizer
 

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.data_loader import DataLoaderStateMixin, prepare_data_loader
-from accelerate.state import GradientState
-from accelerate.utils import broadcast_object_list, send_to_device
+from accelerate import data_loader  # type: ignore[import-untyped]
+from accelerate.state import GradientState  # type: ignore[import-untyped]
+from accelerate.utils import broadcast_object_list, send_to_device  # type: ignore[import-untyped]
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler, find_batch_size
 
@@ -39,7 +39,7 @@ class _Restartable:
         return self._start()
 
 
-class RankLoader(DataLoaderStateMixin):  # type: ignore[misc]
+class RankLoader(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
     """A rank's batches. Its other attributes are those of the loader that it was made from."""
 
     def __init__(self, loader: DataLoader[Any], world: World, settings: Any) -> None:
@@ -49,7 +49,7 @@ class RankLoader(DataLoaderStateMixin):  # type: ignore[misc]
         seeding = loader.worker_init_fn
         if isinstance(seeding, functools.partial) and "rank" in seeding.keywords:
             loader.worker_init_fn = functools.partial(seeding, rank=world.data_rank)
-        self._whole = prepare_data_loader(
+        self._whole = data_loader.prepare_data_loader(
             loader,
             num_processes=1,
             process_index=0,

@@ -102,7 +102,7 @@ class Shares:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         fetch, train = trainer.get_batch_samples, trainer.training_step
 
-        def get_batch_samples(source: Iterator[Any], *args: Any) -> tuple[list[Any], Any]:
+        def get_batch_samples(source: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
             samples: list[int | None] = []
 
             def noting() -> Iterator[Any]:
@@ -111,13 +111,13 @@ class Shares:
                     yield batch
 
             with self._locally():
-                batches, items = fetch(noting(), *args)
+                batches, items = fetch(noting(), *args, **kwargs)
                 if len(samples) != len(batches):  # a subclass has regrouped them
                     samples = [None] * len(batches)
                 self._waiting = deque(self._divide(batches, samples, items) if batches else ())
             return batches, items
 
-        def training_step(model: Any, inputs: Any, _items: Any = None) -> Tensor:
+        def training_step(model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
             share = self._in_training = self._waiting.popleft()
             with self._locally(), replaced(accelerator, loss_weight=share.weight):
                 return share.weighted(train(model, inputs, share.items))

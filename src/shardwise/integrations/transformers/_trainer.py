@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
+from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from torch import nn
 from transformers import trainer as stock
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -73,6 +73,14 @@ class TrainerMixin(_private.PrivateOverrides):
         self._stock_groups: list[dict[str, Any]] = []
         self._saved_dtype: torch.dtype | None = None
         super().__init__(*args, **kwargs)
+        self._refuse_settings_given_twice()
+
+    def _refuse_settings_given_twice(self) -> None:
+        if sharded_form(self.optimizer) and self._shard_options:
+            raise ArgumentError(
+                f"The optimizer is sharded already, so {', '.join(self._shard_options)} cannot "
+                "apply. Leave out the call of shard(), or the Trainer's options."
+            )
         given = {
             "optimizer": self.optimizer or self.optimizer_cls_and_kwargs,
             "scheduler": self.lr_scheduler,
@@ -233,7 +241,7 @@ class TrainerMixin(_private.PrivateOverrides):
                     else "This data loader resumes by steps, so samples are skipped or repeated."
                 )
             )
-        if self._resumed and has_length(dataloader):
+        if self._resumed and bool(has_length(dataloader)):
             turns = dataloader.turns_after(self._resumed.samples)
             left = math.ceil(turns / args.gradient_accumulation_steps)
             epochs, max_steps = self._resumed.totals(
@@ -253,7 +261,7 @@ class TrainerMixin(_private.PrivateOverrides):
 
     def save_model(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         """Write a folder for `from_pretrained`. Every rank calls it."""
-        folder = os.fspath(self.args.output_dir if output_dir is None else output_dir)
+        folder = str(self.args.output_dir if output_dir is None else output_dir)
         model = without_wrappers(self.model)
         library = getattr(getattr(model, "save_pretrained", None), "__module__", "transformers")
         if (
