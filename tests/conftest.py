@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use; pay once, not in every rank
 
+from shardwise.functional._adam_choice import checked_kernel
 from tests.gpu import selection
 from tests.support import devices
 
@@ -48,6 +49,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items if for_gpus(config) else ():
         if reason := selection.reason_to_skip(item):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_adam_once():
+    """Every forked rank would otherwise start a C compiler."""
+    for weights in None, torch.bfloat16, torch.float16:
+        checked_kernel(torch.device("cpu"), torch.float32, weights)
 
 
 @pytest.fixture(scope="session", autouse=True)
