@@ -210,8 +210,10 @@ class OffloadedOwners(Owners):
         masters = [slot.in_slice(slot.bucket.master) for slot in slots]
         return masters + tensors_in(self._states(slots))
 
-    def lend(self, slots: list[Slot], grads: Loans) -> contextlib.AbstractContextManager[Loans]:
-        return super().lend(slots, _Download(self._store, grads, None).wait()[0])
+    @contextlib.contextmanager
+    def lend(self, slots: list[Slot], grads: Loans) -> Iterator[Loans]:
+        with super().lend(slots, _Download(self._store, grads, None).wait()[0]) as loans:
+            yield loans
 
     def _round_to_shards(self, slots: list[Slot]) -> None:
         with _uploading(self._store, dict.fromkeys(slots, slice(None))) as weights:
