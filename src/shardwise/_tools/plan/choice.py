@@ -84,6 +84,11 @@ def how_to_run(job: Job, best: Strategy, options: dict[str, object], built: int)
             f"The whole model takes {in_words(built, 'B')}. Build it inside "
             "`with sw.sharded_init():`, and no rank ever holds that."
         )
+    if job.on_cpu and best.total_bytes + (best.activation_bytes or 0) > job.memory:
+        yield (
+            "On Linux the heap can keep as much again as the activations, which would not fit. "
+            "Start the ranks with MALLOC_MMAP_THRESHOLD_=131072 to prevent that."
+        )
     if best.total_bytes > _TIGHT * job.memory:
         yield (
             f"It leaves only {in_words(job.memory - best.total_bytes, 'B')} for the runtime and "
