@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-import shardwise as sw
 from shardwise.compat.deepspeed._config import Config
+from tests.params.checks import refused
 
 CLEAN = {
     "train_batch_size": 16,
@@ -59,10 +59,6 @@ def from_file(folder, content):
     path = folder / "ds_config.json"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return Config(path)
-
-
-def refused(match):
-    return pytest.raises(sw.ShardwiseError, match=match)
 
 
 @pytest.mark.parametrize(

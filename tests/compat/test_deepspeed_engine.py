@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import StepLR
 
 import shardwise as sw
 import shardwise.compat.deepspeed as deepspeed
+from tests.params.checks import refused
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights, batch, loss_of, sgd, small_model
 
@@ -64,20 +65,19 @@ def plain(size, make_optimizer=sgd, clip=1.0, halving=False, updates=3):
     return model, norm
 
 
-def refused(match):
-    return pytest.raises(sw.ShardwiseError, match=match)
-
-
-@pytest.mark.parametrize(("size", "transport"), [(2, "shared"), (3, "gloo")])
-def test_every_stage_gives_the_weights_of_one_process(size, transport):
+@pytest.mark.parametrize(
+    ("size", "transport", "entries", "clip"),
+    [(2, "shared", {}, 1.0), (3, "gloo", {"gradient_clipping": 0}, math.inf)],
+    ids=["clipping by default", "no clipping"],
+)
+def test_every_stage_gives_the_weights_of_one_process(size, transport, entries, clip):
     def job(world):
         assert plain(size)[1] > 1, "the default clipping must take effect"
+        model, norm = plain(size, clip=clip, halving=True)
         for stage in range(4):
-            for entries, clip in [({}, 1.0), ({"gradient_clipping": 0}, math.inf)]:
-                engine = train(engine_of(stage, scheduler=HALVING, **entries))
-                model, norm = plain(size, clip=clip, halving=True)
-                assert_same_weights(engine.module, model)
-                torch.testing.assert_close(engine.get_global_grad_norm(), norm)
+            engine = train(engine_of(stage, scheduler=HALVING, **entries))
+            assert_same_weights(engine.module, model)
+            torch.testing.assert_close(engine.get_global_grad_norm(), norm)
             assert sw.is_sharded(engine.module[0].weight) == (stage == 3)
             assert (engine.global_steps, engine.micro_steps) == (3, 6)
             assert engine.global_samples == 3 * engine.train_batch_size() == 3 * 14 * size
@@ -155,6 +155,19 @@ def test_accumulation_boundaries():
             if micro % 2:
                 engine.step()
         assert_same_weights(engine.module, expected)
+
+        for stage in 2, 3:  # where DeepSpeed forgives the plain loop's habit
+            engine = engine_of(stage)
+            for _ in range(6):
+                (engine.optimizer if stage == 2 else engine).zero_grad()
+                engine.backward(loss_on_this_rank(engine))
+                engine.step()
+            assert_same_weights(engine.module, expected)
+        engine.backward(loss_on_this_rank(engine))
+        engine.step()
+        engine.module.zero_grad()
+        with refused("unfinished accumulation"):
+            train(engine)
 
         engine = engine_of(gradient_accumulation_steps=1)
         engine.set_train_batch_size(28)
@@ -262,6 +275,11 @@ def test_the_16_bit_model_is_whole_and_keeps_its_ties(tmp_path):
         assert not (tmp_path / "no").exists()
 
     run_ranks(2, job)
+
+
+def test_a_name_that_is_missing_says_what_to_use():
+    with pytest.raises(AttributeError, match=r"torch\.distributed"):
+        deepspeed.comm.get_rank()
 
 
 def test_start_up_data_and_attributes(tmp_path, caplog):

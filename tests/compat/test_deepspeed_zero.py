@@ -159,6 +159,6 @@ def test_arguments_are_honoured_refused_or_logged(tmp_path, caplog):
             zero.Init(config=tmp_path / "missing.json")
         with caplog.at_level(logging.WARNING, "shardwise"):
             zero.Init(pin_memory=True), zero.Init(pin_memory=True)
-        assert caplog.text.count("ignores pin_memory") == 1
+        assert caplog.text.count("ignores `pin_memory`") == 1
 
     run_ranks(1, job)

@@ -87,8 +87,8 @@ class Checkpointing(Job):
         client_state = dict(extra) if isinstance(extra, Mapping) else {}
         own = client_state.pop(_OURS, {})
         if not load_module_only:
-            self.zero_grad()
             self._accumulated = 0
+            self.zero_grad()
             for counter in _COUNTERS:
                 setattr(self, counter, own.get(counter, 0))
             self.micro_steps -= self.micro_steps % self._batch.accumulation  # that may have changed

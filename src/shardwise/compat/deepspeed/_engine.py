@@ -1,25 +1,27 @@
 """The object that a DeepSpeed script trains through. It only calls the sharded optimizer."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from shardwise._engine.lending import parameters
 from shardwise._engine.optimizer import ShardedOptimizer
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn
 from shardwise._torch.tensors import leaves
 from shardwise.compat.deepspeed._checkpoints import Checkpointing
-from shardwise.compat.deepspeed._config import Config
 
 
 class DeepSpeedEngine(Checkpointing):
     """What `initialize` returns first. Attributes that it lacks are those of `module`."""
 
-    def __init__(self, module: nn.Module, config: Config, *parts: Any) -> None:
-        super().__init__(module, config, *parts)
+    def __init__(self, *_parts: Any) -> None:
+        super().__init__(*_parts)
+        config = self._config
         self._boundary: bool | None = None  # set by the script, in place of counting
         self._step_applied = False
         self._norm: Tensor | None = None
@@ -29,6 +31,9 @@ class DeepSpeedEngine(Checkpointing):
             or (config["bf16.enabled"] and config["bf16.check_grad_overflow"])
         )
         self._show_scale()
+        self._with_gradient: list[Tensor] = []  # one parameter that had one at the last `step`
+        if self.optimizer is not None and self.zero_optimization_stage() == 2:
+            vars(self.optimizer)["zero_grad"] = self.zero_grad
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         outputs = self.module(*inputs, **kwargs)
@@ -51,6 +56,11 @@ class DeepSpeedEngine(Checkpointing):
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ArgumentError(f"backward() takes the loss, a tensor of one element, not {found}.")
+        if self._keeps_gradients and any(param.grad is None for param in self._with_gradient):
+            raise ShardwiseError(
+                "The gradients of an unfinished accumulation were cleared. Remove that call of "
+                "zero_grad(): engine.step() clears them after each update."
+            )
         if scale_wrt_gas:
             loss = loss / self._batch.accumulation
         # Only stage 1 holds whole gradients anyway, and so can put off sending them for free.
@@ -73,6 +83,7 @@ class DeepSpeedEngine(Checkpointing):
         self._accumulated += 1
         if self.is_gradient_accumulation_boundary() or not self._counts_micro_steps:
             self._step_applied = self._update(optimizer)
+            self._accumulated = 0
             self.zero_grad()
             self._show_scale(overflow=not self._step_applied)
             if not self._step_applied:
@@ -81,7 +92,9 @@ class DeepSpeedEngine(Checkpointing):
                 self.lr_scheduler.step(**(lr_kwargs or {}))
             self.global_steps += 1
             self.global_samples += self._batch.total
-            self._accumulated = 0
+        elif self._keeps_gradients:
+            reached = (param for param in parameters(optimizer) if param.grad is not None)
+            self._with_gradient = list(itertools.islice(reached, 1))
         self.micro_steps += 1
 
     def _update(self, optimizer: ShardedOptimizer) -> bool:
@@ -109,10 +122,17 @@ class DeepSpeedEngine(Checkpointing):
             )
         return self.optimizer
 
+    @property
+    def _keeps_gradients(self) -> bool:
+        """From stage 2 on, DeepSpeed accumulates beyond the reach of a script's `zero_grad`."""
+        return self._accumulated > 0 and self.zero_optimization_stage() >= 2
+
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._keeps_gradients:
+            return
         self.module.zero_grad(set_to_none)
         if self.optimizer is not None:
-            self.optimizer.zero_grad(set_to_none)
+            ShardedOptimizer.zero_grad(self.optimizer, set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return self._trained("no_sync").no_sync()

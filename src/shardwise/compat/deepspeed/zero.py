@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from shardwise._comm.world import init
 from shardwise._errors import ArgumentError
-from shardwise._log import warn_once
 from shardwise._params import loose, scopes
 from shardwise._params.gathered import gathered, parameters_in
 from shardwise._params.sharded_init import adopt, constructing
 from shardwise._params.slot import slot_of
+from shardwise.compat._arguments import ignore
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._parameters import GUISES, ZeroParamStatus
 from shardwise.compat.deepspeed._source import ConfigSource
@@ -75,7 +75,8 @@ class Init(_Reusable):
             zero_quantized_weights=zero_quantized_weights,
             zero_quantized_nontrainable_weights=zero_quantized_nontrainable_weights,
         )
-        _ignore(
+        ignore(
+            "zero.Init",
             mem_efficient_linear=not mem_efficient_linear,
             remote_device=remote_device not in (None, "none"),
             pin_memory=pin_memory,
@@ -134,8 +135,3 @@ def _refuse(**given: object) -> None:
             f"zero.Init does not support this {name}: Shardwise partitions unquantised weights "
             "over all ranks. Leave it out."
         )
-
-
-def _ignore(**given: object) -> None:
-    for name in filter(given.get, given):
-        warn_once(f"zero.Init ignores {name}, which changes speed or memory but not results.")

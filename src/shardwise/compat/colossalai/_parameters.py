@@ -1,10 +1,8 @@
-"""ColossalAI's tensor interface of 2022, over Shardwise's split parameters."""
+"""ColossalAI's parameters, and the specifications by which they are split."""
 
 import contextlib
 import enum
-import random
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
-from shardwise._comm.world import init, tensor_group
+from shardwise._comm.world import tensor_group
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
 from shardwise._params.splitting import require_splittable, split_as
@@ -25,79 +23,6 @@ from shardwise._tensor.tensor import Function, SplitTensor
 from shardwise._torch.autograd import in_backward, never_compiled
 from shardwise._torch.tensors import map_only, no_torch_function
 from shardwise.compat._arguments import ignore
-
-__all__ = [
-    "ColoInitContext",
-    "ColoParameter",
-    "ColoTensor",
-    "ColossalaiOptimizer",
-    "ComputePattern",
-    "ComputeSpec",
-    "ProcessGroup",
-    "ShardSpec",
-    "get_current_device",
-    "launch",
-]
-
-
-def launch(
-    config: Mapping[str, Any] | None,
-    rank: int,
-    world_size: int,
-    host: str,
-    port: int,
-    backend: str = "nccl",
-    local_rank: int | None = None,
-    seed: int = 1024,
-    verbose: bool = True,
-) -> None:
-    """Join the ranks and seed them alike. Without an accelerator, Gloo serves for any backend."""
-    _require_plain(config)
-    device = get_current_device()
-    if device.type == "cpu" or backend == "gloo":
-        ignore("launch", backend=backend != "gloo")
-        backend = "gloo"
-    else:
-        backend = f"cpu:gloo,{device.type}:{backend}"
-    if device.type != "cpu":
-        index = rank % torch.accelerator.device_count() if local_rank is None else local_rank
-        device = torch.device(device.type, index)
-    if not dist.is_initialized():
-        address = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-        dist.init_process_group(backend, address, rank=rank, world_size=world_size)
-    elif (dist.get_rank(), dist.get_world_size()) != (rank, world_size):
-        raise ArgumentError(
-            f"This process is rank {dist.get_rank()} of {dist.get_world_size()} already. "
-            "Call launch() once, before anything else that joins the ranks."
-        )
-    init(device=device)
-    tensor_group(1)  # now, so that one rank alone can ask a new parameter for its group
-    torch.manual_seed(seed)
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
-
-
-def _require_plain(config: object) -> None:
-    """One-dimensional tensor parallelism may be announced; `ProcessGroup` decides its size."""
-    parallel = config.get("parallel", {}) if isinstance(config, Mapping) else {}
-    if config and not (
-        isinstance(config, Mapping)
-        and set(config) == {"parallel"}
-        and set(parallel) <= {"tensor"}
-        and parallel.get("tensor", {}).get("mode") in (None, "1d")
-    ):
-        raise ArgumentError(
-            f"launch() cannot honour config={config!r}. Pass config={{}}, and choose the size of "
-            "the tensor-parallel group with ProcessGroup(tp_degree=...)."
-        )
-
-
-def get_current_device() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type == "mps":
-        return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,39 +175,3 @@ def ColoInitContext(
         tensors = (*module.parameters(), *module.buffers())
         if device is not None and not any(each.is_meta for each in tensors):
             module.to(device)
-
-
-class ColossalaiOptimizer(torch.optim.Optimizer):
-    """Delegates to the optimizer that it is given."""
-
-    def __init__(self, optim: torch.optim.Optimizer) -> None:
-        self.optim = optim
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "optim":
-            raise AttributeError(name)
-        return getattr(self.optim, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"optim": self.optim}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
-    def step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.optim.step(*args, **kwargs)
-
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self.optim.zero_grad(*args, **kwargs)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.optim.add_param_group(param_group)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.optim.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optim.load_state_dict(state_dict)
-
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
