@@ -19,7 +19,7 @@ from shardwise._comm.transport import Work
 from shardwise._errors import ShardwiseError
 from shardwise._params.bucket import Bucket, merge
 from shardwise._params.disk_file import page_out
-from shardwise._params.slot import Slot
+from shardwise._params.slot import Slot, edited_among
 from shardwise._torch.profiling import named_range
 
 if TYPE_CHECKING:
@@ -116,15 +116,14 @@ class PartitionedBucket(Bucket):
     def check_for_lost_writes(self) -> None:
         if self.unit.pins:
             return
-        for slot in self.slots:
-            if slot.active and not slot.gathered and slot.was_edited():
-                slot.note_version()
-                self.discard_local_writes()
-                raise ShardwiseError(
-                    f"A view of {slot.name} was written after the parameter had been partitioned "
-                    "again, so the write reached no slice. Edit it inside "
-                    "`with shardwise.gathered(param, modifier_rank=0):`."
-                )
+        for slot in edited_among(each for each in self.slots if each.active and not each.gathered):
+            slot.note_version()
+            self.discard_local_writes()
+            raise ShardwiseError(
+                f"A view of {slot.name} was written after the parameter had been partitioned "
+                "again, so the write reached no slice. Edit it inside "
+                "`with shardwise.gathered(param, modifier_rank=0):`."
+            )
 
 
 class MappedBucket(PartitionedBucket):
@@ -150,8 +149,10 @@ class MappedBucket(PartitionedBucket):
         return self.region.writable(start, size, self.dtype)
 
     def whole(self) -> Tensor:
-        with named_range("gather"):
-            return self.region.readable(self.offset, self.layout.size, self.dtype)
+        if self._gathered is None:
+            with named_range("gather"):
+                self._gathered = self.region.readable(self.offset, self.layout.size, self.dtype)
+        return self._gathered
 
     def discard_local_writes(self) -> None:
         self.region.forget_private_writes(self.offset, self.nbytes)

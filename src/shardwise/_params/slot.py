@@ -1,5 +1,6 @@
 """What Shardwise knows about one parameter."""
 
+import functools
 import weakref
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from shardwise._memory import dense_strides, in_memory_order
 from shardwise._tensor.parameter import split_of
 from shardwise._tensor.split import Split
 from shardwise._torch.tensors import ignoring_subclasses, version
+from shardwise._torch.unreadable import unreadable
 
 if TYPE_CHECKING:
     from shardwise._params.bucket import Bucket
@@ -39,6 +41,7 @@ class Slot:
         self.strides: tuple[int, ...] = (
             earlier.strides if earlier and same_shape else dense_strides(param)
         )
+        self.active = False  # until registered, and once the parameter is gone or has moved on
         self.generation = 0  # counts the writes that make an earlier forward pass stale
         self.seen_version = 0
         self.data_escaped = False  # writes through `.data` leave no trace in the version
@@ -47,8 +50,7 @@ class Slot:
         self.stand_ins: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.split: Split | None = None
         self._key: weakref.ref[nn.Parameter] | None = None
-        key = id(param)
-        self._param = weakref.ref(param, lambda _, slots=_slots: slots.pop(key, None))  # type: ignore[misc]
+        self._param = weakref.ref(param, functools.partial(_drop, _slots, id(param)))
 
     @property
     def param(self) -> nn.Parameter:
@@ -66,17 +68,18 @@ class Slot:
         assert key is not None
         return key
 
-    @property
-    def active(self) -> bool:
-        """False once the parameter is gone or has moved to another bucket."""
-        return _slots.get(id(self._param())) is self
+    @functools.cached_property
+    def placeholder(self) -> Tensor:
+        """The true shape, so that code which only asks for it works, over a single element."""
+        return unreadable(self.shape, self.bucket.dtype, self.bucket.device)
 
     def register(self) -> None:
-        _slots[id(self.param)] = self
+        self.unregister()
+        _slots[id(self.param)], self.active = self, True
         self.note_version()
 
     def unregister(self) -> None:
-        del _slots[id(self.param)]
+        _drop(_slots, id(self.param))
 
     def note_version(self) -> None:
         with ignoring_subclasses():
@@ -108,6 +111,18 @@ class Slot:
         return (self.shape, self.strides, self.start, mine.layout.slice_size, mine.group) == (
             (other.shape, other.strides, other.start, theirs.layout.slice_size, theirs.group)
         )
+
+
+def _drop(slots: dict[int, Slot], key: int, _reference: object = None) -> None:
+    """It is given the table, since it may run when the interpreter has cleared this module."""
+    if slot := slots.pop(key, None):
+        slot.active = False
+
+
+def edited_among(slots: Iterable[Slot]) -> list[Slot]:
+    """`was_edited` for many, at a fraction of the cost."""
+    with ignoring_subclasses():
+        return [slot for slot in slots if version(slot.param) != slot.seen_version]
 
 
 def mark_written(slots: Collection[Slot]) -> None:

@@ -1,31 +1,42 @@
 """What surrounds a running operator: modules and custom autograd functions."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
 _MODULE_CALL = nn.Module._call_impl.__code__
-_FUNCTION_CALL = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 # Runs the body of a torch function that is written in Python. Older versions of torch lack it.
 look_inside: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 
 
-def _calls() -> Iterator[FrameType]:
-    """Of modules and custom functions, innermost first."""
+def _frames() -> Iterator[FrameType]:
+    """Innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is _MODULE_CALL or frame.f_code is _FUNCTION_CALL:
-            yield frame
+        yield frame
         frame = frame.f_back
 
 
 def _module_calls() -> Iterator[FrameType]:
-    return (frame for frame in _calls() if frame.f_code is _MODULE_CALL)
+    return (frame for frame in _frames() if frame.f_code is _MODULE_CALL)
+
+
+@functools.lru_cache(maxsize=4096)
+def _function_with_forward(code: CodeType) -> type | None:
+    """`Function.apply` itself has no frame from torch 2.14 on."""
+    kinds = torch.autograd.Function.__subclasses__()
+    for kind in kinds:
+        forward = kind.forward
+        if any(getattr(f, "__code__", None) is code for f in (forward, inspect.unwrap(forward))):
+            return kind
+        kinds += kind.__subclasses__()
+    return None
 
 
 def keywords_of_running_call() -> dict[str, Any]:
@@ -41,7 +52,9 @@ def running_call_is_outermost() -> bool:
 
 def directly_in_custom_function() -> bool:
     """With no module in between. Activation checkpointing only wraps ordinary code."""
-    frame = next(_calls(), None)
-    if frame is None or frame.f_code is _MODULE_CALL:
-        return False
-    return "checkpoint" not in repr(frame.f_locals["cls"]).lower()
+    for frame in _frames():
+        if frame.f_code is _MODULE_CALL:
+            break
+        if kind := _function_with_forward(frame.f_code):
+            return "checkpoint" not in repr(kind).lower()
+    return False
