@@ -38,6 +38,12 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
+def gather_at(folder, world):
+    """A barrier of files. In one of ours, a slow rank could hear of a failure that follows it."""
+    (folder / f"ready-{world.rank}").touch()
+    wait_until(lambda: len(list(folder.glob("ready-*"))) == world.size)
+
+
 def line_with(function, text):
     """As an error names it."""
     lines, first = inspect.getsourcelines(function)

@@ -12,6 +12,7 @@ PROGRAM = """
 import gc, json, multiprocessing, os, signal, sys, threading, time
 import torch, torch.distributed as dist
 import shardwise as sw
+from shardwise._comm import exits, supervision
 from shardwise._comm.world import world_group
 
 def work(case, rank):
@@ -22,6 +23,14 @@ def work(case, rank):
     sw.init(device="cpu", shared_memory=False)
     first = world_group().meet("ready", os.getpid())[0]
     if case == "finishes":
+        return
+    if case == "recovers":
+        try:
+            raise ValueError("bad batch")
+        except ValueError as error:
+            sys.excepthook(*sys.exc_info())
+            sys.last_value = error  # as pytest does
+        assert not supervision.has_failed() and exits.fatal_error() is None
         return
     if rank == 0:
         return dist.barrier() if case == "killed" else world_group().meet("next")
@@ -41,7 +50,7 @@ def work(case, rank):
 
 gc.freeze()  # or each exit would copy all that was imported
 ranks = {}
-for case in "finishes", "leaves", "lingers", "killed", "interrupted", "spawned":
+for case in "finishes", "recovers", "leaves", "lingers", "killed", "interrupted", "spawned":
     for rank in range(2):
         if (pid := os.fork()) == 0:
             if case == "spawned":
@@ -70,6 +79,10 @@ def ended(tmp_path_factory):
 
 def test_a_job_that_finishes_is_silent(ended):
     assert [ended("finishes", rank) for rank in range(2)] == [(0, "")] * 2
+
+
+def test_an_exception_that_is_caught_and_printed_ends_nobody(ended):
+    assert [ended("recovers", rank)[0] for rank in range(2)] == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import time
 
 import psutil
@@ -14,7 +13,16 @@ import torch.distributed as dist
 import shardwise as sw
 from shardwise._comm import interruption, supervision, watchdog
 from shardwise._comm.world import tensor_group, world_group
-from tests.comm.faults import after_two_steps, die, hurry, line_with, log_to, message, wait_until
+from tests.comm.faults import (
+    after_two_steps,
+    die,
+    gather_at,
+    hurry,
+    line_with,
+    log_to,
+    message,
+    wait_until,
+)
 from tests.support.ranks import RankDiedError, rank_outcomes, run_ranks
 
 
@@ -23,11 +31,9 @@ def test_all_name_the_killed_rank_and_not_a_survivor_that_exited(shared_memory, 
     def job(rank):
         world = sw.init(device="cpu", replicas=2, shared_memory=shared_memory)
         train_on = after_two_steps(world, stage=3)
-        world_group().meet("all have stepped")
-        if rank == victim:
-            die()
         try:
-            train_on()
+            world_group().meet("all have stepped")
+            die() if rank == victim else train_on()
         except sw.RankLostError as error:
             (tmp_path / str(rank)).write_text(str(error))
         os._exit(1)
@@ -57,8 +63,8 @@ def test_an_exception_reaches_the_others_although_its_process_lingers():
         if world.rank == 1:
             try:
                 raise ValueError("bad batch")
-            except ValueError:
-                return sys.excepthook(*sys.exc_info())  # as Python does before it joins threads
+            except ValueError as error:
+                return supervision.say_farewell(error)  # as the hook does; see test_exits
         return train_on() if world.rank == 0 else time.sleep(100)
 
     waiting, _, sleeping = rank_outcomes(3, job)
@@ -68,12 +74,13 @@ def test_an_exception_reaches_the_others_although_its_process_lingers():
 
 
 @pytest.mark.parametrize("in_barrier", [False, True])
-def test_workers_that_keep_a_dead_ranks_gloo_sockets_do_not_hide_its_death(in_barrier):
+def test_workers_that_keep_a_dead_ranks_gloo_sockets_do_not_hide_its_death(in_barrier, tmp_path):
     reader, writer = os.pipe()
 
     def job(world):
         os.close(writer)
         train_on = after_two_steps(world)
+        gather_at(tmp_path, world)
         if world.rank == 1:
             if os.fork() == 0:
                 os.read(reader, 1)  # until the test ends
@@ -111,9 +118,8 @@ def test_a_killed_rank_that_nobody_awaits_is_logged_once_and_stops_nobody(tmp_pa
     def job(world):
         log_to(tmp_path / "log")
         after_two_steps(world)
-        world_group().meet("all have stepped")
+        gather_at(tmp_path, world)
         if world.rank == 0:
-            time.sleep(0.2)
             die()
         wait_until((tmp_path / "log").read_text)
         time.sleep(3 * interruption.GRACE_SECONDS)
@@ -128,6 +134,37 @@ def test_a_rank_that_destroys_its_group_early_is_lost():
         return dist.destroy_process_group() if world.rank else train_on()
 
     assert "destroyed its process group at step 2" in message(rank_outcomes(2, job)[0])
+
+
+def test_a_rank_that_has_done_its_part_of_the_users_collective_may_leave():
+    def job(world):
+        hurry()
+        if world.rank == 2:
+            wait_until(lambda: supervision._watchdog._endings)
+            time.sleep(2 * watchdog.SETTLE_SECONDS + interruption.GRACE_SECONDS)
+        gathered = [torch.zeros(1) for _ in range(3)] if world.is_main else None
+        dist.gather(torch.ones(1), gathered)
+        if world.rank == 1:
+            dist.destroy_process_group()
+        return supervision._watchdog.verdict
+
+    assert run_ranks(3, job) == [None] * 3
+
+
+def test_a_wait_in_a_later_process_group_is_not_the_old_worlds_concern(tmp_path):
+    def job(world):
+        hurry()
+        dist.destroy_process_group()
+        wait_until(lambda: supervision._watchdog._endings)
+        store = dist.FileStore(str(tmp_path / "store"), 2)
+        dist.init_process_group("gloo", store=store, rank=world.rank, world_size=2)
+        time.sleep(2 * watchdog.SETTLE_SECONDS * world.rank)
+        dist.barrier()
+        assert supervision._watchdog.verdict is None
+        sw.init(device="cpu")
+        return world_group().meet("again", world.rank)
+
+    assert run_ranks(2, job) == [[0, 1]] * 2
 
 
 def test_a_thread_that_cannot_be_interrupted_is_told_and_its_process_ends(tmp_path):

@@ -1,15 +1,17 @@
 """The watchdogs' network and reasoning, at sizes for which no ranks can be started."""
 
 import concurrent.futures
+import gc
 import socket
+import sys
 import threading
 
 import pytest
 
-from shardwise._comm import diagnosis, neighbours
+from shardwise._comm import activity, diagnosis, neighbours, source_line
 from shardwise._comm.census import Census
 from shardwise._comm.overlay import CLOSED, Overlay
-from shardwise._comm.status import Kind, Status, Waiting
+from shardwise._comm.status import Kind, Observer, Status, Waiting
 from tests.support.ranks import LOOPBACK_INTERFACE
 
 
@@ -65,6 +67,21 @@ def test_callers_without_the_token_are_dropped(monkeypatch):
     with first, second, strangers[0], strangers[1]:
         assert first.getpeername() == second.getsockname()
         assert [stranger.recv(1) for stranger in strangers] == [b"", b""]
+
+
+def test_a_rank_that_takes_its_operation_back_as_it_is_asked_does_not_wait_for_itself(monkeypatch):
+    monkeypatch.setattr(activity, "ledgers", [])
+    ledger = activity.Ledger([0, 1], print)
+    with activity.Wait(ledger.issue("step")):
+        ledger.issued -= 1
+        status = Observer(0).status({}, [], None)
+    assert not Census(2, {0: status}).has_cycle(0)
+
+
+def test_no_garbage_is_collected_while_another_threads_frames_are_read():
+    with source_line.frame_of(threading.main_thread()):
+        assert sys.version_info >= (3, 12) or not gc.isenabled()
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize("stuck", [False, True])

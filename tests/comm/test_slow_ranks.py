@@ -12,7 +12,16 @@ import pytest
 import shardwise as sw
 from shardwise._comm import activity, supervision, watchdog
 from shardwise._comm.world import world_group
-from tests.comm.faults import after_two_steps, hurry, line_with, log_to, message, row, wait_until
+from tests.comm.faults import (
+    after_two_steps,
+    gather_at,
+    hurry,
+    line_with,
+    log_to,
+    message,
+    row,
+    wait_until,
+)
 from tests.support.hosts import two_hosts
 from tests.support.ranks import rank_outcomes, run_ranks
 from tests.support.training import assert_same_weights, one_process, sharded, small_model, train
@@ -91,10 +100,10 @@ def test_without_watchdogs_the_timeout_still_names_the_rank(tmp_path):
 def test_a_cut_link_is_diagnosed_on_both_hosts(tmp_path):
     def job(rank):
         log_to(tmp_path / str(rank // 2))
-        train_on = after_two_steps(sw.init(device="cpu"))
-        world_group().meet("all have stepped")
+        train_on = after_two_steps(world := sw.init(device="cpu"))
+        gather_at(tmp_path, world)
         if rank == 0:
-            time.sleep(0.3)
+            time.sleep(0.3)  # for the last packets to be acknowledged
             hosts.cut()
             (tmp_path / "cut").touch()
         wait_until((tmp_path / "cut").exists)

@@ -12,8 +12,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from torch.distributed import ProcessGroup
+
 from shardwise._comm import source_line
 from shardwise._comm.source_line import Lines
+from shardwise._torch.collectives import blocking_collective
 
 _TRAIL = 4096  # more collectives than a host can be ahead of its device
 
@@ -46,7 +49,14 @@ def training_thread() -> threading.Thread:
 
 
 def current_lines() -> Lines:
-    return source_line.lines_of(source_line.frame_of(_training_thread.ident))
+    with source_line.frame_of(_training_thread) as frame:
+        return source_line.lines_of(frame)
+
+
+def current_collective() -> tuple[str, ProcessGroup] | None:
+    """The user's own collective in which the training thread is blocked, and its group."""
+    with source_line.frame_of(_training_thread) as frame:
+        return blocking_collective(frame)
 
 
 def forget_world() -> None:

@@ -12,9 +12,12 @@ _MOST_ROWS = 16
 _MOST_RUNS = 8
 _SAME_CALLS = (
     "Every rank must make the same calls in the same order: as many steps (for uneven data, use "
-    "`with optimizer.join():`), and save, export and full_state_dict on all ranks. At stage 3 "
-    "without shared memory that includes the modules it calls: put a choice between modules "
-    "inside one unit (shard(units=...)), evaluate on all ranks, or use stage 2."
+    "`with optimizer.join():`), and save, export and full_state_dict on all ranks."
+)
+_SAME_CALLS_AND_MODULES = (
+    f"{_SAME_CALLS} At stage 3 without shared memory that includes the modules it calls: put a "
+    "choice between modules inside one unit (shard(units=...)), evaluate on all ranks, or use "
+    "stage 2."
 )
 
 
@@ -73,13 +76,13 @@ def divergence(rows: Mapping[int, Row], earlier: bool = False) -> DivergenceErro
     cause = (
         "ran different collectives on their way to" if earlier else "are in different operations"
     )
-    return DivergenceError(f"The ranks {cause}:\n{table(rows)}\n{_SAME_CALLS}")
+    return DivergenceError(f"The ranks {cause}:\n{table(rows)}\n{_SAME_CALLS_AND_MODULES}")
 
 
 def deadlock(census: Census) -> DivergenceError:
     return DivergenceError(
         f"The ranks wait for each other in different operations:\n{_everyone(census)}\n"
-        f"{_SAME_CALLS}"
+        f"{_SAME_CALLS_AND_MODULES}"
     )
 
 
@@ -106,7 +109,7 @@ def lost(
     if waiting:
         lines += ["It was awaited here:", table({rank: Row(waiting.label, step, waiting.where)})]
     if ending.is_clean:
-        lines.append(_SAME_CALLS.partition(" At stage 3")[0])
+        lines.append(_SAME_CALLS)
     else:
         lines.append(
             f"Look for the cause in the output of rank {ending.rank}, and resume from the latest "

@@ -20,12 +20,12 @@ def watch(on_end: Callable[[BaseException | None], None]) -> None:
     global _watched_process, _earlier_error
     if _watched_process == os.getpid():
         return
-    _watched_process, _earlier_error = os.getpid(), getattr(sys, "last_value", None)
+    _watched_process, _earlier_error = os.getpid(), sys.exception()  # a fork inherits it
     earlier_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         earlier_hook(kind, error, trace)  # first, since a launcher may soon kill every rank
-        if not (hasattr(sys, "ps1") or sys.flags.inspect):
+        if _is_fatal(error):
             on_end(error)
 
     sys.excepthook = hook
@@ -35,10 +35,20 @@ def watch(on_end: Callable[[BaseException | None], None]) -> None:
 
 def fatal_error() -> BaseException | None:
     """For exit handlers: the exception that ended the program, if one did."""
-    error = sys.exception() or getattr(sys, "last_value", None)
+    error = sys.exception()
+    if error is None:
+        last: BaseException | None = getattr(sys, "last_value", None)
+        return last if last is not None and _is_fatal(last) else None
     if isinstance(error, SystemExit):  # as torch.multiprocessing.spawn raises for any other
-        return error.__context__ if error.code else None
+        error = error.__context__ if error.code else None
     return None if error is _earlier_error else error
+
+
+def _is_fatal(error: BaseException) -> bool:
+    """Programs also print what they have caught through the hook, and pytest sets `last_value`."""
+    trace, interactive = error.__traceback__, hasattr(sys, "ps1") or sys.flags.inspect
+    reached_the_top = trace is not None and trace.tb_frame.f_back is None
+    return reached_the_top and error is not sys.exception() and not interactive
 
 
 def summary(error: BaseException) -> str:

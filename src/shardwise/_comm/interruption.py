@@ -11,9 +11,9 @@ import signal
 import sys
 import threading
 
-from shardwise._comm import activity, source_line
+from shardwise._comm import activity
 from shardwise._log import logger
-from shardwise._torch.collectives import abort_process_groups, blocking_collective
+from shardwise._torch.collectives import abort_process_groups
 
 GRACE_SECONDS = 2.0
 ABORT_SECONDS = 3.0
@@ -50,8 +50,7 @@ class Interruption:
     def _run(self) -> None:
         global _signalled
         # In torch's collective it would only see a closed connection, once the others have exited.
-        in_torch = blocking_collective(source_line.frame_of(activity.training_thread().ident))
-        if self.needless.wait(0 if in_torch else GRACE_SECONDS):
+        if self.needless.wait(0 if activity.current_collective() else GRACE_SECONDS):
             if self._has_device:  # or collectives that can never end would block the exit
                 self._print()
                 abort_process_groups(ABORT_SECONDS / 3)

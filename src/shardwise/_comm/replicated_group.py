@@ -4,7 +4,7 @@ Layouts, gathers and norms concern this replica alone. Means, broadcasts and mee
 replicas, so the engine keeps them equal without knowing of them.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -56,15 +56,15 @@ class ReplicatedGroup(Group):
 
     def broadcast(self, label: str, tensor: Tensor, source: int) -> Work:
         """From rank `source` of the first replica."""
-        return self._counted(self._everyone.broadcast, label, tensor, source)
+        return self._counted(self._everyone, lambda group: group.broadcast(label, tensor, source))
 
     def sum_across(self, label: str, part: Tensor) -> Work:
-        return self._counted(self._across.all_reduce, f"{label} across replicas", part, part)
+        label = f"{label} across replicas"
+        return self._counted(self._across, lambda group: group.all_reduce(label, part, part))
 
-    def _counted(self, collective: Any, *args: object) -> Work:
-        other: Group = collective.__self__
+    def _counted(self, other: Group, collective: Callable[[Group], Work]) -> Work:
         before = other.bytes_sent
-        work: Work = collective(*args)
+        work = collective(other)
         self.bytes_sent += other.bytes_sent - before
         self.collectives += 1
         return work

@@ -1,9 +1,12 @@
 """Finds the line of the user's program that led to a call. Only a failure pays for its text."""
 
+import contextlib
 import functools
+import gc
 import linecache
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from pathlib import Path
@@ -59,9 +62,21 @@ def lines_among(stack: Iterable[tuple[str, int]]) -> Lines:
     return found
 
 
-def frame_of(thread: int | None) -> FrameType | None:
-    """Where another thread is now."""
-    return sys._current_frames().get(thread or 0)
+@contextlib.contextmanager
+def frame_of(thread: threading.Thread) -> Iterator[FrameType | None]:
+    """Where another thread is now. The block must be short, and wait for nothing.
+
+    Python 3.11 may collect garbage while it makes a frame object. Freeing a tensor then lets that
+    thread run on and leave the frame, which deadlocks or crashes the interpreter.
+    """
+    pause = sys.version_info < (3, 12) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        yield sys._current_frames().get(thread.ident or 0)
+    finally:
+        if pause:
+            gc.enable()
 
 
 def describe(lines: Lines) -> str:

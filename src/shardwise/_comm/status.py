@@ -108,8 +108,14 @@ class Observer:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
+        self._default_group = dist.group.WORLD
         self._in_torch: tuple[str, int] | None = None
         self._in_torch_since = 0.0
+
+    @property
+    def has_left(self) -> bool:
+        """The job's process group was destroyed. Any groups that exist now are another job's."""
+        return dist.group.WORLD is not self._default_group
 
     def waits(self, at_least: float = 0) -> list[Waiting]:
         now = time.monotonic()
@@ -125,8 +131,7 @@ class Observer:
         return found + self._torch_waits(now, at_least)
 
     def _torch_waits(self, now: float, at_least: float) -> list[Waiting]:
-        frame = source_line.frame_of(activity.training_thread().ident)
-        if (collective := collectives.blocking_collective(frame)) is None:
+        if (collective := activity.current_collective()) is None or self.has_left:
             self._in_torch = None
             return []
         name, group = collective
@@ -139,7 +144,7 @@ class Observer:
             members = _bits(dist.get_process_group_ranks(group))
         except (KeyError, ValueError):  # destroyed since the frame was read
             return []
-        where = source_line.describe(source_line.lines_of(frame))
+        where = source_line.describe(activity.current_lines())
         return [Waiting(Kind.TORCH, *place, members, f"torch.distributed.{name}", where, seconds)]
 
     def status(
@@ -149,8 +154,10 @@ class Observer:
         # Waits before counts: if the thread moves on in between, it looks less stuck, not more.
         waits, ledgers = self.waits(), list(activity.ledgers)
         issued = {ledger.key: ledger.issued for ledger in ledgers}
-        for group in collectives.process_groups():
+        for group in filter(None, [*collectives.process_groups(), self._default_group]):
             issued[_torch_key(group)] = collectives.collectives_issued(group)
+        # `meet_unless` may have taken its operation back, and a rank never waits for itself.
+        waits = [each for each in waits if issued.get(each.key, 0) >= each.position]
         found = {
             ledger.key: Mark(digest, operation.step, operation.label, operation.where())
             for ledger in ledgers

@@ -10,8 +10,6 @@ import math
 import threading
 import time
 
-import torch.distributed as dist
-
 from shardwise._comm import activity, diagnosis, exits, inquiry
 from shardwise._comm.census import Census
 from shardwise._comm.interruption import Interruption
@@ -34,7 +32,6 @@ class Watchdog:
     def __init__(self, overlay: Overlay, size: int, timeout: float, has_device: bool) -> None:
         self.overlay, self._rank, self._size = overlay, overlay.rank, size
         self._timeout, self._has_device = timeout, has_device
-        self._default_group = dist.group.WORLD
         self._observer = Observer(self._rank)
         self._inquiry = inquiry.Inquiry(overlay, size, self._status)
         self._endings: dict[int, Ending] = {}  # in the order in which they became known
@@ -137,7 +134,7 @@ class Watchdog:
         if self.verdict:
             self._fail_ledgers(self.verdict)
             return
-        if dist.group.WORLD is not self._default_group:
+        if self._observer.has_left:
             self.informed.set()
             self._tell_ending(None)
         waits = self._observer.waits(STALL_SECONDS)
@@ -152,7 +149,8 @@ class Watchdog:
 
     def _accept(self, error: ShardwiseError) -> None:
         self.verdict = error
-        self._interruption = Interruption(error, self.informed, self._has_device)
+        if not self._observer.has_left:
+            self._interruption = Interruption(error, self.informed, self._has_device)
         self._fail_ledgers(error)
         self._changed.notify_all()
 

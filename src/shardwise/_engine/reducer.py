@@ -110,6 +110,8 @@ class Reducer(Gradients):
     def destination(self, slot: Slot) -> tuple[Tensor, bool]:
         """For an operator that writes its gradient straight into the bucket."""
         self._ensure_pass()
+        if self._pass and slot in self._batch:  # its earlier gradient is still in `param.grad`
+            self._collect_batch(self._pass)
         place = self._destination(slot)
         self._staged[slot.bucket].add(slot)
         return place
