@@ -41,11 +41,21 @@ def _register() -> list[torch.library.Library]:
     return [everything, aten]
 
 
-def unreadable_scalar(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Operators on it raise. Code that takes its address finds a NaN."""
+def unreadable(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One element in this shape. Operators on it raise; code that takes its address finds a NaN.
+
+    Callers share the result, so they may only take its `.data` or assign it as one.
+    """
     if faking() or device.type == "meta":  # there is nothing to read in any case
-        return torch.empty((), dtype=dtype, device=device)
-    return _scalar(dtype, device)
+        with torch.inference_mode(False):
+            return torch.empty((), dtype=dtype, device=device).expand(shape)
+    return _expanded(shape, dtype, device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _expanded(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return _scalar(dtype, device).expand(shape)
 
 
 @functools.cache
