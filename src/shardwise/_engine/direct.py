@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise._engine.reducer import Reducer
+from shardwise._params.guises import OpenParameter
 from shardwise._params.slot import Slot, slot_of
-from shardwise._params.unit import OpenParameter
 from shardwise._params.whole import RoundedParameter
 from shardwise._tensor.parameter import inner
 from shardwise._tensor.tensor import SplitTensor

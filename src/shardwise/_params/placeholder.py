@@ -12,7 +12,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._params import edits, loose, scopes
 from shardwise._params.guises import Guises
 from shardwise._params.slot import Slot, slot_of
-from shardwise._params.unit import placeholder, unit_of
+from shardwise._params.unit import unit_of
 from shardwise._params.views import guard_views
 from shardwise._torch.autograd import accumulator, in_backward, in_custom_function, never_compiled
 from shardwise._torch.compiler import break_graph, compiled_only_inline, hide_from_compiler
@@ -54,7 +54,7 @@ class _Partitioned(Tensor):
         if origin is self and called_by_parameter_constructor():
             return _new_parameter(self)
         hide_from_compiler(PartitionedData)
-        alias = as_leaf(PartitionedData, placeholder(_slot(self)))
+        alias = as_leaf(PartitionedData, _slot(self).placeholder)
         alias.origin = origin
         _slot(self).stand_ins[id(alias)] = alias
         return alias

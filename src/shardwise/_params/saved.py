@@ -58,7 +58,7 @@ class BackwardProgress:
 
     def __init__(self) -> None:
         self._remaining: dict[Trace, int] = {}
-        self._trace: Trace | None = None
+        self._latest: Moment | None = None
         self._end = AfterBackward(self._finish)
         cache.restart()
 
@@ -69,9 +69,11 @@ class BackwardProgress:
         return cls._current
 
     def reach(self, moment: Moment) -> None:
-        if self._trace is not None and self._trace is not moment.trace:
-            self._pass(Moment(self._trace, 0))
-        self._trace = moment.trace
+        if moment == self._latest:  # as for all but the first weight of a block
+            return
+        if self._latest is not None and self._latest.trace is not moment.trace:
+            self._pass(Moment(self._latest.trace, 0))
+        self._latest = moment
         self._pass(moment)
 
     def _pass(self, moment: Moment) -> None:
@@ -128,7 +130,8 @@ class _Saver:
         with ignoring_subclasses():
             slot = slot_of(view_base(tensor)) or open_slot_under(tensor)
             if slot and isinstance(bucket := slot.bucket, PartitionedBucket):
-                if not slot.gathered and tensor.dtype == bucket.dtype and not tensor.is_conj():
+                in_bucket = not slot.gathered and not bucket.unit.was_replaced(slot)
+                if in_bucket and tensor.dtype == bucket.dtype and not tensor.is_conj():
                     slot.saved, view = True, tensor is not slot.param
                     geometry = (
                         (tensor.shape, tensor.stride(), int(tensor.storage_offset()))

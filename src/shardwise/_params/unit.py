@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from shardwise._comm.agreement import require_same
 from shardwise._memory import checksum
 from shardwise._params.guises import Guises
-from shardwise._params.guises import OpenParameter as OpenParameter
 from shardwise._params.partitioned import PartitionedBucket, finish_writes
-from shardwise._params.slot import Slot, slot_of
-from shardwise._torch.tensors import storage_id, write_data
-from shardwise._torch.unreadable import unreadable_scalar
+from shardwise._params.slot import Slot, edited_among, slot_of
+from shardwise._torch.tensors import ignoring_subclasses, storage_id, write_data
 
 # The buckets of open units, by the storage that their parameters now show.
 _open_buckets: dict[int | None, tuple[PartitionedBucket, Tensor]] = {}
@@ -47,41 +45,47 @@ class Unit:
             bucket.check_for_lost_writes()
         wholes = [bucket.whole() for bucket in self.buckets]
         self.pins = 1
-        self._storages = list(map(storage_id, wholes))
-        _open_buckets.update(
-            zip(self._storages, zip(self.buckets, wholes, strict=True), strict=True)
-        )
-        for bucket, whole in zip(self.buckets, wholes, strict=True):
-            for slot in self._shown(bucket):
-                slot.saved = False
-                self._wear(slot, slot.guises.open, slot.in_bucket(whole))
+        with ignoring_subclasses():
+            for bucket, whole in zip(self.buckets, wholes, strict=True):
+                self._note_storage(bucket, whole)
+                for slot in self._shown(bucket):
+                    slot.saved = False
+                    _wear(slot, slot.guises.open, slot.in_bucket(whole))
 
     def close(self) -> None:
         self.pins = 0
+        shown = [slot for bucket in self.buckets for slot in self._shown(bucket)]
+        edited = {*edited_among(shown), *filter(self.was_replaced, shown)}
+        edits = {slot: slot.param.detach() for slot in shown if slot in edited}
         while self._storages:
             _open_buckets.pop(self._storages.pop(), None)
-        edits = {}
-        for bucket in self.buckets:
-            for slot in self._shown(bucket):
-                if slot.was_edited():
-                    edits[slot] = slot.param.detach()
-                    slot.note_version()
-                self.show(slot)
+        for slot in edits:
+            slot.note_version()
+        with ignoring_subclasses():
+            for slot in shown:
+                _wear(slot, slot.guises.partitioned, slot.placeholder)
         if edits:
             self._keep(edits)
+
+    def was_replaced(self, slot: Slot) -> bool:
+        """Compiled code assigns `.data` past the setter, and need not count it as a write."""
+        return bool(self._storages) and storage_id(slot.param) not in self._storages
 
     def show(self, slot: Slot) -> None:
         """Give a parameter that no `gathered` block holds the class and data that fit the unit."""
         bucket = slot.bucket
         assert isinstance(bucket, PartitionedBucket)
+        guise, data = slot.guises.partitioned, slot.placeholder
         if self.pins:
-            self._wear(slot, slot.guises.open, slot.in_bucket(bucket.whole()))
-        else:
-            self._wear(slot, slot.guises.partitioned, placeholder(slot))
+            self._note_storage(bucket, whole := bucket.whole())
+            guise, data = slot.guises.open, slot.in_bucket(whole)
+        with ignoring_subclasses():
+            _wear(slot, guise, data)
 
     def show_gathered(self, slot: Slot, value: Tensor) -> None:
         slot.gathered = True
-        self._wear(slot, slot.guises.gathered, value)
+        with ignoring_subclasses():
+            _wear(slot, slot.guises.gathered, value)
 
     def retire(self) -> None:
         """The parameters have moved on: free the slices now, not at the next collection."""
@@ -90,16 +94,13 @@ class Unit:
             bucket.release()
             del bucket.shard, bucket.master
 
+    def _note_storage(self, bucket: PartitionedBucket, whole: Tensor) -> None:
+        self._storages.append(storage := storage_id(whole))
+        _open_buckets[storage] = bucket, whole
+
     @staticmethod
     def _shown(bucket: PartitionedBucket) -> list[Slot]:
         return [slot for slot in bucket.slots if slot.active and not slot.gathered]
-
-    @staticmethod
-    def _wear(slot: Slot, guise: type[nn.Parameter], data: Tensor) -> None:
-        param = slot.param
-        param.__class__ = nn.Parameter
-        write_data(param, data)
-        param.__class__ = guise
 
     def _keep(self, edits: dict[Slot, Tensor]) -> None:
         """Store what a forward pass wrote into its weights, as `max_norm` does."""
@@ -125,6 +126,13 @@ class Unit:
                 bucket.discard_local_writes()
 
 
+def _wear(slot: Slot, guise: type[nn.Parameter], data: Tensor) -> None:
+    """Call it while ignoring subclasses, or the present guise would take the assignment."""
+    param = slot.param
+    write_data(param, data)
+    param.__class__ = guise
+
+
 def unit_of(tensor: Tensor) -> Unit | None:
     slot = slot_of(tensor)
     return slot.bucket.unit if slot and isinstance(slot.bucket, PartitionedBucket) else None
@@ -138,8 +146,3 @@ def open_slot_under(tensor: Tensor) -> Slot | None:
     start = tensor.storage_offset() - whole.storage_offset()
     slot = bucket.slots[bisect.bisect_right(bucket.slots, start, key=lambda slot: slot.start) - 1]
     return slot if slot.active else None
-
-
-def placeholder(slot: Slot) -> Tensor:
-    """The true shape, so that code which only asks for it works, over a single element."""
-    return unreadable_scalar(slot.bucket.dtype, slot.bucket.device).expand(slot.shape)

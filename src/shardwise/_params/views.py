@@ -10,7 +10,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._params.slot import Slot
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
-from shardwise._torch.tensors import ignoring_subclasses, leaves, share_storage
+from shardwise._torch.tensors import ignoring_subclasses, leaves, plain_views_in
 
 
 @compiled_only_inline
@@ -59,10 +59,8 @@ class GatheredView(Tensor):
 
 
 def guard_views(result: object, sources: Mapping[Slot, Tensor]) -> None:
-    for tensor in leaves(result):
-        if type(tensor) is Tensor:
-            for slot, source in sources.items():
-                if share_storage(tensor, source):
-                    hide_from_compiler(GatheredView)
-                    tensor.__class__ = GatheredView
-                    vars(tensor).update(slot=slot, generation=slot.generation)
+    for slot, source in sources.items():
+        for view in plain_views_in(result, source):
+            hide_from_compiler(GatheredView)
+            view.__class__ = GatheredView
+            vars(view).update(slot=slot, generation=slot.generation)

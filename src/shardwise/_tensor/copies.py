@@ -11,7 +11,7 @@ from shardwise._tensor.tensor import Function, SplitTensor
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
 from shardwise._torch.observation import write_counter
-from shardwise._torch.tensors import leaves, share_storage
+from shardwise._torch.tensors import leaves, plain_views_in
 
 
 class Gathered:
@@ -73,12 +73,10 @@ class GatheredCopy(Tensor):
 
 
 def guard_copies(result: object, origins: list[Gathered]) -> None:
-    for tensor in leaves(result):
-        for origin in origins:
-            is_new = type(tensor) is Tensor and tensor is not origin.whole
-            if is_new and share_storage(tensor, origin.whole):
-                hide_from_compiler(GatheredCopy)
-                vars(tensor)["origin"], tensor.__class__ = origin, GatheredCopy
+    for origin in origins:
+        for view in plain_views_in(result, origin.whole):
+            hide_from_compiler(GatheredCopy)
+            vars(view)["origin"], view.__class__ = origin, GatheredCopy
 
 
 def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

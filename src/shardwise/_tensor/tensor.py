@@ -24,7 +24,7 @@ from shardwise._torch import tensors
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.observation import keeping_version, write_counter
 from shardwise._torch.tensors import ignoring_subclasses
-from shardwise._torch.unreadable import unreadable_scalar
+from shardwise._torch.unreadable import unreadable
 
 Function = Callable[..., Any]
 
@@ -169,14 +169,8 @@ def refusal(what: str) -> ShardwiseError:
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _nothing(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return unreadable_scalar(dtype, device).expand(shape)
-
-
 def placeholder(local: Tensor, split: Split) -> Tensor:
-    return _nothing(split.whole_shape(local.shape), local.dtype, local.device).data
+    return unreadable(split.whole_shape(local.shape), local.dtype, local.device).data
 
 
 def wrap(local: Tensor, split: Split) -> SplitTensor:

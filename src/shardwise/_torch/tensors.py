@@ -41,6 +41,12 @@ def share_storage(first: Tensor, second: Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
+def plain_views_in(result: object, source: Tensor) -> list[Tensor]:
+    """The tensors of no subclass in an operator's result that use the storage of `source`."""
+    plain = (leaf for leaf in leaves(result) if type(leaf) is Tensor and leaf is not source)
+    return [tensor for tensor in plain if share_storage(tensor, source)]
+
+
 def storage_id(tensor: Tensor) -> int | None:
     """Equal for tensors that share a storage, and unique for as long as that lives."""
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
@@ -84,10 +90,6 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     """`module.parameters(recurse=False)`, fast enough for a forward hook."""
     return [param for param in module._parameters.values() if param is not None]
-
-
-def has_pre_hook(module: nn.Module, hook: object) -> bool:
-    return hook in module._forward_pre_hooks.values()
 
 
 def has_pre_hooks(module: nn.Module) -> bool:

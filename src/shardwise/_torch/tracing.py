@@ -12,7 +12,6 @@ aten = torch.ops.aten
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 READ_SCALAR = aten._local_scalar_dense.default
-CONVERT = aten._to_copy.default
 GROUPED_PRODUCT = aten._grouped_mm.default
 
 
