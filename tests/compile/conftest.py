@@ -1,10 +1,15 @@
+import gc
+
 import pytest
 import torch
-from torch import nn
+
+from tests.compile.models import Block, Counting
+from tests.support.training import INPUTS
 
 
 @pytest.fixture(scope="package", autouse=True)
 def warm_compiler():
-    """The first compilation imports much; pay once, and not in every rank."""
-    with torch.no_grad():  # autograd may start threads, which a fork would lose
-        torch.compile(nn.Sequential(nn.Linear(1, 1)), backend="aot_eager")(torch.ones(1))
+    """The first forward and backward graphs import much; pay once, and not in every rank."""
+    torch.compile(Block(), backend=Counting())(torch.ones(1, INPUTS)).sum().backward()
+    torch.compiler.reset()
+    gc.freeze()  # see `freeze_imports`

@@ -24,7 +24,7 @@ def stock_block():
 
 
 class Stack(nn.Module):
-    def __init__(self, make_block=Block, depth=3, run=lambda block, hidden: block(hidden)):
+    def __init__(self, make_block=Block, depth=2, run=lambda block, hidden: block(hidden)):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.run = nn.Linear(INPUTS, INPUTS), run

@@ -83,7 +83,7 @@ class Recomputing(Block):
 
 
 def tied_and_frozen():
-    model = Stack()
+    model = Stack(depth=3)
     model.blocks[2].up.weight = model.blocks[0].up.weight
     model.blocks[1].down.requires_grad_(False)
     return model
@@ -119,6 +119,25 @@ def test_habits_and_evaluation_between_steps():
                 assert_trained_like(model, plain)
 
     run_ranks(2, job, transport="lazy", timeout=300)
+
+
+class Assigning(Block):
+    def forward(self, hidden):
+        self.down.weight.data = self.down.weight.data.clamp(-0.1, 0.1)
+        return super().forward(hidden)
+
+
+def test_an_assignment_to_data_is_kept():
+    def job(world):
+        make = functools.partial(Stack, Assigning)
+        for backend in "eager", "aot_eager":  # only the second counts it as a write
+            with case(backend):
+                model, optimizer = sharded(make(), bucket_mb=1)
+                in_place(model.blocks, backend=backend, fullgraph=True)
+                train(model, optimizer, [world.rank])
+                assert_trained_like(model, one_process(world.size, make_model=make))
+
+    run_ranks(2, job, timeout=300)
 
 
 def test_compute_dtype_gives_the_bits_of_uncompiled_blocks():

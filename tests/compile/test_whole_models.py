@@ -111,16 +111,13 @@ def test_tensor_parallelism():
     run_ranks(2, job, transport=None, timeout=300)
 
 
-@pytest.mark.parametrize(
-    ("family", "blocks"), [("gpt2", "transformer.h"), ("llama", "model.layers")]
-)
-def test_hugging_face_blocks(family, blocks):
-    def build():
+def test_hugging_face_blocks():
+    def build(family):
         quiet = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
         return families.build(family, use_cache=False, **quiet if family == "gpt2" else {})
 
-    def job(world):
-        model, plain, backend = build(), build(), Counting()
+    def check(world, family, blocks):
+        model, plain, backend = build(family), build(family), Counting()
         optimizer = sw.shard(model, sgd(model.parameters()))
         in_place(model.get_submodule(blocks), backend=backend, fullgraph=True)
         plain_optimizer = sgd(plain.parameters())
@@ -130,5 +127,10 @@ def test_hugging_face_blocks(family, blocks):
             families.train(family, plain, plain_optimizer, range(world.data_size), steps=1)
         assert backend.graphs == 1
         assert_trained_like(model, plain)
+
+    def job(world):
+        for family, blocks in ("gpt2", "transformer.h"), ("llama", "model.layers"):
+            with case(family):
+                check(world, family, blocks)
 
     run_ranks(2, job, transport="gloo", timeout=300)
