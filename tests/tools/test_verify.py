@@ -131,7 +131,7 @@ def test_batches_that_cannot_be_joined_are_compared_with_the_mean_gradient():
 )
 def test_a_wrong_scale_is_found_under_adam(monkeypatch, factor, options):
     scale_gradients(monkeypatch, factor)
-    report = sw.verify(small_model, adam, step, batches(), **options)
+    report = sw.verify(small_model, adam, step, batches(steps=1), **options)
     assert (bool(report), report.verdict, report.step) == (False, "differs", 0), str(report)
     assert report.parameter in dict(small_model().named_parameters())
 
@@ -139,7 +139,7 @@ def test_a_wrong_scale_is_found_under_adam(monkeypatch, factor, options):
 def test_neither_clipping_nor_dropout_hides_a_fault_of_one_transport(monkeypatch):
     scale_gradients(monkeypatch, 1.1, where=lambda group: not group.shares_memory)
     report = sw.verify(
-        with_layers(nn.Dropout()), adam, lambda *args: step(*args, clip=0.01), batches()
+        with_layers(nn.Dropout()), adam, lambda *args: step(*args, clip=0.01), batches(steps=1)
     )
     assert (report.verdict, report.step, report.transport) == ("differs", 0, "network"), str(report)
     assert "norm before clipping is 1.1 times" in str(report)
@@ -226,7 +226,7 @@ def test_a_hang_shows_its_stack_and_leaves_no_process(tmp_path):
 
 
 def test_a_job_that_does_not_train_does_not_agree():
-    report = sw.verify(small_model, adam, lambda *_: None, batches())
+    report = sw.verify(small_model, torch.optim.AdamW, lambda *_: None, batches())
     assert not report
     assert "no weight changed" in str(report)
 

@@ -42,7 +42,8 @@ def verify(
     Args:
         make_model: `make_model()` returns the model.
         make_optimizer: `make_optimizer(model)` returns a plain optimizer or a list of them, or a
-            tuple of that and whatever else the step needs, such as a scheduler.
+            tuple of that and whatever else the step needs, such as a scheduler. If its argument is
+            named `params` or `parameters`, it gets the model's parameters.
         step: `step(model, optimizer, batch, *whatever_else)` is the body of the training loop.
         batches: A list or loader of whole batches, which are cut into the ranks' parts along their
             first dimension; or `batches(rank, step)`, which returns one data rank's part.

@@ -1,5 +1,6 @@
 """What is to be verified, and what one run of it leaves behind."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,12 @@ class Job:
     @property
     def data_size(self) -> int:
         return self.ranks // self.tensor_parallel
+
+    @property
+    def optimizer_takes_params(self) -> bool:
+        """As an optimizer's class does, or a function that stands for one."""
+        names = inspect.signature(self.make_optimizer).parameters
+        return next(iter(names), None) in ("params", "parameters")
 
 
 @dataclass

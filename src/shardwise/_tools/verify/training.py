@@ -112,7 +112,7 @@ def _build_optimizers(
     """The optimizers, and what else `make_optimizer` returned."""
     progress("make_optimizer")
     with seeded(_CPU, 1):
-        made = job.make_optimizer(model)
+        made = job.make_optimizer(model.parameters() if job.optimizer_takes_params else model)
     items = list(made) if isinstance(made, list | tuple) else [made]
     if items and isinstance(items[0], list | tuple):
         originals, extras = list(items[0]), items[1:]
