@@ -89,6 +89,9 @@ class Launch:
         return dict(sw.full_state_dict(model) if self.options else model.state_dict())
 
 
+ONE_DEVICE = (Launch(),)
+
+
 def on_ranks(size, job, *args):
     """Run `job(*args)` on forked ranks, which Lightning finds as it would under torchrun."""
 
@@ -117,3 +120,12 @@ def outcomes(cases, launches):
 
 
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-5)
+_outcomes_once = functools.cache(outcomes)
+
+
+def assert_like_one_device(case, cases, launches):
+    """All `cases` run when the first is asked for."""
+    ((expected,),) = _outcomes_once(cases, ONE_DEVICE)
+    for by_launch in _outcomes_once(cases, launches):
+        for found in by_launch:
+            assert_close(found[case.__name__], expected[case.__name__])

@@ -18,7 +18,7 @@ class WithAdam(Module):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
 def fit(launch, epochs, folder, resume=None, seed=0, **options):
@@ -35,29 +35,27 @@ def fit(launch, epochs, folder, resume=None, seed=0, **options):
     return model.losses, weights
 
 
-@pytest.fixture(scope="module")
-def uninterrupted(tmp_path_factory):
-    return on_ranks(1, fit, Launch(), 3, tmp_path_factory.mktemp("plain"))[0]
-
-
-@pytest.mark.parametrize(
-    ("saving", "resuming"),
-    [
-        (Launch(2, stage=3), Launch(3, stage=1)),
-        (Launch(2, stage=3, state_dict_type="sharded"), Launch(3, stage=2)),
-        (Launch(2, stage=3, tensor_parallel=2), Launch()),
-        (Launch(4, stage=2, replicas=2), Launch()),
-        (Launch(), Launch(2, stage=3, tensor_parallel=2)),
-    ],
-    ids=["file", "folder", "from split to plain", "from replicas to plain", "from plain to split"],
-)
-def test_a_run_resumes_on_another_layout(saving, resuming, uninterrupted, tmp_path):
-    on_ranks(saving.ranks, fit, saving, 2, tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["epoch=1.ckpt", "last.ckpt"]
-    assert (tmp_path / "last.ckpt").is_dir() == ("state_dict_type" in saving.options)
-    losses, weights = uninterrupted
-    for found in on_ranks(resuming.ranks, fit, resuming, 3, tmp_path, "last", 5):
-        assert_close(found, (losses[6:], weights))
+def test_a_run_is_handed_from_layout_to_layout(tmp_path):
+    legs = [  # two epochs where the first one's checkpoint must be removed
+        (Launch(2, stage=3), 2),
+        (Launch(3, stage=1, state_dict_type="sharded"), 2),
+        (Launch(4, stage=2, replicas=2), 1),
+        (Launch(), 1),
+        (Launch(2, stage=3, tensor_parallel=2), 1),
+        (Launch(), 1),
+    ]
+    total = sum(epochs for _, epochs in legs)
+    ((losses, weights),) = on_ranks(1, fit, Launch(), total, tmp_path / "uninterrupted")
+    done, last = 0, None
+    for launch, epochs in legs:
+        folder = tmp_path / str(done)
+        results = on_ranks(launch.ranks, fit, launch, done + epochs, folder, last, done)
+        for found, _ in results:
+            assert_close(found, losses[3 * done : 3 * (done + epochs)])
+        done, last = done + epochs, folder / "last.ckpt"
+        assert sorted(os.listdir(folder)) == [f"epoch={done - 1}.ckpt", "last.ckpt"]
+        assert last.is_dir() == ("state_dict_type" in launch.options)
+    assert_close(results[0][1], weights)
 
 
 def test_a_file_is_an_ordinary_one_and_a_folder_loads_into_a_plain_module(tmp_path):
@@ -77,15 +75,16 @@ def test_a_file_is_an_ordinary_one_and_a_folder_loads_into_a_plain_module(tmp_pa
     assert_close(on_ranks(1, from_folder)[0], weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["full", "sharded"])
-def test_true_bf16_resumes_with_the_bits_of_its_masters(kind, tmp_path):
+def test_true_bf16_resumes_with_the_bits_of_its_masters(tmp_path):
     def job():
-        launch = Launch(2, stage=3, state_dict_type=kind)
-        whole = fit(launch, 2, tmp_path / "whole", precision="bf16-true")[1]
-        fit(launch, 1, tmp_path / "parts", precision="bf16-true")
-        return whole, fit(launch, 2, tmp_path / "parts", "last", precision="bf16-true")[1]
+        whole = fit(Launch(2, stage=3), 2, tmp_path / "whole", precision="bf16-true")[1]
+        for kind in "full", "sharded":
+            launch = Launch(2, stage=3, state_dict_type=kind)
+            fit(launch, 1, tmp_path / kind, precision="bf16-true")
+            resumed = fit(launch, 2, tmp_path / kind, "last", precision="bf16-true")[1]
+            assert_close(resumed, whole, rtol=0, atol=0)
 
-    assert_close(*on_ranks(2, job)[0], rtol=0, atol=0)
+    on_ranks(2, job)
 
 
 def test_a_hook_may_drop_weights_from_a_file_but_not_from_a_folder(tmp_path):

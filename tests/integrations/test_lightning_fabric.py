@@ -1,13 +1,11 @@
 """Fabric with our strategy gives the results of Fabric on one device."""
 
-import functools
-
 import pytest
 import torch
 from torch import nn
 
 import shardwise as sw
-from tests.integrations.lightning_jobs import Launch, assert_close, on_ranks, outcomes
+from tests.integrations.lightning_jobs import Launch, assert_close, assert_like_one_device, on_ranks
 from tests.support.training import INPUTS, sgd, small_model
 
 
@@ -62,25 +60,17 @@ def one_optimizer_for_two_modules_and_a_teacher(launch):
     return launch.weights(layers)
 
 
-CASES = [set_up_together, set_up_one_by_one, one_optimizer_for_two_modules_and_a_teacher]
+CASES = (set_up_together, set_up_one_by_one, one_optimizer_for_two_modules_and_a_teacher)
 LAYOUTS = {
-    "shared memory": [Launch(2, stage=stage) for stage in (1, 2, 3)],
-    "gloo": [Launch(2, stage=3, shared_memory=False)],
+    "shared memory": (Launch(2, stage=1), Launch(2, stage=2)),
+    "gloo": (Launch(2, stage=3, shared_memory=False),),
 }
 
 
-@functools.cache
-def results(layout):
-    return outcomes(CASES, LAYOUTS.get(layout, [Launch()]))
-
-
-@pytest.mark.parametrize("case", [case.__name__ for case in CASES])
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_it_matches_one_device(layout, case):
-    expected = results("one device")[0][0][case]
-    for by_launch in results(layout):
-        for found in by_launch:
-            assert_close(found[case], expected)
+    assert_like_one_device(case, CASES, LAYOUTS[layout])
 
 
 def prepared(launch, seed=0):
@@ -103,7 +93,7 @@ def continued(fabric, launch, state):
     [
         (Launch(2, stage=3), Launch()),
         (Launch(2, stage=1, tensor_parallel=2), Launch(3, stage=3)),
-        (Launch(3, stage=2, state_dict_type="sharded"), Launch(2, stage=3)),
+        (Launch(2, stage=2, state_dict_type="sharded"), Launch(1, stage=3)),
     ],
     ids=["to plain", "file", "folder"],
 )

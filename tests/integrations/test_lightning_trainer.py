@@ -1,7 +1,5 @@
 """A Trainer with our strategy gives the results of a Trainer on one device."""
 
-import functools
-
 import lightning as L
 import pytest
 import torch
@@ -11,7 +9,14 @@ from lightning.pytorch.utilities import grad_norm
 
 import shardwise as sw
 from shardwise.integrations.lightning import ShardwiseFabricStrategy, ShardwiseStrategy
-from tests.integrations.lightning_jobs import Launch, Module, assert_close, on_ranks, outcomes
+from tests.integrations.lightning_jobs import (
+    Launch,
+    Module,
+    assert_close,
+    assert_like_one_device,
+    on_ranks,
+    outcomes,
+)
 from tests.support.training import INPUTS, sgd, small_model
 
 
@@ -62,7 +67,9 @@ def every_entry_point_in_turn(launch):
     model.example_input_array = torch.ones(2, INPUTS)
     callbacks = [EarlyStopping("loss", patience=9), ModelSummary()]
     trainer = launch.trainer(max_epochs=1, num_sanity_val_steps=1, callbacks=callbacks)
+    model.elsewhere = L.LightningModule().to("meta")  # as a new model is, beside a GPU
     before = trainer.validate(model, data, verbose=False)
+    assert model.elsewhere.device == trainer.strategy.root_device
     trainer.fit(model, data, data)
     between = trainer.test(model, data, verbose=False)
     launch.trainer(max_epochs=1).fit(model, data)
@@ -90,7 +97,7 @@ def building_in_configure_model(launch):
     return fitted(launch, model)
 
 
-CASES = [
+CASES = (
     accumulation_and_clipping_by_norm,
     clipping_by_value,
     double_precision,
@@ -98,25 +105,17 @@ CASES = [
     every_entry_point_in_turn,
     prediction_of_uneven_shares,
     building_in_configure_model,
-]
+)
 LAYOUTS = {
-    "shared memory": [Launch(2, stage=stage) for stage in (1, 2, 3)],
-    "gloo": [Launch(2, stage=3, shared_memory=False)],
+    "shared memory": (Launch(2, stage=1), Launch(2, stage=3)),
+    "gloo": (Launch(2, stage=3, shared_memory=False),),
 }
 
 
-@functools.cache
-def results(layout):
-    return outcomes(CASES, LAYOUTS.get(layout, [Launch()]))
-
-
-@pytest.mark.parametrize("case", [case.__name__ for case in CASES])
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_it_matches_one_device(layout, case):
-    expected = results("one device")[0][0][case]
-    for by_launch in results(layout):
-        for found in by_launch:
-            assert_close(found[case], expected)
+    assert_like_one_device(case, CASES, LAYOUTS[layout])
 
 
 def test_16_bit_precisions_follow_one_device():

@@ -62,7 +62,7 @@ class ShardwiseStrategy(DDPStrategy):
         assert self.lightning_module is not None
         return self.lightning_module
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, float]:
         """`ShardedOptimizer.stats()` for all the optimizers together."""
         if (sharded := next(filter(None, map(sharded_form, self.optimizers)), None)) is None:
             raise ShardwiseError("There is no optimizer yet. Call stats() during or after fit().")
