@@ -72,7 +72,7 @@ def two_hosts():
 @contextlib.contextmanager
 def _namespace():
     """A process that holds a namespace until its input closes, even if this one is killed."""
-    pipes = {name: subprocess.PIPE for name in ("stdin", "stdout", "stderr")}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec cat"], **pipes) as holder:
         if not holder.stdout.readline():
             raise OSError(holder.stderr.read().decode().strip())

@@ -30,14 +30,14 @@ from shardwise._params.disk_store import disk_store_of
 class BackgroundSave(Future[None]):
     """Done when the checkpoint is durable. A failure is raised here, or else by the next call."""
 
-    reported = False
+    _reported = False
 
     def wait(self) -> None:
         self.result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         failure = super().exception(timeout)
-        self.reported = True
+        self._reported = True
         return failure
 
     def result(self, timeout: float | None = None) -> None:
@@ -135,5 +135,5 @@ def _in_background(write: Callable[[], None]) -> BackgroundSave:
 
 
 def finish_background_save() -> None:
-    if _running and not _running[0].reported:
+    if _running and not _running[0]._reported:
         _running[0].wait()

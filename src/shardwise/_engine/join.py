@@ -125,7 +125,7 @@ class Join:
         leads = group.everyone.rank == leader
         if leads:
             pickler = pickle.Pickler(message)
-            pickler.persistent_id = self._names.name  # type: ignore[method-assign,assignment]
+            pickler.persistent_id = self._names.name  # type: ignore[method-assign]
             pickler.dump(([_hyperparameters(each) for each in self._groups], extra()))
         own = (self._reducer.progress(), message.getvalue()) if leads else None
         progress, theirs = group.meet("follow in join", own)[leader]
@@ -133,7 +133,7 @@ class Join:
         if not behind:
             return None
         unpickler = pickle.Unpickler(io.BytesIO(theirs))
-        unpickler.persistent_load = self._names.resolve  # type: ignore[method-assign,assignment]
+        unpickler.persistent_load = self._names.resolve  # type: ignore[method-assign]
         hyperparameters, result = unpickler.load()
         for mine, leaders in zip(self._groups, hyperparameters, strict=True):
             mine.update(leaders)

@@ -32,7 +32,7 @@ class _StaysFake(FakeTensor):
 
     @__class__.setter
     def __class__(self, guise: type[Any]) -> None:
-        vars(object)["__class__"].__set__(self, _fake_form(guise))
+        vars(object)["__class__"].__set__(self, _fake_form(guise))  # type: ignore[arg-type]
 
     def is_set_to(self, tensor: Tensor) -> bool:
         """Torch would answer by filling real tensors of this size."""

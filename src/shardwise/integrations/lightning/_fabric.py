@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies.ddp import DDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -36,7 +36,7 @@ class ShardwiseFabricStrategy(DDPStrategy):
     def __init__(self, stage: int = 3, *, state_dict_type: str = "full", **options: Any) -> None:
         self._options = Options(stage, state_dict_type, options, "precision")
         super().__init__(**self._options.for_lightning)
-        self._backward_sync_control = _Accumulation(stage)  # type: ignore[assignment]
+        self._backward_sync_control = _Accumulation(stage)
         self._teams = Teams(self._options)
 
     def __repr__(self) -> str:

@@ -67,7 +67,7 @@ class Teams:
         while True:
             modules = [each for each in self._modules if params & _held(each)]
             earlier = [each for each in self._unused if params & _held(each.optimizer)]
-            members = [*modules, *(each.optimizer for each in earlier)]
+            members: list[nn.Module | Optimizer] = [*modules, *(each.optimizer for each in earlier)]
             if (reached := params.union(*map(_held, members))) == params:
                 return modules, earlier
             params = reached

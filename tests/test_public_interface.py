@@ -1,0 +1,100 @@
+"""Released programs must keep working, so every public name, argument and flag is on record.
+
+Lines may be added to the record. To rewrite it: python -m tests.test_public_interface
+"""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import sys
+from pathlib import Path
+
+import shardwise as sw
+from shardwise._checkpoint.save import BackgroundSave
+from shardwise._tensor.report import TensorPlan
+from shardwise._tools import command_line
+from shardwise._tools.plan.report import Plan, Strategy
+from shardwise._tools.verify.report import Report
+from tests.support.commands import run_command
+
+RECORD = Path(__file__).with_name("public_interface.txt")
+RETURNED = BackgroundSave, TensorPlan, Plan, Strategy, Report  # users get them, but import none
+
+
+def public_modules():
+    found = pkgutil.walk_packages(sw.__path__, "shardwise.")
+    return [sw, *(importlib.import_module(each.name) for each in found if "._" not in each.name)]
+
+
+def is_ours(value):
+    return str(getattr(value, "__module__", "")).startswith("shardwise")
+
+
+def signature(function):
+    def plain(parameter):
+        default = parameter.default
+        if default is not parameter.empty and " at 0x" in repr(default):
+            default = ...
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    return str(inspect.Signature(map(plain, inspect.signature(function).parameters.values())))
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield name + (signature(value) if inspect.isfunction(value) else "")
+        return
+    bases = [base.__name__ for base in value.__bases__ if not is_ours(base) and base is not object]
+    bases += [base.__name__ for base in value.__mro__[1:] if base.__name__ in sw.__all__]
+    foreign = [base for base in value.__mro__ if not is_ours(base)]
+    generated = any(map(dataclasses.is_dataclass, foreign))  # from another library's fields
+    constructor = signature(value.__init__) if is_ours(value.__init__) and not generated else ""
+    yield f"class {name}{constructor}{' < ' * bool(bases)}{', '.join(bases)}"
+    members = {member for base in value.__mro__ if is_ours(base) for member in vars(base)}
+    if dataclasses.is_dataclass(value) and not generated:
+        members |= {field.name for field in dataclasses.fields(value)}
+    # What overrides another library's method has that library's interface.
+    members -= {member for base in foreign for member in vars(base)}
+    for member in sorted(each for each in members if not each.startswith("_")):
+        found = getattr(value, member, None)
+        yield f"{name}.{member}{signature(found) if inspect.isroutine(found) else ''}"
+
+
+def flags(name, parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command, subparser in action.choices.items():
+                yield from flags(f"{name} {command}", subparser)
+        elif not isinstance(action, argparse._HelpAction):
+            choices = f" {{{','.join(map(str, action.choices))}}}" if action.choices else ""
+            yield f"{name} {' '.join(action.option_strings) or action.dest.upper()}{choices}"
+
+
+def interface():
+    for module in public_modules():
+        defined = [
+            name
+            for name, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
+        ]
+        for name in sorted(getattr(module, "__all__", defined)):
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    for kind in RETURNED:
+        yield from list(describe(f"returned {kind.__name__}", kind))[1:]
+    yield from flags("$ shardwise", command_line._parser())
+
+
+def test_the_public_interface_is_the_recorded_one():
+    assert list(interface()) == RECORD.read_text().splitlines()
+
+
+def test_importing_shardwise_imports_no_optional_library():
+    optional = {"transformers", "peft", "lightning", "deepspeed", "hjson", "accelerate", "triton"}
+    script = f"import sys, shardwise; print(sorted({optional} & set(sys.modules)))"
+    assert run_command(sys.executable, "-c", script).stdout.strip() == "[]"
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(f"{line}\n" for line in interface()))
