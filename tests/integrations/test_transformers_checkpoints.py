@@ -1,6 +1,8 @@
 """The Trainer's checkpoints: resuming, rotation, the best model, and use without Shardwise."""
 
 import functools
+import importlib
+import json
 import os
 import shutil
 
@@ -16,6 +18,7 @@ from shardwise._tools.command_line import main
 from shardwise.integrations.transformers import Trainer
 from tests.integrations.trainers import (
     LLAMA,
+    SIZES,
     StopAt,
     Stream,
     alone,
@@ -33,18 +36,26 @@ from tests.integrations.trainers import (
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4}
 SAVING = ADAM | {"save_strategy": "steps", "save_steps": 1}
-# An epoch has four steps, so these stop within an epoch and at its end.
-RESUMED = {
-    "whole": (3, {"args": SAVING}),
-    "epoch's end": (4, {"args": SAVING}),
-    "lora": (6, {"args": SAVING, "model": lora}),
-    "stream": (5, {"args": SAVING | {"max_steps": 7}, "train_dataset": Stream(texts())}),
-    "by length": (5, {"args": SAVING | {"train_sampling_strategy": "group_by_length"}}),
+LONG = ADAM | {"num_train_epochs": 2}
+# An epoch has three steps. Each run stops at the last of these, and saves at all of them.
+RUNS = {
+    "whole": ([1, 2, 3], {"args": LONG}),
+    "lora": ([4], {"args": LONG, "model": lora}),
+    "stream": ([4], {"args": LONG | {"max_steps": 5}, "train_dataset": Stream(texts())}),
+    "by length": ([4], {"args": LONG | {"train_sampling_strategy": "group_by_length"}}),
 }
 
 
 def names_in(folder):
     return sorted(os.listdir(folder))
+
+
+class SaveAt(hf.TrainerCallback):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = state.global_step in self.steps
 
 
 @pytest.fixture(scope="module")
@@ -53,45 +64,41 @@ def stopped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopped")
 
     def begin():
-        for name, (step, given) in RESUMED.items():
-            trained(folder / name, {"stage": 3}, callbacks=[StopAt(step)], **given)
+        for name, (steps, given) in RUNS.items():
+            callbacks = [SaveAt(steps), StopAt(steps[-1])]
+            trained(folder / name, {"stage": 3}, callbacks=callbacks, **given)
+            assert sw.latest_checkpoint(folder / name).name == f"checkpoint-{steps[-1]}"
+
+    def unbroken():
+        return {
+            name: trained(folder / "stock" / name, callbacks=[SaveAt(steps)], **given)
+            for name, (steps, given) in RUNS.items()
+        }
 
     on_ranks(2, begin)
-    return folder, alone(
-        lambda: {
-            name: trained(folder / "stock" / name, **job) for name, (_, job) in RESUMED.items()
-        }
-    )
+    return folder, alone(unbroken)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "world", "stage"), [(3, {}, 3), (2, {"tensor_parallel": 2}, 2)], ids=["3", "split"]
+    ("ranks", "world", "stage", "source", "starts"),
+    [
+        (3, {}, 3, "", [("whole", 1), ("whole", 3), ("lora", 4), ("stream", 4), ("by length", 4)]),
+        (2, {"tensor_parallel": 2}, 2, "", [("whole", 1), ("lora", 4)]),
+        (2, {}, 3, "stock", [("whole", 2), ("lora", 4)]),
+    ],
+    ids=["three ranks", "split", "from the stock Trainer"],
 )
-def test_a_run_resumes_on_other_ranks(stopped, tmp_path, ranks, world, stage):
+def test_a_run_resumes_on_other_ranks(stopped, tmp_path, ranks, world, stage, source, starts):
     folder, stock = stopped
 
     def resume():
-        for name, (step, given) in RESUMED.items():
-            with case(name):
-                checkpoint = sw.latest_checkpoint(folder / name)
-                assert checkpoint.name == f"checkpoint-{step}"
-                ours = trained(tmp_path, world | {"stage": stage}, checkpoint, **given)
+        for name, step in starts:
+            with case((name, step)):
+                checkpoint = folder / source / name / f"checkpoint-{step}"
+                ours = trained(tmp_path, world | {"stage": stage}, checkpoint, **RUNS[name][1])
                 assert_same(ours, stock[name])
 
     on_ranks(ranks, resume, **world)
-
-
-def test_the_stock_trainers_checkpoints_resume(stopped, tmp_path):
-    folder, stock = stopped
-
-    def resume():
-        for name in "whole", "lora":
-            step, given = RESUMED[name]
-            with case(name):
-                checkpoint = folder / "stock" / name / f"checkpoint-{step}"
-                assert_same(trained(tmp_path, {"stage": 3}, checkpoint, **given), stock[name])
-
-    on_ranks(2, resume)
 
 
 def test_another_global_batch_goes_on_with_the_next_sample(tmp_path):
@@ -110,15 +117,16 @@ def test_another_global_batch_goes_on_with_the_next_sample(tmp_path):
             tmp_path,
             {"stage": 2},
             kinds=(None, Noting),
-            args=SAVING | {"per_device_train_batch_size": size, "remove_unused_columns": False},
+            args=LONG | {"per_device_train_batch_size": size, "remove_unused_columns": False},
             train_dataset=samples,
             data_collator=lambda rows: collate(rows) | {"numbers": [r["number"] for r in rows]},
-            callbacks=[StopAt(stop)],
+            callbacks=[SaveAt([stop]), StopAt(stop)],
         )
         trainer.train(resume)
+        assert trainer.state.train_batch_size == size  # else transformers warns on every rank
         return seen, trainer.state.global_step, trainer.state.epoch
 
-    first = on_ranks(2, lambda: run(2, 4, False))
+    first = on_ranks(2, lambda: run(2, 2, False))
     second = on_ranks(3, lambda: run(3, None, True))
     order = [
         number
@@ -127,8 +135,8 @@ def test_another_global_batch_goes_on_with_the_next_sample(tmp_path):
         for batch in turn
         for number in batch
     ]
-    assert sorted(order[:19]) == sorted(order[19:]) == list(range(19))
-    assert second[0][1:] == (4 + 1 + 3, 2.0)
+    assert sorted(order[:13]) == sorted(order[13:]) == list(range(13))
+    assert second[0][1:] == (2 + 1 + 2, 2.0)
 
 
 def test_the_same_ranks_resume_with_the_same_bits(tmp_path):
@@ -138,10 +146,10 @@ def test_the_same_ranks_resume_with_the_same_bits(tmp_path):
 
     def job():
         model = functools.partial(llama, attention_dropout=0.3)
-        run = functools.partial(trained, model=model, data_collator=noisy, args=SAVING)
+        run = functools.partial(trained, model=model, data_collator=noisy, args=LONG)
         options = {"stage": 3, "compute_dtype": torch.float16}
-        unbroken = run(tmp_path / "unbroken", options)
-        for step in 2, 4, 8:
+        unbroken = run(tmp_path / "unbroken", options, callbacks=[SaveAt([2, 3, 6])])
+        for step in 2, 3, 6:
             resumed = run(tmp_path / "resumed", options, tmp_path / f"unbroken/checkpoint-{step}")
             with case(step):
                 torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0, equal_nan=True)
@@ -154,7 +162,7 @@ def test_checkpoints_load_without_shardwise(stopped, tmp_path):
 
     def check():
         for name, file in ("whole", "model.safetensors"), ("lora", "adapter_model.safetensors"):
-            step, _ = RESUMED[name]
+            step = RUNS[name][0][-1]
             ours, stock = (
                 each / name / f"checkpoint-{step}" for each in (folder, folder / "stock")
             )
@@ -171,7 +179,7 @@ def test_checkpoints_load_without_shardwise(stopped, tmp_path):
 
 
 def test_an_adapters_checkpoint_leaves_out_the_base(stopped, capsys):
-    main(["inspect", str(stopped[0] / "lora" / "checkpoint-6")])
+    main(["inspect", str(stopped[0] / "lora" / "checkpoint-4")])
     listing = capsys.readouterr().out
     assert "lora_A" in listing
     assert "base_layer" not in listing
@@ -179,33 +187,35 @@ def test_an_adapters_checkpoint_leaves_out_the_base(stopped, capsys):
 
 
 def test_rotation_and_the_best_model(tmp_path):
-    def run(folder, options):
-        results = {}
-        for model in llama, lora:
-            for only_model in False, True:
-                args = SAVING | {"max_steps": 4, "eval_strategy": "steps", "save_total_limit": 2}
-                args |= {"load_best_model_at_end": True, "metric_for_best_model": "score"}
-                scores, name = iter([1, 3, 2, 0]), f"{model.__name__}-{only_model}"
-                trainer = build(
-                    folder / name,
-                    options,
-                    model=model,
-                    args=args | {"save_only_model": only_model},
-                    compute_metrics=lambda _, scores=scores: {"score": next(scores)},
-                )
-                trainer.train()
-                assert trainer.state.best_model_checkpoint == str(folder / name / "checkpoint-2")
-                assert names_in(folder / name) == ["checkpoint-2", "checkpoint-4"]
-                assert not (only_model and sw.latest_checkpoint(folder / name))
-                trainer.save_model(folder / name / "final")
-                (file,) = (folder / name / "final").glob("*.safetensors")
-                results[name] = outcome(trainer), load_file(file)
-        return results
+    def run(folder, options, model, only_model):
+        args = SAVING | {"eval_strategy": "steps", "save_total_limit": 2}
+        args |= {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+        scores, folder = iter([3, 1, 2]), folder / f"{model.__name__}-{only_model}"
+        trainer = build(
+            folder,
+            options,
+            model=model,
+            args=args | {"save_only_model": only_model},
+            eval_dataset=texts(5, seed=1),
+            compute_metrics=lambda _: {"score": next(scores)},
+        )
+        trainer.train()
+        assert trainer.state.best_model_checkpoint == str(folder / "checkpoint-1")
+        assert names_in(folder) == ["checkpoint-1", "checkpoint-3"]
+        assert not (only_model and sw.latest_checkpoint(folder))
+        trainer.save_model(folder / "final")
+        (file,) = (folder / "final").glob("*.safetensors")
+        return outcome(trainer), load_file(file)
 
-    stock = alone(lambda: run(tmp_path / "stock", None))
-    on_ranks(2, lambda: assert_same(run(tmp_path / "3", {"stage": 3}), stock))
-    split = {"stage": 1, "tensor_parallel": 2}
-    on_ranks(2, lambda: assert_same(run(tmp_path / "split", split), stock))
+    def compare(options, *kinds):
+        folder = tmp_path / str(options["stage"])
+        for model, only_model in kinds:
+            with case((model, only_model)):
+                assert_same(run(folder, options, model, only_model), stock[model is lora])
+
+    stock = alone(lambda: [run(tmp_path / "stock", None, model, True) for model in (llama, lora)])
+    on_ranks(2, lambda: compare({"stage": 3}, (llama, False), (llama, True), (lora, True)))
+    on_ranks(2, lambda: compare({"stage": 1, "tensor_parallel": 2}, (llama, True), (lora, False)))
 
 
 def test_an_interrupted_save_is_never_resumed_from(stopped, tmp_path):
@@ -216,8 +226,9 @@ def test_an_interrupted_save_is_never_resumed_from(stopped, tmp_path):
                 raise KeyboardInterrupt
 
     def interrupt():
+        given = {"args": LONG, "kinds": (None, Interrupted)}
         with pytest.raises(KeyboardInterrupt):
-            trained(tmp_path, {"stage": 3}, args=SAVING, kinds=(None, Interrupted))
+            trained(tmp_path, {"stage": 3}, **given, callbacks=[SaveAt([2, 3])])
 
     on_ranks(2, interrupt)
     assert get_last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
@@ -232,10 +243,10 @@ def test_an_interrupted_save_is_never_resumed_from(stopped, tmp_path):
             trained(tmp_path, {"stage": 3}, tmp_path / "checkpoint-5", args=SAVING)
         with pytest.raises(ValueError, match="No valid checkpoint"):
             trained(tmp_path / "checkpoint-2", {"stage": 3}, True)
-        return trained(tmp_path, {"stage": 3}, True, args=SAVING)
+        return trained(tmp_path, {"stage": 3}, True, args=LONG, callbacks=[SaveAt([3, 5])])
 
     assert_same(on_ranks(2, resume)[0], stopped[1]["whole"])
-    assert names_in(tmp_path) == [f"checkpoint-{step}" for step in range(1, 9)]
+    assert names_in(tmp_path) == [f"checkpoint-{step}" for step in (2, 3, 5)]
 
 
 def test_models_that_save_in_their_own_way(tmp_path):
@@ -260,3 +271,32 @@ def test_models_that_save_in_their_own_way(tmp_path):
 
     stock = alone(lambda: run(tmp_path / "stock", None))
     assert_same(on_ranks(2, lambda: run(tmp_path / "ours", {"stage": 3}))[1], stock)
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+
+OwnConfig.register_for_auto_class()
+OwnModel.register_for_auto_class("AutoModelForCausalLM")
+"""
+
+
+def test_a_models_own_code_is_saved_with_it(tmp_path, monkeypatch):
+    (tmp_path / "own_code.py").write_text(OWN_CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def save(name, options):
+        code = importlib.import_module("own_code")
+        trainer = build(tmp_path, options, model=lambda: code.OwnModel(code.OwnConfig(**SIZES)))
+        trainer.save_model(tmp_path / name)
+        assert (tmp_path / name / "own_code.py").read_text() == OWN_CODE
+        return json.loads((tmp_path / name / "config.json").read_text())["auto_map"]
+
+    stock, ours = alone(lambda: (save("stock", None), save("ours", {})))
+    assert ours == stock

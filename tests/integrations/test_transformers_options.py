@@ -17,10 +17,10 @@ from tests.integrations.trainers import (
     lora,
     on_ranks,
     outcome,
+    texts,
     trained,
 )
 
-SHORT = {"max_steps": 3}
 TEMPLATE = {
     "train_batch_size": "auto",
     "train_micro_batch_size_per_gpu": "auto",
@@ -38,8 +38,9 @@ WARM_UP = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], 
 
 
 def test_sixteen_bits(tmp_path):
+    full = {"train_dataset": texts(18)}  # a batch of one sample overflows at the first loss scale
     plain, autocast = alone(
-        lambda: [trained(tmp_path, args=SHORT | {"bf16": bf16}) for bf16 in (False, True)]
+        lambda: [trained(tmp_path, args={"bf16": bf16}, **full) for bf16 in (False, True)]
     )
 
     def job():
@@ -50,17 +51,17 @@ def test_sixteen_bits(tmp_path):
             model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
             return model
 
-        ours = trained(tmp_path, {"stage": 3}, model=watched, args=SHORT | {"bf16": True})
+        ours = trained(tmp_path, {"stage": 3}, model=watched, args={"bf16": True}, **full)
         assert_same(ours, autocast, 1e-2)
         assert dtypes == {torch.bfloat16}
 
-        trainer = build(tmp_path, {"stage": 3, "compute_dtype": torch.float16}, args=SHORT)
+        trainer = build(tmp_path, {"stage": 3, "compute_dtype": torch.float16}, **full)
         trainer.evaluate()  # must not round the weights
         assert_same(outcome(trainer)["weights"], start, 0)
         trainer.train()
         assert_same(outcome(trainer), plain, 2e-3)
 
-        trainer = build(tmp_path, {"stage": 2, "compute_dtype": torch.float16}, args=SHORT)
+        trainer = build(tmp_path, {"stage": 2, "compute_dtype": torch.float16})
         trainer.accelerator.scaler = sw.GradScaler(init_scale=2.0**40)
         trainer.train()
         assert_same(outcome(trainer)["weights"], start, 0)
@@ -71,7 +72,7 @@ def test_sixteen_bits(tmp_path):
 
 
 def test_stepping_in_backward_and_offload(tmp_path):
-    args = SHORT | {"max_grad_norm": 0}
+    args = {"max_grad_norm": 0}
     stock = alone(lambda: trained(tmp_path, args=args))
 
     def job():
@@ -108,7 +109,7 @@ def wide():
 def test_memory_under_accumulation_and_lora(tmp_path, tensor_parallel):
     def peak(model, stage):
         watcher, options = Peak(), {"stage": stage, "tensor_parallel": tensor_parallel}
-        args = {"max_steps": 1, "gradient_accumulation_steps": 3, "optim": "adamw_torch"}
+        args = {"max_steps": 1, "gradient_accumulation_steps": 2, "optim": "adamw_torch"}
         build(tmp_path, options, model=lambda: model, args=args, callbacks=[watcher]).train()
         return watcher.bytes
 
@@ -135,6 +136,7 @@ def test_memory_under_accumulation_and_lora(tmp_path, tensor_parallel):
 def test_a_deepspeed_configuration(tmp_path):
     args = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "adam_beta1": 0.8}
     args |= {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5, "warmup_steps": 2}
+    args |= {"num_train_epochs": 2}
     stock = alone(lambda: trained(tmp_path, args=args))
     (path := tmp_path / "ds_config.json").write_text(json.dumps(TEMPLATE))
 
@@ -188,6 +190,39 @@ def test_conflicting_arguments_are_refused_by_name(tmp_path):
             build(tmp_path, {"stages": 2})
 
     alone(job)
+
+
+def test_steps_that_cannot_be_weighed_are_reported(tmp_path, caplog):
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss
+
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            (loss := self.compute_loss(model, inputs)).backward()
+            return loss.detach()
+
+    short_and_long = [dict.fromkeys(["input_ids", "labels"], torch.arange(1, n)) for n in (4, 9)]
+
+    def job():
+        given = {"args": {"per_device_train_batch_size": 1}, "train_dataset": short_and_long}
+        trained(tmp_path, {}, **given)
+        quiet = caplog.text
+        trained(tmp_path, {}, kinds=(None, Own), **given)
+        return quiet, caplog.text
+
+    quiet, said = on_ranks(2, job)[0]
+    for remedy in "num_items_in_batch", "accelerator.backward":
+        assert remedy not in quiet
+        assert said.count(remedy) == 1
+
+
+def test_a_subclass_can_move_a_teacher(tmp_path):
+    def job():
+        trainer, teacher = build(tmp_path, {}), llama()
+        trainer._move_model_to_device(teacher, torch.device("meta"))
+        return teacher.device.type
+
+    assert alone(job) == "meta"
 
 
 def test_a_version_without_a_needed_method_is_named(monkeypatch):

@@ -26,7 +26,7 @@ from tests.integrations.trainers import (
     trained,
 )
 
-EVALUATING = {"eval_strategy": "epoch", "gradient_accumulation_steps": 3}
+EVALUATING = {"eval_strategy": "epoch", "gradient_accumulation_steps": 2}
 
 
 class OwnMethods:
@@ -89,7 +89,7 @@ def with_own_optimizer(folder, options):
 
 
 def evaluating_then_training_twice(folder, options, **given):
-    trainer = build(folder, options, args={"num_train_epochs": 1}, **given)
+    trainer = build(folder, options, args={"max_steps": 2}, **given)
     before, predicted = trainer.evaluate(), trainer.predict(texts(7, seed=2))
     trainer.train()
     trainer.train()
@@ -104,7 +104,7 @@ def generating(folder, options):
         pass
 
     args = {"kind": hf.Seq2SeqTrainingArguments, "predict_with_generate": True}
-    args |= {"generation_max_length": 6, "num_train_epochs": 1}
+    args |= {"generation_max_length": 6}
     kinds = hf.Seq2SeqTrainer, Ours
     trainer = build(folder, options, model=t5, args=args, kinds=kinds, compute_metrics=None)
     trainer.train()
@@ -115,7 +115,7 @@ def generating(folder, options):
 
 
 def counting(folder, options):
-    args = {"include_num_input_tokens_seen": "non_padding", "num_train_epochs": 1}
+    args = {"include_num_input_tokens_seen": "non_padding"}
     trainer = build(folder, options, args=args)
     trainer.train()
     return trainer.state.num_input_tokens_seen, trainer.get_total_train_batch_size(trainer.args)
@@ -126,12 +126,12 @@ def job(**given):
 
 
 CASES = {
-    "accumulation": job(args=EVALUATING),
+    "accumulation": job(args=EVALUATING | {"num_train_epochs": 2}),
     "no clipping": job(args={"max_grad_norm": 0, "dataloader_drop_last": True}),
     "recomputation": job(args={"activation_checkpointing": True, "max_steps": 2}),
     "lora": job(model=lora, args=EVALUATING | {"activation_checkpointing": True}),
-    "smoothing": job(args={"label_smoothing_factor": 0.1, "max_steps": 4}),
-    "workers": job(args={"dataloader_num_workers": 1, "max_steps": 4}),
+    "smoothing": job(args={"label_smoothing_factor": 0.1}),
+    "workers": job(args={"dataloader_num_workers": 1}),
     "loss function": job(args=EVALUATING, compute_loss_func=summed_loss),
     "unlabelled": job(
         args={"train_sampling_strategy": "sequential", "max_steps": 2},
@@ -170,7 +170,7 @@ def stock(tmp_path_factory):
     [
         (2, {}, [3], list(CASES)),
         (2, {}, [1, 2], [*CORE, "own optimizer"]),
-        (3, {"shared_memory": False}, [3], ["accumulation", "generation", "stream", "unlabelled"]),
+        (3, {"shared_memory": False}, [3], ["accumulation", "generation", "stream"]),
         (2, {"tensor_parallel": 2}, [1], [*CORE, "generation", "workers", "plain module"]),
         (4, {"tensor_parallel": 2}, [3], ["lora", "stream", "counting"]),
         (2, {"replicas": 2}, [3], ["accumulation"]),

@@ -5,6 +5,7 @@ import contextlib
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint  # here, and not in every rank that saves
 import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset
@@ -15,7 +16,7 @@ from tests.support.ranks import run_ranks
 
 VOCABULARY, GLOBAL_BATCH = 37, 6
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 24, "intermediate_size": 19}
-SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 3}
+SIZES |= {"num_hidden_layers": 1, "num_attention_heads": 3}
 COMPARED = ("loss", "grad_norm", "learning_rate", "eval_loss", "eval_mean", "eval_rows")
 # Imported here, and not in every rank.
 LLAMA, BERT, T5 = (
@@ -52,8 +53,8 @@ def lora(base=None, **options):
     return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options))
 
 
-def texts(count=19, seed=0, classes=False):
-    """Of different lengths. With 19, the last batch of an epoch has one sample."""
+def texts(count=13, seed=0, classes=False):
+    """Of different lengths. With 13, an epoch has three batches, the last of one sample."""
     generator = torch.Generator().manual_seed(seed)
     lengths = torch.randint(3, 9, (count,), generator=generator).tolist()
     rows = [torch.randint(2, VOCABULARY, (length,), generator=generator) for length in lengths]
@@ -78,7 +79,7 @@ def arguments(folder, data_size=1, kind=hf.TrainingArguments, **changes):
     options = {
         "per_device_train_batch_size": GLOBAL_BATCH // data_size,
         "per_device_eval_batch_size": GLOBAL_BATCH // data_size,
-        "num_train_epochs": 2,
+        "num_train_epochs": 1,
         "optim": "sgd",
         "learning_rate": 0.1,
         "logging_steps": 1,

@@ -28,6 +28,7 @@ def has_engine(model: nn.Module) -> bool:
 class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     sharded: ShardedOptimizer | None = None
     loss_weight = 1.0  # of this rank's batch; see Note [Shares of a batch]
+    weighed = False  # whether a backward pass has used that
     _overflowed = False
 
     def prepare_model(
@@ -59,6 +60,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         return super().no_sync(model)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self.weighed = True
         super().backward(loss * self.loss_weight, **kwargs)
 
     def clip_grad_norm_(

@@ -168,7 +168,6 @@ class RankLoader(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
 
     def _from_first_rank(self, turns: Iterator[_Turn]) -> Iterator[_Turn]:
         """A stream may give each of its readers something else, so it has only one."""
-        while turn := broadcast_object_list([next(turns, None) if self._world.is_main else None])[
-            0
-        ]:
+        read = turns if self._world.is_main else iter(())
+        while turn := broadcast_object_list([next(read, None)])[0]:
             yield turn

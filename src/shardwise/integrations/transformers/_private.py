@@ -1,11 +1,9 @@
 """Every use of a private name of `transformers.Trainer` and `TrainingArguments`."""
 
 import contextlib
-import functools
 import inspect
-import math
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +12,14 @@ import transformers
 from torch import Tensor, nn
 from transformers import trainer as stock
 
-from shardwise._checkpoint.randomness import random_states, set_random_states
 from shardwise._comm.world import init, world_group
 from shardwise._errors import ShardwiseError
 from shardwise.integrations.transformers import _folders
 from shardwise.integrations.transformers._loader import RankLoader
 from shardwise.integrations.transformers._patching import replaced
 from shardwise.integrations.transformers._position import Position
+from shardwise.integrations.transformers._resuming import back_to_these_random_states
+from shardwise.integrations.transformers._sharding import Sharding
 from shardwise.integrations.transformers._shares import Shares
 
 TESTED_VERSION = "5.27"
@@ -48,6 +47,7 @@ _NEEDED = {
     "get_total_train_batch_size": "args",
     "set_initial_training_values": "args dataloader",
 }
+_NEEDED_FUNCTIONS = "compare_trainer_and_checkpoint_args", "rotate_checkpoints"
 
 
 def require_known_version() -> None:
@@ -56,7 +56,7 @@ def require_known_version() -> None:
         return callable(method) and {*wanted.split()} <= {*inspect.signature(method).parameters}
 
     missing = [f"Trainer.{name}" for name, wanted in _NEEDED.items() if not fits(name, wanted)]
-    missing += [name for name in ["rotate_checkpoints"] if not hasattr(stock, name)]
+    missing += [name for name in _NEEDED_FUNCTIONS if not hasattr(stock, name)]
     if missing:
         raise ShardwiseError(
             f"transformers {transformers.__version__} lacks or has changed {', '.join(missing)}, "
@@ -70,27 +70,23 @@ def set_up_devices_again(args: Any) -> None:
         args.device  # noqa: B018
 
 
+def has_own_code(model_or_config: object) -> bool:
+    """Whether `from_pretrained` needs its Python files, as with `trust_remote_code`."""
+    return getattr(type(model_or_config), "_auto_class", None) is not None
+
+
 def _nothing(*_: object, **__: object) -> None:
     pass
 
 
-class PrivateOverrides(transformers.Trainer):
-    accelerator: Any
-    optimizer: Any
-    model: Any
-    _resumed: Position | None = None  # if it says where to go on in the data
-    _restore_random: Callable[[], None] | None = None
+class PrivateOverrides(Sharding):
     _shares: Shares | None = None
-    _epoch_now: tuple[int, Any, str] | None = None  # its number, loader and generator
-
-    def _shard(self, training: bool) -> None:
-        raise NotImplementedError
-
-    def _load_stock_optimizer(self, folder: Path) -> None:
-        raise NotImplementedError
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """`shard` moves it, a unit at a time."""
+        """`shard` moves the trained model, a unit at a time. Subclasses also move a teacher."""
+        if self.model is not None and model is not self.model:
+            is_beside_model = device == getattr(self.model, "device", None)
+            super()._move_model_to_device(model, self.args.device if is_beside_model else device)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, *_: Any, **__: Any) -> nn.Module:
         """Called once the optimizer exists, and before each evaluation."""
@@ -119,7 +115,15 @@ class PrivateOverrides(transformers.Trainer):
         super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        by_steps = super()._init_training_state(*args, **kwargs)
+        compare = stock.compare_trainer_and_checkpoint_args  # type: ignore[attr-defined]
+
+        def compare_all_but_batch_size(arguments: Any, state: Any) -> None:
+            if self._resumed:  # only the global batch matters, and that has been compared
+                state.train_batch_size = arguments.train_batch_size
+            compare(arguments, state)  # type: ignore[no-untyped-call]
+
+        with replaced(stock, compare_trainer_and_checkpoint_args=compare_all_but_batch_size):
+            by_steps = super()._init_training_state(*args, **kwargs)
         return (self._resumed.epoch or 0, 0) if self._resumed else by_steps
 
     def _run_epoch(self, **loop: Any) -> None:  # type: ignore[override]
@@ -133,39 +137,6 @@ class PrivateOverrides(transformers.Trainer):
         shares = self._new_shares()
         with replaced(self, _shares=shares), shares.training(), self.accelerator.scaling_steps():
             super()._run_epoch(**loop)  # type: ignore[no-untyped-call]
-
-    def _start_epoch(self, loader: RankLoader, loop: dict[str, Any]) -> str:
-        """Has all ranks draw one order, and that of the earlier run. Returns its generator."""
-        self._load_rng_state(None)
-        own = torch.get_rng_state()
-        first = world_group().meet("start an epoch", own.numpy().tobytes() if init().is_main else 0)
-        generator, skip, resumed = first[0].hex(), 0, self._resumed
-        if resumed and resumed.epoch == loop["epoch"] and not self.args.ignore_data_skip:
-            generator, skip = resumed.generator or generator, resumed.samples
-        wanted = torch.frombuffer(bytearray.fromhex(generator), dtype=torch.uint8)
-        restore = functools.partial(set_random_states, random_states(init().device), init().device)
-        loader.start_next_pass(skip, restore if skip or not wanted.equal(own) else None)
-        torch.set_rng_state(wanted)
-        if skip:
-            accumulated = self.args.gradient_accumulation_steps
-            done = round(skip / self.get_total_train_batch_size(self.args))
-            done = accumulated * max(1, min(done, self.state.global_step))
-            loop["steps_trained_in_current_epoch"] = done
-            with contextlib.suppress(TypeError):  # a stream has no length
-                loop["steps_in_epoch"] = done + loader.turns_after(skip)
-                loop["num_update_steps_per_epoch"] = math.ceil(loop["steps_in_epoch"] / accumulated)
-        return str(generator)
-
-    def _position(self) -> Position:
-        batch = self.get_total_train_batch_size(self.args)
-        position = Position(self.state.global_step, batch, not self.args.save_only_model)
-        epoch, loader, generator = self._epoch_now or (0, None, "")
-        if isinstance(loader, RankLoader) and loader.end_of_dataloader:
-            position.epoch = epoch + 1
-        elif isinstance(loader, RankLoader):
-            position.epoch, position.samples = epoch, loader.samples_done
-            position.generator = generator
-        return position
 
     # Saving.
 
@@ -219,25 +190,22 @@ class PrivateOverrides(transformers.Trainer):
         if checkpoint is None:
             return
         if not _folders.has_sharded_state(folder := Path(checkpoint)):
-            self._load_stock_optimizer(folder)
+            self._load_stock_schedule(folder)
             return
         extra = {"scheduler": self.lr_scheduler}
         _folders.load_sharded_state(folder, self.model, self.optimizer, extra)
-        device = init().device
-        self._restore_random = functools.partial(set_random_states, random_states(device), device)
+        self._restore_random = back_to_these_random_states()
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        restore, self._restore_random = self._restore_random, None
-        if restore:
-            restore()
-        elif checkpoint and not Position.read(Path(checkpoint)):
+        self._restore_random_once()
+        if checkpoint and not Position.read(Path(checkpoint)):
             super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
-        folder, device = Path(str(self.state.best_model_checkpoint)), init().device
+        folder = Path(str(self.state.best_model_checkpoint))
         if _folders.has_sharded_state(folder):
-            states = random_states(device)
+            restore = back_to_these_random_states()
             _folders.load_sharded_state(folder, self.model)
-            set_random_states(states, device)
+            restore()
         else:
             super()._load_best_model()

@@ -18,9 +18,19 @@ from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
 from shardwise._comm.world import init, world_group
+from shardwise._log import warn_once
 from shardwise.integrations.transformers._patching import replaced
 
 _IGNORED_LABEL = -100
+_UNKNOWN_MEAN = (
+    "This Trainer has its own compute_loss, and the ranks' samples differ in their number of "
+    "labels. A mean over tokens then differs from that of one process: divide their sum by "
+    "num_items_in_batch, or pass that to the model. A mean over samples is exact."
+)
+_UNWEIGHED = (
+    "training_step did not call self.accelerator.backward(loss). With loss.backward() all ranks' "
+    "batches weigh the same, whatever their size, and the gradient is not that of one process."
+)
 
 
 class _Share(NamedTuple):
@@ -42,12 +52,11 @@ class Shares:
     ) -> None:
         self._trainer, self._count_items, self._shifts_labels = trainer, count_items, shifts_labels
         self._across_ranks = trainer.args.average_tokens_across_devices
-        is_models_loss = (
-            type(trainer).compute_loss is transformers.Trainer.compute_loss
-            and trainer.compute_loss_func is None
-        )
+        stock = transformers.Trainer.compute_loss
+        self._is_overridden = getattr(trainer.compute_loss, "__func__", None) is not stock
+        self._is_models_loss = not self._is_overridden and trainer.compute_loss_func is None
         per_sequence = hasattr(getattr(trainer.model, "config", None), "ctc_loss_reduction")
-        self._by_labels = self._across_ranks and is_models_loss and not per_sequence
+        self._counts_labels = self._across_ranks and not per_sequence
         self._waiting: deque[_Share] = deque()
         self._in_training: _Share | None = None
         self.in_evaluation: _Share | None = None
@@ -57,7 +66,7 @@ class Shares:
         return replaced(self._trainer.args, average_tokens_across_devices=False)
 
     def _labels_in(self, batch: Any) -> int:
-        if not self._by_labels or not isinstance(batch, Mapping):
+        if not self._counts_labels or not isinstance(batch, Mapping):
             return 0
         labels = batch.get("shift_labels", batch.get("labels"))
         if not isinstance(labels, Tensor):
@@ -86,7 +95,11 @@ class Shares:
         for index, size in enumerate(sizes):
             all_samples = sum(theirs[index] for theirs, _, _ in notes)
             all_labels = sum(theirs[index] for _, theirs, _ in notes)
-            share = labels[index] / all_labels if all_labels else size / all_samples
+            by_samples = size / all_samples
+            by_labels = labels[index] / all_labels if all_labels else by_samples
+            share = by_labels if self._is_models_loss else by_samples
+            if self._is_overridden and by_labels != by_samples:
+                warn_once(_UNKNOWN_MEAN)
             told = items
             if items is not None and self._across_ranks:
                 told = torch.tensor(all_items * (share or 1), device=world.device)
@@ -119,8 +132,11 @@ class Shares:
 
         def training_step(model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
             share = self._in_training = self._waiting.popleft()
-            with self._locally(), replaced(accelerator, loss_weight=share.weight):
-                return share.weighted(train(model, inputs, share.items))
+            with self._locally(), replaced(accelerator, loss_weight=share.weight, weighed=False):
+                loss = train(model, inputs, share.items)
+                if not accelerator.weighed and init().data_size > 1:
+                    warn_once(_UNWEIGHED)
+            return share.weighted(loss)
 
         return replaced(trainer, get_batch_samples=get_batch_samples, training_step=training_step)
 

@@ -1,43 +1,35 @@
 """The Trainer's options, and its public methods that change."""
 
 import inspect
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from torch import nn
 from transformers import trainer as stock
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-from transformers.trainer_utils import has_length
 
 from shardwise._checkpoint.export import export
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.recipe import recipe_for
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import init
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.scaler import GradScaler
 from shardwise._engine.settings import Settings
 from shardwise._engine.shard import shard
-from shardwise._errors import ArgumentError, CheckpointError
-from shardwise._log import warn, warn_once
+from shardwise._errors import ArgumentError
+from shardwise._log import warn_once
 from shardwise._params.gathered import gathered
-from shardwise._params.splitting import tensor_parallel
-from shardwise._tensor.example import example_call
-from shardwise._tensor.parameter import split_of
-from shardwise._tensor.randomness import same_random_state_after
 from shardwise._torch.checkpoint import without_wrappers
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._scaler import LossScaler
 from shardwise.integrations.transformers import _deepspeed, _folders, _private
-from shardwise.integrations.transformers._accelerator import ShardedAccelerator, has_engine
+from shardwise.integrations.transformers._accelerator import ShardedAccelerator
 from shardwise.integrations.transformers._arguments import join_world, refuse_conflicts
-from shardwise.integrations.transformers._loader import RankLoader
 from shardwise.integrations.transformers._patching import replaced
-from shardwise.integrations.transformers._position import Position
 
 
 def _take_options(function: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -69,9 +61,6 @@ class TrainerMixin(_private.PrivateOverrides):
         self._deepspeed_source = deepspeed
         self._config: Config | None = None
         self._configured_scheduler: Any = None
-        self._stock_optimizer: Path | None = None  # a file to load before sharding
-        self._stock_groups: list[dict[str, Any]] = []
-        self._saved_dtype: torch.dtype | None = None
         super().__init__(*args, **kwargs)
         self._refuse_settings_given_twice()
 
@@ -137,53 +126,6 @@ class TrainerMixin(_private.PrivateOverrides):
             self.lr_scheduler = self._configured_scheduler
         return super().create_scheduler(num_training_steps, optimizer)
 
-    def _shard(self, training: bool) -> None:
-        model, optimizer = without_wrappers(self.model), self.optimizer
-        if sharded := sharded_form(optimizer):
-            if training and self._stock_optimizer:
-                raise CheckpointError(
-                    f"{self._stock_optimizer} cannot be loaded into an optimizer that is sharded "
-                    "already. Resume with a new Trainer, before anything else."
-                )
-            self.optimizer = self.accelerator.sharded = sharded
-            return
-        if has_engine(model) and not training:
-            return
-        if not has_engine(model):
-            tensors = filter(torch.is_tensor, model.state_dict(keep_vars=True).values())
-            dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-            self._saved_dtype = dtypes.pop() if len(dtypes) == 1 else None
-        if training and self._stock_optimizer:
-            saved = torch.load(self._stock_optimizer, map_location="cpu", weights_only=True)
-            optimizer.load_state_dict(saved)
-            self._stock_groups = saved["param_groups"]
-        if init().tensor_size > 1 and not any(map(split_of, model.parameters())):
-            tensor_parallel(model, example_inputs=self._example_inputs(model))
-        if training:
-            self.optimizer = self.accelerator.sharded = shard(
-                model, optimizer, **self._shard_options
-            )
-        else:
-            self._shard_for_evaluation(model)
-
-    def _example_inputs(self, model: nn.Module) -> Any:
-        """A batch to trace, for a model that does not say what inputs it takes."""
-        if example_call(model, None) is not None or not has_length(self.train_dataset):
-            return None
-        with same_random_state_after():
-            batch = next(iter(self.get_train_dataloader()))
-        return send_to_device(batch, next(model.parameters()).device)
-
-    def _shard_for_evaluation(self, model: nn.Module) -> None:
-        """`train` shards it again, with the optimizer."""
-        options = self._shard_options | {"step_in_backward": False}
-        trained = [param for param in model.parameters() if param.requires_grad]
-        # Only weights that an optimizer holds keep their fp32 values under a `compute_dtype`.
-        holder = torch.optim.SGD(trained) if trained and options.get("compute_dtype") else None
-        if holder is None:
-            options = {name: value for name, value in options.items() if "offload" not in name}
-        shard(model, holder, **options)
-
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // init().tensor_size
 
@@ -197,67 +139,6 @@ class TrainerMixin(_private.PrivateOverrides):
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             self.gather_function = self._gather_for_metrics
-
-    # Resuming.
-
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._resumed = self._stock_optimizer = self._restore_random = self._epoch_now = None
-        if not resume_from_checkpoint:
-            return super().train(None, *args, **kwargs)
-        chosen = resume_from_checkpoint
-        with _folders.together("find the checkpoint to resume from"):
-            if chosen is True and init().is_main:
-                chosen = _folders.newest_complete(Path(str(self.args.output_dir)))
-        folder = Path(world_group().meet("resume", str(chosen))[0])
-        with _folders.together(f"resume from {folder}"):
-            is_sharded, self._resumed = _folders.has_sharded_state(folder), Position.read(folder)
-        if not is_sharded and (folder / stock.OPTIMIZER_NAME).exists():
-            self._stock_optimizer = folder / stock.OPTIMIZER_NAME
-        elif not is_sharded:
-            warn(f"{folder} has no optimizer state, so the optimizer and its schedule start anew.")
-        return super().train(str(folder), *args, **kwargs)
-
-    def _load_stock_optimizer(self, folder: Path) -> None:
-        """The rest of it: its state was loaded before sharding, and a new scheduler set rates."""
-        if self._stock_optimizer and self.lr_scheduler:
-            for group, saved in zip(self.optimizer.param_groups, self._stock_groups, strict=True):
-                group["lr"] = saved["lr"]
-            state = torch.load(folder / stock.SCHEDULER_NAME, weights_only=True)
-            self.lr_scheduler.load_state_dict(state)
-
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        epochs, steps_per_epoch, *others, max_steps = super().set_initial_training_values(
-            args, dataloader
-        )
-        position, batch = self._resumed, self.get_total_train_batch_size(args)
-        if position and (position.epoch is None or not isinstance(dataloader, RankLoader)):
-            self._resumed = None
-        if position and position.global_batch != batch:
-            warn(
-                f"The global batch was {position.global_batch} samples and is now {batch}. "
-                + (
-                    "Training goes on with the next sample, in steps of the new size."
-                    if self._resumed
-                    else "This data loader resumes by steps, so samples are skipped or repeated."
-                )
-            )
-        if self._resumed and bool(has_length(dataloader)):
-            turns = dataloader.turns_after(self._resumed.samples)
-            left = math.ceil(turns / args.gradient_accumulation_steps)
-            epochs, max_steps = self._resumed.totals(
-                left, steps_per_epoch, max_steps, fixed_steps=args.max_steps > 0
-            )
-        return epochs, steps_per_epoch, *others, max_steps
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, RankLoader):
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        if not self._resumed:  # the stock Trainer's checkpoints count only steps
-            size = dataloader.batch_size or self.args.train_batch_size
-            dataloader.start_next_pass(num_batches * size * init().data_size)
-        return dataloader
-
-    # Saving.
 
     def save_model(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         """Write a folder for `from_pretrained`. Every rank calls it."""
@@ -273,18 +154,26 @@ class TrainerMixin(_private.PrivateOverrides):
             with gathered(model):
                 super().save_model(folder, *args, **kwargs)
             return
-        export(folder, model, dtype=self._saved_dtype)
         with _folders.together(f"save to {folder}"):
             if self.args.should_save:
-                collators_own = getattr(self.data_collator, "tokenizer", None)
-                processor = (
-                    collators_own if self.processing_class is None else self.processing_class
-                )
-                if processor is not None:
-                    processor.save_pretrained(folder)
-                torch.save(self.args, Path(folder, stock.TRAINING_ARGS_NAME))
+                self._save_all_but_weights(model, Path(folder))
+        export(folder, model, dtype=self._saved_dtype)
         with self._without_writing_the_model():
             super().save_model(folder, *args, **kwargs)  # for the Hub, and for subclasses
+
+    def _save_all_but_weights(self, model: nn.Module, folder: Path) -> None:
+        """Before the export, since saving a model's code adds to its configuration."""
+        folder.mkdir(parents=True, exist_ok=True)
+        config = getattr(model, "config", None)
+        if not hasattr(model, "peft_config"):
+            for owner in filter(_private.has_own_code, (model, config)):
+                custom_object_save(owner, folder, config)
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(self.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        torch.save(self.args, folder / stock.TRAINING_ARGS_NAME)
 
 
 class Trainer(TrainerMixin):
