@@ -1,7 +1,6 @@
 """Stages 1 and 2: every rank holds the whole bucket, and the parameters are views of it."""
 
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._memory import with_own_storage
 from shardwise._params.bucket import Bucket, merge
 from shardwise._params.disk_file import page_out
+from shardwise._params.guises import CopiedAsPlain
 from shardwise._params.slot import Slot, slot_of
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.compiler import compiler_at_work, not_compiled_alone
@@ -19,7 +19,7 @@ from shardwise._torch.tensors import read_data, write_data
 _buckets: "weakref.WeakSet[WholeBucket]" = weakref.WeakSet()
 
 
-class RoundedParameter(nn.Parameter):
+class RoundedParameter(CopiedAsPlain):
     """A parameter that notices the writes which its separate master would otherwise miss."""
 
     @property
@@ -47,9 +47,6 @@ class RoundedParameter(nn.Parameter):
         if (slot := slot_of(self)) and isinstance(other, Tensor):
             page_out(slot.in_slice(slot.bucket.master).copy_(slot.cut(other.detach())))
         return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(self.detach().clone(), self.requires_grad)
 
 
 class WholeBucket(Bucket):

@@ -31,11 +31,6 @@ def fused_adam(
     kernel(params, grads, exp_avgs, exp_avg_sqs, (), steps, amsgrad=False, **hyperparameters)
 
 
-def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """`target.copy_(source)` for each pair, in one call."""
-    torch._foreach_copy_(tuple(targets), tuple(sources))
-
-
 def increment_each(counts: Sequence[Tensor]) -> None:
     """Add one to each tensor, in one call."""
     if counts[0].is_cpu:

@@ -82,9 +82,9 @@ def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(targets, sources)
+        torch._foreach_copy_(tuple(targets), tuple(sources))
 
 
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -11,7 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardwise._torch.kernels import copy_each, fused_adam
+from shardwise._torch.kernels import fused_adam
+from shardwise._torch.tensors import copy_all
 from shardwise.functional._adam_batch import AdamBatch, AdamOptions
 
 # In elements. Cuts at multiples of 64 give the same bits as an uncut tensor.
@@ -45,7 +46,7 @@ def chunked_update(batch: AdamBatch, options: AdamOptions, grad_factor: Tensor |
         grads = _stage(chunk.grads, scratch, grad_factor) if staged else chunk.grads
         kernel(chunk.masters, grads, chunk.exp_avgs, chunk.exp_avg_sqs, chunk.steps)
         if chunk.copies is not None:
-            copy_each(chunk.copies, chunk.masters)
+            copy_all(chunk.copies, chunk.masters)
 
 
 def _stage(grads: Sequence[Tensor], scratch: Tensor, factor: Tensor | None) -> Sequence[Tensor]:
@@ -55,7 +56,7 @@ def _stage(grads: Sequence[Tensor], scratch: Tensor, factor: Tensor | None) -> S
     if factor is not None and len(grads) == 1 and grads[0].dtype == used.dtype:
         return [torch.mul(grads[0], factor, out=used)]
     views = used.split_with_sizes(sizes)
-    copy_each(views, grads)
+    copy_all(views, grads)
     if factor is not None:
         used.mul_(factor)
     return views
