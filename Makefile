@@ -7,7 +7,7 @@ EXTRAS_demo = example
 EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
-.PHONY: demo test test-gpu kill-test lint bench deepspeed-parity package-check
+.PHONY: demo test test-gpu kill-test lint bench bench-more deepspeed-parity package-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -30,15 +30,28 @@ lint: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
+TRAIN = .venv-bench/bin/python -m benchmarks.training
+RIVALS = --steps 3 --engines stage3 ddp fsdp2 deepspeed3
+
 bench: .venv-bench/installed
-	.venv-bench/bin/python -m benchmarks.training $(ARGS)
 ifeq ($(ARGS),)
-	.venv-bench/bin/python -m benchmarks.training --model llama8 --tokens 256 \
-		--engines tensor-stage2 dtensor
+	$(TRAIN) --chart docs/performance.svg
+	$(TRAIN) --tokens 1024 --steps 3 --engines stage3 ddp fsdp2
+	$(TRAIN) --model many --steps 20 --engines stage2 stage3 ddp fsdp2
+else
+	$(TRAIN) $(ARGS)
+endif
+
+bench-more: .venv-bench/installed
+	$(TRAIN) $(RIVALS) --model llama
+	$(TRAIN) $(RIVALS) --model bert
+	$(TRAIN) $(RIVALS) --ranks 4
+	$(TRAIN) $(RIVALS) --bf16
+	$(TRAIN) --steps 3 --tuned-allocator
+	$(TRAIN) --model llama8 --tokens 256 --engines tensor-stage2 dtensor
 	.venv-bench/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		-m benchmarks.checkpoint
 	.venv-bench/bin/python benchmarks/update.py
-endif
 
 deepspeed-parity: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.deepspeed_parity $(ARGS)
