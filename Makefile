@@ -46,7 +46,7 @@ bench-more: .venv-bench/installed
 	$(TRAIN) $(RIVALS) --model llama
 	$(TRAIN) $(RIVALS) --model bert
 	$(TRAIN) $(RIVALS) --ranks 4
-	$(TRAIN) $(RIVALS) --bf16
+	$(TRAIN) $(RIVALS) --bf16 --tokens 16
 	$(TRAIN) --steps 3 --tuned-allocator
 	$(TRAIN) --model llama8 --tokens 256 --engines tensor-stage2 dtensor
 	.venv-bench/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \

@@ -7,7 +7,7 @@ import signal
 import time
 
 import shardwise as sw
-from shardwise._comm import interruption, watchdog
+from shardwise._comm.watch import interruption, watchdog
 from tests.support.training import sharded, small_model, train
 
 

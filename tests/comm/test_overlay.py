@@ -8,10 +8,10 @@ import threading
 
 import pytest
 
-from shardwise._comm import activity, diagnosis, neighbours, source_line
-from shardwise._comm.census import Census
-from shardwise._comm.overlay import CLOSED, Overlay
-from shardwise._comm.status import Kind, Observer, Status, Waiting
+from shardwise._comm.watch import activity, diagnosis, neighbours, source_line
+from shardwise._comm.watch.census import Census
+from shardwise._comm.watch.overlay import CLOSED, Overlay
+from shardwise._comm.watch.status import Kind, Observer, Status, Waiting
 from tests.support.ranks import LOOPBACK_INTERFACE
 
 

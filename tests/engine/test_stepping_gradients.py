@@ -227,12 +227,12 @@ def peak_gradient_bytes(world, stage, step_in_backward, **sizes):
 
         return counted
 
-    def launch(bucket, launch=gradients._launch):
+    def reduce(bucket, reduce=gradients.reduce):
         nonlocal peak
         peak = max(peak, gradients.nbytes)  # slices that stage in place are not made by a bucket
-        launch(bucket)
+        return reduce(bucket)
 
-    gradients._launch = launch
+    gradients.reduce = reduce
     for bucket in gradients.buckets:
         bucket.new_whole, bucket.new_slice = counting(bucket.new_whole), counting(bucket.new_slice)
     ids = torch.arange(8)[None] + world.rank

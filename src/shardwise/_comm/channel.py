@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from shardwise._comm import diagnosis, supervision
-from shardwise._comm.activity import Ledger, Operation, Wait
 from shardwise._comm.link import BrokenLinkError, Link
 from shardwise._comm.transport import Stamp
+from shardwise._comm.watch import diagnosis, supervision
+from shardwise._comm.watch.activity import Ledger, Operation, Wait
 from shardwise._errors import ShardwiseError
 
 Result = TypeVar("Result")

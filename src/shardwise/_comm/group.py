@@ -14,8 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm import local_sockets, supervision
-from shardwise._comm.activity import Ledger, Wait
+from shardwise._comm import local_sockets
 from shardwise._comm.backend_transport import BackendTransport
 from shardwise._comm.channel import Channel, Pending
 from shardwise._comm.echo_link import EchoLink
@@ -25,7 +24,9 @@ from shardwise._comm.mixed_link import MixedLink
 from shardwise._comm.shared_link import SharedLink
 from shardwise._comm.shared_region import SharedRegion
 from shardwise._comm.transport import Stamp, Transport, Work
-from shardwise._comm.watched_transport import WatchedTransport
+from shardwise._comm.watch import supervision
+from shardwise._comm.watch.activity import Ledger, Wait
+from shardwise._comm.watch.watched_transport import WatchedTransport
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 from shardwise._torch.fake import is_fake_group

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardwise._comm.neighbours import on_all_ranks
+from shardwise._comm.watch.neighbours import on_all_ranks
 
 _HANDSHAKE_SECONDS = 10
 _TOKEN_BYTES = 32

@@ -11,11 +11,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import supervision
 from shardwise._comm.agreement import require_same
 from shardwise._comm.group import Group
 from shardwise._comm.launcher import spread_over_devices
 from shardwise._comm.replicated_group import ReplicatedGroup
+from shardwise._comm.watch import supervision
 
 
 @dataclass(frozen=True)

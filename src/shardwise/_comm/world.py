@@ -10,11 +10,11 @@ from typing import Any, ParamSpec
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import exits, supervision
 from shardwise._comm.group import Group
 from shardwise._comm.launcher import is_guess, resolve_device, start_default_group
 from shardwise._comm.membership import Membership
 from shardwise._comm.membership import World as World
+from shardwise._comm.watch import exits, supervision
 from shardwise._errors import ArgumentError, ShardwiseError
 
 Arguments = ParamSpec("Arguments")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._comm import activity
 from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
+from shardwise._comm.watch import activity
 from shardwise._engine.gradients import AveragedElsewhere, Gradients
 from shardwise._engine.join import followed
 from shardwise._engine.norms import total_norm

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm import supervision
-from shardwise._comm.activity import Ledger, Marker, Operation, Wait
 from shardwise._comm.transport import Stamp, Transport, Work
+from shardwise._comm.watch import supervision
+from shardwise._comm.watch.activity import Ledger, Marker, Operation, Wait
 
 Result = TypeVar("Result")
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from shardwise._comm import activity, diagnosis, exits, interruption, neighbours
-from shardwise._comm.activity import Operation
-from shardwise._comm.overlay import Overlay
-from shardwise._comm.status import Kind, Trouble, waiting_for
-from shardwise._comm.watchdog import Watchdog
+from shardwise._comm.watch import activity, diagnosis, exits, interruption, neighbours
+from shardwise._comm.watch.activity import Operation
+from shardwise._comm.watch.overlay import Overlay
+from shardwise._comm.watch.status import Kind, Trouble, waiting_for
+from shardwise._comm.watch.watchdog import Watchdog
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from shardwise._comm import activity, source_line
-from shardwise._comm.activity import Operation
+from shardwise._comm.watch import activity, source_line
+from shardwise._comm.watch.activity import Operation
 from shardwise._torch import collectives
 
 

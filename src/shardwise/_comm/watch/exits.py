@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
-from shardwise._comm import source_line
+from shardwise._comm.watch import source_line
 
 _LONGEST_MESSAGE = 1000
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from shardwise._comm.census import Census
-from shardwise._comm.status import Ending, Kind, Status, Trouble, Waiting
+from shardwise._comm.watch.census import Census
+from shardwise._comm.watch.status import Ending, Kind, Status, Trouble, Waiting
 from shardwise._errors import DivergenceError, RankLostError, ShardwiseError
 
 _MOST_ROWS = 16

@@ -10,7 +10,7 @@ which waits for nobody.
 import graphlib
 from collections.abc import Iterable
 
-from shardwise._comm.status import Kind, Mark, Status, Waiting
+from shardwise._comm.watch.status import Kind, Mark, Status, Waiting
 
 _Place = tuple[str, int, int]  # one operation: its queue, position and members
 

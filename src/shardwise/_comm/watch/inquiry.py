@@ -8,9 +8,9 @@ import math
 import time
 from collections.abc import Callable, Collection
 
-from shardwise._comm.census import Census
-from shardwise._comm.overlay import Message, Overlay
-from shardwise._comm.status import Status
+from shardwise._comm.watch.census import Census
+from shardwise._comm.watch.overlay import Message, Overlay
+from shardwise._comm.watch.status import Status
 
 ROUND_SECONDS = 2.0  # for the answers to come, and between questions
 

@@ -10,11 +10,11 @@ import math
 import threading
 import time
 
-from shardwise._comm import activity, diagnosis, exits, inquiry
-from shardwise._comm.census import Census
-from shardwise._comm.interruption import Interruption
-from shardwise._comm.overlay import CLOSED, Message, Overlay
-from shardwise._comm.status import Ending, Kind, Observer, Status, Trouble, Waiting
+from shardwise._comm.watch import activity, diagnosis, exits, inquiry
+from shardwise._comm.watch.census import Census
+from shardwise._comm.watch.interruption import Interruption
+from shardwise._comm.watch.overlay import CLOSED, Message, Overlay
+from shardwise._comm.watch.status import Ending, Kind, Observer, Status, Trouble, Waiting
 from shardwise._errors import DivergenceError, RankLostError, ShardwiseError
 from shardwise._log import logger
 from shardwise._torch.collectives import came_from_a_collective

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 
-from shardwise._comm import activity
+from shardwise._comm.watch import activity
 from shardwise._log import logger
 from shardwise._torch.collectives import abort_process_groups
 

@@ -29,7 +29,7 @@ class _Author(Enum):
 @functools.lru_cache(maxsize=4096)
 def _author(filename: str) -> _Author:
     path = Path(filename)
-    if path.is_relative_to(Path(__file__).parents[1]) or filename.startswith("<frozen"):
+    if path.is_relative_to(Path(__file__).parents[2]) or filename.startswith("<frozen"):
         return _Author.PLUMBING
     if path.is_relative_to(Path(torch.__file__).parent):
         return _Author.PLUMBING
