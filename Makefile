@@ -14,7 +14,7 @@ demo: .venv-demo/installed
 		examples/finetune.py $(ARGS)
 
 test: .venv-dev/installed
-	.venv-dev/bin/pytest $(ARGS)
+	.venv-dev/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # With PYTHON=..., it uses that interpreter as it is and installs nothing.
 OWN_VENV = $(filter file,$(origin PYTHON))

@@ -160,7 +160,7 @@ def test_state_copied_from_the_weights_is_rank_zeros():
     run_ranks(2, job)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="plain Adagrad cannot take a new group")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="plain Adagrad cannot take a new group")
 def test_a_group_is_added_to_a_class_that_makes_state_early():
     class Subclass(optim.Adagrad):
         pass
