@@ -11,6 +11,7 @@ from torch import nn
 import shardwise as sw
 from shardwise._comm.world import tensor_group
 from shardwise._tensor.parameter import inner, split_of
+from shardwise._torch.modules import look_inside
 from tests.tensor.checks import assert_close, assert_same_model, in_one_group
 from tests.tensor.models import FAMILIES, SmallNet, assert_trains_alike, batch_for, build
 
@@ -76,7 +77,8 @@ def torchs_own_transformer(world):
     plain = nn.TransformerEncoderLayer(12, 3, 17, dropout=0, batch_first=True).double()
     model, x = copy.deepcopy(plain), torch.randn(2, 5, 12).double()
     plan = sw.tensor_parallel(model, example_inputs=x + world.rank)
-    assert {"self_attn.in_proj_weight", "linear2.weight"} <= set(plan.splits)
+    assert "linear2.weight" in plan.splits
+    assert ("self_attn.in_proj_weight" in plan.splits) == (look_inside is not None)
     assert not plan.gathers
     for each in (model, plain):
         each(x).sin().sum().backward()

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 _MODULE_CALL = nn.Module._call_impl.__code__
+# From torch 2.14 on it is written in C and has no frame, so what it calls must give it away.
+_FUNCTION_CALL = getattr(torch.autograd.Function.apply, "__code__", None)
 
 # Runs the body of a torch function that is written in Python. Older versions of torch lack it.
 look_inside: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
@@ -29,7 +32,6 @@ def _module_calls() -> Iterator[FrameType]:
 
 @functools.lru_cache(maxsize=4096)
 def _function_with_forward(code: CodeType) -> type | None:
-    """`Function.apply` itself has no frame from torch 2.14 on."""
     kinds = torch.autograd.Function.__subclasses__()
     for kind in kinds:
         forward = kind.forward
@@ -53,8 +55,12 @@ def running_call_is_outermost() -> bool:
 def directly_in_custom_function() -> bool:
     """With no module in between. Activation checkpointing only wraps ordinary code."""
     for frame in _frames():
-        if frame.f_code is _MODULE_CALL:
+        code = frame.f_code
+        if code is _MODULE_CALL:
             break
-        if kind := _function_with_forward(frame.f_code):
+        if code.co_name == "pack_hook" and frame.f_globals is vars(checkpoint):
+            return True  # operators save only ordinary tensors, so a function is saving this one
+        kind = frame.f_locals["cls"] if code is _FUNCTION_CALL else _function_with_forward(code)
+        if kind:
             return "checkpoint" not in repr(kind).lower()
     return False
