@@ -12,6 +12,7 @@ from shardwise._spares import new_mapping, spares
 from shardwise._torch.fake import faking
 
 _HUGE_PAGE = 2 << 20
+ROOM_BYTES = 64 << 20  # below this, a reused buffer costs little memory and no page faults
 _CHECKSUM_CHUNK = 1 << 16
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,20 +32,16 @@ def _is_mapped(nbytes: int, device: torch.device) -> bool:
     return large and hasattr(mmap, "MADV_HUGEPAGE") and not faking()
 
 
-def release_spare_memory() -> None:
-    spares.release()
-
-
 def return_to_system(freed_bytes: int) -> None:
     """After a tensor of torch's own was freed: glibc would keep its hole in the heap resident."""
     if freed_bytes >= _HUGE_PAGE:
-        release_spare_memory()
+        spares.release()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
 
 
 class SliceWithRoom:
-    """One of `count` equal slices, with room around it for the others where that costs nothing.
+    """One of `count` equal slices, with room around it for the others if they are large.
 
     On the host the room is address space, which takes memory only from its use until `shrink`.
     """
@@ -57,8 +54,9 @@ class SliceWithRoom:
             index * numel * dtype.itemsize,
             (index + 1) * numel * dtype.itemsize,
         )
-        if count > 1 and _is_mapped(numel * dtype.itemsize, device):
-            self._mapping = new_mapping(count * numel * dtype.itemsize)
+        nbytes = count * numel * dtype.itemsize
+        if count > 1 and nbytes >= ROOM_BYTES and _is_mapped(nbytes, device):
+            self._mapping = new_mapping(nbytes)
             with torch.inference_mode(False):
                 self.part = torch.frombuffer(
                     self._mapping, dtype=dtype, count=numel, offset=self._start

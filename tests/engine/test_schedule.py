@@ -73,7 +73,9 @@ def test_ranks_may_use_other_layers_in_other_orders(world, stage):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_large_buckets_are_summed_in_place(transport):
+def test_large_buckets_are_summed_in_place(transport, monkeypatch):
+    monkeypatch.setattr("shardwise._memory.ROOM_BYTES", 1 << 20)
+
     def wide():
         torch.manual_seed(0)
         return nn.Sequential(nn.Linear(13, 1301), nn.Linear(1301, 1303), nn.Linear(1303, 5))

@@ -16,6 +16,7 @@ from shardwise._torch.compiler import compiled_only_inline
 class Listener(Protocol):
     arrivals: "Arrivals"
 
+    def needs_notice(self, slot: Slot) -> bool: ...
     def arriving(self, slot: Slot) -> None: ...
     def arrived(self, slot: Slot) -> None: ...
 
@@ -23,12 +24,14 @@ class Listener(Protocol):
 class Arrivals:
     """Autograd replaces a parameter's node whenever the parameter changes its dtype or device.
 
-    A hook on the parameter itself survives that and runs first, so it moves the others over.
+    A hook on the parameter itself survives that and runs first, so it moves the others over. It
+    also adds the hook for `arriving`, which most parameters never need.
     """
 
     def __init__(self, listener: Listener) -> None:
         self._listener = weakref.ref(listener)  # the collector cannot see through autograd nodes
         self.nodes: dict[Slot, Node] = {}
+        self._noticed: set[Slot] = set()
         self._hooks: dict[Slot, list[RemovableHandle]] = {}
 
     def watch(self, slot: Slot, param: Tensor) -> None:
@@ -41,11 +44,16 @@ class Arrivals:
         node = accumulator(slot.param)
         if node is not self.nodes.get(slot):
             self.nodes[slot] = node
-            self._hooks[slot][1:] = [
-                node.register_prehook(functools.partial(_before, self._listener, slot)),
-                node.register_hook(functools.partial(_after, self._listener, slot)),
-            ]
+            self._noticed.discard(slot)
+            after = functools.partial(_after, self._listener, slot)
+            self._hooks[slot][1:] = [node.register_hook(after)]
         return node
+
+    def give_notice(self, slot: Slot) -> None:
+        if slot not in self._noticed:
+            self._noticed.add(slot)
+            before = functools.partial(_before, self._listener, slot)
+            self._hooks[slot].append(self.nodes[slot].register_prehook(before))
 
     def stop(self) -> None:
         for hooks in self._hooks.values():
@@ -58,8 +66,11 @@ class Arrivals:
 
 @compiled_only_inline
 def _follow(reference: weakref.ref[Listener], slot: Slot, _grad: object) -> None:
-    if (listener := reference()) and running_node() is not listener.arrivals.nodes[slot]:
-        listener.arrivals.node(slot)
+    if listener := reference():
+        if running_node() is not listener.arrivals.nodes[slot]:
+            listener.arrivals.node(slot)
+        if listener.needs_notice(slot):
+            listener.arrivals.give_notice(slot)
 
 
 @compiled_only_inline

@@ -18,7 +18,7 @@ from shardwise._engine.settings import Settings
 from shardwise._engine.survey import SAME_SETUP, common_device, describe, held_by, unit_plans
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
-from shardwise._memory import release_spare_memory
+from shardwise._memory import return_to_system
 from shardwise._params import loose, scopes
 from shardwise._params.discovery import UnitChoice, UnitPlan
 from shardwise._params.first_rank import adopt_first_ranks
@@ -104,7 +104,7 @@ def assemble(
     if model is not None:
         _prepare_model(model, group, device, settings, plans)
         keep_ranks_in_step(model.modules(), gathers)
-    release_spare_memory()
+    return_to_system(sum(bucket.layout.size * bucket.dtype.itemsize for bucket in buckets))
     return engine
 
 

@@ -116,6 +116,9 @@ class Reducer(Gradients):
         self._staged[slot.bucket].add(slot)
         return place
 
+    def needs_notice(self, slot: Slot) -> bool:
+        return self._pass is None or slot in self._shown or self._pass.cut_short
+
     def arriving(self, slot: Slot) -> None:
         self._ensure_pass()
         if slot in self._shown:

@@ -1,6 +1,7 @@
 """One of the user's optimizers, applied to this rank's part of its parameters."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -233,9 +234,9 @@ class Rule:
         """Returns the slots that are left."""
         if not isinstance(self.site, Slices):
             return list(groups)
-        members: dict[int, list[Slot]] = {}
+        members: dict[int, list[Slot]] = defaultdict(list)
         for slot, group in groups.items():
-            members.setdefault(id(group), []).append(slot)
+            members[id(group)].append(slot)
         rest = []
         for slots in members.values():
             require_kernel_if_needed(self.optimizer, groups[slots[0]], self._device)

@@ -3,6 +3,8 @@
 import functools
 import weakref
 from collections.abc import Collection, Iterable
+from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import torch
@@ -141,6 +143,6 @@ def slot_of(tensor: Tensor) -> Slot | None:
 
 def by_bucket(slots: Iterable[Slot]) -> "dict[Bucket, list[Slot]]":
     buckets: dict[Bucket, list[Slot]] = {}
-    for slot in slots:
-        buckets.setdefault(slot.bucket, []).append(slot)
+    for bucket, run in groupby(slots, attrgetter("bucket")):
+        buckets.setdefault(bucket, []).extend(run)
     return buckets

@@ -11,7 +11,7 @@ from shardwise._memory import with_own_storage
 from shardwise._params.bucket import Bucket, merge
 from shardwise._params.disk_file import page_out
 from shardwise._params.guises import CopiedAsPlain
-from shardwise._params.slot import Slot, slot_of
+from shardwise._params.slot import Slot, edited_among, slot_of
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.compiler import compiler_at_work, not_compiled_alone
 from shardwise._torch.tensors import read_data, write_data
@@ -58,16 +58,12 @@ class WholeBucket(Bucket):
         _buckets.add(self)
         for slot in self.slots:
             slot.param.__class__ = RoundedParameter if self.has_master else nn.Parameter
-            write_data(slot.param, self._view(slot))
+            write_data(slot.param, self._new_view(slot))
             slot.register()
 
-    def _view(self, slot: Slot) -> Tensor:
-        """`share_memory_()` moves a view's storage out of the bucket; it is then made anew."""
-        view, address = self._views.get(slot), self._whole.data_ptr()
-        if view is None or view.data_ptr() not in (0, address + slot.start * view.itemsize):
-            view = with_own_storage(self._whole, slot.start, slot.shape, slot.strides)
-            self._views[slot] = view
-        return view
+    def _new_view(self, slot: Slot) -> Tensor:
+        self._views[slot] = with_own_storage(self._whole, slot.start, slot.shape, slot.strides)
+        return self._views[slot]
 
     def ensure_master(self) -> None:
         had_master = self.has_master
@@ -91,14 +87,17 @@ class WholeBucket(Bucket):
         return merged
 
     def before_update(self) -> list[Slot]:
-        edited = []
-        for slot in self.slots:
-            view = self._view(slot)
+        edited, address, itemsize = [], self._whole.data_ptr(), self._whole.itemsize
+        written, has_master = set(edited_among(self.slots)), self.has_master
+        for slot, view in self._views.items():
+            # `share_memory_()` moves a view's storage out of the bucket.
+            if view.data_ptr() not in (0, address + slot.start * itemsize):
+                view = self._new_view(slot)
             replaced = not slot.param.is_set_to(view) and self._reattach(slot, view)
-            if touched := replaced or slot.was_edited():
+            if touched := replaced or slot in written:
                 edited.append(slot)
                 slot.note_version()
-            if self.has_master and (touched or slot.data_escaped):
+            if has_master and (touched or slot.data_escaped):
                 master = slot.in_slice(self.master)
                 page_out(master.copy_(merge(master, slot.in_slice(self.shard))))
         return edited

@@ -116,4 +116,4 @@ def split_of(param: Tensor) -> Split | None:
 
 def inner(param: Tensor) -> Any:
     """The parameter that holds this rank's part: the parameter itself unless it is split."""
-    return vars(param)["part"] if split_of(param) else param
+    return param.__dict__["part"] if "sharding" in param.__dict__ and split_of(param) else param
