@@ -36,8 +36,8 @@ RIVALS = --steps 3 --engines stage3 ddp fsdp2 deepspeed3
 bench: .venv-bench/installed
 ifeq ($(ARGS),)
 	$(TRAIN) --chart docs/performance.svg
-	$(TRAIN) --tokens 1024 --steps 3 --engines stage3 ddp fsdp2
-	$(TRAIN) --model many --steps 20 --engines stage2 stage3 ddp fsdp2
+	$(TRAIN) --tokens 1024 --steps 2 --engines stage3 ddp fsdp2
+	$(TRAIN) --model many --steps 15 --engines stage2 stage3 ddp fsdp2
 else
 	$(TRAIN) $(ARGS)
 endif
@@ -46,7 +46,7 @@ bench-more: .venv-bench/installed
 	$(TRAIN) $(RIVALS) --model llama
 	$(TRAIN) $(RIVALS) --model bert
 	$(TRAIN) $(RIVALS) --ranks 4
-	$(TRAIN) $(RIVALS) --bf16 --tokens 16
+	$(TRAIN) $(RIVALS) --bf16 --tokens 8
 	$(TRAIN) --steps 3 --tuned-allocator
 	$(TRAIN) --model llama8 --tokens 256 --engines tensor-stage2 dtensor
 	.venv-bench/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \

@@ -33,7 +33,7 @@ def parse_arguments() -> tuple[Job, argparse.Namespace]:
     add("--ranks", type=int, default=2, help="processes")
     add("--threads", type=int, default=1, help="for each rank")
     add("--tokens", type=int, default=128, help="for each rank and step")
-    add("--steps", type=int, default=8, help=f"timed, after {WARM_UP_STEPS} that are not")
+    add("--steps", type=int, default=6, help=f"timed, after {WARM_UP_STEPS} that are not")
     add("--rounds", type=int, default=1, help="times to run every engine")
     add("--bf16", action="store_true", help="bfloat16 compute with float32 master weights")
     add("--device", default="cpu", help="a kind of device, such as cuda; each rank takes one")
