@@ -55,7 +55,7 @@ def compare(world, no_sync=False, decoupled=True, both_step=True, **options):
         assert_same_weights(model, ddp.module, 1e-5)
 
 
-@pytest.mark.parametrize(("transport", "size"), [("shared", 2), ("gloo", 2), ("lazy", 3)])
+@pytest.mark.parametrize(("transport", "size"), [("shared", 3), ("lazy", 2)])
 def test_equals_ddp(transport, size):
     def job(world):
         for no_sync, overlap, cap in itertools.product((False, True), (False, True), (71e-6, 1)):

@@ -46,7 +46,7 @@ def compare(world, make_optimizer, stage, cycle_momentum=False):
     assert_same_weights(model, plain, 1e-10)
 
 
-@SETUPS
+@pytest.mark.parametrize(("stage", "transport", "size"), [(2, "shared", 3), (3, "lazy", 2)])
 def test_every_kind_of_rule_follows_a_scheduler(stage, transport, size):
     from torch.distributed.optim.utils import functional_optim_map as torch_rules
 

@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import importlib
+import io
 import re
+import runpy
 import sys
 from pathlib import Path
+from subprocess import CompletedProcess
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -59,6 +62,24 @@ def finetune(small):
     return run
 
 
+@pytest.fixture
+def quickly(small, monkeypatch):
+    """Like `finetune`, in forked ranks that need not import anything."""
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    importlib.import_module("finetune")
+
+    def job(_rank, options):
+        sys.argv = [str(word) for word in (SCRIPT, *small, *options)]
+        sys.stdout, status = io.StringIO(), ""
+        try:
+            runpy.run_path(str(SCRIPT), run_name="__main__")
+        except SystemExit as stop:
+            status = stop.code
+        return CompletedProcess(sys.argv, int(bool(status)), sys.stdout.getvalue(), status)
+
+    return lambda *options: run_ranks(2, job, options, transport=None, timeout=240)[0]
+
+
 def report(run):
     """Held-out loss before and after, and the percentage of unsharded memory."""
     assert run.returncode == 0, run.stderr
@@ -80,15 +101,15 @@ def test_two_ranks_learn_in_half_the_memory(finetune):
     assert re.search(r"20/20 .*loss \d\.\d+, \d+ tokens/s", run.stderr)
 
 
-def test_a_lower_stage_learns_the_same_in_more_memory(finetune):
+def test_a_lower_stage_learns_the_same_in_more_memory(finetune, quickly):
     *expected, least_memory = report(finetune())
-    *losses, memory = report(finetune("--stage", 1))
+    *losses, memory = report(quickly("--stage", 1))
     assert losses == pytest.approx(expected, abs=0.002)
     assert least_memory < memory < 100
 
 
-def test_bf16_learns_nearly_the_same(finetune):
-    run = finetune("--bf16")
+def test_bf16_learns_nearly_the_same(finetune, quickly):
+    run = quickly("--bf16")
     assert report(run)[:2] == pytest.approx(report(finetune())[:2], abs=0.05)
     assert run.stdout != finetune().stdout
 
@@ -131,6 +152,6 @@ def test_a_missing_file_is_reported_once(finetune, tmp_path):
     assert errors(finetune(path)) == [f"error: cannot read {path}: No such file or directory"]
 
 
-def test_a_context_longer_than_the_models_is_refused(finetune):
-    (message,) = errors(finetune("--context", 65, ranks=1))
+def test_a_context_longer_than_the_models_is_refused(quickly):
+    (message,) = errors(quickly("--context", 65))
     assert "between 2 and 64" in message

@@ -203,8 +203,8 @@ def test_rotation_and_the_best_model(tmp_path):
         assert trainer.state.best_model_checkpoint == str(folder / "checkpoint-1")
         assert names_in(folder) == ["checkpoint-1", "checkpoint-3"]
         assert not (only_model and sw.latest_checkpoint(folder))
-        trainer.save_model(folder / "final")
-        (file,) = (folder / "final").glob("*.safetensors")
+        trainer.save_model(final := folder.with_suffix(".final"))  # a peer may still be listing
+        (file,) = final.glob("*.safetensors")
         return outcome(trainer), load_file(file)
 
     def compare(options, *kinds):

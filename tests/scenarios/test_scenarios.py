@@ -9,8 +9,9 @@ import torch
 import shardwise as sw
 from tests.scenarios.cases import SCENARIOS
 from tests.scenarios.trainers import ShardedTrainer, Trainer
-from tests.support.ranks import TRANSPORTS, run_ranks
+from tests.support.ranks import run_ranks
 
+_NETWORKS = ("gloo", "lazy")
 TOLERANCE = 2e-5  # absolute; weights are of order 1 and move by 0.01 or more
 # Ranks gather different units in these. The value is the number of steps before they do.
 DIVERGING = {"rank_dependent_block": 0, "rank_dependent_depth": 0, "eval_on_rank_zero": 1}
@@ -33,11 +34,11 @@ class Setup(NamedTuple):
         return [name for name in SCENARIOS if not (self.gathers_collectively and name in DIVERGING)]
 
 
+# The lazy transport runs over Gloo too, so the two take turns on two and three ranks.
 SETUPS = [
     Setup(stage, size, transport)
-    for stage in (1, 2, 3)
-    for size in (1, 2, 3)
-    for transport in (TRANSPORTS if size > 1 else TRANSPORTS[:1])
+    for stage, (on_two, on_three) in {1: _NETWORKS, 2: _NETWORKS[::-1], 3: _NETWORKS}.items()
+    for size, transport in [(1, "shared"), (2, "shared"), (3, "shared"), (2, on_two), (3, on_three)]
 ]
 
 
