@@ -10,8 +10,9 @@ import pytest
 
 from shardwise._comm.watch import activity, diagnosis, neighbours, source_line
 from shardwise._comm.watch.census import Census
+from shardwise._comm.watch.observer import Observer
 from shardwise._comm.watch.overlay import CLOSED, Overlay
-from shardwise._comm.watch.status import Kind, Observer, Status, Waiting
+from shardwise._comm.watch.status import Kind, Status, Waiting
 from tests.support.ranks import LOOPBACK_INTERFACE
 
 

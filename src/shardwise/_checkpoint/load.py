@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 
 from shardwise._checkpoint.folder import PathLike, checked_path, file_checksum
 from shardwise._checkpoint.metadata import METADATA
-from shardwise._checkpoint.model_state import ModelLoad, ModelState
-from shardwise._checkpoint.optimizer_state import OptimizerLoad, OptimizerState
+from shardwise._checkpoint.model_load import ModelLoad
+from shardwise._checkpoint.model_state import ModelState
+from shardwise._checkpoint.optimizer_load import OptimizerLoad
+from shardwise._checkpoint.optimizer_state import OptimizerState
 from shardwise._checkpoint.randomness import stream_leaders
 from shardwise._checkpoint.rank_state import RankLoad
 from shardwise._checkpoint.reader import Reader

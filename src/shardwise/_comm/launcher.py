@@ -2,14 +2,13 @@
 
 import os
 import socket
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardwise._comm.fresh_keys import fresh_keys
+from shardwise._comm.handshake import Share
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._torch.distributed import LocalStore, rendezvous, serves
 
@@ -47,11 +46,11 @@ def is_guess(device: torch.device | str | int | None) -> bool:
 
 
 def spread_over_devices(
-    device: torch.device, guessed: bool, rank: int, share: Callable[[Any], list[Any]]
+    device: torch.device, guessed: bool, rank: int, share: Share
 ) -> torch.device:
     """Where all ranks of a host have guessed the same device, as under `spawn`, each gets its own.
 
-    Every rank calls it. `share` returns every rank's value.
+    Every rank calls it.
     """
     count = torch.accelerator.device_count()
     # A rank that sees one device was either given its own, or shares the only one on purpose.

@@ -4,23 +4,17 @@ import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from shardwise._comm.watch.neighbours import on_all_ranks
+from shardwise._comm.handshake import TOKEN_BYTES, Share, on_all_ranks
 
 _HANDSHAKE_SECONDS = 10
-_TOKEN_BYTES = 32
 
 
-def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.socket] | str:
-    """A socket to each other rank of this host, or on every rank the reason why there is none.
-
-    `share` returns every rank's value, over a connection that the ranks already trust.
-    """
+def connect(rank: int, share: Share) -> dict[int, socket.socket] | str:
+    """A socket to each other rank of this host, or on every rank the reason why there is none."""
     # An abstract address leaves no file behind. Anyone can connect to it, hence the token.
-    address, token = b"\0shardwise-" + secrets.token_hex(16).encode(), os.urandom(_TOKEN_BYTES)
+    address, token = b"\0shardwise-" + secrets.token_hex(16).encode(), os.urandom(TOKEN_BYTES)
     peers: dict[int, socket.socket] = {}
     listener: socket.socket
     with contextlib.ExitStack() as listening, contextlib.ExitStack() as connected:
@@ -45,7 +39,7 @@ def connect(rank: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.so
                 caller, _ = listener.accept()
                 caller.setblocking(False)  # every rank has sent its token by now
                 with contextlib.suppress(OSError, ValueError):
-                    peers[tokens.index(caller.recv(_TOKEN_BYTES))] = caller
+                    peers[tokens.index(caller.recv(TOKEN_BYTES))] = caller
                     connected.enter_context(caller)
                     continue
                 caller.close()

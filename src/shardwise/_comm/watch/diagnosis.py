@@ -27,7 +27,7 @@ class Row(NamedTuple):
     where: str = ""
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def _name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0-2, 7"."""
     ordered = sorted(ranks)
     runs = [
@@ -39,7 +39,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(words[:_MOST_RUNS])}{more}"
 
 
-def table(rows: Mapping[int, Row]) -> str:
+def _table(rows: Mapping[int, Row]) -> str:
     """Ranks that are in the same place share a line. If there are too many, the odd ones stay."""
     alike: dict[Row, list[int]] = {}
     for rank in sorted(rows):
@@ -47,7 +47,7 @@ def table(rows: Mapping[int, Row]) -> str:
     shown = sorted(
         sorted(alike, key=lambda row: len(alike[row]))[:_MOST_ROWS], key=alike.__getitem__
     )
-    heads = [f"{name_ranks(alike[row])}: {row.operation}" for row in shown]
+    heads = [f"{_name_ranks(alike[row])}: {row.operation}" for row in shown]
     width = max(map(len, heads))
     lines = [
         f"  {head:{width}}  {'' if row.step is None else f'step {row.step}'}  {row.where}".rstrip()
@@ -69,14 +69,14 @@ def _row(status: Status | None) -> Row:
 
 
 def _everyone(census: Census) -> str:
-    return table({rank: _row(census.statuses.get(rank)) for rank in range(census.size)})
+    return _table({rank: _row(census.statuses.get(rank)) for rank in range(census.size)})
 
 
 def divergence(rows: Mapping[int, Row], earlier: bool = False) -> DivergenceError:
     cause = (
         "ran different collectives on their way to" if earlier else "are in different operations"
     )
-    return DivergenceError(f"The ranks {cause}:\n{table(rows)}\n{_SAME_CALLS_AND_MODULES}")
+    return DivergenceError(f"The ranks {cause}:\n{_table(rows)}\n{_SAME_CALLS_AND_MODULES}")
 
 
 def deadlock(census: Census) -> DivergenceError:
@@ -105,9 +105,9 @@ def lost(
     """`rank` and `step` are this process's. They stand in for the step of a silent rank."""
     lines = [_fate(ending, step)]
     if others:
-        lines.append(f"Also ended: {name_ranks(others)}.")
+        lines.append(f"Also ended: {_name_ranks(others)}.")
     if waiting:
-        lines += ["It was awaited here:", table({rank: Row(waiting.label, step, waiting.where)})]
+        lines += ["It was awaited here:", _table({rank: Row(waiting.label, step, waiting.where)})]
     if ending.is_clean:
         lines.append(_SAME_CALLS)
     else:
@@ -129,12 +129,12 @@ def _hold_up(census: Census, culprits: list[int]) -> str:
     text = _everyone(census)
     if cut_off := unreachable.difference(census.statuses):
         return (
-            f"{text}\nPackets to {name_ranks(cut_off)} are not acknowledged: a network link is "
+            f"{text}\nPackets to {_name_ranks(cut_off)} are not acknowledged: a network link is "
             "cut, or a host is down."
         )
     if silent:
         return (
-            f"{text}\nNo answer came from {name_ranks(silent)}: stopped, in a debugger, in a long "
+            f"{text}\nNo answer came from {_name_ranks(silent)}: stopped, in a debugger, in a long "
             "call that holds the GIL, or cut off from the network."
         )
     return text
@@ -142,7 +142,7 @@ def _hold_up(census: Census, culprits: list[int]) -> str:
 
 def slow(census: Census, culprits: list[int], seconds: float, timeout: float) -> str:
     return (
-        f"The job has waited {seconds:.0f} s for {name_ranks(culprits)}:\n"
+        f"The job has waited {seconds:.0f} s for {_name_ranks(culprits)}:\n"
         f"{_hold_up(census, culprits)}\n"
         f"Shardwise's operations wait up to {timeout:g} s; see init(timeout=...)."
     )
@@ -155,7 +155,7 @@ def given_up(
     waiting, suspects = trouble.waiting, [] if trouble.peer is None else [trouble.peer]
     if census and (trouble.timed_out or not suspects):
         suspects = census.culprits([waiting]) or suspects
-    whom = name_ranks(suspects) if suspects else "the others"
+    whom = _name_ranks(suspects) if suspects else "the others"
     if trouble.timed_out:
         head = f"Rank {rank} waited {timeout:g} s for {whom} at step {step}"
         remedy = "If that is only slow, raise init(timeout=...)."
@@ -164,7 +164,7 @@ def given_up(
         remedy = "Check the network and the output of the other ranks."
     own = {rank: Row(waiting.label, step, waiting.where)}
     return RankLostError(
-        f"{head}:\n{_hold_up(census, suspects) if census else table(own)}\n{remedy}"
+        f"{head}:\n{_hold_up(census, suspects) if census else _table(own)}\n{remedy}"
     )
 
 

@@ -6,11 +6,10 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Callable
-from typing import Any
+
+from shardwise._comm.handshake import TOKEN_BYTES, Share, on_all_ranks
 
 _HANDSHAKE_SECONDS = 20
-_TOKEN_BYTES = 32
 _KEEPALIVE_SECONDS = 60  # or a firewall forgets a connection that is silent for hours
 _SIOCGIFADDR = 0x8915
 
@@ -21,12 +20,9 @@ def neighbours_of(rank: int, size: int) -> set[int]:
     return {(rank + sign * distance) % size for distance in distances for sign in (1, -1)}
 
 
-def connect(rank: int, size: int, share: Callable[[Any], list[Any]]) -> dict[int, socket.socket]:
-    """A socket to each neighbour, or the same `OSError` on every rank. No port stays open.
-
-    `share` returns every rank's value, over a connection that the ranks already trust.
-    """
-    token, neighbours = os.urandom(_TOKEN_BYTES), neighbours_of(rank, size)
+def connect(rank: int, size: int, share: Share) -> dict[int, socket.socket]:
+    """A socket to each neighbour, or the same `OSError` on every rank. No port stays open."""
+    token, neighbours = os.urandom(TOKEN_BYTES), neighbours_of(rank, size)
     links: dict[int, socket.socket] = {}
     listener: socket.socket
     with contextlib.ExitStack() as listening, contextlib.ExitStack() as connected:
@@ -61,21 +57,6 @@ def connect(rank: int, size: int, share: Callable[[Any], list[Any]]) -> dict[int
     return links
 
 
-def on_all_ranks(
-    rank: int, share: Callable[[Any], list[Any]], action: Callable[[], Any]
-) -> list[Any]:
-    """Every rank's result, or on every rank the first rank's `OSError`."""
-    try:
-        outcome = action()
-    except (OSError, AttributeError) as error:  # other systems lack some of these calls
-        outcome = OSError(f"rank {rank}: {error}")
-    outcomes = share(outcome)
-    for each in outcomes:
-        if isinstance(each, OSError):
-            raise each
-    return outcomes
-
-
 def _accept(listener: socket.socket, expected: dict[int, bytes]) -> dict[int, socket.socket]:
     """Anyone can call. A caller that shows no expected token is dropped, and delays nobody."""
     deadline = time.monotonic() + _HANDSHAKE_SECONDS
@@ -94,7 +75,7 @@ def _accept(listener: socket.socket, expected: dict[int, bytes]) -> dict[int, so
                 time.sleep(0.002)
             for caller in shown:
                 with contextlib.suppress(OSError):
-                    shown[caller] += caller.recv(_TOKEN_BYTES - len(shown[caller]))
+                    shown[caller] += caller.recv(TOKEN_BYTES - len(shown[caller]))
                 for rank, token in expected.items():
                     if hmac.compare_digest(shown[caller], token):
                         links.setdefault(rank, caller)

@@ -1,9 +1,8 @@
 """This process's watchdog, if it has one: its start, its end, and what transports ask of it."""
 
 import os
-from collections.abc import Callable
-from typing import Any
 
+from shardwise._comm.handshake import Share
 from shardwise._comm.watch import activity, diagnosis, exits, interruption, neighbours
 from shardwise._comm.watch.activity import Operation
 from shardwise._comm.watch.overlay import Overlay
@@ -15,10 +14,8 @@ from shardwise._log import warn_once
 _watchdog: Watchdog | None = None
 
 
-def start(
-    rank: int, size: int, timeout: float, has_device: bool, share: Callable[[Any], list[Any]]
-) -> None:
-    """Every rank calls it. `share` returns every rank's value."""
+def start(rank: int, size: int, timeout: float, has_device: bool, share: Share) -> None:
+    """Every rank calls it."""
     global _watchdog
     try:
         sockets = neighbours.connect(rank, size, share)

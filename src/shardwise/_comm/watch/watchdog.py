@@ -13,8 +13,9 @@ import time
 from shardwise._comm.watch import activity, diagnosis, exits, inquiry
 from shardwise._comm.watch.census import Census
 from shardwise._comm.watch.interruption import Interruption
+from shardwise._comm.watch.observer import Observer
 from shardwise._comm.watch.overlay import CLOSED, Message, Overlay
-from shardwise._comm.watch.status import Ending, Kind, Observer, Status, Trouble, Waiting
+from shardwise._comm.watch.status import Ending, Kind, Status, Trouble, Waiting
 from shardwise._errors import DivergenceError, RankLostError, ShardwiseError
 from shardwise._log import logger
 from shardwise._torch.collectives import came_from_a_collective

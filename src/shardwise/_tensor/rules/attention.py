@@ -8,8 +8,9 @@ from torch import Tensor
 
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.randomness import own_random_numbers
+from shardwise._tensor.rules.operands import broadcast_part, idle, shared
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import Function, SplitTensor, broadcast_part, idle, shared, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, wrap
 
 
 def _key_heads(tensor: Tensor, split: Split, ndim: int, grouped: bool) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._tensor.dispatch import ELEMENTWISE, rule
-from shardwise._tensor.tensor import Function, SplitTensor, broadcast_part, broadcast_shapes, wrap
+from shardwise._tensor.rules.operands import broadcast_part, broadcast_shapes
+from shardwise._tensor.tensor import Function, SplitTensor, wrap
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, write_data
 
 

@@ -11,17 +11,8 @@ from shardwise._errors import ShardwiseError
 from shardwise._tensor import calls
 from shardwise._tensor.collectives import total
 from shardwise._tensor.dispatch import rule
-from shardwise._tensor.tensor import (
-    Function,
-    SplitTensor,
-    broadcast_part,
-    broadcast_shapes,
-    idle,
-    part_of,
-    shared,
-    whole_of,
-    wrap,
-)
+from shardwise._tensor.rules.operands import broadcast_part, broadcast_shapes, idle, shared
+from shardwise._tensor.tensor import Function, SplitTensor, part_of, whole_of, wrap
 from shardwise._torch.autograd import in_backward
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]

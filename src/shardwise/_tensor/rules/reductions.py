@@ -11,8 +11,9 @@ from torch.linalg import vector_norm
 from shardwise import _operators as operators
 from shardwise._tensor.collectives import observe, share, total
 from shardwise._tensor.dispatch import rule
+from shardwise._tensor.rules.operands import shared
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import Function, SplitTensor, shared, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, wrap
 from shardwise._torch.tensors import map_only
 
 Dims = int | list[int] | tuple[int, ...] | None
