@@ -115,21 +115,22 @@ def _complete_checkpoints(
     return sorted(found)
 
 
+def pass_over(error: CheckpointError) -> None:
+    """Warn of a damaged checkpoint, for which an older one will stand in."""
+    if isinstance(error, NewerFormatError):
+        raise error
+    warn(f"Passing over an incomplete checkpoint: {error}")
+
+
 def latest_checkpoint(folder: PathLike) -> Path | None:
     """The newest complete checkpoint: a subfolder, the folder itself, or None.
 
     It needs no other rank.
     """
-
-    def on_damage(error: CheckpointError) -> None:
-        if isinstance(error, NewerFormatError):
-            raise error
-        warn(f"Passing over an incomplete checkpoint: {error}")
-
     checked_path(folder)
     run = Path(folder)
     with explaining_os_errors(f"look for checkpoints in {run}", "Pass a folder that can be read."):
-        found = _complete_checkpoints([run, *run.iterdir()] if run.exists() else [], on_damage)
+        found = _complete_checkpoints([run, *run.iterdir()] if run.exists() else [], pass_over)
     return found[-1][1] if found else None
 
 

@@ -27,22 +27,22 @@ class Rule:
 
     Args:
         params: The tensors that `step` updates, in order.
-        *args, **kwargs: The hyperparameters of `torch_class`.
+        *args, **kwargs: The hyperparameters of the `torch.optim` class of the same name.
         _allow_empty_param_list: Accept no parameters, for use through `step_param` alone.
 
     Attributes:
         defaults: The hyperparameters, read afresh at every step.
-        state: Each parameter's state, as `torch_class` lays it out. A missing or empty entry is
+        state: Each parameter's state, as that class lays it out. A missing or empty entry is
             filled at the parameter's next step.
     """
 
-    torch_class: ClassVar[type[Optimizer]]
+    _torch_class: ClassVar[type[Optimizer]]
     __signature__: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls) -> None:
         if cls.__init__ is Rule.__init__:
             own = inspect.signature(Rule.__init__).parameters["_allow_empty_param_list"]
-            borrowed = inspect.signature(cls.torch_class).parameters.values()
+            borrowed = inspect.signature(cls._torch_class).parameters.values()
             cls.__signature__ = inspect.Signature([*borrowed, own])
         else:
             cls.__signature__ = None  # type: ignore[assignment]
@@ -111,16 +111,16 @@ class Rule:
         return type(self).__name__
 
     def _torch_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
-        """A `torch_class` with no parameters, whose constructor has checked the arguments."""
+        """A `_torch_class` with no parameters, whose constructor has checked the arguments."""
         try:
-            optimizer = self.torch_class([{"params": []}], *args, **kwargs)
+            optimizer = self._torch_class([{"params": []}], *args, **kwargs)
             for key, value in optimizer.defaults.items():
                 if isinstance(value, float) and math.isnan(value):
                     raise ValueError(f"{key} is NaN")
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
             raise ArgumentError(
                 f"Bad hyperparameter for {self._name}: {error}. "
-                f"Pass what torch.optim.{self.torch_class.__name__} accepts."
+                f"Pass what torch.optim.{self._torch_class.__name__} accepts."
             ) from error
         self._refuse_differentiable(optimizer.defaults)
         return optimizer
@@ -129,7 +129,7 @@ class Rule:
         if options.get("differentiable"):
             raise ArgumentError(
                 f"{self._name} steps outside autograd and cannot honour differentiable=True. "
-                f"Use torch.optim.{self.torch_class.__name__} to differentiate through a step."
+                f"Use torch.optim.{self._torch_class.__name__} to differentiate through a step."
             )
 
     def _update(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
@@ -166,11 +166,11 @@ class Rule:
         return alias
 
     def _initial_state(self, param: Tensor) -> State:
-        """State that `torch_class` makes in its constructor instead of at the first step."""
+        """State that `_torch_class` makes in its constructor instead of at the first step."""
         return {}
 
     def _overwrites(self, grad: Tensor) -> bool:
-        """Whether the step of `torch_class` would use this gradient as scratch space."""
+        """Whether the step of `_torch_class` would use this gradient as scratch space."""
         return False
 
     def _takes_sparse(self) -> bool:

@@ -9,7 +9,7 @@ from shardwise._errors import ArgumentError
 from shardwise.functional._rules import BUILT_IN
 
 Key = Hashable | type[Any]  # a class is hashable, but type checkers doubt it
-RULES: dict[Key, type[Any]] = {rule.torch_class: rule for rule in BUILT_IN}
+RULES: dict[Key, type[Any]] = {rule._torch_class: rule for rule in BUILT_IN}
 
 
 def register(key: Key, cls: type[Any]) -> None:

@@ -9,7 +9,7 @@ from shardwise.functional._base import Rule, State
 class SGD(Rule):
     """`torch.optim.SGD`, with gradients as arguments."""
 
-    torch_class = torch.optim.SGD
+    _torch_class = torch.optim.SGD
 
     def _takes_sparse(self) -> bool:
         return True
@@ -25,19 +25,19 @@ class SGD(Rule):
 class Adam(Rule):
     """`torch.optim.Adam`, with gradients as arguments."""
 
-    torch_class = torch.optim.Adam
+    _torch_class = torch.optim.Adam
 
 
 class AdamW(Rule):
     """`torch.optim.AdamW`, with gradients as arguments."""
 
-    torch_class = torch.optim.AdamW
+    _torch_class = torch.optim.AdamW
 
 
 class Adagrad(Rule):
     """`torch.optim.Adagrad`, with gradients as arguments."""
 
-    torch_class = torch.optim.Adagrad
+    _torch_class = torch.optim.Adagrad
 
     def _takes_sparse(self) -> bool:
         return True
@@ -51,25 +51,25 @@ class Adagrad(Rule):
 class Adadelta(Rule):
     """`torch.optim.Adadelta`, with gradients as arguments."""
 
-    torch_class = torch.optim.Adadelta
+    _torch_class = torch.optim.Adadelta
 
 
 class Adamax(Rule):
     """`torch.optim.Adamax`, with gradients as arguments."""
 
-    torch_class = torch.optim.Adamax
+    _torch_class = torch.optim.Adamax
 
 
 class RMSprop(Rule):
     """`torch.optim.RMSprop`, with gradients as arguments."""
 
-    torch_class = torch.optim.RMSprop
+    _torch_class = torch.optim.RMSprop
 
 
 class Rprop(Rule):
     """`torch.optim.Rprop`, with gradients as arguments."""
 
-    torch_class = torch.optim.Rprop
+    _torch_class = torch.optim.Rprop
 
 
 BUILT_IN = (SGD, Adam, AdamW, Adagrad, Adadelta, Adamax, RMSprop, Rprop)

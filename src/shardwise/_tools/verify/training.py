@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise._comm.world import data_group, init, world_group
 from shardwise._engine.engine import full_grad
+from shardwise._engine.lending import parameters
 from shardwise._engine.noise import seeded
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.shard import shard
@@ -168,7 +169,7 @@ class _Recorder:
 
     def read_gradients(self) -> None:
         """Keeps the first gradient that an optimizer gets for each parameter in this step."""
-        held = {id(param) for group in self._optimizer.param_groups for param in group["params"]}
+        held = set(map(id, parameters(self._optimizer)))
         gradients = self.trace.steps[-1].gradients
         for name, param in self._model.named_parameters():
             wanted = id(param) in held and name not in gradients

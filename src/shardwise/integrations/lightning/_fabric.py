@@ -15,6 +15,11 @@ from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
 from shardwise.integrations.lightning._options import Options, sampler_options
 from shardwise.integrations.lightning._teams import Teams
+from shardwise.integrations.lightning._whole_state import (
+    load_optimizer_state,
+    whole_optimizer_state,
+    whole_weights,
+)
 
 State = dict[str, Any]
 _IN_FOLDER = "shardwise: in the folder"  # stands for a module or an optimizer among the rest
@@ -167,7 +172,7 @@ class ShardwiseFabricStrategy(DDPStrategy):
             self.load_module_state_dict(target, saved, strict)
         elif isinstance(target, Optimizer):
             self._teams.note_use(target)
-            checkpoints.load_optimizer_state(target, saved)
+            load_optimizer_state(target, saved)
         else:
             target.load_state_dict(saved)
 
@@ -178,8 +183,8 @@ class _MissingKeyError(CheckpointError, KeyError):
 
 def _whole(value: object) -> object:
     if isinstance(value, nn.Module):
-        return checkpoints.whole_weights(value)
-    return checkpoints.whole_optimizer_state(value) if isinstance(value, Optimizer) else value
+        return whole_weights(value)
+    return whole_optimizer_state(value) if isinstance(value, Optimizer) else value
 
 
 def _large(state: State) -> State:

@@ -2,8 +2,7 @@
 
 import contextlib
 import difflib
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +20,12 @@ from shardwise._params.splitting import tensor_parallel
 from shardwise._tensor.example import example_call
 from shardwise._tensor.parameter import split_of
 from shardwise._torch.tensors import map_only
+from shardwise.integrations._forwarding import (
+    options_of,
+    shard_for_evaluation,
+    take,
+    without_offload,
+)
 
 _LIGHTNINGS = (
     "accelerator",
@@ -29,12 +34,6 @@ _LIGHTNINGS = (
     "checkpoint_io",
     "process_group_backend",
 )
-_FOR_TRAINING = ("step_in_backward", "offload", "offload_dir")
-
-
-def _keywords(function: Callable[..., object]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
 
 
 class Options:
@@ -50,14 +49,10 @@ class Options:
         self.stage, self.saves_folders = stage, state_dict_type == "sharded"
         self._has_split = False
         rest = dict(given)
-
-        def take(names: Sequence[str]) -> dict[str, Any]:
-            return {name: rest.pop(name) for name in names if name in rest}
-
-        of_base, of_shard = [*_LIGHTNINGS, precision_name], _keywords(shard)
-        of_init = [name for name in _keywords(init) if name != "device"]
-        self.for_lightning, self._for_init = take(of_base), take(of_init)
-        self._for_shard = take(of_shard)
+        of_base, of_shard = [*_LIGHTNINGS, precision_name], options_of(shard)
+        of_init = [name for name in options_of(init) if name != "device"]
+        self.for_lightning, self._for_init = take(of_base, rest), take(of_init, rest)
+        self._for_shard = take(of_shard, rest) | {"stage": stage}
         if rest:
             name, known = next(iter(rest)), [*of_shard, *of_init, "state_dict_type", *of_base]
             close = difflib.get_close_matches(name, known, n=1)
@@ -103,14 +98,10 @@ class Options:
 
     def shard(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Calls on the optimizers then reach the sharded one, so Lightning can keep them."""
-        options = self._for_shard
-        if not optimizers:
-            options = {name: each for name, each in options.items() if name not in _FOR_TRAINING}
-            trainable = [param for param in model.parameters() if param.requires_grad]
-            if trainable and options.get("compute_dtype"):
-                # Training may follow, and only a trained weight keeps its fp32 bits.
-                optimizers = [torch.optim.SGD(trainable)]
-        shard(model, list(optimizers) or None, stage=self.stage, **options)
+        if optimizers:
+            shard(model, list(optimizers), **self._for_shard)
+        else:
+            shard_for_evaluation(model, without_offload(self._for_shard))
 
 
 def sampler_options() -> dict[str, Any]:

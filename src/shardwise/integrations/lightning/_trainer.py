@@ -28,6 +28,11 @@ from shardwise._tensor.parameter import inner
 from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
 from shardwise.integrations.lightning._options import Options, sampler_options
+from shardwise.integrations.lightning._whole_state import (
+    load_optimizer_state,
+    whole_optimizer_state,
+    whole_weights,
+)
 
 _FOLDER = "shardwise_folder"  # in a loaded checkpoint whose tensors are still on disk
 
@@ -41,8 +46,6 @@ class ShardwiseStrategy(DDPStrategy):
             "sharded" saves a folder, to which each rank writes its share.
         options: Those of `shardwise.shard` and `shardwise.init`.
     """
-
-    strategy_name = "shardwise"
 
     def __init__(self, stage: int = 3, *, state_dict_type: str = "full", **options: Any) -> None:
         self._options = Options(stage, state_dict_type, options, "precision_plugin")
@@ -200,10 +203,10 @@ class ShardwiseStrategy(DDPStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._options.saves_folders:
             return self._module.state_dict(keep_vars=True)
-        return checkpoints.whole_weights(self._module)
+        return whole_weights(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return {} if self._options.saves_folders else checkpoints.whole_optimizer_state(optimizer)
+        return {} if self._options.saves_folders else whole_optimizer_state(optimizer)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -246,4 +249,4 @@ class ShardwiseStrategy(DDPStrategy):
         if self.precision_plugin.precision in ("16-true", "bf16-true"):
             self.load_model_state_dict(checkpoint, strict)  # Lightning's cast lost the low bits
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            checkpoints.load_optimizer_state(optimizer, saved)
+            load_optimizer_state(optimizer, saved)

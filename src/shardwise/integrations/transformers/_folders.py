@@ -16,17 +16,16 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers.trainer import TRAINER_STATE_NAME
 
-from shardwise._checkpoint.folder import current_manifest, lost_manifest, make_durable
+from shardwise._checkpoint.folder import current_manifest, lost_manifest, make_durable, pass_over
 from shardwise._checkpoint.load import load
-from shardwise._checkpoint.manifest import NewerFormatError
 from shardwise._checkpoint.model_state import MODEL, ModelState
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.recipe import recipe_for
 from shardwise._checkpoint.save import save
 from shardwise._checkpoint.stages import stage
 from shardwise._comm.world import world_group
+from shardwise._engine.lending import parameters
 from shardwise._errors import ArgumentError, CheckpointError
-from shardwise._log import warn
 from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
 from shardwise.integrations.transformers._position import Position
 
@@ -60,10 +59,8 @@ def newest_complete(run: Path) -> Path:
     for _, folder in sorted(found, reverse=True):
         try:
             has_sharded_state(folder)
-        except NewerFormatError:
-            raise
         except CheckpointError as error:
-            warn(f"Passing over an incomplete checkpoint: {error}")
+            pass_over(error)
         else:
             return folder
     raise ArgumentError(
@@ -108,8 +105,7 @@ def _frozen_only_if_in(
         yield
         return
     named = list(model.named_parameters(remove_duplicate=False))
-    groups = optimizer.param_groups if optimizer else []
-    kept = {id(param) for group in groups for param in group["params"]}
+    kept = set(map(id, parameters(optimizer) if optimizer else ()))
     kept |= {
         id(p) for name, p in named if p.requires_grad or without_compile_wrappers(name) in names
     }

@@ -16,6 +16,9 @@ from shardwise._tensor.example import example_call
 from shardwise._tensor.parameter import split_of
 from shardwise._tensor.randomness import same_random_state_after
 from shardwise._torch.checkpoint import without_wrappers
+from shardwise.integrations._forwarding import (
+    shard_for_evaluation,
+)
 from shardwise.integrations.transformers._accelerator import has_engine
 from shardwise.integrations.transformers._resuming import Resuming
 
@@ -49,7 +52,7 @@ class Sharding(Resuming):
                 model, optimizer, **self._shard_options
             )
         else:
-            self._shard_for_evaluation(model)
+            shard_for_evaluation(model, self._shard_options)
 
     def _example_inputs(self, model: nn.Module) -> Any:
         """A batch to trace, for a model that does not say what inputs it takes."""
@@ -58,13 +61,3 @@ class Sharding(Resuming):
         with same_random_state_after():
             batch = next(iter(self.get_train_dataloader()))
         return send_to_device(batch, next(model.parameters()).device)
-
-    def _shard_for_evaluation(self, model: nn.Module) -> None:
-        """`train` shards it again, with the optimizer."""
-        options = self._shard_options | {"step_in_backward": False}
-        trained = [param for param in model.parameters() if param.requires_grad]
-        # Only weights that an optimizer holds keep their fp32 values under a `compute_dtype`.
-        holder = torch.optim.SGD(trained) if trained and options.get("compute_dtype") else None
-        if holder is None:
-            options = {name: value for name, value in options.items() if "offload" not in name}
-        shard(model, holder, **options)

@@ -1,6 +1,5 @@
 """The Trainer's options, and its public methods that change."""
 
-import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,16 +25,14 @@ from shardwise._params.gathered import gathered
 from shardwise._torch.checkpoint import without_wrappers
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._scaler import LossScaler
+from shardwise.integrations._forwarding import (
+    options_of,
+    take,
+)
 from shardwise.integrations.transformers import _deepspeed, _folders, _private
 from shardwise.integrations.transformers._accelerator import ShardedAccelerator
 from shardwise.integrations.transformers._arguments import join_world, refuse_conflicts
 from shardwise.integrations.transformers._patching import replaced
-
-
-def _take_options(function: Any, given: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
-    return {name: given.pop(name) for name in names if name in given}
 
 
 class TrainerMixin(_private.PrivateOverrides):
@@ -55,8 +52,8 @@ class TrainerMixin(_private.PrivateOverrides):
         **kwargs: Any,
     ) -> None:
         _private.require_known_version()
-        self._shard_options = self._given_options = _take_options(shard, kwargs)
-        self._init_options = _take_options(init, kwargs)
+        self._shard_options = self._given_options = take(options_of(shard), kwargs)
+        self._init_options = take(options_of(init), kwargs)
         Settings(self._shard_options.get("stage", 3)).check()
         self._deepspeed_source = deepspeed
         self._config: Config | None = None

@@ -1,0 +1,87 @@
+"""Weights and optimizer state as one process would hold them, for Lightning's usual file."""
+
+import io
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise._checkpoint.model_state import ModelState
+from shardwise._checkpoint.optimizer_state import OPTIMIZER, OptimizerState
+from shardwise._checkpoint.parts import Part
+from shardwise._checkpoint.values import decode
+from shardwise._comm.agreement import gather_values
+from shardwise._comm.world import init, world_group
+from shardwise._engine.lending import parameters
+from shardwise._engine.optimizer import sharded_form
+from shardwise._engine.rule import Rule
+from shardwise._engine.whole_state import load_whole, save_whole
+from shardwise._memory import dense_strides
+from shardwise._params.inspection import full_state_dict
+from shardwise._params.slot import slot_of
+
+StateDict = dict[str, Any]
+
+
+def whole_weights(model: nn.Module) -> StateDict:
+    """On rank 0. The others get their own state dict, so that hooks find the same keys."""
+    return full_state_dict(model, main_only=True) or model.state_dict(keep_vars=True)
+
+
+def _rule_of(optimizer: Optimizer) -> Rule | None:
+    if (sharded := sharded_form(optimizer)) is None:
+        return None
+    sharded._engine.require_current()
+    return next(rule for rule in sharded._engine.rules if optimizer in (sharded, rule.optimizer))
+
+
+def whole_optimizer_state(optimizer: Optimizer) -> StateDict:
+    """What the plain optimizer's `state_dict` would be, on rank 0. Every rank calls it."""
+    if (rule := _rule_of(optimizer)) is None:
+        return optimizer.state_dict()
+    params = parameters(rule.optimizer)
+    numbered = ModelState(nn.ParameterList(params))
+    items, values = OptimizerState(rule.optimizer, numbered).contents(init().rank)
+    shares: list[StateDict] = [{} for _ in params]
+    for key, value in [*((item.keys[0], item) for item in items), *values.items()]:
+        if key[:2] == (OPTIMIZER, "state"):
+            shares[int(key[2])][str(key[3])] = value
+    whole = {param: _joined(param, share) for param, share in zip(params, shares, strict=True)}
+    return save_whole(rule, {param: state for param, state in whole.items() if state})
+
+
+def _joined(param: Tensor, share: StateDict) -> StateDict:
+    """One parameter's state, from what each rank would write to a folder."""
+    for name, item in share.items():
+        if not isinstance(item, bytes):  # pickling a view would send all that is behind it
+            parts = [Part(offsets, each.to("cpu", copy=True)) for offsets, each in item.parts]
+            share[name] = item._replace(parts=parts)
+    by_rank = gather_values(world_group(), "gather optimizer state", share, 0)
+    share.clear()
+    state: StateDict = {}
+    for name, item in (entry for theirs in by_rank for entry in theirs.items()):
+        if isinstance(item, bytes):
+            state[name] = decode(io.BytesIO(item))
+            continue
+        if name not in state:
+            state[name] = _blank(param, item.shape, item.dtype)
+        for part in item.parts:
+            places = zip(part.offsets, part.values.shape, strict=True)
+            state[name][tuple(slice(first, first + size) for first, size in places)] = part.values
+    return state
+
+
+def _blank(param: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Fused kernels take state to have its parameter's strides."""
+    blank, slot = torch.empty(shape, dtype=dtype, device="cpu"), slot_of(param)
+    return blank.as_strided(
+        shape, slot.strides if slot and slot.shape == shape else dense_strides(blank)
+    )
+
+
+def load_optimizer_state(optimizer: Optimizer, saved: StateDict) -> None:
+    if rule := _rule_of(optimizer):
+        load_whole(rule, saved)
+    else:
+        optimizer.load_state_dict(saved)
