@@ -178,6 +178,24 @@ def test_a_loop_with_many_habits_keeps_its_bits(tmp_path):
     run_ranks(2, job)
 
 
+def test_tensors_that_the_user_puts_into_the_state_are_not_cut(tmp_path):
+    def run(world, **options):
+        model, optimizer = trained(world, adamw, steps=1, **options)
+        for state in optimizer.state.values():
+            state |= {"best_loss": torch.tensor(0.5), "losses": torch.arange(3.0)}
+        return train(model, optimizer, [world.rank], steps=1), optimizer
+
+    def job(world):
+        assert_changes_nothing(functools.partial(run, world), ["disk"], tmp_path)
+        model, optimizer = trained(world, sgd, steps=1, offload="cpu")
+        for state in optimizer.state.values():  # as for a piece that is longer than this rank's
+            state["momentum_buffer"] = state["momentum_buffer"].repeat(2)
+        with pytest.raises(RuntimeError, match="must match the size"):
+            train(model, optimizer, [world.rank], steps=1)
+
+    run_ranks(1, job)
+
+
 def test_tensor_parallel_training_keeps_its_bits(tmp_path):
     def run(world, make_optimizer, **options):
         model = small_model()

@@ -174,6 +174,7 @@ def test_bad_options_are_refused_on_every_rank(tmp_path):
             ({"offload": "cpu", "offload_dir": tmp_path}, "only for"),
             ({"offload": "disk", "offload_dir": one_bad}, "it is a file"),
             ({"offload": "disk", "offload_dir": tmp_path / "file" / "below"}, "cannot be made"),
+            ({"offload": "disk", "offload_dir": "~no-such-user/state"}, "cannot be made"),
             ({"offload": "disk", "offload_dir": "/proc"}, "writable offload_dir"),
             ({"offload": "cpu" if world.rank else None}, "differ in the option offload"),
         ]:

@@ -152,22 +152,24 @@ class _PieceState(NamedTuple):
     state: State
     begun: State  # made in this step, and hidden from the stretches that have yet to make theirs
 
+    def _follows_piece(self, name: str, value: Tensor) -> bool:
+        """Users also keep tensors of their own in an optimizer's state, in any shape."""
+        return has_elements(name, value) and value.shape == (self.slot.piece.length,)
+
     def tensors(self) -> list[Tensor]:
-        return [
-            each for name, each in (self.state | self.begun).items() if has_elements(name, each)
-        ]
+        return [v for n, v in (self.state | self.begun).items() if self._follows_piece(n, v)]
 
     def narrow(self, span: slice) -> State:
         def cut(name: str, value: Tensor) -> Tensor:
             if has_elements(name, value):
-                return value[span]
+                return value[span] if self._follows_piece(name, value) else value
             return value if span.stop == self.slot.piece.length else value.clone()
 
         return {n: cut(n, v) if isinstance(v, Tensor) else v for n, v in self.state.items()}
 
     def keep(self, span: slice, updated: State) -> None:
         for name, value in updated.items():
-            if not has_elements(name, value):
+            if not has_elements(name, value) or value is self.state.get(name):
                 self.begun[name] = value
                 continue
             whole = self.begun.get(name, self.state.get(name))

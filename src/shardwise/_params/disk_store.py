@@ -141,7 +141,7 @@ def _usable_folder(given: str | os.PathLike[str]) -> Path:
     try:
         folder = Path(given).expanduser().resolve()
         folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:  # RuntimeError: `~name`, a loop of links
         reason = "it is a file" if isinstance(error, FileExistsError) else error
         raise ArgumentError(
             f"offload_dir={os.fspath(given)!r} is no folder and cannot be made one: {reason}. "
