@@ -170,6 +170,41 @@ def test_activations_follow_the_batch_the_kernels_and_checkpointing():
     assert activations(sequence_length=512, device="cpu") > 3 * usual
 
 
+def test_a_wrapped_model_keeps_its_loss():
+    peft = pytest.importorskip("peft")
+
+    def activations(model):
+        return sw.plan(model, sequence_length=64).strategies[0].activation_bytes
+
+    model = llama(num_hidden_layers=1)
+    assert activations(torch.compile(model, backend="eager")) == activations(model)
+    untyped, typed = (
+        peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(task_type=task))
+        for task in (None, "CAUSAL_LM")
+    )
+    assert activations(untyped) == activations(typed)
+
+
+def test_checkpointing_that_is_already_on_is_reported():
+    model = llama(num_hidden_layers=1)
+    model.gradient_checkpointing_enable()
+    assert sw.plan(model, sequence_length=8).assumptions["checkpointing"]
+
+
+def stage_2_buffers(ranks, **options):
+    model, inputs = nn.Linear(256, 256, bias=False), torch.ones(1, 256)
+    return row(sw.plan(model, ranks, example_inputs=inputs, **options), "stage 2").buffer_bytes
+
+
+def test_one_rank_needs_no_staging():
+    assert stage_2_buffers(2) - stage_2_buffers(1) == 256 * 256 * 4
+
+
+def test_a_step_without_the_kernel_needs_wide_gradients_and_a_temporary():
+    for optimizer in "rmsprop", lambda params: torch.optim.AdamW(params, amsgrad=True):
+        assert stage_2_buffers(1, optimizer=optimizer, reduce_dtype="bf16") == 256 * 256 * 8
+
+
 def test_the_cheapest_that_fits_is_recommended():
     def choice(memory, **options):
         best = sw.plan(7.5e9, 8, memory, **options).recommended

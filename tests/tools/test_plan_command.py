@@ -51,6 +51,25 @@ def test_a_kernel_that_the_configuration_names_is_not_loaded(key):
     assert sw.plan(CONFIG | {key: "owner/kernel"}) == sw.plan(CONFIG)
 
 
+@pytest.mark.parametrize(
+    ("named", "built"),
+    [
+        ("LlamaModel", "LlamaModel"),
+        (["LlamaForRewards"], "LlamaForCausalLM"),
+        (["GPT2LMHeadModel"], "LlamaForCausalLM"),
+    ],
+)
+def test_another_class_than_the_configuration_names_is_noted(named, built):
+    plan = sw.plan(CONFIG | {"architectures": named})
+    assert plan.model == built
+    assert any("The configuration names" in note for note in plan.notes) == (named != built)
+
+
+def test_the_advice_repeats_an_option_of_init(plan):
+    table = plan("7B", "--ranks", 2, "--device", "cpu", "--no-shared-memory")[1]
+    assert "sw.init(shared_memory=False)" in table
+
+
 def test_a_hub_name_fetches_only_the_configuration(plan, tmp_path, monkeypatch):
     asked = []
     (tmp_path / "fetched").write_text(TEXT)
@@ -86,6 +105,8 @@ def test_a_bad_configuration_is_one_line(plan, tmp_path, text, message):
         ("7,5B", "such as 7.5B"),
         ("7.5", "as in 7.5B"),
         ("7B --memory 80", "with a unit"),
+        ("7B --memory 81920", "with a unit"),
+        ("7B --no-shared-memory", "Only CPU ranks"),
         ("7B --memory lots", "with a unit"),
         ("7B --ranks 0", "at least 1"),
         ("7B --ranks eight", "--ranks"),

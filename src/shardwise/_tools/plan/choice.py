@@ -65,7 +65,9 @@ def cheapest(strategies: list[Strategy]) -> Strategy | None:
 def how_to_run(job: Job, best: Strategy, options: dict[str, object], built: int) -> Iterator[str]:
     """`options` are those of `shard`, and `built` is the whole model's size as it is built."""
     world = {"replicas": best.replicas, "tensor_parallel": best.tensor_parallel}
-    if given := [f"{name}={value}" for name, value in world.items() if value > 1]:
+    given = [f"{name}={value}" for name, value in world.items() if value > 1]
+    given += ["shared_memory=False"] * (not job.shared_memory)
+    if given:
         yield f"  sw.init({', '.join(given)})"
     if best.tensor_parallel > 1:
         yield "  sw.tensor_parallel(model)"

@@ -25,6 +25,7 @@ _HEADS = (
     "SPEECH_SEQ_2_SEQ",
     "MASKED_LM",
     "CAUSAL_LM",
+    "IMAGE_TEXT_TO_TEXT",
     "IMAGE_CLASSIFICATION",
 )
 _KERNELS = {
@@ -58,6 +59,17 @@ def build(source: object) -> nn.Module:
             f"No model can be built from this configuration ({describe(error)}). Correct it."
         ) from error
     return model
+
+
+def substitution(model: Any) -> list[str]:
+    """A note if `build` made another class than the configuration names."""
+    named, built = _named(model.config), type(model).__name__
+    if not named or built in named:
+        return []
+    return [
+        f"The configuration names {named[0]}, which transformers does not have for this model "
+        f"type. The plan is for {built}."
+    ]
 
 
 def use_torch_kernels(config: Any) -> None:
@@ -131,11 +143,17 @@ def _model_type(values: dict[str, Any]) -> Any:
     return library.CONFIG_MAPPING[name]
 
 
+def _named(config: Any) -> list[str]:
+    names = config.architectures or []
+    return [names] if isinstance(names, str) else list(names)
+
+
 def _architecture(config: Any) -> Any:
     library = _transformers()
-    for name in config.architectures or ():
-        kind = getattr(library, name, None)
-        if isinstance(kind, type) and issubclass(kind, library.PreTrainedModel):
+    for name in _named(config):
+        kind: Any = getattr(library, name, None)
+        is_model = isinstance(kind, type) and issubclass(kind, library.PreTrainedModel)
+        if is_model and isinstance(config, kind.config_class or object):
             return kind
     heads = [getattr(library, f"MODEL_FOR_{head}_MAPPING") for head in _HEADS]
     for mapping in (*heads, library.MODEL_MAPPING):

@@ -33,7 +33,8 @@ class PlannedBucket:
 
     @property
     def gradient_dtype(self) -> torch.dtype:
-        return self.reduce_dtype or master_dtype(self.dtype)
+        usual = master_dtype(self.dtype)
+        return self.reduce_dtype or usual if usual.is_floating_point else usual
 
     def whole(self, dtype: torch.dtype) -> int:
         return self.layout.size * dtype.itemsize

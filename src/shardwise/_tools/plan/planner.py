@@ -15,6 +15,7 @@ from shardwise._tools.plan.quantities import floating_dtype, memory_bytes, param
 from shardwise._tools.plan.report import Plan
 from shardwise._tools.plan.update import Update
 from shardwise._tools.plan.workloads import Batch, Workloads
+from shardwise._torch.compiler import wrapped_by
 
 _ACCELERATORS = ("gpu", "accelerator", "cuda", "xpu")
 _MOST_PARAMETERS = 10**17
@@ -67,6 +68,8 @@ def plan(
         floating_dtype("reduce_dtype", reduce_dtype),
         Update(optimizer),
     )
+    if not (job.shared_memory or job.on_cpu):
+        raise ArgumentError("Only CPU ranks use shared memory. Set device to cpu, or leave it on.")
     split = 1 if tensor_parallel is None else _divisor("tensor_parallel", tensor_parallel, ranks)
     batch = Batch(batch_size, sequence_length, example_inputs, bool(checkpointing))
     module, is_count = _as_module(model)
@@ -86,7 +89,7 @@ def plan(
         options: dict[str, object] = {"compute_dtype": compute, "reduce_dtype": job.reduce_dtype}
         advice = choice.how_to_run(job, best, options, sum(n * itemsize for n, itemsize in sizes))
     else:
-        advice = choice.what_would_help(job, work, strategies, batch.checkpointing)
+        advice = choice.what_would_help(job, work, strategies, workloads.checkpointing)
     dtype = compute or next(param.dtype for param in module.parameters() if param.requires_grad)
     assumptions = workloads.assumptions | {
         "compute_dtype": _name(dtype),
@@ -98,6 +101,8 @@ def plan(
     name = "A model" if is_count else type(module).__name__
     count = sum(numel for numel, _ in sizes)
     notes = [*advice, *dict.fromkeys(workloads.notes)]
+    if not is_count and not isinstance(model, nn.Module):
+        notes += configuration.substitution(module)
     return Plan(name, count, ranks, job.memory, assumptions, strategies, best, notes)
 
 
@@ -112,6 +117,8 @@ def _as_module(model: object) -> tuple[nn.Module, bool]:
         data = torch.empty(count, dtype=torch.float32, device="meta")
         return nn.ParameterList([nn.Parameter(data)]), True
     module = model if isinstance(model, nn.Module) else configuration.build(model)
+    while (compiled := wrapped_by(module)) is not None:
+        module = compiled
     if not any(param.requires_grad for param in module.parameters()):
         raise ShardwiseError("The model has no trainable parameters, so there is nothing to plan.")
     return module, False

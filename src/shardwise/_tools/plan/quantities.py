@@ -28,7 +28,8 @@ _DTYPES = {
     ]
     for name in (short, str(dtype), str(dtype).removeprefix("torch."))
 }
-_LEAST_MEMORY = 4096  # a smaller number of bytes has surely lost its unit
+# A smaller number of bytes has surely lost its unit. `nvidia-smi` counts in MiB.
+_LEAST_MEMORY, _LEAST_WITHOUT_UNIT = 4096, 10**6
 
 
 def _quantity(value: object, units: dict[str, int]) -> int | None:
@@ -47,7 +48,8 @@ def parameter_count(value: object) -> int | None:
 
 def memory_bytes(value: object) -> int:
     nbytes = _quantity(value, _BYTES)
-    if nbytes is None or nbytes < _LEAST_MEMORY:
+    bare = isinstance(value, str) and not value.strip()[-1:].isalpha()
+    if nbytes is None or nbytes < (_LEAST_WITHOUT_UNIT if bare else _LEAST_MEMORY):
         raise ArgumentError(
             f"memory must be a size with a unit, such as 80GB or 22.5GiB, not {value!r}."
         )

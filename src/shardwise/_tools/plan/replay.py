@@ -111,9 +111,9 @@ def staging(
                 early = [param for param in params if on_cpu and writes_in_place(param, bucket)]
                 moments = [arrivals[param] for param in params]
                 first = min(moments + [s.start for param in early for s in trace.gradients[param]])
-                # On a CPU the rank's own slice is a part of a large whole.
-                in_room = on_cpu and bucket.whole(bucket.gradient_dtype) >= ROOM_BYTES
-                size = bucket.others if in_room else bucket.whole
+                # The rank's own slice is a part of the whole; see `SliceWithRoom`.
+                large = bucket.whole(bucket.gradient_dtype) >= ROOM_BYTES
+                size = bucket.others if bucket.ranks == 1 or (on_cpu and large) else bucket.whole
                 opened.append((max(moments), Span(size(bucket.gradient_dtype), first)))
         if by_unit and opened:  # reductions then wait for backward to leave the unit
             last = (

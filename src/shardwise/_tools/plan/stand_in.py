@@ -97,7 +97,8 @@ def resized(call: Call, batch_size: int, sequence_length: int) -> Call:
 def with_labels(model: nn.Module, call: Call) -> Call:
     """The loss takes much memory, so try a label for each token and then one for each row."""
     _, inputs = call
-    if "labels" in inspect.signature(model.forward).parameters:
+    base = getattr(model, "get_base_model", lambda: model)()  # PEFT passes keywords on to it
+    if "labels" in inspect.signature(base.forward).parameters:
         first = next(iter(inputs.values()))
         for shape in first.shape[:2], first.shape[:1]:
             labels = torch.zeros(shape, dtype=torch.int64, device="cpu")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._engine import rule
+from shardwise._engine.fused_step import wants_kernel
 from shardwise._engine.sites import has_elements
 from shardwise._errors import ArgumentError
 from shardwise._layout.owners import assign_owners
@@ -52,7 +53,8 @@ class Update:
             ) from error
         self.name = type(sample).__name__
         self.elementwise = type(sample) in rule._ELEMENTWISE
-        self._is_fused = type(sample) in (torch.optim.Adam, torch.optim.AdamW)
+        self._is_fused = wants_kernel(sample, sample.param_groups[0], prefer_fused=True)
+        self._in_place = type(sample) is torch.optim.SGD
         state = {key: value for each in sample.state.values() for key, value in each.items()}
         self._moments = sum(has_elements(key, value) for key, value in state.items())
         self._counter_bytes = _bytes([v for key, v in state.items() if not has_elements(key, v)])
@@ -77,9 +79,17 @@ class Update:
             if (length := bucket.layout.piece(index, 0).length)
         ]
         state = self._moments * sum(pieces) + self._counter_bytes * len(pieces)
-        # Torch makes a temporary for one tensor at a time on a CPU, and for all elsewhere.
+        if self._is_fused:
+            return UpdateCost(state)
+        # Torch's own step takes gradients in the master's dtype.
+        widened = sum(
+            bucket.slice(master_dtype(bucket.dtype))
+            for bucket in buckets
+            if bucket.gradient_dtype != master_dtype(bucket.dtype)
+        )
+        # It makes a temporary for one tensor at a time on a CPU, and for all elsewhere.
         temporary = max(pieces, default=0) if on_cpu else sum(pieces)
-        return UpdateCost(state, 0 if self._is_fused or self._moments < 2 else temporary)
+        return UpdateCost(state, widened + (0 if self._in_place else temporary))
 
     def _owned(self, buckets: list[PlannedBucket], ranks: int) -> UpdateCost:
         """Weights and gradients go to their owners, and the weights come back."""

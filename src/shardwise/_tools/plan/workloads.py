@@ -44,6 +44,8 @@ class Workloads:
         is_count: bool,
     ) -> None:
         self._model, self._batch, self._dtype, self._on_cpu = model, batch, dtype, on_cpu
+        already = (getattr(each, "gradient_checkpointing", False) for each in model.modules())
+        self.checkpointing = batch.checkpointing or any(each is True for each in already)
         self.assumptions: dict[str, Any] = {}
         self.notes: list[str] = []
         self._remedy = "Give the model's configuration" if is_count else "Pass example_inputs"
@@ -94,7 +96,7 @@ class Workloads:
             if self._batch.checkpointing:
                 stand_in.checkpoint_blocks(model)
             trace = trace_step(model, call)
-        self.assumptions["checkpointing"] = self._batch.checkpointing
+        self.assumptions["checkpointing"] = self.checkpointing
         return Workload(model, trace, ranks, peers.bytes_sent, peers.collectives)
 
     def _full_call(self, model: nn.Module, example: Call) -> Call:
