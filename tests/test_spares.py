@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardwise import _spares
+from shardwise._memory import spares as pool
 
 PAGE = 4096
 
@@ -10,8 +10,8 @@ PAGE = 4096
 @pytest.fixture
 def made(monkeypatch):
     """The size of each new mapping."""
-    sizes, make = [], _spares.new_mapping
-    monkeypatch.setattr(_spares, "new_mapping", lambda size: sizes.append(size) or make(size))
+    sizes, make = [], pool.new_mapping
+    monkeypatch.setattr(pool, "new_mapping", lambda size: sizes.append(size) or make(size))
     return sizes
 
 
@@ -20,7 +20,7 @@ def held(spares):
 
 
 def test_a_steady_step_maps_nothing(made):
-    spares = _spares.Spares()
+    spares = pool.Spares()
     for _ in range(3):
         large = spares.lease(10 * PAGE)
         for _ in range(5):
@@ -32,14 +32,14 @@ def test_a_steady_step_maps_nothing(made):
 
 
 def test_spare_buffers_never_raise_the_peak():
-    spares = _spares.Spares()
+    spares = pool.Spares()
     for pages in 10, 3, 4, 9, 2:
         spares.lease(pages * PAGE)
         assert held(spares) <= 10
 
 
 def test_what_a_step_did_not_use_is_let_go():
-    spares = _spares.Spares()
+    spares = pool.Spares()
     spares.lease(10 * PAGE)
     spares.end_step()
     assert held(spares) == 10

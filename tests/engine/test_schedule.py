@@ -74,7 +74,7 @@ def test_ranks_may_use_other_layers_in_other_orders(world, stage):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_large_buckets_are_summed_in_place(transport, monkeypatch):
-    monkeypatch.setattr("shardwise._memory.ROOM_BYTES", 1 << 20)
+    monkeypatch.setattr("shardwise._memory.buffers.ROOM_BYTES", 1 << 20)
 
     def wide():
         torch.manual_seed(0)

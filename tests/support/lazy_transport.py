@@ -8,7 +8,7 @@ import torch
 
 from shardwise._comm import group
 from shardwise._comm.host_transport import HostTransport
-from shardwise._memory import as_bytes
+from shardwise._memory.elements import as_bytes
 
 
 def spoil(tensor):

@@ -11,7 +11,7 @@ from shardwise._checkpoint.reader import Reader
 from shardwise._engine.lending import lent_as_masters
 from shardwise._engine.offload import stow
 from shardwise._engine.sites import Slices, has_elements
-from shardwise._memory import dense_strides
+from shardwise._memory.elements import dense_strides
 from shardwise._params.bucket import master_dtype
 from shardwise._params.slot import slot_of
 from shardwise._tensor.parameter import inner, split_of

@@ -20,7 +20,7 @@ from shardwise._checkpoint.values import decode, encode, fingerprint
 from shardwise._comm.group import Group
 from shardwise._comm.world import World
 from shardwise._log import warn
-from shardwise._memory import checksum
+from shardwise._memory.elements import checksum
 from shardwise._torch.tensors import leaves, map_only
 
 RANKS, EXTRA = "ranks", "extra"

@@ -23,7 +23,7 @@ from shardwise._comm.agreement import require_same
 from shardwise._comm.world import background_group, init, world_group
 from shardwise._errors import ArgumentError
 from shardwise._log import logger
-from shardwise._memory import allocate
+from shardwise._memory.buffers import allocate
 from shardwise._params.disk_store import disk_store_of
 
 

@@ -7,7 +7,7 @@ import torch
 
 from shardwise._comm.agreement import digest
 from shardwise._errors import CheckpointError, ShardwiseError
-from shardwise._memory import checksum
+from shardwise._memory.elements import checksum
 from shardwise._torch.tensors import map_only
 
 

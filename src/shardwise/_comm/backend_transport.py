@@ -30,7 +30,7 @@ from torch import Tensor
 
 from shardwise._comm.transport import Stamp, Then, Work
 from shardwise._log import warn_once
-from shardwise._memory import as_bytes
+from shardwise._memory.elements import as_bytes
 from shardwise._torch import distributed
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwise._comm.channel import Channel
 from shardwise._comm.transport import Stamp, Work
-from shardwise._memory import as_bytes
+from shardwise._memory.elements import as_bytes
 
 _SMALL_BYTES = 1 << 16
 

@@ -18,7 +18,7 @@ from shardwise._engine.settings import Settings
 from shardwise._engine.survey import SAME_SETUP, common_device, describe, held_by, unit_plans
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
-from shardwise._memory import return_to_system
+from shardwise._memory.buffers import return_to_system
 from shardwise._params import loose, scopes
 from shardwise._params.discovery import UnitChoice, UnitPlan
 from shardwise._params.first_rank import adopt_first_ranks

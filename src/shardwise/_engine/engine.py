@@ -22,13 +22,13 @@ from shardwise._engine.sliced_gradients import SlicedGradients
 from shardwise._engine.stepping_gradients import SteppingGradients, refusal
 from shardwise._engine.whole_gradients import WholeGradients
 from shardwise._errors import ShardwiseError
-from shardwise._memory import checksum
+from shardwise._memory.elements import checksum
+from shardwise._memory.spares import spares
 from shardwise._params import scopes
 from shardwise._params.bucket import Bucket
 from shardwise._params.gathered import anything_held, is_held
 from shardwise._params.partitioned import finish_writes
 from shardwise._params.slot import Slot, mark_written, slot_of
-from shardwise._spares import spares
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._torch.profiling import named_range
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from shardwise._engine.gradients import Gradients
 from shardwise._engine.sites import Slices, Window
 from shardwise._errors import ArgumentError
-from shardwise._memory import allocate
+from shardwise._memory.buffers import allocate
 from shardwise._params.bucket import master_dtype
 from shardwise._params.slot import Slot
 from shardwise.functional._fused_adam import AdamOptions, adam_update, supports

@@ -16,7 +16,7 @@ from shardwise._engine.handle import GradientHandle, Share, held_elsewhere
 from shardwise._engine.reducer import Reducer
 from shardwise._engine.schedule import Schedule
 from shardwise._errors import ShardwiseError
-from shardwise._memory import SliceWithRoom
+from shardwise._memory.buffers import SliceWithRoom
 from shardwise._params.bucket import Bucket
 from shardwise._params.slot import Slot
 from shardwise._torch.autograd import in_backward

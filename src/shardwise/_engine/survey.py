@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._errors import ArgumentError
-from shardwise._memory import dense_strides
+from shardwise._memory.elements import dense_strides
 from shardwise._params.discovery import UnitChoice, UnitPlan, plan_units
 from shardwise._params.selection import Named, is_ordinary
 from shardwise._params.slot import slot_of

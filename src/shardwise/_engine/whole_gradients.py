@@ -18,7 +18,7 @@ from shardwise._engine.backward_pass import BackwardPass
 from shardwise._engine.gradients import store_all
 from shardwise._engine.reducer import Reducer
 from shardwise._engine.schedule import Schedule
-from shardwise._memory import as_bytes, checksum
+from shardwise._memory.elements import as_bytes, checksum
 from shardwise._params.bucket import Bucket
 from shardwise._params.slot import Slot
 from shardwise._torch.profiling import named_range

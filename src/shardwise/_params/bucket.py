@@ -10,7 +10,8 @@ from torch import Tensor
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
 from shardwise._layout.buckets import BucketLayout
-from shardwise._memory import allocate, with_own_storage
+from shardwise._memory.buffers import allocate
+from shardwise._memory.elements import with_own_storage
 from shardwise._params.disk_file import page_out
 from shardwise._params.slot import Slot
 from shardwise._params.store import HOST, Store

@@ -17,7 +17,7 @@ from shardwise._comm.agreement import failing_together
 from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
-from shardwise._memory import allocate
+from shardwise._memory.buffers import allocate
 from shardwise._params.disk_file import DiskFile, Stretch, file_of, stretches
 from shardwise._params.store import HOST, Store
 

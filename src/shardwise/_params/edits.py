@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._comm.agreement import require_same
 from shardwise._errors import ShardwiseError
-from shardwise._memory import checksum
+from shardwise._memory.elements import checksum
 from shardwise._params.disk_file import page_out
 from shardwise._params.partitioned import finish_writes
 from shardwise._params.slot import Slot

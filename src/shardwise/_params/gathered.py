@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._memory import checksum, dense_strides, in_memory_order
+from shardwise._memory.elements import checksum, dense_strides, in_memory_order
 from shardwise._params import loose
 from shardwise._params.inspection import holders_of
 from shardwise._params.partitioned import PartitionedBucket, finish_writes

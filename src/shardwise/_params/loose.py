@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.group import Group
-from shardwise._memory import in_memory_order, return_to_system
+from shardwise._memory.buffers import return_to_system
+from shardwise._memory.elements import in_memory_order
 from shardwise._params.guises import Guises
 from shardwise._params.partitioned import PartitionedBucket
 from shardwise._params.slot import Slot, slot_of

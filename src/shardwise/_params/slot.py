@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._layout.buckets import Piece
-from shardwise._memory import dense_strides, in_memory_order
+from shardwise._memory.elements import dense_strides, in_memory_order
 from shardwise._tensor.parameter import split_of
 from shardwise._tensor.split import Split
 from shardwise._torch.tensors import ignoring_subclasses, version

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from shardwise._memory import allocate, dense_strides, in_memory_order
+from shardwise._memory.buffers import allocate
+from shardwise._memory.elements import dense_strides, in_memory_order
 
 HOST = torch.device("cpu")
 _COPY_ELEMENTS = 1 << 21

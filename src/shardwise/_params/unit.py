@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.agreement import require_same
-from shardwise._memory import checksum
+from shardwise._memory.elements import checksum
 from shardwise._params.guises import Guises
 from shardwise._params.partitioned import PartitionedBucket, finish_writes
 from shardwise._params.slot import Slot, edited_among, slot_of

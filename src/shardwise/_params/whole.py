@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from shardwise._comm.transport import Work
 from shardwise._errors import ShardwiseError
-from shardwise._memory import with_own_storage
+from shardwise._memory.elements import with_own_storage
 from shardwise._params.bucket import Bucket, merge
 from shardwise._params.disk_file import page_out
 from shardwise._params.guises import CopiedAsPlain

@@ -17,7 +17,7 @@ from torch.nn.modules import module as module_hooks
 
 from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
-from shardwise._memory import checksum
+from shardwise._memory.elements import checksum
 from shardwise._tensor import collectives
 from shardwise._tensor.copies import GatheredCopy
 from shardwise._tensor.randomness import random_states, set_random_states

@@ -7,7 +7,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from shardwise._engine import backward_pass, direct
-from shardwise._memory import ROOM_BYTES
+from shardwise._memory.buffers import ROOM_BYTES
 from shardwise._params.cache import GatherCache
 from shardwise._params.unit import Unit
 from shardwise._tensor.parameter import inner

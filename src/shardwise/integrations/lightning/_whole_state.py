@@ -17,7 +17,7 @@ from shardwise._engine.lending import parameters
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.rule import Rule
 from shardwise._engine.whole_state import load_whole, save_whole
-from shardwise._memory import dense_strides
+from shardwise._memory.elements import dense_strides
 from shardwise._params.inspection import full_state_dict
 from shardwise._params.slot import slot_of
 

@@ -16,9 +16,7 @@ from shardwise._tensor.example import example_call
 from shardwise._tensor.parameter import split_of
 from shardwise._tensor.randomness import same_random_state_after
 from shardwise._torch.checkpoint import without_wrappers
-from shardwise.integrations._forwarding import (
-    shard_for_evaluation,
-)
+from shardwise.integrations._forwarding import shard_for_evaluation
 from shardwise.integrations.transformers._accelerator import has_engine
 from shardwise.integrations.transformers._resuming import Resuming
 

@@ -25,10 +25,7 @@ from shardwise._params.gathered import gathered
 from shardwise._torch.checkpoint import without_wrappers
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._scaler import LossScaler
-from shardwise.integrations._forwarding import (
-    options_of,
-    take,
-)
+from shardwise.integrations._forwarding import options_of, take
 from shardwise.integrations.transformers import _deepspeed, _folders, _private
 from shardwise.integrations.transformers._accelerator import ShardedAccelerator
 from shardwise.integrations.transformers._arguments import join_world, refuse_conflicts

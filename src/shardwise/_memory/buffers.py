@@ -1,20 +1,17 @@
-"""Flat buffers, and tensors seen as runs of memory."""
+"""Flat buffers: where their memory comes from, and how it goes back."""
 
 import ctypes
 import mmap
 import sys
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from shardwise._spares import new_mapping, spares
+from shardwise._memory.spares import new_mapping, spares
 from shardwise._torch.fake import faking
 
 _HUGE_PAGE = 2 << 20
 ROOM_BYTES = 64 << 20  # below this, a reused buffer costs little memory and no page faults
-_CHECKSUM_CHUNK = 1 << 16
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -77,41 +74,3 @@ class SliceWithRoom:
             self._mapping.madvise(mmap.MADV_DONTNEED, 0, self._start - self._start % mmap.PAGESIZE)
             if after < len(self._mapping):
                 self._mapping.madvise(mmap.MADV_DONTNEED, after)
-
-
-def as_bytes(flat: Tensor) -> Tensor:
-    return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
-
-
-def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The tensor's own strides, unless they leave gaps or overlap."""
-    return torch.empty_like(tensor, device="meta").stride()
-
-
-def in_memory_order(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """The elements in the order in which `strides` stores them; a view where that is possible."""
-    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-    return tensor.permute(order).contiguous().view(-1)
-
-
-def with_own_storage(
-    flat: Tensor, start: int, shape: Sequence[int], strides: Sequence[int]
-) -> Tensor:
-    """Part of `flat` as a tensor that savers take for an independent one."""
-    if faking():
-        return flat.as_strided(shape, strides, flat.storage_offset() + start).data
-    first = (flat.storage_offset() + start) * flat.itemsize
-    storage = flat.untyped_storage()[first : first + torch.Size(shape).numel() * flat.itemsize]
-    return flat.new_empty(0).set_(storage, 0, shape, strides)
-
-
-def checksum(tensor: Tensor) -> int:
-    """Differs if any bit or the order of the elements does. Waits for the device."""
-    if faking():
-        return hash(tensor.shape)
-    flat = as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1))
-    words = flat.view(_INTEGER_OF_SIZE[min(tensor.itemsize, 4)]) if flat.numel() else flat
-    weights = torch.arange(min(len(words), _CHECKSUM_CHUNK), device=tensor.device)
-    weights = (weights * 0x9E3779B97F4A7C1) ^ (weights * weights * 0x2545F491) | 1
-    sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(_CHECKSUM_CHUNK)]
-    return hash((*tensor.shape, *torch.stack(sums).tolist()))
