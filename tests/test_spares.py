@@ -1,5 +1,7 @@
 """Large host buffers are reused, and never at the price of a higher peak."""
 
+import random
+
 import pytest
 
 from shardwise._memory import spares as pool
@@ -16,7 +18,7 @@ def made(monkeypatch):
 
 
 def held(spares):
-    return sum(map(len, spares._mappings)) // PAGE
+    return sum(each.size for each in (*spares._leased, *spares._returned, *spares._spare)) // PAGE
 
 
 def test_a_steady_step_maps_nothing(made):
@@ -45,3 +47,34 @@ def test_what_a_step_did_not_use_is_let_go():
     assert held(spares) == 10
     spares.end_step()
     assert held(spares) == 0
+
+
+def test_a_large_buffer_serves_smaller_ones_in_turn(made):
+    spares = pool.Spares()
+    for _ in range(3):
+        spares.lease(10 * PAGE)
+        blocks = [spares.lease(3 * PAGE - 1) for _ in range(3)]
+        del blocks
+        spares.end_step()
+    assert made == [10 * PAGE]
+
+
+def test_a_part_that_stays_in_use_does_not_keep_the_rest():
+    spares = pool.Spares()
+    spares.lease(10 * PAGE)[:] = b"\1" * 10 * PAGE
+    kept = spares.lease(PAGE)
+    spares.release()
+    assert kept.obj[:] == b"\1" * PAGE + bytes(9 * PAGE)  # pages that went back read as zeros
+
+
+def test_buffers_in_use_keep_their_contents():
+    spares, chance, live = pool.Spares(), random.Random(0), {}
+    for turn in range(2000):
+        mark = chance.randrange(1, 20)
+        live[mark] = spares.lease(chance.randrange(1, 12 * PAGE))
+        live[mark][:] = bytes([mark]) * len(live[mark])
+        for gone in chance.sample(sorted(live), len(live) * (turn % 23 == 0)):
+            del live[gone]
+        if turn % 7 == 0:
+            spares.end_step()
+        assert all(bytes(view).count(mark) == len(view) for mark, view in live.items())

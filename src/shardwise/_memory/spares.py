@@ -5,6 +5,8 @@ import mmap
 import threading
 import weakref
 from collections import deque
+from dataclasses import dataclass
+from operator import attrgetter
 
 _MOST_SPARES = 8
 
@@ -16,56 +18,91 @@ def new_mapping(nbytes: int) -> mmap.mmap:
     return mapping
 
 
+@dataclass(eq=False)
+class _Pages:
+    mapping: mmap.mmap
+    start: int
+    size: int
+
+    def cut_off(self, size: int) -> "_Pages":
+        self.start, self.size = self.start + size, self.size - size
+        return _Pages(self.mapping, self.start - size, size)
+
+    def give_up(self) -> None:
+        """Other pages may keep the mapping alive."""
+        if self.size < len(self.mapping):
+            self.mapping.madvise(mmap.MADV_DONTNEED, self.start, self.size)
+
+
 class Spares:
-    """Buffers in use and spare ones together never exceed the most that was in use at once."""
+    """Buffers in use and spare ones together never exceed the most that was lately in use at once.
+
+    A large spare is lent in parts, which join again: an embedding's buffer then serves the blocks.
+    """
 
     def __init__(self) -> None:
-        self._mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-        self._returned: deque[mmap.mmap] = deque(maxlen=_MOST_SPARES)  # by any thread, at any time
-        self._spare: list[mmap.mmap] = []
-        self._idle: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()  # throughout this step
-        self._peak = 0
+        self._leased: set[_Pages] = set()
+        self._returned: deque[_Pages] = deque()
+        self._spare: list[_Pages] = []
+        self._peak = self._last_peak = 0  # of this step, and of the one before
         self._lock = threading.RLock()
 
     def lease(self, nbytes: int) -> memoryview:
         """The memory becomes spare when the view is collected."""
+        size = nbytes + -nbytes % mmap.PAGESIZE
         with self._lock:
-            mapping = self._reuse(nbytes) or self._map(nbytes)
-            self._idle.discard(mapping)
-        view = memoryview(mapping)
-        weakref.finalize(view, self._returned.append, mapping).atexit = False
+            self._gather()
+            fit = next((each for each in self._spare if each.size >= size), None)
+            pages = fit.cut_off(size) if fit else _Pages(new_mapping(size), 0, size)
+            self._leased.add(pages)
+            self._peak = max(self._peak, self._in_use())
+            self._keep_within(max(self._peak, self._last_peak))
+        view = memoryview(pages.mapping)[pages.start : pages.start + nbytes]
+        weakref.finalize(view, self._take_back, pages).atexit = False
         return view
 
-    def _gather(self) -> list[mmap.mmap]:
-        while self._returned:
-            self._spare.append(self._returned.popleft())
-        del self._spare[:-_MOST_SPARES]
-        return self._spare
+    def _take_back(self, pages: _Pages) -> None:
+        """Any thread calls it, at any time, so it takes no lock."""
+        self._leased.discard(pages)
+        self._returned.append(pages)
+        with contextlib.suppress(IndexError):
+            while len(self._returned) > _MOST_SPARES:
+                self._returned.popleft().give_up()
 
-    def _reuse(self, nbytes: int) -> mmap.mmap | None:
-        for index, mapping in reversed(list(enumerate(self._gather()))):
-            if len(mapping) == nbytes:
-                return self._spare.pop(index)
-        return None
+    def _in_use(self) -> int:
+        return sum(each.size for each in self._leased.copy())
 
-    def _map(self, nbytes: int) -> mmap.mmap:
-        total = sum(map(len, self._mappings)) + nbytes
-        self._peak = max(self._peak, total - sum(map(len, self._spare)))
-        while total > self._peak:
-            total -= len(self._spare.pop(0))
-        self._mappings.add(mapping := new_mapping(nbytes))
-        return mapping
+    def _gather(self) -> None:
+        """Joins what has come back to its neighbours, and puts the smallest first."""
+        with contextlib.suppress(IndexError):
+            while True:
+                self._spare.append(self._returned.popleft())
+        joined: list[_Pages] = []
+        for pages in sorted(self._spare, key=lambda each: (id(each.mapping), each.start)):
+            last = joined[-1] if joined else None
+            if last and last.mapping is pages.mapping and last.start + last.size == pages.start:
+                last.size += pages.size
+            elif pages.size:
+                joined.append(pages)
+        self._spare = sorted(joined, key=attrgetter("size"))
+
+    def _keep_within(self, nbytes: int) -> None:
+        self._gather()
+        excess = self._in_use() + sum(each.size for each in self._spare) - nbytes
+        while self._spare and (excess > 0 or len(self._spare) > _MOST_SPARES):
+            excess -= self._spare[0].size
+            self._spare.pop(0).give_up()
 
     def end_step(self) -> None:
         """Let go of what a whole step has had no use for."""
         with self._lock:
-            self._spare = [mapping for mapping in self._gather() if mapping not in self._idle]
-            self._idle = weakref.WeakSet(self._spare)
+            self._keep_within(self._peak)
+            self._last_peak, self._peak = self._peak, self._in_use()
 
     def release(self) -> None:
         with self._lock:
-            self._gather().clear()
-            self._peak = 0
+            self._peak = self._last_peak = 0
+            self._keep_within(0)
 
 
 spares = Spares()
