@@ -17,7 +17,7 @@ class Listener(Protocol):
     arrivals: "Arrivals"
 
     def needs_notice(self, slot: Slot) -> bool: ...
-    def arriving(self, slot: Slot) -> None: ...
+    def arriving(self, slot: Slot, gradient: Tensor | None) -> None: ...
     def arrived(self, slot: Slot) -> None: ...
 
 
@@ -74,9 +74,9 @@ def _follow(reference: weakref.ref[Listener], slot: Slot, _grad: object) -> None
 
 
 @compiled_only_inline
-def _before(reference: weakref.ref[Listener], slot: Slot, _grads: object) -> None:
+def _before(reference: weakref.ref[Listener], slot: Slot, grads: tuple[Tensor | None]) -> None:
     if listener := reference():
-        listener.arriving(slot)
+        listener.arriving(slot, grads[0])
 
 
 @compiled_only_inline

@@ -13,7 +13,7 @@ from shardwise._comm.group import Group
 from shardwise._errors import DivergenceError
 from shardwise._params.bucket import Bucket
 from shardwise._params.slot import Slot
-from shardwise._torch.tensors import copy_all, multiply_all
+from shardwise._torch.tensors import multiply_all
 
 
 class Gradients(abc.ABC):
@@ -93,12 +93,3 @@ class AveragedElsewhere(Gradients):
     @torch.no_grad()
     def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
         return [slot.cut(self._ordinary(slot).to_dense()) for slot in slots]
-
-
-def store_all(destinations: list[Tensor], gradients: list[Tensor]) -> None:
-    """Copy gradients, sparse ones too, to places that hold nothing yet."""
-    if all(gradient.layout is torch.strided for gradient in gradients):
-        copy_all(destinations, gradients)
-    else:
-        for destination, gradient in zip(destinations, gradients, strict=True):
-            destination.zero_().add_(gradient)

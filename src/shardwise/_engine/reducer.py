@@ -58,7 +58,7 @@ class Reducer(Gradients):
         """Where a local contribution goes, and whether that place holds nothing yet."""
 
     @abc.abstractmethod
-    def _before_accumulate(self, slot: Slot) -> None:
+    def _before_accumulate(self, slot: Slot, gradient: Tensor | None) -> None:
         """Autograd is about to add to what `param.grad` shows."""
 
     @abc.abstractmethod
@@ -119,10 +119,10 @@ class Reducer(Gradients):
     def needs_notice(self, slot: Slot) -> bool:
         return self._pass is None or slot in self._shown or self._pass.cut_short
 
-    def arriving(self, slot: Slot) -> None:
+    def arriving(self, slot: Slot, gradient: Tensor | None) -> None:
         self._ensure_pass()
         if slot in self._shown:
-            self._before_accumulate(slot)
+            self._before_accumulate(slot, gradient)
 
     def arrived(self, slot: Slot) -> None:
         assert self._pass is not None

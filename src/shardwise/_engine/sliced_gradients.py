@@ -11,10 +11,10 @@ from torch import Tensor
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Then, Work
 from shardwise._engine.backward_pass import BackwardPass
-from shardwise._engine.gradients import store_all
 from shardwise._engine.handle import GradientHandle, Share, held_elsewhere
 from shardwise._engine.reducer import Reducer
 from shardwise._engine.schedule import Schedule
+from shardwise._engine.storing import add_gradient, store_in_bucket
 from shardwise._errors import ShardwiseError
 from shardwise._memory.buffers import SliceWithRoom
 from shardwise._params.bucket import Bucket
@@ -72,7 +72,7 @@ class SlicedGradients(Reducer):
         fresh = slot not in self._staged[slot.bucket]
         return slot.in_bucket(self._staging_of(slot.bucket)), fresh
 
-    def _before_accumulate(self, slot: Slot) -> None:
+    def _before_accumulate(self, slot: Slot, gradient: Tensor | None) -> None:
         with ignoring_subclasses():
             self.params[slot].grad = None  # autograd then hands over its tensor uncopied
 
@@ -91,12 +91,11 @@ class SlicedGradients(Reducer):
             if type(grad) is GradientHandle:
                 handles.append(slot)
             elif slot in staged:
-                slot.in_bucket(self._staging[bucket]).add_(grad)
+                add_gradient(slot.in_bucket(self._staging[bucket]), grad)
             else:
                 first[slot] = grad
         if first:
-            whole = self._staging_of(bucket)
-            store_all([slot.in_bucket(whole) for slot in first], list(first.values()))
+            store_in_bucket(self._staging_of(bucket), first)
             staged.update(first)
         return handles
 

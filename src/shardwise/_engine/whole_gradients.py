@@ -15,14 +15,14 @@ from torch import Tensor
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
 from shardwise._engine.backward_pass import BackwardPass
-from shardwise._engine.gradients import store_all
 from shardwise._engine.reducer import Reducer
 from shardwise._engine.schedule import Schedule
+from shardwise._engine.storing import store_all
 from shardwise._memory.elements import as_bytes, checksum
 from shardwise._params.bucket import Bucket
 from shardwise._params.slot import Slot
 from shardwise._torch.profiling import named_range
-from shardwise._torch.tensors import version
+from shardwise._torch.tensors import misses_views, version
 
 _SAMPLES = 256
 
@@ -65,8 +65,10 @@ class WholeGradients(Reducer):
         whole = self._wholes[slot.bucket]  # `grad.data = ...` moves the same object elsewhere
         return not grad.numel() or grad.data_ptr() == whole.data_ptr() + slot.start * whole.itemsize
 
-    def _before_accumulate(self, slot: Slot) -> None:
+    def _before_accumulate(self, slot: Slot, gradient: Tensor | None) -> None:
         """Autograd may add to the view in place."""
+        if gradient is not None and misses_views(gradient):
+            self.params[slot].grad = self._shown[slot].clone()
 
     def _collect(self, bucket: Bucket, slots: list[Slot]) -> None:
         grads = {slot: grad for slot in slots if (grad := self.params[slot].grad) is not None}

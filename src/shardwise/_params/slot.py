@@ -71,6 +71,10 @@ class Slot:
         return key
 
     @functools.cached_property
+    def row_major(self) -> bool:
+        return torch.empty_strided(self.shape, self.strides, device="meta").is_contiguous()
+
+    @functools.cached_property
     def placeholder(self) -> Tensor:
         """The true shape, so that code which only asks for it works, over a single element."""
         return unreadable(self.shape, self.bucket.dtype, self.bucket.device)

@@ -14,6 +14,7 @@ SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 # Unlike `torch.compiler.disable`, this does not import the compiler until it is called.
 never_compiled = torch._disable_dynamo  # type: ignore[attr-defined]
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 
 
 def in_backward() -> bool:
@@ -44,10 +45,6 @@ def accumulator(param: Tensor) -> Node:
     """The node that writes `param.grad`. It exists for as long as someone holds it."""
     with _trainable(param):
         return get_gradient_edge(param).node
-
-
-def running_node() -> Node | None:
-    return torch._C._current_autograd_node()
 
 
 def will_run(node: Node) -> bool | None:

@@ -87,6 +87,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(tuple(targets), tuple(sources))
 
 
+def misses_views(addend: Tensor) -> bool:
+    """Whether `view.add_(addend)` may write elsewhere: the CPU kernel counts the offset twice."""
+    return addend.is_sparse and addend.dense_dim() == 0
+
+
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     """`module.parameters(recurse=False)`, fast enough for a forward hook."""
     return [param for param in module._parameters.values() if param is not None]

@@ -4,11 +4,11 @@ import contextlib
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.scenarios.cases.freezing import Frozen
-from tests.scenarios.models import Batch, Net, make_batch
+from tests.scenarios.models import VOCAB, WIDTH, Batch, Layer, Net, make_batch
 from tests.scenarios.scenario import Scenario
 from tests.scenarios.trainers import Trainer
 
@@ -55,6 +55,20 @@ class AccumulateNoSync(Accumulate, name="accumulate_no_sync"):
     """The same with communication deferred to the last micro-batch."""
 
     defer = True
+
+
+class AccumulateSparseElements(AccumulateNoSync, name="accumulate_sparse_elements"):
+    """A gradient that is sparse in every dimension, unlike an embedding's."""
+
+    def middle(self) -> nn.Module:
+        def pick(table: nn.Module, x: Tensor, batch: Batch) -> Tensor:
+            rows = batch.ids[:, None].expand_as(x)
+            return x + table.weight.gather(0, rows, sparse_grad=True)
+
+        return Layer(nn.Embedding(VOCAB, WIDTH), pick)
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 class BackwardTwice(Scenario, name="backward_twice"):

@@ -1,0 +1,32 @@
+"""Gradients reach their places in a bucket, and leave the other places alone."""
+
+import pytest
+import torch
+from torch import nn
+
+from shardwise._engine.storing import store_in_bucket
+from shardwise._layout.buckets import BucketLayout
+from shardwise._params.slot import Slot
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("absent", [(), (1,), (0, 4), (2, 3, 8)])
+def test_any_selection_of_gradients_is_stored(dtype, absent):
+    shapes = [(3, 5), (64,), (), (0, 2), (7,), (70, 70), (2, 9), (5, 2), (4, 3)]
+    values = [torch.randn(shape).to(dtype) for shape in shapes]
+    values[6] = values[6].t()  # a parameter that is not row-major
+    params = [nn.Parameter(value) for value in values]
+    values[7] = values[7].t().contiguous().t()  # a gradient that does not lie like its parameter
+    layout = BucketLayout([param.numel() for param in params], ranks=3)
+    slots = [Slot(param, "weight") for param in params]
+    for slot, start in zip(slots, layout.starts, strict=True):
+        slot.start = start
+    gradients = [*values[:-1], values[-1].to_sparse()]
+    whole = torch.full((layout.size,), -7.0)
+
+    chosen = [index for index in reversed(range(len(slots))) if index not in absent]
+    store_in_bucket(whole, {slots[index]: gradients[index] for index in chosen})
+
+    for index, (slot, value) in enumerate(zip(slots, values, strict=True)):
+        expected = value.float() if index in chosen else torch.full(slot.shape, -7.0)
+        assert torch.equal(slot.in_bucket(whole), expected)
