@@ -28,7 +28,8 @@ def add_gradient(destination: Tensor, gradient: Tensor) -> None:
 
 def store_in_bucket(whole: Tensor, gradients: dict[Slot, Tensor]) -> None:
     """`store_all` for a caller that needs no views: tiny neighbours are concatenated."""
-    tiny, others = [], []
+    tiny: list[Slot] = []
+    others: list[Slot] = []
     for slot, gradient in gradients.items():
         joins = 0 < slot.numel < _TINY and slot.row_major and gradient.layout is torch.strided
         (tiny if joins else others).append(slot)

@@ -57,15 +57,22 @@ class AccumulateNoSync(Accumulate, name="accumulate_no_sync"):
     defer = True
 
 
+class SparseInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.to_sparse()
+
+
 class AccumulateSparseElements(AccumulateNoSync, name="accumulate_sparse_elements"):
-    """A gradient that is sparse in every dimension, unlike an embedding's."""
+    """A gradient that is coalesced and sparse in every dimension, unlike an embedding's."""
 
     def middle(self) -> nn.Module:
-        def pick(table: nn.Module, x: Tensor, batch: Batch) -> Tensor:
-            rows = batch.ids[:, None].expand_as(x)
-            return x + table.weight.gather(0, rows, sparse_grad=True)
-
-        return Layer(nn.Embedding(VOCAB, WIDTH), pick)
+        table = nn.Embedding(VOCAB, WIDTH)
+        return Layer(table, lambda m, x, b: x + SparseInBackward.apply(m.weight)[b.ids])
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.SGD(model.parameters(), lr=0.1)
