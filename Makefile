@@ -30,7 +30,8 @@ lint: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
-TRAIN = .venv-bench/bin/python -m benchmarks.training
+ROUNDS ?= 1
+TRAIN = .venv-bench/bin/python -m benchmarks.training --rounds $(ROUNDS)
 RIVALS = --steps 3 --engines stage3 ddp fsdp2 deepspeed3
 
 bench: .venv-bench/installed
