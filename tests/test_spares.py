@@ -52,11 +52,18 @@ def test_what_a_step_did_not_use_is_let_go():
 def test_a_large_buffer_serves_smaller_ones_in_turn(made):
     spares = pool.Spares()
     for _ in range(3):
-        spares.lease(10 * PAGE)
-        blocks = [spares.lease(3 * PAGE - 1) for _ in range(3)]
+        spares.lease(40 * PAGE)
+        blocks = [spares.lease(3 * PAGE - 1) for _ in range(12)]
         del blocks
         spares.end_step()
-    assert made == [10 * PAGE]
+    assert made == [40 * PAGE]
+
+
+def test_few_buffers_are_kept_when_no_step_follows():
+    spares = pool.Spares()
+    buffers = [spares.lease(PAGE) for _ in range(30)]
+    del buffers
+    assert held(spares) == pool._MOST_SPARES
 
 
 def test_a_part_that_stays_in_use_does_not_keep_the_rest():

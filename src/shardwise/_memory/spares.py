@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
 
-_MOST_SPARES = 8
+_MOST_SPARES = 8  # bounds what is kept of a model that is gone, when no step follows
 
 
 def new_mapping(nbytes: int) -> mmap.mmap:
@@ -66,7 +66,7 @@ class Spares:
         self._leased.discard(pages)
         self._returned.append(pages)
         with contextlib.suppress(IndexError):
-            while len(self._returned) > _MOST_SPARES:
+            while len({each.mapping for each in self._returned.copy()}) > _MOST_SPARES:
                 self._returned.popleft().give_up()
 
     def _in_use(self) -> int:
@@ -77,8 +77,10 @@ class Spares:
         with contextlib.suppress(IndexError):
             while True:
                 self._spare.append(self._returned.popleft())
+        # Should an interrupt come now, spares are lost and never listed twice.
+        apart, self._spare = self._spare, []
         joined: list[_Pages] = []
-        for pages in sorted(self._spare, key=lambda each: (id(each.mapping), each.start)):
+        for pages in sorted(apart, key=lambda each: (id(each.mapping), each.start)):
             last = joined[-1] if joined else None
             if last and last.mapping is pages.mapping and last.start + last.size == pages.start:
                 last.size += pages.size
