@@ -110,3 +110,15 @@ def test_state_that_could_not_be_loaded_is_not_saved(tmp_path):
         assert names_in(tmp_path) == []
 
     run_ranks(1, job)
+
+
+@pytest.mark.parametrize("make", [torch.ones_like, lambda _: torch.tensor(0.5)])
+def test_a_users_tensor_in_sliced_state_is_refused_and_not_cut(make, tmp_path):
+    def job(world):
+        model = torch.nn.Linear(1, 200, bias=False)
+        optimizer = sw.shard(model, torch.optim.Adam(model.parameters()), stage=2)
+        optimizer.state[model.weight]["mine"] = make(model.weight.detach().flatten())
+        with pytest.raises(sw.CheckpointError, match=r"'mine' of weight.*in `extra`"):
+            sw.save(tmp_path, model, optimizer)
+
+    run_ranks(2, job)

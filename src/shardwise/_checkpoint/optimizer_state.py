@@ -121,7 +121,13 @@ class OptimizerState:
             )
         for name, value in state.items():
             key = (OPTIMIZER, "state", self.names[param], name)
-            if sliced and has_elements(name, value):
+            if sliced and slot and has_elements(name, value):
+                if value.shape != (slot.piece.length,):
+                    raise CheckpointError(
+                        f"The optimizer's state {name!r} of {self.names[param]} has the shape "
+                        f"{tuple(value.shape)}, and is not this rank's piece of "
+                        f"{slot.piece.length} elements. Save your own tensors in `extra`."
+                    )
                 parts = parts_of(value, slot, split) if is_first_holder(slot, split) else []
             elif isinstance(value, SplitTensor):
                 is_first = is_first_holder(None, value.sharding)
