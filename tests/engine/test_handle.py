@@ -94,3 +94,12 @@ def test_a_norm_waits_for_ranks_with_more_backward_passes():
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
 
     run_ranks(2, compare, 2, uneven)
+
+
+@at_both_stages
+def test_a_sparse_tensor_can_be_added(world, stage):
+    plain, model, _ = after_backward(world, stage)
+    for each in plain, model:
+        grad = each.get_parameter("2.weight").grad
+        grad.add_(torch.eye(*grad.shape).to_sparse())
+    assert_same_gradients(model, plain)

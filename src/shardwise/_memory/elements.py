@@ -41,6 +41,8 @@ def checksum(tensor: Tensor) -> int:
     """Differs if any bit or the order of the elements does. Waits for the device."""
     if faking():
         return hash(tensor.shape)
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
     flat = as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1))
     words = flat.view(_INTEGER_OF_SIZE[min(tensor.itemsize, 4)]) if flat.numel() else flat
     weights = torch.arange(min(len(words), _CHECKSUM_CHUNK), device=tensor.device)

@@ -31,7 +31,7 @@ def cut_operand(slot: Slot, operand: Tensor) -> Tensor:
     if operand.dim() == 0:
         return operand
     try:
-        return slot.cut(operand).to(slot.bucket.device)
+        return slot.cut(operand.to_dense()).to(slot.bucket.device)
     except RuntimeError:
         raise ShardwiseError(
             f"A tensor of shape {tuple(operand.shape)} does not broadcast to {slot.name}, which "
