@@ -1,6 +1,7 @@
 """Ranks that are killed, raise or exit."""
 
 import contextlib
+import json
 import os
 import signal
 import time
@@ -42,6 +43,23 @@ def test_all_name_the_killed_rank_and_not_a_survivor_that_exited(shared_memory, 
     texts = [path.read_text() for path in tmp_path.iterdir()]
     assert len(texts) == 3
     assert all(text.startswith(f"Rank {victim} ended at step 2 without a word") for text in texts)
+
+
+def test_a_killed_job_has_no_process_or_named_memory_to_leave_behind(tmp_path):
+    def job(world):
+        after_two_steps(world, stage=3)
+        me = psutil.Process()
+        shared = [each.path for each in me.memory_maps(grouped=False) if "s" in each.perms]
+        (tmp_path / f"found-{world.rank}").write_text(json.dumps([shared, len(me.children())]))
+        gather_at(tmp_path, world)
+        die()
+
+    rank_outcomes(2, job)
+    for rank in range(2):
+        shared, children = json.loads((tmp_path / f"found-{rank}").read_text())
+        assert any(path.startswith("/memfd:") for path in shared)
+        assert not [path for path in shared if path.startswith("/dev/shm") and os.path.exists(path)]
+        assert children == 0
 
 
 def test_a_rank_is_named_by_its_global_number_even_to_one_that_sleeps(tmp_path):

@@ -122,7 +122,7 @@ def test_diverging_ranks_are_stopped_before_a_weight_changes(setup, name):
 
 
 def test_no_scenario_has_gone_missing():
-    assert len(SCENARIOS) == 45
+    assert len(SCENARIOS) == 46
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -54,7 +54,9 @@ class Update:
         self.name = type(sample).__name__
         self.elementwise = type(sample) in rule._ELEMENTWISE
         self._is_fused = wants_kernel(sample, sample.param_groups[0], prefer_fused=True)
-        self._in_place = type(sample) is torch.optim.SGD
+        self._in_place = type(sample) is torch.optim.SGD and not any(
+            sample.param_groups[0][name] for name in ("weight_decay", "nesterov", "maximize")
+        )
         state = {key: value for each in sample.state.values() for key, value in each.items()}
         self._moments = sum(has_elements(key, value) for key, value in state.items())
         self._counter_bytes = _bytes([v for key, v in state.items() if not has_elements(key, v)])
