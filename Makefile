@@ -32,7 +32,7 @@ lint: .venv-dev/installed
 
 ROUNDS ?= 1
 TRAIN = .venv-bench/bin/python -m benchmarks.training --rounds $(ROUNDS)
-RIVALS = --steps 3 --engines stage3 ddp fsdp2 deepspeed3
+RIVALS = --steps 3 --engines stage3 stage3-gloo ddp fsdp2 deepspeed3
 
 bench: .venv-bench/installed
 ifeq ($(ARGS),)
