@@ -33,6 +33,7 @@ lint: .venv-dev/installed
 ROUNDS ?= 1
 TRAIN = .venv-bench/bin/python -m benchmarks.training --rounds $(ROUNDS)
 RIVALS = --steps 3 --engines stage3 stage3-gloo ddp fsdp2 deepspeed3
+TWO_RANKS = .venv-bench/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m
 
 bench: .venv-bench/installed
 ifeq ($(ARGS),)
@@ -47,11 +48,12 @@ bench-more: .venv-bench/installed
 	$(TRAIN) $(RIVALS) --model llama
 	$(TRAIN) $(RIVALS) --model bert
 	$(TRAIN) $(RIVALS) --ranks 4
-	$(TRAIN) $(RIVALS) --bf16 --tokens 8
+	$(TRAIN) $(RIVALS) --bf16
 	$(TRAIN) --steps 3 --tuned-allocator
 	$(TRAIN) --model llama8 --tokens 256 --engines tensor-stage2 dtensor
-	.venv-bench/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
-		-m benchmarks.checkpoint
+	$(TWO_RANKS) benchmarks.traffic
+	$(TWO_RANKS) benchmarks.watchdog
+	$(TWO_RANKS) benchmarks.checkpoint
 	.venv-bench/bin/python benchmarks/update.py
 
 deepspeed-parity: .venv-bench/installed
