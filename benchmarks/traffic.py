@@ -1,4 +1,4 @@
-"""The bytes that a rank sends in a step over the network, against DDP's. Launch it with torchrun."""
+"""The bytes that a rank sends in a step over Gloo, against DDP's. Launch it with torchrun."""
 
 import argparse
 
