@@ -23,7 +23,7 @@ from shardwise._engine.gradients import Gradients
 from shardwise._engine.join import Join
 from shardwise._engine.schedule import Schedule
 from shardwise._errors import DivergenceError, ShardwiseError
-from shardwise._params.bucket import Bucket, master_dtype
+from shardwise._params.bucket import Bucket, sum_dtype
 from shardwise._params.slot import Slot, by_bucket
 from shardwise._torch.autograd import AfterBackward, in_backward
 from shardwise._torch.tensors import ignoring_subclasses
@@ -85,8 +85,7 @@ class Reducer(Gradients):
         return [slot for slot, param in self.params.items() if param.grad is not shown(slot)]
 
     def dtype_of(self, bucket: Bucket) -> torch.dtype:
-        usual = master_dtype(bucket.dtype)
-        return self._reduce_dtype or usual if usual.is_floating_point else usual
+        return sum_dtype(bucket.dtype, self._reduce_dtype)
 
     # Hooks.
 

@@ -22,6 +22,12 @@ def master_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
+def sum_dtype(dtype: torch.dtype, reduce_dtype: torch.dtype | None) -> torch.dtype:
+    """In which the gradients of such weights are summed and kept."""
+    usual = master_dtype(dtype)
+    return reduce_dtype or usual if usual.is_floating_point else usual
+
+
 def merge(master: Tensor, rounded: Tensor) -> Tensor:
     """An edit to rounded weights replaces the elements that it changed, and no others."""
     rounded = rounded.to(master.device)

@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwise._engine.settings import DEFAULT_BUCKET_MB
 from shardwise._layout.buckets import BucketLayout, pack
-from shardwise._params.bucket import master_dtype
+from shardwise._params.bucket import sum_dtype
 from shardwise._params.discovery import UnitPlan, plan_units
 from shardwise._tensor.parameter import inner
 
@@ -33,8 +33,7 @@ class PlannedBucket:
 
     @property
     def gradient_dtype(self) -> torch.dtype:
-        usual = master_dtype(self.dtype)
-        return self.reduce_dtype or usual if usual.is_floating_point else usual
+        return sum_dtype(self.dtype, self.reduce_dtype)
 
     def whole(self, dtype: torch.dtype) -> int:
         return self.layout.size * dtype.itemsize
