@@ -10,7 +10,7 @@ import torch
 
 import shardwise as sw
 from benchmarks.training.models import MODELS, make_batch
-from shardwise._comm.watch import activity
+from shardwise._comm.watchdog import activity
 
 
 class Clock:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shardwise._memory import spares as pool
+from shardwise._memory import buffer_pool as pool
 
 PAGE = 4096
 

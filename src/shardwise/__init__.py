@@ -14,9 +14,8 @@ from shardwise._engine.optimizer import ShardedOptimizer
 from shardwise._engine.scaler import GradScaler
 from shardwise._engine.shard import shard
 from shardwise._errors import CheckpointError, DivergenceError, RankLostError, ShardwiseError
-from shardwise._params.gathered import gathered
-from shardwise._params.inspection import full_state_dict, is_sharded, local_shard
-from shardwise._params.sharded_init import sharded_init
+from shardwise._params.access import full_state_dict, gathered, is_sharded, local_shard
+from shardwise._params.init.sharded_init import sharded_init
 from shardwise._params.splitting import split, tensor_parallel
 from shardwise._tools.plan import plan
 from shardwise._tools.verify.entry import verify

@@ -9,7 +9,7 @@ import time
 import psutil
 
 import shardwise as sw
-from shardwise._comm.watch import interruption, watchdog
+from shardwise._comm.watchdog import interruption, watchdog
 from tests.support.training import sharded, small_model, train
 
 

@@ -12,7 +12,7 @@ import torch
 import shardwise as sw
 from shardwise._comm import group, launcher
 from shardwise._comm.transport import Then
-from shardwise._comm.watch import interruption, watchdog, watched_transport
+from shardwise._comm.watchdog import interruption, watchdog, watched_transport
 from shardwise._comm.world import world_group
 from tests.comm.faults import die, hurry, line_with, log_to, message, row, wait_until
 from tests.support.ranks import rank_outcomes, run_ranks

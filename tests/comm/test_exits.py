@@ -12,7 +12,8 @@ PROGRAM = """
 import gc, json, multiprocessing, os, signal, sys, threading, time
 import torch, torch.distributed as dist
 import shardwise as sw
-from shardwise._comm.watch import exits, supervision
+from shardwise._comm.watchdog import exits
+from shardwise._comm.watchdog import supervision
 from shardwise._comm.world import world_group
 
 def work(case, rank):

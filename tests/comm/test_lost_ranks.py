@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.watch import interruption, supervision, watchdog
+from shardwise._comm.watchdog import interruption, supervision, watchdog
 from shardwise._comm.world import tensor_group, world_group
 from tests.comm.faults import (
     after_two_steps,

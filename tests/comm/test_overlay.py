@@ -9,11 +9,11 @@ import threading
 import pytest
 
 from shardwise import _source_line as source_line
-from shardwise._comm.watch import activity, diagnosis, neighbours
-from shardwise._comm.watch.census import Census
-from shardwise._comm.watch.observer import Observer
-from shardwise._comm.watch.overlay import CLOSED, Overlay
-from shardwise._comm.watch.status import Kind, Status, Waiting
+from shardwise._comm.watchdog import activity, diagnosis, neighbours
+from shardwise._comm.watchdog.census import Census
+from shardwise._comm.watchdog.observer import Observer
+from shardwise._comm.watchdog.overlay import CLOSED, Overlay
+from shardwise._comm.watchdog.status import Kind, Status, Waiting
 from tests.support.ranks import LOOPBACK_INTERFACE
 
 

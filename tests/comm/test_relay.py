@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm import relay
 from shardwise._comm.agreement import gather_values
-from shardwise._comm.gloo_link import GlooLink
-from shardwise._comm.watch import supervision
+from shardwise._comm.host import relay
+from shardwise._comm.host.gloo_link import GlooLink
+from shardwise._comm.watchdog import supervision
 from shardwise._comm.world import background_group, world_group
 from shardwise._torch import gloo
 from tests.comm.faults import die, message, row

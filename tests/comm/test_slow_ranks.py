@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import shardwise as sw
-from shardwise._comm.watch import activity, supervision, watchdog
+from shardwise._comm.watchdog import activity, supervision, watchdog
 from shardwise._comm.world import world_group
 from tests.comm.faults import (
     after_two_steps,

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import shardwise as sw
 from shardwise._comm import stopping
-from shardwise._comm.channel import Channel
+from shardwise._comm.host.channel import Channel
 from shardwise._comm.world import stop_reason
 from tests.support.ranks import rank_outcomes, run_ranks
 from tests.support.training import loss_of, sharded, small_model

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise._comm.group import Group
-from shardwise._engine import direct
+from shardwise._grads import cpu_direct
 from tests.compile.models import (
     Block,
     Counting,
@@ -48,7 +48,7 @@ def test_more_blocks_than_the_recompile_limit_share_one_graph(transport, compile
     make = functools.partial(Stack, make_block, torch._dynamo.config.recompile_limit + 1)
 
     def job(world):
-        direct.SMALLEST_WEIGHT = 1  # so that the layers have those hooks too
+        cpu_direct.SMALLEST_WEIGHT = 1  # so that the layers have those hooks too
         backend, plain = Counting(), one_process(world.size, make_model=make)
         for stage, before_shard in (1, True), (2, False), (3, True), (3, False):
             with case((stage, before_shard)):

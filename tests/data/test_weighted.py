@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise._engine import direct
+from shardwise._grads import cpu_direct
 from tests.params.checks import case, refused
 from tests.support import devices
 from tests.support.ranks import run_ranks
@@ -124,7 +124,7 @@ def test_without_any_token_another_term_keeps_its_gradient():
 
 
 def test_nan_in_the_activations_of_an_empty_batch_reaches_no_gradient(monkeypatch):
-    monkeypatch.setattr(direct, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(cpu_direct, "SMALLEST_WEIGHT", 1)
 
     def pooled(model, rank, count, reentrant):
         hidden = model[:2](batch(rank)[0])[:count].sum(0, keepdim=True) / count

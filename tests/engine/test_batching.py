@@ -6,14 +6,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise._engine import direct
+from shardwise._grads import cpu_direct
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_gradients, loss_of, sharded, small_model
 
 
 @pytest.mark.parametrize("stage", [1, 2])
 def test_a_waiting_gradient_survives_one_that_is_written_into_the_bucket(stage, monkeypatch):
-    monkeypatch.setattr(direct, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(cpu_direct, "SMALLEST_WEIGHT", 1)
 
     def build():
         torch.manual_seed(0)

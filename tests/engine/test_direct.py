@@ -5,14 +5,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwise._engine import direct
+from shardwise._grads import cpu_direct
 from tests.support.comparison import at_both_stages, compare, each_step
 from tests.support.training import sharded
 
 
 @pytest.fixture(autouse=True)
 def every_weight_is_large(monkeypatch):
-    monkeypatch.setattr(direct, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(cpu_direct, "SMALLEST_WEIGHT", 1)
 
 
 def tied_model():

@@ -10,8 +10,8 @@ import torch
 from torch import nn, optim
 
 import shardwise as sw
-from shardwise._params import store
-from shardwise._params.disk_store import DiskStore
+from shardwise._offload import store
+from shardwise._offload.disk import DiskStore
 from tests.engine import custom_optimizers as custom
 from tests.support import devices
 from tests.support.ranks import run_ranks

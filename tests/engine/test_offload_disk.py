@@ -14,8 +14,8 @@ import torch
 from torch import nn, optim
 
 import shardwise as sw
-from shardwise._params import disk_file, store
-from shardwise._params.disk_store import DiskStore
+from shardwise._offload import disk, store
+from shardwise._offload.disk import DiskStore
 from tests.engine import custom_optimizers as custom
 from tests.support.ranks import RankDiedError, run_ranks
 from tests.support.training import (
@@ -64,14 +64,14 @@ def fill_with_copies(optimizer):
 
 def test_little_of_the_files_is_ever_in_ram(tmp_path, monkeypatch):
     folder, peaks = tmp_path / "offload", {}
-    drop = disk_file.DiskFile.drop
+    drop = disk.DiskFile.drop
 
     def job(_world):
         def measured_drop(*args):  # only this lowers what is resident, so it sees every peak
             peaks[phase] = max(peaks.get(phase, 0), mapped(folder)[1])
             drop(*args)
 
-        monkeypatch.setattr(disk_file.DiskFile, "drop", measured_drop)
+        monkeypatch.setattr(disk.DiskFile, "drop", measured_drop)
         monkeypatch.setattr(DiskStore, "window_elements", MIB // 4)
         monkeypatch.setattr(store, "_COPY_ELEMENTS", MIB // 4)
         phase = "shard"

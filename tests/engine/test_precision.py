@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 import shardwise as sw
-from shardwise._params import whole
+from shardwise._params.replicated import bucket
 from tests.engine import custom_optimizers as custom
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights, batch, sgd, sharded, small_model, train
@@ -223,8 +223,8 @@ def test_input_casts_follow_a_copy_that_is_cast_back():
 
 @pytest.mark.parametrize("stage", [1, 2])
 def test_masters_are_merged_with_the_weights_only_once_data_has_escaped(stage, monkeypatch):
-    merges, merge = [], whole.merge
-    monkeypatch.setattr(whole, "merge", lambda *args: merges.append(None) or merge(*args))
+    merges, merge = [], bucket.merge
+    monkeypatch.setattr(bucket, "merge", lambda *args: merges.append(None) or merge(*args))
 
     def job(world):
         model, optimizer = sharded(small_model(), stage=stage, compute_dtype=torch.bfloat16)

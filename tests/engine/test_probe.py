@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._engine.probe import require_independent
+from shardwise._optim.probe import require_independent
 from tests.engine import custom_optimizers as custom
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights, loss_of, sharded, small_model, train

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise._engine.storing import store_in_bucket
+from shardwise._grads.storing import store_in_bucket
 from shardwise._layout.buckets import BucketLayout
-from shardwise._params.slot import Slot
+from shardwise._params.param import Slot
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardwise as sw
-from shardwise._engine import direct
+from shardwise._grads import cpu_direct
 from tests.support import lazy_transport
 from tests.support.ranks import TRANSPORTS, run_ranks
 from tests.support.training import (
@@ -150,7 +150,7 @@ def test_mixed_precision_keeps_masters_and_scales_together():
 
 @pytest.mark.parametrize("transport", ["shared", "lazy"])
 def test_a_llama_is_built_split_trained_and_sampled(transport, monkeypatch):
-    monkeypatch.setattr(direct, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(cpu_direct, "SMALLEST_WEIGHT", 1)
     config = LlamaConfig(
         vocab_size=53,
         hidden_size=24,

@@ -18,7 +18,7 @@ import torch._dynamo  # optimizers import it on first use
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.watch import interruption
+from shardwise._comm.watchdog import interruption
 from shardwise._comm.world import world_group
 from shardwise._torch import collectives
 from tests import simulated

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm import backend_transport
+from shardwise._comm import backend
 from shardwise._comm.transport import Then
 from tests.comm.faults import after_two_steps, die, has_ended, message, wait_until
 from tests.support import devices
@@ -98,7 +98,7 @@ def test_a_backend_that_cannot_start_is_not_a_lost_connection():
 
     def job(world):
         for name in "broadcast", "all_gather", "all_reduce", "reduce_scatter":
-            setattr(backend_transport.BackendTransport, name, refuse)
+            setattr(backend.BackendTransport, name, refuse)
         after_two_steps(world)
 
     for outcome in rank_outcomes(2, job):

@@ -3,7 +3,7 @@
 import pytest
 from torch import nn
 
-from shardwise._params.discovery import plan_units
+from shardwise._params.stage3.discovery import plan_units
 from tests.params.checks import refused
 from tests.params.families import build
 from tests.support.training import small_model

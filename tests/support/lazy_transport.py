@@ -7,7 +7,7 @@ On a CPU transport both mistakes would usually go unnoticed.
 import torch
 
 from shardwise._comm import group
-from shardwise._comm.host_transport import HostTransport
+from shardwise._comm.host.transport import HostTransport
 from shardwise._memory.elements import as_bytes
 
 

@@ -22,8 +22,8 @@ from shardwise._checkpoint.storage import PathLike, explaining_os_errors, locate
 from shardwise._comm.agreement import digest, require_same
 from shardwise._comm.world import world_group
 from shardwise._log import warn_once
-from shardwise._params.inspection import exact_dtype, whole_values
-from shardwise._params.unfilled import share_initial_values
+from shardwise._params.access import exact_dtype, whole_values
+from shardwise._params.init.meta import share_initial_values
 from shardwise._torch.checkpoint import without_compile_wrappers
 
 _REMEDY = "Choose a writable folder, or try again."

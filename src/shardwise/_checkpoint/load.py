@@ -27,9 +27,9 @@ from shardwise._comm.world import init, world_group
 from shardwise._engine.model_hooks import before_load
 from shardwise._errors import CheckpointError
 from shardwise._log import warn
-from shardwise._params import scopes
-from shardwise._params.partitioned import finish_writes
-from shardwise._params.unfilled import give_memory
+from shardwise._params.init.meta import give_memory
+from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.unit import finish_writes
 
 _MOST_LISTED = 8
 
@@ -68,7 +68,7 @@ def load(
     with stage(group, "load: extra", f"restore extra from {folder}", remedy):
         own.restore_objects()
 
-    scopes.close_all()
+    runtime.close_all()
     before_load(state.model)
     give_memory(state.model, world.device, partition_over=group)
     remedy = "The model is partly loaded; load a checkpoint again before using it."

@@ -7,7 +7,7 @@ from shardwise._checkpoint.model_state import EDITED, UNSAVED_BUFFERS, ModelStat
 from shardwise._checkpoint.parts import Key, parts_of
 from shardwise._checkpoint.reader import Reader
 from shardwise._params.bucket import Bucket
-from shardwise._params.slot import by_bucket, slot_of
+from shardwise._params.param import by_bucket, slot_of
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._torch.checkpoint import without_compile_wrappers
 

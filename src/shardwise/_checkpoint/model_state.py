@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, whole_item
 from shardwise._checkpoint.values import encode
 from shardwise._errors import ArgumentError, CheckpointError
-from shardwise._params.gathered import is_held
-from shardwise._params.placeholder import PartitionedData
+from shardwise._params.access import is_held
+from shardwise._params.init.meta import is_unfilled
+from shardwise._params.param import slot_of
 from shardwise._params.selection import is_ordinary
-from shardwise._params.slot import slot_of
-from shardwise._params.unfilled import is_unfilled
+from shardwise._params.stage3.placeholder import PartitionedData
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
 

@@ -21,12 +21,12 @@ from shardwise._checkpoint.optimizer_wrappers import Wrapper
 from shardwise._checkpoint.parts import Key, parts_of
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import fingerprint
-from shardwise._engine.captured_state import Captured, placed, restore
-from shardwise._engine.lending import family, lent_as_masters, parameters
-from shardwise._engine.offload import stow
-from shardwise._engine.plain_data import Unpacker, packages_of
-from shardwise._engine.sites import Slices, has_elements
-from shardwise._engine.state_tables import forget, missing_tables
+from shardwise._optim.captured_state import Captured, placed, restore
+from shardwise._optim.offload import stow
+from shardwise._optim.plain_data import Unpacker, packages_of
+from shardwise._optim.state_tables import forget, missing_tables
+from shardwise._optim.strategies import Slices, has_elements
+from shardwise._optim.swap import family, lent_as_masters, parameters
 from shardwise._params.bucket import master_dtype
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._tensor.tensor import wrap

@@ -16,15 +16,15 @@ from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.optimizer_wrappers import Wrapper, rules_behind
 from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, whole_item
 from shardwise._checkpoint.values import encode
-from shardwise._engine.captured_state import Captured, capture
-from shardwise._engine.lending import family, parameters
-from shardwise._engine.plain_data import Packer, packages_of
-from shardwise._engine.sites import Owners, Site, Slices, has_elements
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._memory.elements import dense_strides
+from shardwise._offload.store import Store
+from shardwise._optim.captured_state import Captured, capture
+from shardwise._optim.plain_data import Packer, packages_of
+from shardwise._optim.strategies import Owners, Site, Slices, has_elements
+from shardwise._optim.swap import family, parameters
 from shardwise._params.bucket import master_dtype
-from shardwise._params.slot import Slot, slot_of
-from shardwise._params.store import Store
+from shardwise._params.param import Slot, slot_of
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.tensors import flatten_subclass

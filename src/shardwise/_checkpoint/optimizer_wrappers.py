@@ -10,12 +10,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from shardwise._engine.captured_state import detached_from_tables, keeping_containers
-from shardwise._engine.lending import family, parameters
 from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
-from shardwise._engine.rule import Rule
-from shardwise._engine.state_tables import hidden
-from shardwise._params.slot import slot_of
+from shardwise._optim.captured_state import detached_from_tables, keeping_containers
+from shardwise._optim.state_tables import hidden
+from shardwise._optim.swap import family, parameters
+from shardwise._optim.updater import Rule
+from shardwise._params.param import slot_of
 from shardwise._tensor.parameter import inner
 
 

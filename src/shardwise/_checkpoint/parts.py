@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._layout.boxes import Box, boxes_of_run
-from shardwise._params.slot import Slot
+from shardwise._params.param import Slot
 from shardwise._tensor.split import Split
 
 Key = tuple[str | int, ...]  # a place in the nested state dict

@@ -19,9 +19,9 @@ from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import decode, encode, fingerprint
 from shardwise._comm.group import Group
 from shardwise._comm.world import World
-from shardwise._engine.plain_data import Packer, Unpacker
 from shardwise._log import warn
 from shardwise._memory.elements import checksum
+from shardwise._optim.plain_data import Packer, Unpacker
 from shardwise._torch.tensors import leaves, map_only
 
 RANKS, EXTRA = "ranks", "extra"

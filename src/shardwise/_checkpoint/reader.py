@@ -22,7 +22,7 @@ from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._checkpoint.values import decode
 from shardwise._errors import CheckpointError
 from shardwise._layout.boxes import Box
-from shardwise._params.disk_file import page_out
+from shardwise._offload.disk import page_out
 from shardwise._torch.checkpoint import without_compile_wrappers
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of the name and the padding that follow it

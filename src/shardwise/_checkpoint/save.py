@@ -22,12 +22,12 @@ from shardwise._checkpoint.storage import LocalPath, PathLike, locate
 from shardwise._checkpoint.writer import Writer
 from shardwise._comm.agreement import require_same
 from shardwise._comm.world import background_group, init, world_group
-from shardwise._engine.rule import cut_whole_state
-from shardwise._engine.unsharded import compare_before_saving
-from shardwise._engine.untracked_edits import compare_whole_weights
+from shardwise._engine.checks.unsharded import compare_before_saving
+from shardwise._engine.checks.untracked_edits import compare_whole_weights
 from shardwise._memory.buffers import allocate
-from shardwise._params.disk_store import disk_store_of
-from shardwise._params.unfilled import share_initial_values
+from shardwise._offload.disk import disk_store_of
+from shardwise._optim.updater import cut_whole_state
+from shardwise._params.init.meta import share_initial_values
 
 
 def save(

@@ -27,7 +27,7 @@ from shardwise._errors import CheckpointError
 from shardwise._layout.boxes import Box
 from shardwise._log import warn
 from shardwise._memory.elements import with_own_storage
-from shardwise._params.disk_file import page_out
+from shardwise._offload.disk import page_out
 
 # Bounds what a reader holds at once, and what it reads in vain on another layout.
 _CHUNK_BYTES = 8 << 20

@@ -17,21 +17,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm import local_sockets
-from shardwise._comm.backend_transport import BackendTransport
-from shardwise._comm.channel import Channel, Pending
-from shardwise._comm.echo_link import EchoLink
+from shardwise._comm.backend import BackendTransport
 from shardwise._comm.fresh_keys import fresh_keys
-from shardwise._comm.gloo_link import GlooLink
-from shardwise._comm.host_transport import HostTransport
-from shardwise._comm.mixed_link import MixedLink
+from shardwise._comm.host import local_sockets
+from shardwise._comm.host.channel import Channel, Pending
+from shardwise._comm.host.echo_link import EchoLink
+from shardwise._comm.host.gloo_link import GlooLink
+from shardwise._comm.host.mixed_link import MixedLink
+from shardwise._comm.host.shared_link import SharedLink
+from shardwise._comm.host.shared_region import SharedRegion
+from shardwise._comm.host.transport import HostTransport
 from shardwise._comm.replies import Replies
-from shardwise._comm.shared_link import SharedLink
-from shardwise._comm.shared_region import SharedRegion
 from shardwise._comm.transport import Stamp, Transport, Work
-from shardwise._comm.watch import supervision
-from shardwise._comm.watch.activity import Ledger, Wait
-from shardwise._comm.watch.watched_transport import WatchedTransport
+from shardwise._comm.watchdog import supervision
+from shardwise._comm.watchdog.activity import Ledger, Wait
+from shardwise._comm.watchdog.watched_transport import WatchedTransport
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 from shardwise._torch.distributed import store_of

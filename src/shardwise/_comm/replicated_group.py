@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.channel import Channel
 from shardwise._comm.group import Group
+from shardwise._comm.host.channel import Channel
 from shardwise._comm.transport import Then, Work
 
 

@@ -14,9 +14,9 @@ from shardwise._comm import stopping
 from shardwise._comm.cluster import adopt_task
 from shardwise._comm.group import Group
 from shardwise._comm.launcher import is_guess, resolve_device, start_default_group
-from shardwise._comm.membership import Membership
-from shardwise._comm.membership import World as World
-from shardwise._comm.watch import supervision
+from shardwise._comm.mesh import Membership
+from shardwise._comm.mesh import World as World
+from shardwise._comm.watchdog import supervision
 from shardwise._errors import ArgumentError, ShardwiseError
 
 Arguments = ParamSpec("Arguments")

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.world import all_data_ranks, init
-from shardwise._engine.arrivals import EmptyBatch
-from shardwise._engine.join import followed
 from shardwise._errors import ArgumentError
+from shardwise._grads.arrivals import EmptyBatch
+from shardwise._grads.join import followed
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.graph import edit_gradients, without_nan
 

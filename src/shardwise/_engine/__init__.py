@@ -1,1 +1,1 @@
-"""A gradient's way from backward to the updated weight, and the public constructors."""
+"""The public constructors, and the engine that joins parameters, gradients and optimizers."""

@@ -12,30 +12,28 @@ from torch.optim import Optimizer
 
 from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
-from shardwise._comm.watch import activity
-from shardwise._engine.gradients import AveragedElsewhere, Gradients
-from shardwise._engine.join import followed
-from shardwise._engine.norms import total_norm
-from shardwise._engine.reducer import Reducer
-from shardwise._engine.routine import Phase
-from shardwise._engine.rule import Options, Rule, offload_stats
-from shardwise._engine.schedule import Schedule
-from shardwise._engine.settings import Settings
-from shardwise._engine.sliced_gradients import SlicedGradients
-from shardwise._engine.stepping_gradients import SteppingGradients, refusal
-from shardwise._engine.unsharded import watch_beside
-from shardwise._engine.untracked_edits import GRADIENTS, WEIGHTS, UntrackedEdits
-from shardwise._engine.whole_gradients import WholeGradients
+from shardwise._comm.watchdog import activity
+from shardwise._engine.checks.unsharded import watch_beside
+from shardwise._engine.checks.untracked_edits import GRADIENTS, WEIGHTS, UntrackedEdits
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._grads.gradients import AveragedElsewhere, Gradients
+from shardwise._grads.join import followed
+from shardwise._grads.norms import total_norm
+from shardwise._grads.order import Phase, Schedule
+from shardwise._grads.reducer import Reducer
+from shardwise._grads.sliced_gradients import SlicedGradients
+from shardwise._grads.whole_gradients import WholeGradients
+from shardwise._memory.buffer_pool import spares
 from shardwise._memory.elements import checksum
-from shardwise._memory.spares import spares
-from shardwise._params import scopes
+from shardwise._optim.in_backward import SteppingGradients, refusal
+from shardwise._optim.updater import Options, Rule, offload_stats
+from shardwise._params.access import anything_held, is_held, require_parameter
 from shardwise._params.bucket import Bucket
-from shardwise._params.gathered import anything_held, is_held
-from shardwise._params.inspection import require_parameter
-from shardwise._params.partitioned import finish_writes
-from shardwise._params.slot import Slot, mark_written, slot_of
-from shardwise._params.whole import WholeBucket, publish_edits, settle_edits
+from shardwise._params.param import Slot, mark_written, slot_of
+from shardwise._params.replicated.bucket import WholeBucket, publish_edits, settle_edits
+from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.unit import finish_writes
+from shardwise._settings import Settings
 from shardwise._tensor.parameter import inner, split_of
 from shardwise._torch.profiling import named_range
 
@@ -154,7 +152,7 @@ class Engine:
 
     def _meet_to_update(self, purpose: str, rules: list[Rule], buckets: list[Bucket]) -> None:
         self.require_current()
-        scopes.close_all()
+        runtime.close_all()
         self._groups = {}  # an update that raised has left them behind
         self.prepare(buckets)
         touched, self._edited = self._edited, set()

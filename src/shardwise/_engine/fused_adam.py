@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._engine.optimizer import Params, ShardedOptimizer, build
-from shardwise._engine.settings import DEFAULT_BUCKET_MB, Settings
+from shardwise._settings import DEFAULT_BUCKET_MB, Settings
 
 
 class DistributedFusedAdam(ShardedOptimizer):

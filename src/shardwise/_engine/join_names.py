@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from shardwise._engine.engine import Engine
-from shardwise._engine.handle import GradientHandle, Share
 from shardwise._errors import ShardwiseError
+from shardwise._grads.sharded_grad import GradientHandle, Share
 from shardwise._torch.tensors import Operator, leaves
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from shardwise._comm.group import Group
-from shardwise._engine import unsharded
+from shardwise._engine.checks import unsharded
 from shardwise._engine.engine import engines_of
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.hooks import Hooks

@@ -20,20 +20,24 @@ from torch.optim import Optimizer
 from shardwise._comm.agreement import failing_together
 from shardwise._comm.world import data_group
 from shardwise._engine import torch_clipping
-from shardwise._engine.assembly import add_group, assemble
-from shardwise._engine.dcp_guard import refuse_state_dict_helpers
+from shardwise._engine.build import add_group, assemble
 from shardwise._engine.engine import Engine
-from shardwise._engine.join import Join
 from shardwise._engine.join_names import EngineNames
-from shardwise._engine.lending import REWRITING, parameters
-from shardwise._engine.local_state import load_local, save_local
-from shardwise._engine.reducer import Reducer
-from shardwise._engine.rule import Rule, cut_whole_state
-from shardwise._engine.settings import Settings
-from shardwise._engine.state_view import JointState
 from shardwise._engine.summary import summarise
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._grads.join import Join
+from shardwise._grads.reducer import Reducer
 from shardwise._log import warn_once
+from shardwise._optim.state_dict import (
+    check_local,
+    load_local,
+    refuse_state_dict_helpers,
+    save_local,
+)
+from shardwise._optim.state_view import JointState
+from shardwise._optim.swap import REWRITING, parameters
+from shardwise._optim.updater import Rule, cut_whole_state
+from shardwise._settings import Settings
 from shardwise._tensor.parameter import inner
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.optim import (
@@ -230,13 +234,15 @@ class ShardedOptimizer(Optimizer):
         refuse_state_dict_helpers()
         for rule in self._engine.rules:
             cut_whole_state(rule.optimizer, rule.site)
-        return save_local(self._engine)
+        return save_local(self._engine.group, self._engine.rules)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what the same rank of the same layout saved."""
         self._engine.require_current()
         refuse_state_dict_helpers()
-        load_local(self._engine, state_dict)
+        check_local(self._engine.group, self._engine.rules, state_dict)
+        self._engine.gradients.before_load()
+        load_local(self._engine.rules, state_dict)
 
     def stats(self) -> dict[str, float]:
         """Bytes that this rank holds now, by kind; and its traffic and waiting so far."""

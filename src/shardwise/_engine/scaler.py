@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._comm.world import init
-from shardwise._engine.arguments import flag, require_number
 from shardwise._engine.engine import Engine
 from shardwise._engine.optimizer import sharded_form
-from shardwise._engine.rule import Rule
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn
+from shardwise._optim.updater import Rule
+from shardwise._settings import flag, require_number
 from shardwise._torch.optim import ExtensibleScaler
 
 _SCALE = (lambda x: 0 < x <= torch.finfo(torch.float32).max), "a positive number that fits fp32"

@@ -1,8 +1,14 @@
-"""`shard`: the entry point for a model and its optimizers."""
+"""`shard`: the entry point for a model and its optimizers.
+
+An optimizer that holds none of the model's parameters.
+
+That is right for a learned prompt or a probe on top of the model, and otherwise a mix-up.
+"""
 
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -13,14 +19,13 @@ from torch.optim import Optimizer
 
 from shardwise._comm.agreement import failing_together
 from shardwise._comm.world import data_group, init
-from shardwise._engine.arguments import flag
-from shardwise._engine.assembly import assemble
+from shardwise._engine.build import assemble
 from shardwise._engine.engine import Engine
-from shardwise._engine.foreign import ForeignOptimizer, trains_nothing_of
 from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
-from shardwise._engine.settings import DEFAULT_BUCKET_MB, Settings
 from shardwise._errors import ArgumentError
-from shardwise._params.discovery import UnitChoice
+from shardwise._optim.swap import parameters
+from shardwise._params.stage3.discovery import UnitChoice
+from shardwise._settings import DEFAULT_BUCKET_MB, Settings, flag
 
 
 class _NoSync:
@@ -146,3 +151,44 @@ def _check_objects(model: object, optimizers: Sequence[object], expected: bool) 
                 f"This {type(each).__name__} is already sharded. Call shard() once for each "
                 "optimizer; for several models, pass an nn.ModuleList of them."
             )
+
+
+_REMEDY = (
+    "Build the optimizer from this model's parameters, after anything that replaces them. To train "
+    "only weights outside the model, freeze it with model.requires_grad_(False)."
+)
+
+
+def trains_nothing_of(model: nn.Module, optimizers: list[Optimizer]) -> bool:
+    """Whether the model could be trained, and is not. Raises for the optimizer of a twin."""
+    held = [param for optimizer in optimizers for param in parameters(optimizer)]
+    own = list(model.parameters())
+    trainable = [param for param in own if param.requires_grad]
+    if not held or not trainable or set(own).intersection(held):
+        return False
+    if not any(map(nn.parameter.is_lazy, [*own, *held])):
+        shapes = sorted(param.shape for param in held)
+        if any(shapes == sorted(param.shape for param in each) for each in (own, trainable)):
+            raise ArgumentError(
+                f"The optimizer holds another model's parameters, and none of this one. {_REMEDY}"
+            )
+    return True
+
+
+class ForeignOptimizer:
+    """Raises at the first step if only the model has gradients."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine: weakref.ref[Engine] | None = weakref.ref(engine)
+
+    def __call__(self) -> None:
+        if self._engine is None or (engine := self._engine()) is None:
+            return
+        gradients = engine.gradients
+        held = (slot for rule in engine.rules for slot in rule.groups())
+        if any(map(gradients.has, gradients.params)) and not any(map(gradients.has, held)):
+            raise ArgumentError(
+                "The model has gradients, but the optimizer holds only parameters of another "
+                f"model, which have none. {_REMEDY}"
+            )
+        self._engine = None

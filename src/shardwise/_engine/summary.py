@@ -2,8 +2,8 @@
 
 from shardwise._comm.world import init
 from shardwise._engine.engine import Engine
-from shardwise._engine.sites import Slices
-from shardwise._params.partitioned import PartitionedBucket
+from shardwise._optim.strategies import Slices
+from shardwise._params.stage3.unit import PartitionedBucket
 
 
 def summarise(engine: Engine) -> list[str]:

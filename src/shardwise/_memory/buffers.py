@@ -7,7 +7,7 @@ import sys
 import torch
 from torch import Tensor
 
-from shardwise._memory.spares import new_mapping, spares
+from shardwise._memory.buffer_pool import new_mapping, spares
 from shardwise._torch.fake import faking
 
 _HUGE_PAGE = 2 << 20

@@ -12,9 +12,9 @@ from shardwise._comm.transport import Work
 from shardwise._layout.buckets import BucketLayout
 from shardwise._memory.buffers import allocate
 from shardwise._memory.elements import with_own_storage
-from shardwise._params.disk_file import page_out
-from shardwise._params.slot import Slot, edited_among
-from shardwise._params.store import HOST, Store
+from shardwise._offload.disk import page_out
+from shardwise._offload.store import HOST, Store
+from shardwise._params.param import Slot, edited_among
 from shardwise._torch.tensors import zero_all
 
 

@@ -19,8 +19,8 @@ from shardwise._comm.world import init, world_group
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import checksum, in_memory_order
-from shardwise._params.disk_file import page_out
-from shardwise._params.slot import Slot
+from shardwise._offload.disk import page_out
+from shardwise._params.param import Slot
 from shardwise._torch.calls import is_collective, written_by_schema
 from shardwise._torch.geometry import Geometry, honouring_view_bits
 from shardwise._torch.observation import write_counter

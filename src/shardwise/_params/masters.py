@@ -21,10 +21,10 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._log import warn_at_user_line
+from shardwise._offload.disk import page_out
+from shardwise._offload.store import HOST
 from shardwise._params.bucket import Bucket, master_dtype
-from shardwise._params.disk_file import page_out
-from shardwise._params.slot import Slot
-from shardwise._params.store import HOST
+from shardwise._params.param import Slot
 from shardwise._torch.calls import converting_a_module
 from shardwise._torch.fake import faking
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only

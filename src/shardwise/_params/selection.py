@@ -9,11 +9,11 @@ from torch import nn
 
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
-from shardwise._params.loose import is_waiting
-from shardwise._params.rounded import RoundedParameter
+from shardwise._params.init.building import is_waiting
+from shardwise._params.param import slot_of
+from shardwise._params.replicated.rounded import RoundedParameter
 from shardwise._params.rounded_copies import CopiedParameter
-from shardwise._params.slot import slot_of
-from shardwise._params.unit import unit_of
+from shardwise._params.stage3.unit import unit_of
 from shardwise._torch.fake import is_fake, keep_fake
 from shardwise._torch.tensors import has_pre_hooks
 

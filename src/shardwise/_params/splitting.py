@@ -9,13 +9,12 @@ from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.world import data_group, tensor_group
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
-from shardwise._params import loose
-from shardwise._params.discovery import find_blocks
-from shardwise._params.first_rank import adopt_first_ranks
-from shardwise._params.placement import current_values
+from shardwise._params.build import adopt_first_ranks, current_values
+from shardwise._params.init import building
+from shardwise._params.param import slot_of
 from shardwise._params.selection import is_ordinary
-from shardwise._params.slot import slot_of
-from shardwise._params.unit import unit_of
+from shardwise._params.stage3.discovery import find_blocks
+from shardwise._params.stage3.unit import unit_of
 from shardwise._tensor import calls
 from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.parameter import SplitParameter, make_split, split_of
@@ -131,7 +130,7 @@ def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = Spli
     require_same(
         group, "split", facts, "Split the same parameters, in the same order, on every rank."
     )
-    if construction := loose.construction():
+    if construction := building.construction():
         construction.partition([param])
     slot, unit = slot_of(param), unit_of(param)
     with torch.no_grad():
@@ -149,5 +148,5 @@ def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = Spli
         unit.retire()
     make_split(param, part, how, guise)
     if slot and unit:
-        loose.partition(data_group(), part, slot.name, slot.guises)
+        building.partition(data_group(), part, slot.name, slot.guises)
     calls.install()

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._engine import fused_adam
-from shardwise._engine.lending import parameters as parameters_of
 from shardwise._engine.optimizer import Params, build
 from shardwise._errors import ArgumentError
+from shardwise._optim.swap import parameters as parameters_of
 from shardwise.compat._arguments import ignore
 
 __all__ = ["DistributedFusedAdam"]

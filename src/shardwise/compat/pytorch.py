@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from shardwise import functional
 from shardwise._engine.optimizer import Params, ShardedOptimizer, build
-from shardwise._engine.settings import Settings
-from shardwise._engine.whole_state import StateDict, gather_whole, load_whole, save_whole
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._optim.state_dict import StateDict, gather_whole, load_whole, save_whole
+from shardwise._settings import Settings
 from shardwise.compat._arguments import ignore
 from shardwise.functional._registry import RULES as functional_optim_map
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shardwise._engine.settings import Settings
 from shardwise._layout.buckets import BucketLayout, pack
 from shardwise._params.bucket import sum_dtype
-from shardwise._params.discovery import UnitPlan, plan_units
+from shardwise._params.stage3.discovery import UnitPlan, plan_units
+from shardwise._settings import Settings
 from shardwise._tensor.parameter import inner
 
 

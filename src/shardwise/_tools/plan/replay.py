@@ -6,10 +6,10 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from shardwise._engine import backward_pass, direct
+from shardwise._grads import backward_pass, cpu_direct
 from shardwise._memory.buffers import ROOM_BYTES
-from shardwise._params.cache import GatherCache
-from shardwise._params.unit import Unit
+from shardwise._params.stage3.prefetch import GatherCache
+from shardwise._params.stage3.unit import Unit
 from shardwise._tensor.parameter import inner
 from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit
 from shardwise._tools.plan.trace import Kind, Span, Trace
@@ -86,7 +86,7 @@ def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
 
 def writes_in_place(param: Tensor, bucket: PlannedBucket) -> bool:
     """Whether a CPU rank computes this gradient straight into its bucket."""
-    large = param.dim() == 2 and param.numel() >= direct.SMALLEST_WEIGHT
+    large = param.dim() == 2 and param.numel() >= cpu_direct.SMALLEST_WEIGHT
     return large and bucket.gradient_dtype == bucket.dtype
 
 

@@ -13,7 +13,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.transport import Then, Work
 from shardwise._engine import precision
 from shardwise._errors import ArgumentError
-from shardwise._params.discovery import find_blocks
+from shardwise._params.stage3.discovery import find_blocks
 from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.parameter import SplitParameter, make_split
 from shardwise._tensor.planning import plan_from_trace

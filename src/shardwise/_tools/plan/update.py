@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._engine import rule
-from shardwise._engine.fused_step import wants_kernel
-from shardwise._engine.sites import has_elements
 from shardwise._errors import ArgumentError
 from shardwise._layout.owners import assign_owners
+from shardwise._optim import updater
+from shardwise._optim.fused_step import wants_kernel
+from shardwise._optim.strategies import has_elements
 from shardwise._params.bucket import master_dtype
 from shardwise._tools.plan.configuration import describe
 from shardwise._tools.plan.layout import PlannedBucket
@@ -21,7 +21,7 @@ from shardwise._torch.tensors import leaves
 
 _BY_NAME: dict[str, Callable[..., Optimizer]] = {
     kind.__name__.lower(): kind
-    for kind in (*rule._ELEMENTWISE, torch.optim.Adafactor, torch.optim.Muon)
+    for kind in (*updater._ELEMENTWISE, torch.optim.Adafactor, torch.optim.Muon)
 } | {"sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9)}
 _SAMPLE = 2, 2
 
@@ -52,7 +52,7 @@ class Update:
                 "such as `lambda params: torch.optim.AdamW(params, lr=1e-4)`."
             ) from error
         self.name = type(sample).__name__
-        self.elementwise = type(sample) in rule._ELEMENTWISE
+        self.elementwise = type(sample) in updater._ELEMENTWISE
         self._is_fused = wants_kernel(sample, sample.param_groups[0], prefer_fused=True)
         self._in_place = type(sample) is torch.optim.SGD and not any(
             sample.param_groups[0][name] for name in ("weight_decay", "nesterov", "maximize")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._engine.noise import seeded
-from shardwise._engine.settings import Settings
 from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError
+from shardwise._optim.noise import seeded
+from shardwise._settings import Settings
 from shardwise._tools.verify.batches import Batches, take
 from shardwise._tools.verify.check import check
 from shardwise._tools.verify.isolation import supervised

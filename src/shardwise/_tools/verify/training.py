@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 
 from shardwise._comm.world import data_group, init, world_group
 from shardwise._engine.engine import full_grad
-from shardwise._engine.lending import parameters
-from shardwise._engine.noise import seeded
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError
-from shardwise._params.inspection import is_sharded, whole_values
+from shardwise._optim.noise import seeded
+from shardwise._optim.swap import parameters
+from shardwise._params.access import is_sharded, whole_values
 from shardwise._params.splitting import tensor_parallel
 from shardwise._tensor.parameter import split_of
 from shardwise._tools.verify import layers

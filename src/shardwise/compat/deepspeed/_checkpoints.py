@@ -15,7 +15,7 @@ from shardwise._comm.agreement import require_same
 from shardwise._comm.world import world_group
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._log import warn, warn_once
-from shardwise._params.inspection import whole_values
+from shardwise._params.access import whole_values
 from shardwise.compat._arguments import ignore
 from shardwise.compat.deepspeed._job import Job
 

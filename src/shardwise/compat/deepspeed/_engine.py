@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._engine.lending import parameters
 from shardwise._engine.optimizer import ShardedOptimizer
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn
+from shardwise._optim.swap import parameters
 from shardwise._torch.tensors import leaves
 from shardwise.compat.deepspeed._checkpoints import Checkpointing
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._params import loose
-from shardwise._params.guises import CopiedAsPlain, Guises, OpenParameter
-from shardwise._params.inspection import local_shard
-from shardwise._params.placeholder import PartitionedParameter
+from shardwise._params.access import local_shard
+from shardwise._params.init import building
+from shardwise._params.stage3.placeholder import PartitionedParameter
+from shardwise._params.stage3.unsharded import CopiedAsPlain, Guises, OpenParameter
 from shardwise._torch.tensors import as_leaf, called_by_parameter_constructor, own_parameters
 
 
@@ -45,7 +45,7 @@ class _Described(nn.Parameter):
     @property
     def ds_tensor(self) -> Tensor:
         """This rank's elements, for reading."""
-        if (construction := loose.construction()) is None:
+        if (construction := building.construction()) is None:
             return local_shard(self)
         construction.partition([self])
         return local_shard(self).to(construction.final_dtype(self))
@@ -67,7 +67,7 @@ class _Absent(_Described):
 
 
 def _is_being_made(param: nn.Parameter, frame: FrameType | None) -> bool:
-    while frame and loose.construction():
+    while frame and building.construction():
         code = frame.f_code
         if code.co_name == "__init__" and code.co_argcount:
             module = frame.f_locals.get(code.co_varnames[0])

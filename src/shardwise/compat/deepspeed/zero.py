@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from shardwise._comm.world import init
 from shardwise._errors import ArgumentError
-from shardwise._params import loose, scopes
-from shardwise._params.gathered import gathered, parameters_in
-from shardwise._params.sharded_init import adopt, constructing
-from shardwise._params.slot import slot_of
+from shardwise._params.access import gathered, parameters_in
+from shardwise._params.init import building
+from shardwise._params.init.sharded_init import adopt, constructing
+from shardwise._params.param import slot_of
+from shardwise._params.stage3 import runtime
 from shardwise.compat._arguments import ignore
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._parameters import GUISES, ZeroParamStatus
@@ -108,7 +109,7 @@ class GatheredParameters(_Reusable):
         enabled: bool = True,
     ) -> None:
         listed = list(parameters_in(params)) if enabled else []
-        ours = any(slot_of(param) or loose.is_waiting(param) for param in listed)
+        ours = any(slot_of(param) or building.is_waiting(param) for param in listed)
         super().__init__((lambda: gathered(listed, modifier_rank)) if ours else None)
         if fwd_module is not None:
             for param in listed:
@@ -122,7 +123,7 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
             "register_external_parameter() takes an nn.Module and an nn.Parameter, not "
             f"{type(module).__name__} and {type(parameter).__name__}."
         )
-    scopes.add_needs(module, [parameter])
+    runtime.add_needs(module, [parameter])
 
 
 def _is_subgroup(group: dist.ProcessGroup | None) -> bool:

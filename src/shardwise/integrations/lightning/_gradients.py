@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._engine.lending import parameters
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.scaler import GradScaler
-from shardwise._params.slot import slot_of
+from shardwise._optim.swap import parameters
+from shardwise._params.param import slot_of
 from shardwise._tensor.parameter import inner
 
 

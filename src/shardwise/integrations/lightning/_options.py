@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._comm.world import init
-from shardwise._engine.settings import Settings
 from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
-from shardwise._params.sharded_init import sharded_init
+from shardwise._params.init.sharded_init import sharded_init
 from shardwise._params.splitting import tensor_parallel
+from shardwise._settings import Settings
 from shardwise._tensor.example import example_call
 from shardwise._tensor.parameter import split_of
 from shardwise._torch.tensors import map_only

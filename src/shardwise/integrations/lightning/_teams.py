@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._engine.lending import parameters
 from shardwise._engine.optimizer import sharded_form
+from shardwise._optim.swap import parameters
 from shardwise.integrations.lightning._options import Options
 
 

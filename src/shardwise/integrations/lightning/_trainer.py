@@ -15,15 +15,15 @@ from torch.optim import Optimizer
 
 from shardwise._checkpoint.storage import PathLike
 from shardwise._comm.world import init, world_group
-from shardwise._engine.lending import REDIRECTED
 from shardwise._engine.optimizer import sharded_form
 from shardwise._errors import CheckpointError, ShardwiseError
 from shardwise._log import warn_once
-from shardwise._params import scopes
-from shardwise._params.gathered import gathered
+from shardwise._optim.swap import REDIRECTED
+from shardwise._params.access import gathered
+from shardwise._params.param import slot_of
 from shardwise._params.selection import is_ordinary
-from shardwise._params.slot import slot_of
-from shardwise._params.unit import unit_of
+from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.unit import unit_of
 from shardwise._tensor.parameter import inner
 from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
@@ -156,7 +156,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
     @contextlib.contextmanager
     def _as_forward(self, wanted: bool = True) -> Iterator[None]:
         """A step takes the place of `forward`, so it too may read any partitioned weight."""
-        with scopes.using([]) if wanted and self._options.stage == 3 else contextlib.nullcontext():
+        with runtime.using([]) if wanted and self._options.stage == 3 else contextlib.nullcontext():
             yield
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

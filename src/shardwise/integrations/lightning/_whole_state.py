@@ -14,16 +14,16 @@ from shardwise._checkpoint.values import decode
 from shardwise._comm.agreement import gather_values
 from shardwise._comm.signal_handlers import minding_signal_handlers
 from shardwise._comm.world import init, world_group
-from shardwise._engine.lending import parameters
 from shardwise._engine.optimizer import sharded_form
-from shardwise._engine.plain_data import Unpacker
-from shardwise._engine.rule import Rule
-from shardwise._engine.sites import Owners
-from shardwise._engine.state_tables import OWN_STATE, tables_of
-from shardwise._engine.whole_state import entries_on_cpu, load_whole, save_whole
 from shardwise._memory.elements import dense_strides
-from shardwise._params.inspection import full_state_dict
-from shardwise._params.slot import slot_of
+from shardwise._optim.plain_data import Unpacker
+from shardwise._optim.state_dict import entries_on_cpu, load_whole, save_whole
+from shardwise._optim.state_tables import OWN_STATE, tables_of
+from shardwise._optim.strategies import Owners
+from shardwise._optim.swap import parameters
+from shardwise._optim.updater import Rule
+from shardwise._params.access import full_state_dict
+from shardwise._params.param import slot_of
 
 StateDict = dict[str, Any]
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._comm.world import init, world_group
-from shardwise._engine.lending import parameters
 from shardwise._engine.optimizer import ShardedOptimizer
 from shardwise._errors import ArgumentError
+from shardwise._optim.swap import parameters
 from shardwise._torch.checkpoint import without_wrappers
 from shardwise._torch.tensors import leaves
 from shardwise.integrations.transformers._division import warn_if_divided_twice

@@ -29,9 +29,9 @@ from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.staging import publish, withdraw
 from shardwise._checkpoint.storage import locate, make_durable
 from shardwise._comm.world import world_group
-from shardwise._engine.lending import parameters
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._log import warn
+from shardwise._optim.swap import parameters
 from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
 from shardwise.integrations.transformers._position import Position
 

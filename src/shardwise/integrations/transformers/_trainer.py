@@ -20,11 +20,11 @@ from shardwise._checkpoint.storage import LocalPath, locate
 from shardwise._comm.world import init
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.scaler import GradScaler
-from shardwise._engine.settings import Settings
 from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError
 from shardwise._log import warn_once
-from shardwise._params.gathered import gathered
+from shardwise._params.access import gathered
+from shardwise._settings import Settings
 from shardwise._torch.checkpoint import without_wrappers
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._scaler import LossScaler

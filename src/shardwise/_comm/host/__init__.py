@@ -1,0 +1,1 @@
+"""Collectives on CPU tensors, and exchanges of Python objects: over shared memory or Gloo."""

@@ -1,0 +1,137 @@
+"""Runs exchanges over a link, in order, on a thread of their own, and checks that ranks agree."""
+
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from shardwise._comm.host.link import BrokenLinkError, Link
+from shardwise._comm.replies import Replies
+from shardwise._comm.transport import Stamp
+from shardwise._comm.watchdog import diagnosis, supervision
+from shardwise._comm.watchdog.activity import Ledger, Operation, Wait
+from shardwise._errors import ShardwiseError
+
+Result = TypeVar("Result")
+
+
+class Pending(Generic[Result]):
+    def __init__(self, channel: "Channel", operation: Operation, job: Callable[[], Result]) -> None:
+        self._channel, self.operation = channel, operation
+        self._job: Callable[[], Result] | None = job
+        self.over = threading.Event()
+        self._succeeded = False
+
+    def run(self) -> None:
+        channel, start = self._channel, time.monotonic()
+        try:
+            if self._job and channel.failure is None:
+                self._result = self._job()
+                self._succeeded = True
+        except BrokenLinkError as error:
+            channel.give_up(self.operation, error.peer, time.monotonic() - start)
+            channel.link.interrupt()  # other ranks may wait for what this one was to pass on
+        except Exception as error:
+            channel.fail(error)
+        self._job = None  # frees the tensors
+        self.over.set()
+
+    def wait(self) -> Result:
+        channel = self._channel
+        if not self.over.is_set() and channel.failure is None:
+            with Wait(self.operation):
+                if not self.over.wait(channel.timeout):
+                    channel.give_up(self.operation, channel.link.awaited, channel.timeout)
+        if not self._succeeded:
+            channel.check()
+        return self._result
+
+
+class Channel:
+    """The thread keeps peers supplied while this rank computes or waits for something else."""
+
+    def __init__(self, link: Link, timeout: float, ranks: Sequence[int]) -> None:
+        """`ranks` are the global numbers of the link's ranks."""
+        self.link, self.timeout = link, timeout
+        self.ledger = Ledger(ranks, self.fail)
+        # After one failure the ranks' queues no longer line up, so everything later fails too.
+        self.failure: Exception | None = None
+        self._unfinished: set[Pending[Any]] = set()
+        self._queue: queue.SimpleQueue[Pending[Any] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="shardwise", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        with torch.inference_mode():  # the only mode that may write to every tensor
+            while pending := self._queue.get():
+                self._running = pending.operation
+                pending.run()
+                self._unfinished.discard(pending)
+
+    def submit(self, label: str, job: Callable[[], Result]) -> Pending[Result]:
+        self.check()
+        pending = Pending(self, self.ledger.issue(label), job)
+        self._unfinished.add(pending)
+        self._queue.put(pending)
+        return pending
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise supervision.delivering(self.failure)
+
+    def fail(self, error: Exception) -> None:
+        """From any thread. Whoever waits is released, even if this channel's thread is stuck."""
+        self.failure = self.failure or error
+        for pending in list(self._unfinished):
+            pending.over.set()
+
+    def give_up(self, operation: Operation, peer: int | None, seconds: float) -> None:
+        if self.failure is None:
+            ranks = self.ledger.ranks
+            own, other = ranks[self.link.rank], None if peer is None else ranks[peer]
+            self.fail(supervision.explain(operation, own, other, seconds, self.timeout))
+
+    def close(self, reason: str, patience: float) -> None:
+        self._queue.put(None)
+        self._thread.join(patience)
+        self.failure = ShardwiseError(reason)
+        if self._unfinished:  # a thread that woke while Python shuts down would crash it
+            self.link.interrupt()
+        self._thread.join(1)
+        if not self._thread.is_alive():
+            self.link.close()
+
+    # What follows runs inside jobs.
+
+    def agree(self, stamp: Stamp, payload: object = None) -> Replies | None:
+        """Every rank's payload, or None if some ranks have yet to join the others' operation."""
+        replies = self.share((stamp.label, stamp.history, stamp.yields_to, payload))
+        if replies.is_unanimous:
+            return replies.map(lambda each: each[3])
+        stamps = replies.map(lambda each: Stamp(*each[:3])).distinct
+        if len({each.history for each in stamps}) == 1:
+            if len({each.label for each in stamps}) == 1:
+                return replies.map(lambda each: each[3])
+            if len({each.yields_to or each.label for each in stamps}) == 1 and not all(
+                each.yields_to for each in stamps
+            ):
+                return None
+        raise self._divergence(stamp)
+
+    def _divergence(self, stamp: Stamp) -> ShardwiseError:
+        """All ranks have seen the same stamps, so they can go on to tell where they are."""
+        row = diagnosis.Row(stamp.label, self._running.step, self._running.where())
+        rows, notes = zip(*self.share((row, stamp.notes)), strict=True)
+        same_now = len({each.operation for each in rows}) == 1
+        ranks = self.ledger.ranks
+        error = diagnosis.divergence(
+            dict(zip(ranks, rows, strict=True)), same_now, dict(zip(ranks, notes, strict=True))
+        )
+        return supervision.announce(error)
+
+    def share(self, value: object) -> Replies:
+        return self.link.share(pickle.dumps(value)).map(pickle.loads)

@@ -1,0 +1,1 @@
+"""Warnings about habits that make the ranks' result differ from one process's."""

@@ -1,0 +1,1 @@
+"""From autograd to gradients that are averaged over the ranks."""

@@ -1,0 +1,1 @@
+"""Where offloaded master weights and optimizer state live: host memory, or files."""

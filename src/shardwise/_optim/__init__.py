@@ -1,0 +1,1 @@
+"""Running the user's optimizers on this rank's share of the parameters."""

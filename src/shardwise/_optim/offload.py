@@ -1,0 +1,287 @@
+"""Sites whose masters and state are in a store, and are updated on the host a window at a time.
+
+What offloading needs before anything is moved: a store, room in it, and a rule that fits.
+"""
+
+import contextlib
+import itertools
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+from shardwise._comm.group import Group
+from shardwise._errors import ArgumentError
+from shardwise._layout.buckets import aligned, pack
+from shardwise._log import warn_once
+from shardwise._offload.disk import DiskStore
+from shardwise._offload.store import Store
+from shardwise._optim.strategies import Loans, Owners, Slices, State, Window, has_elements
+from shardwise._optim.swap import family
+from shardwise._params.bucket import master_dtype
+from shardwise._params.build import Placement
+from shardwise._params.param import Slot
+from shardwise._settings import Settings
+from shardwise._tensor.parameter import inner
+from shardwise._torch.tensors import is_aliased, leaves
+
+Spans = dict[Slot, slice]  # of pieces
+
+
+class _Download:
+    """Tensors on their way to the host. The host waits once, for these alone."""
+
+    def __init__(self, store: Store, grads: Loans, factor: Tensor | None) -> None:
+        def start(tensor: Tensor) -> Tensor:
+            if not store.apart:
+                return tensor
+            landing = store.staging(tensor.numel(), tensor.dtype).view(tensor.shape)
+            return landing.copy_(tensor, non_blocking=True)
+
+        self._grads = {slot: start(grad) for slot, grad in grads.items()}
+        self._factor = None if factor is None else start(factor)
+        self._arrived = torch.get_device_module(store.device).Event()
+        self._arrived.record()
+
+    def wait(self) -> tuple[Loans, Tensor | None]:
+        self._arrived.synchronize()
+        return self._grads, self._factor
+
+
+@contextlib.contextmanager
+def _uploading(store: Store, spans: Spans) -> Iterator[Loans]:
+    """Host tensors to fill with the new weights."""
+    weights = {
+        slot: slot.in_slice(slot.bucket.shard)[span]
+        for slot, span in spans.items()
+        if slot.bucket.has_master
+    }
+    if not store.apart:
+        yield weights
+        return
+    staged = {slot: store.staging(len(each), each.dtype) for slot, each in weights.items()}
+    yield staged
+    for slot, each in weights.items():
+        each.copy_(staged[slot], non_blocking=True)
+
+
+def _windows(slots: Iterable[Slot], limit: int) -> Iterator[Spans]:
+    """Runs of short pieces, and parts of long ones. Aligned cuts keep the bits."""
+    spans: Spans = {}
+    room = limit = aligned(limit)
+    for slot in slots:
+        start = 0
+        while start < slot.piece.length:
+            stop = min(slot.piece.length, start + room)
+            spans[slot] = slice(start, stop)
+            room, start = room - aligned(stop - start), stop
+            if not room:
+                yield spans
+                spans, room = {}, limit
+    if spans:
+        yield spans
+
+
+def tensors_in(states: object) -> list[Tensor]:
+    """Without counters and other single numbers, which stay in ordinary memory."""
+    return [each for each in leaves(states) if isinstance(each, Tensor) and each.dim()]
+
+
+def stow(store: Store, states: object) -> None:
+    """Move state into the store. Each tensor stays the object that its optimizer knows."""
+    for value in leaves(states):
+        if not isinstance(value, Tensor) or not value.numel():
+            continue
+        if not value.dim():
+            if not value.is_cpu:
+                value.data = value.data.cpu()
+        elif store.holds(value):
+            continue
+        elif type(value) is Tensor and value.layout == torch.strided and not is_aliased(value):
+            value.data = store.copy_of(value)
+        else:
+            warn_once(
+                "Optimizer state that shares its memory with other tensors, or is no plain tensor, "
+                "is not offloaded and stays in ordinary RAM."
+            )
+
+
+class OffloadedSlices(Slices):
+    """An element-wise rule takes any stretch of a piece for a parameter of its own."""
+
+    def __init__(self, store: Store, optimizer: Optimizer) -> None:
+        super().__init__()
+        self._store, self._optimizer = store, optimizer
+
+    def visit(self, grads: Loans, factor: Tensor | None, update: Callable[[Window], None]) -> None:
+        store, states = self._store, self._optimizer.state
+        stow(store, [states.get(slot.key) for slot in grads])
+        pieces = {slot: _PieceState(store, slot, states.get(slot.key, {}), {}) for slot in grads}
+
+        def stored(spans: Spans) -> list[Tensor]:
+            wholes = ((s, each) for s in spans for each in (self.piece(s), *pieces[s].tensors()))
+            return [each[spans[slot]] for slot, each in wholes]
+
+        def fetch(spans: Spans) -> _Download:
+            store.prefetch(stored(spans))
+            return _Download(store, {s: grads[s][span] for s, span in spans.items()}, factor)
+
+        windows = [*_windows(grads, store.window_elements), {}]
+        coming = fetch(windows[0])
+        for spans, following in itertools.pairwise(windows):
+            arriving, coming = coming, fetch(following)
+            masters = {slot: self.piece(slot)[span] for slot, span in spans.items()}
+            with _uploading(store, spans) as weights, self._narrowed(pieces, spans):
+                update(Window(masters, *arriving.wait(), weights))
+            store.write_behind(stored(spans))
+
+    @contextlib.contextmanager
+    def _narrowed(self, pieces: "dict[Slot, _PieceState]", spans: Spans) -> Iterator[None]:
+        """The optimizer holds the state of these stretches in place of that of the pieces."""
+        states = self._optimizer.state
+        states.update({slot.key: pieces[slot].narrow(span) for slot, span in spans.items()})
+        try:
+            yield
+            for slot, span in spans.items():
+                pieces[slot].keep(span, states[slot.key])
+        finally:
+            for slot in spans:
+                states[slot.key] = pieces[slot].state
+                if not pieces[slot].state:
+                    del states[slot.key]
+
+
+class _PieceState(NamedTuple):
+    """Every stretch starts from the counters before the step, and the last one advances them."""
+
+    store: Store
+    slot: Slot
+    state: State
+    begun: State  # made in this step, and hidden from the stretches that have yet to make theirs
+
+    def _follows_piece(self, name: str, value: Tensor) -> bool:
+        """Users also keep tensors of their own in an optimizer's state, in any shape."""
+        return has_elements(name, value) and value.shape == (self.slot.piece.length,)
+
+    def tensors(self) -> list[Tensor]:
+        return [v for n, v in (self.state | self.begun).items() if self._follows_piece(n, v)]
+
+    def narrow(self, span: slice) -> State:
+        def cut(name: str, value: Tensor) -> Tensor:
+            if has_elements(name, value):
+                return value[span] if self._follows_piece(name, value) else value
+            return value if span.stop == self.slot.piece.length else value.clone()
+
+        return {n: cut(n, v) if isinstance(v, Tensor) else v for n, v in self.state.items()}
+
+    def keep(self, span: slice, updated: State) -> None:
+        for name, value in updated.items():
+            if not has_elements(name, value) or value is self.state.get(name):
+                self.begun[name] = value
+                continue
+            whole = self.begun.get(name, self.state.get(name))
+            if whole is None:
+                whole = self.store.new(self.slot.piece.length, value.dtype)
+            self.begun[name] = whole
+            if whole[span].data_ptr() != value.data_ptr():
+                whole[span].copy_(value)
+        if span.stop == self.slot.piece.length:
+            self.state.update(self.begun)
+
+
+class OffloadedOwners(Owners):
+    def __init__(
+        self, store: Store, optimizer: Optimizer, group: Group, loads: list[int], divisible: bool
+    ) -> None:
+        """`divisible` says that stepping a few parameters at a time equals stepping all."""
+        super().__init__(group, loads)
+        self._store, self._optimizer, self._divisible = store, optimizer, divisible
+
+    def batches(self, slots: list[Slot]) -> Iterator[list[Slot]]:
+        stow(self._store, self._states(slots))  # a trainer may have moved it to the device
+        batches = [slots]
+        if self._divisible and slots:
+            sizes = [slot.key.shape.numel() for slot in slots]
+            # Room for a few tensors on each rank, so that the owners work at the same time.
+            limit = max(self._store.window_elements, *sizes) * self._group.size
+            batches = [slots[each.start : each.stop] for each in pack(sizes, aligned(limit))]
+        self._store.prefetch(self._stored(batches[0]))
+        for batch, following in zip(batches, [*batches[1:], []], strict=True):
+            self._store.prefetch(self._stored(following))
+            yield batch
+            stow(self._store, self._states(batch))
+            self._store.write_behind(self._stored(batch))
+
+    def _states(self, slots: list[Slot]) -> list[State | None]:
+        return [member.state.get(slot.key) for member in family(self._optimizer) for slot in slots]
+
+    def _stored(self, slots: list[Slot]) -> list[Tensor]:
+        masters = [slot.in_slice(slot.bucket.master) for slot in slots]
+        return masters + tensors_in(self._states(slots))
+
+    @contextlib.contextmanager
+    def lend(self, slots: list[Slot], grads: Loans) -> Iterator[Loans]:
+        with super().lend(slots, _Download(self._store, grads, None).wait()[0]) as loans:
+            yield loans
+
+    def _round_to_shards(self, slots: list[Slot]) -> None:
+        with _uploading(self._store, dict.fromkeys(slots, slice(None))) as weights:
+            for slot, weight in weights.items():
+                weight.copy_(slot.in_slice(slot.bucket.master))
+
+
+# Tensors of state with a number for each weight. Each of these options adds one.
+_OPTIONS_WITH_STATE = ("momentum", "amsgrad", "centered")
+_STATE_TENSORS: dict[type[Optimizer], int] = {
+    optim.SGD: 0, optim.Muon: 0, optim.Adagrad: 1, optim.ASGD: 1, optim.RMSprop: 1,
+    optim.Adam: 2, optim.AdamW: 2, optim.Adadelta: 2, optim.Adamax: 2, optim.Rprop: 2,
+    optim.NAdam: 2, optim.RAdam: 2,
+}  # fmt: skip
+
+
+def open_store(settings: Settings, device: torch.device, peers: Group) -> Store | None:
+    if settings.offload_dir is not None:
+        return DiskStore(device, settings.offload_dir, peers)
+    if settings.offload and device.type == "cpu":
+        warn_once(
+            'offload="cpu" saves no memory on ranks that compute on the CPU. offload="disk" does.'
+        )
+    return Store(device) if settings.offload else None
+
+
+def reserve_room(
+    placement: Placement, params: Iterable[nn.Parameter], optimizers: list[Optimizer]
+) -> None:
+    """For the masters, and for the state of torch's classes. Other state finds room as it comes."""
+    if (store := placement.store) is None:
+        return
+    counts: dict[Tensor, int] = {}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups if type(optimizer) in _STATE_TENSORS else ():
+            options = [name for name in _OPTIONS_WITH_STATE if name in optimizer.defaults]
+            count = _STATE_TENSORS[type(optimizer)] + sum(bool(group[name]) for name in options)
+            counts |= {inner(param): count for param in group["params"] if param.requires_grad}
+    total = 0
+    for param in filter(placement.is_trained, params):
+        dtype = placement.dtype_of(param)
+        has_master = master_dtype(dtype) != dtype or (store.apart and param.requires_grad)
+        share = param.shape.numel() * master_dtype(dtype).itemsize // placement.group.size
+        total += (counts.get(param, 0) + has_master) * (share + 2 * mmap.PAGESIZE)
+    store.reserve(total)  # also nothing, which shows whether the folder can be written
+
+
+def require_host_step(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        if group.get("capturable"):
+            raise ArgumentError(
+                "An offloaded step runs on the host and cannot be captured. Pass capturable=False."
+            )
+        for name, value in group.items():
+            if isinstance(value, Tensor) and not value.is_cpu:
+                raise ArgumentError(
+                    f"An offloaded step runs on the host, and its {name} is on {value.device}. "
+                    "Pass a number or a CPU tensor."
+                )

@@ -1,0 +1,128 @@
+"""Runs the user's own optimizer object on other tensors than the parameters it was given.
+
+Keeping that object keeps its schedulers, its state and whatever else its class has set up.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise._optim.state_view import plain_tables
+from shardwise._params.access import is_sharded
+from shardwise._params.bucket import master_dtype
+from shardwise._params.param import slot_of
+from shardwise._tensor.parameter import inner
+from shardwise._torch.identity import exchange
+from shardwise._torch.optim import without_step_hooks
+from shardwise._torch.tensors import ignoring_subclasses, leaves
+
+REWRITING = ("train", "eval")  # methods of schedule-free optimizers, which change the weights
+# Methods that Shardwise replaces on the instance.
+REDIRECTED = ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict", *REWRITING)
+
+
+def family(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer and those that it wraps, as Lookahead does."""
+    members = [optimizer]
+    for member in members:
+        for name, value in vars(member).items():
+            if name not in ("state", "param_groups", "_sharded", "_originals"):
+                wrapped = (each for each in leaves(value) if isinstance(each, Optimizer))
+                members += [each for each in dict.fromkeys(wrapped) if each not in members]
+    return members
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+@contextlib.contextmanager
+def lent(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """The optimizer holds only these parameters, each in the form of its stand-in."""
+    members = family(optimizer)
+    # Read before any is changed, since a wrapper usually shares its groups.
+    originals: list[list[dict[str, Any]]] = [
+        [{key: group[key] for key in ("params", "param_names") if key in group} for group in groups]
+        for groups in (member.param_groups for member in members)
+    ]
+    redirections = {
+        name: vars(optimizer).pop(name)
+        for name in REDIRECTED
+        if callable(vars(optimizer).get(name))
+    }
+    for member, lists in zip(members, originals, strict=True):
+        for group, own in zip(member.param_groups, lists, strict=True):
+            kept = [index for index, param in enumerate(own["params"]) if param in stand_ins]
+            group.update({key: [each[index] for index in kept] for key, each in own.items()})
+            group["params"] = [stand_ins[param] for param in group["params"]]
+        _rekey(member, stand_ins)
+    try:
+        with without_step_hooks(optimizer), plain_tables():
+            yield
+    finally:
+        for member, lists in zip(members, originals, strict=True):
+            _rekey(member, {stand_in: param for param, stand_in in stand_ins.items()})
+            for group, own in zip(member.param_groups, lists, strict=True):
+                group.update(own)
+        vars(optimizer).update(redirections)
+
+
+@contextlib.contextmanager
+def lent_as_masters(optimizer: Optimizer, on: torch.device | None = None) -> Iterator[None]:
+    """For loading: torch gives state each parameter's dtype and device; we want the master's.
+
+    A class may also look at a parameter's shape or know it by identity, so those stay.
+    """
+    params = parameters(optimizer)
+    with contextlib.ExitStack() as stack:
+        for param in params:
+            if (slot := slot_of(inner(param))) is None:
+                continue
+            dtype, device = master_dtype(param.dtype), on or slot.bucket.update_device
+            if (dtype, device.type) != (param.dtype, param.device.type) or is_sharded(param):
+                blank = torch.zeros((), dtype=dtype, device=device).expand(param.shape)
+                stack.enter_context(standing_in(param, blank, None))
+        yield stack.enter_context(lent(optimizer, {param: param for param in params}))
+
+
+def _rekey(optimizer: Optimizer, keys: Mapping[Tensor, Tensor]) -> None:
+    state: defaultdict[Tensor, object] = optimizer.state
+    for old, new in keys.items():
+        if old is not new and old in state:
+            state[new] = state.pop(old)
+
+
+@contextlib.contextmanager
+def standing_in(param: Tensor, data: Tensor, grad: Tensor | None) -> Iterator[None]:
+    """Make the parameter object an ordinary one over other data for a while."""
+    guise = type(param)
+    with ignoring_subclasses():
+        other = nn.Parameter(data, param.requires_grad)
+    other.grad = grad
+    exchange(param, other)
+    param.__class__ = nn.Parameter if isinstance(param, nn.Parameter) else guise
+    try:
+        yield
+    finally:
+        param.__class__ = guise
+        exchange(param, other)
+
+
+@contextlib.contextmanager
+def gradients_hidden(params: list[nn.Parameter]) -> Iterator[None]:
+    """From an optimizer that also reaches its parameters by a list of its own."""
+    with ignoring_subclasses():
+        grads = [param.grad for param in params]
+        for param in params:
+            param.grad = None
+    try:
+        yield
+    finally:
+        with ignoring_subclasses():
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad

@@ -1,0 +1,1 @@
+"""Building a model that no rank ever holds whole."""

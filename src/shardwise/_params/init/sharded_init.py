@@ -1,0 +1,118 @@
+"""Builds a model that no rank ever holds whole."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+from shardwise._comm.world import world_group
+from shardwise._errors import ArgumentError
+from shardwise._params.access import keep_ranks_in_step
+from shardwise._params.init import building
+from shardwise._params.param import slot_of
+from shardwise._params.selection import is_ordinary, overlapping
+from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.placeholder import GUISES, PartitionedData
+from shardwise._params.stage3.unsharded import Guises
+from shardwise._torch.fake import keep_fake
+
+
+def sharded_init(*, dtype: torch.dtype | None = None) -> contextlib.AbstractContextManager[None]:
+    """Partition each floating-point parameter as it is made. Every rank runs the same block.
+
+    The weights have the bits of ordinary construction on rank 0.
+
+    Args:
+        dtype: Cast these parameters to it when the block ends.
+    """
+    return constructing(dtype, GUISES)
+
+
+@contextlib.contextmanager
+def constructing(dtype: torch.dtype | None, guises: Guises) -> Iterator[None]:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ArgumentError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
+    outer = building.construction()
+    running = (
+        contextlib.nullcontext(outer) if outer else _running(building.Construction(world_group()))
+    )
+    with running as construction, construction.block(guises, dtype):
+        yield
+        # `to_empty` and some loaders give them parameters without calling any hook.
+        for ref in construction.made_on_meta:
+            if (module := ref()) is not None:
+                _adopt_parameters(module)
+
+
+def adopt(module: nn.Module) -> None:
+    """Inside `constructing`: treat a module that exists as if it were made now."""
+    for each in module.modules():
+        _on_module(each)
+        _adopt_parameters(each)
+
+
+def _adopt_parameters(module: nn.Module) -> None:
+    for name, param in module.named_parameters(recurse=False):
+        if not param.is_meta and not building.is_waiting(param):
+            _on_parameter(module, name, param)
+
+
+@contextlib.contextmanager
+def _running(construction: building.Construction) -> Iterator[building.Construction]:
+    with (
+        module_hooks.register_module_parameter_registration_hook(_on_parameter),  # type: ignore[arg-type]
+        module_hooks.register_module_module_registration_hook(_on_module),
+        _loading_one_by_one(),
+    ):
+        building.set_construction(construction)
+        try:
+            # After an exception the ranks may be in different places, so the rest stays whole.
+            yield construction
+            waiting = construction.waiting()
+            # Partitioning would untie these; `shard` explains that to the user.
+            tied = {id(param) for pair in overlapping(waiting) for param in pair}
+            construction.partition([param for param in waiting if id(param) not in tied])
+        finally:
+            building.set_construction(None)
+            construction.close()
+
+
+def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> nn.Parameter | None:
+    if param is None or (construction := building.construction()) is None:
+        return None
+    if isinstance(param, PartitionedData):  # nn.Parameter(other.weight.data)
+        param = nn.Parameter(param.detach()[...], param.requires_grad)
+    known = is_ordinary(param) or type(param) is construction.blocks[-1].guises.waiting
+    if slot_of(param):
+        runtime.watch(module)
+    elif known and (param.is_floating_point() or param.is_complex()):
+        runtime.watch(module)
+        if param.is_meta:
+            construction.made_on_meta.append(weakref.ref(module))
+        else:
+            keep_fake(param)
+            construction.add(param, f"{type(module).__name__}.{name}")
+    return param
+
+
+def _on_module(parent: nn.Module, *_: object) -> None:
+    if construction := building.construction():
+        runtime.watch(parent)
+        keep_ranks_in_step([parent], construction.group.size > 1)
+
+
+@contextlib.contextmanager
+def _loading_one_by_one() -> Iterator[None]:
+    """Otherwise `from_pretrained` reads ahead on threads, and holds most of the model at once."""
+    name = "HF_DEACTIVATE_ASYNC_LOAD"
+    was_set = name in os.environ
+    os.environ.setdefault(name, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(name, None)

@@ -1,0 +1,357 @@
+"""Stages 1 and 2: a weight whose master lies elsewhere, and which repeats its edits there.
+
+Note [Editing whole weights]
+An edit never communicates, since one rank may make it alone, to evaluate or to export. It runs on
+the whole 16-bit weight as usual, and again on this rank's piece of the master. The two may then
+differ by a rounding, until the next step rounds the masters and all-gathers them.
+
+A parameter sees edits through its methods and its `.data`, which costs forward nothing. Functions
+such as `torch._foreach_lerp_` get past those. A weight that shows such an edit at a step then
+changes its class, and looks at every operator.
+"""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _operators as operators
+from shardwise._log import warn_at_user_line
+from shardwise._offload.disk import page_out
+from shardwise._params import masters
+from shardwise._params.bucket import merge
+from shardwise._params.fallback import ShardedValues
+from shardwise._params.param import Slot, slot_of
+from shardwise._params.rounded_copies import (
+    as_copy,
+    casting_operands,
+    copied_parameter,
+    in_classes,
+    is_same_view,
+    plain,
+)
+from shardwise._params.stage3.edits import cut_operand
+from shardwise._params.stage3.unsharded import CopiedAsPlain
+from shardwise._torch.autograd import never_compiled
+from shardwise._torch.compiler import (
+    compiled_only_inline,
+    compiler_at_work,
+    not_compiled_alone,
+    run_while_tracing,
+    trace_as_ordinary,
+    under_compiler,
+)
+from shardwise._torch.subclasses import Comparable, GivesPlainParameters, as_new_parameter
+from shardwise._torch.tensors import (
+    called_by_parameter_constructor,
+    ignoring_subclasses,
+    leaves,
+    map_only,
+    read_data,
+    share_storage,
+    version,
+    write_data,
+)
+
+Function = Callable[..., Any]
+
+_METHODS = """
+    add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_ clamp_ copy_ fill_ zero_ masked_fill_ normal_
+    uniform_
+"""
+_SPECIAL_METHODS = {f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul")}
+_SPECIAL_METHODS["__itruediv__"] = "div_"
+_DRAWS = ("normal_", "uniform_", "kaiming_uniform_")
+_MOST_AVERAGED = 32  # edits between two steps
+_data_is_compiled = False  # some compiled code has taken a weight's `.data`
+
+
+@run_while_tracing
+def _note_compiled_data() -> bool:
+    global _data_is_compiled
+    _data_is_compiled |= under_compiler()
+    return True
+
+
+class RoundedParameter(CopiedAsPlain, GivesPlainParameters):
+    """A parameter that notices the writes which its separate master would otherwise miss."""
+
+    @property
+    @not_compiled_alone
+    def data(self) -> Tensor:
+        if compiler_at_work():
+            _note_compiled_data()
+            return self.detach()  # traceable, and writes to it show in the version
+        if slot := slot_of(self):
+            slot.data_escaped = True
+        return _alias(read_data(self), slot)
+
+    @data.setter
+    @never_compiled
+    def data(self, value: Tensor) -> None:
+        if slot := slot_of(self):
+            slot.data_escaped = True
+        if slot and isinstance(value, ShardedValues):
+            value = torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
+        if slot and _fits(value, slot) and not value.is_set_to(self):
+            _edit(lambda _, new: write_data(self, new.to(self.dtype)), "copy_", (self, value), {})
+        else:
+            write_data(self, value)
+
+    @not_compiled_alone
+    def detach(self) -> Tensor:
+        if torch.compiler.is_compiling():  # the tracer would resolve `Tensor.detach` to this method
+            return torch.ops.aten.detach(self)  # type: ignore[no-any-return]
+        if called_by_parameter_constructor():
+            return as_new_parameter(self)
+        return plain(self) if compiler_at_work() else _alias(plain(self), slot_of(self))
+
+    @not_compiled_alone
+    def clone(self, **options: Any) -> Tensor:
+        return (
+            torch.clone(self, **options)
+            if compiler_at_work()
+            else as_copy(torch.clone(self, **options))
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return copied_parameter(self)
+
+
+def _editing_method(name: str) -> Function:
+    @never_compiled
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return _edit(getattr(Tensor, name), name, args, kwargs)
+
+    return method
+
+
+for _method, _name in ({name: name for name in _METHODS.split()} | _SPECIAL_METHODS).items():
+    setattr(RoundedParameter, _method, _editing_method(_name))
+
+
+@compiled_only_inline
+def _watch(cls: type, func: Function, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    if operators.name_of(func) in operators.METADATA:
+        with ignoring_subclasses():
+            return func(*args, **(kwargs or {}))
+    return _call(func, args, dict(kwargs or {}))
+
+
+class WatchedParameter(RoundedParameter):
+    __torch_function__: Any = classmethod(_watch)
+
+
+class RoundedData(GivesPlainParameters, metaclass=Comparable):
+    """`param.data` or `param.detach()`. What is computed from it is an ordinary tensor."""
+
+    __torch_function__: Any = classmethod(_watch)
+
+    @not_compiled_alone
+    def detach(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.ops.aten.detach(self)  # type: ignore[no-any-return]
+        if called_by_parameter_constructor():
+            return as_new_parameter(self)
+        return _alias(plain(self), _slot(self))
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        write_data(self, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return as_copy(copy.deepcopy(plain(self), memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)
+
+
+_UNWATCHED: dict[type, type] = {WatchedParameter: RoundedParameter, RoundedData: Tensor}
+
+
+def _alias(tensor: Tensor, slot: Slot | None) -> Tensor:
+    if slot and type(tensor) is Tensor and masters.is_rounded(slot.bucket):
+        trace_as_ordinary(RoundedData)
+        tensor.__class__ = RoundedData
+        vars(tensor)["slot"] = weakref.ref(slot)
+    return tensor
+
+
+def _slot(tensor: object) -> Slot | None:
+    """That of the weight whose present values these are."""
+    if isinstance(tensor, RoundedParameter):
+        return slot_of(tensor)
+    slot: Slot | None = vars(tensor)["slot"]() if type(tensor) is RoundedData else None
+    return slot if slot and slot.active and plain(slot.param).is_set_to(plain(tensor)) else None  # type: ignore[arg-type]
+
+
+def _fits(value: Tensor, slot: Slot) -> bool:
+    names = "shape", "device", "layout"
+    alike = all(getattr(value, name, None) == getattr(slot.param, name) for name in names)
+    return alike and slot.param.dtype == slot.bucket.dtype and masters.can_assign(slot, value.dtype)
+
+
+def _tensors(*operands: object) -> list[Tensor]:
+    """No all-gather is writing to them, which would also change their class."""
+    tensors = [leaf for leaf in leaves(operands) if isinstance(leaf, Tensor)]
+    for slot in map(slot_of, tensors):
+        if slot and slot.deferred:
+            slot.deferred.wait()
+    return tensors
+
+
+@never_compiled
+def _call(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = operators.name_of(func)
+    if not args and "tensor" in kwargs:  # as `nn.init` passes it
+        args = (kwargs.pop("tensor"),)
+    tensors = _tensors(args, kwargs)
+    if not any(type(each) in _UNWATCHED for each in tensors):  # in a container of the user's own
+        with ignoring_subclasses():
+            return func(*args, **kwargs)
+    if call := operators.in_place_form(name, args, kwargs, is_same_view):
+        (func, args, kwargs), name = call, f"{name}_"
+    if args and operators.writes_first_argument(name, kwargs):
+        return _edit(func, name, args, kwargs)
+    is_clone = name == "clone" and _slot(args[0] if args else None)
+    with in_classes(tensors, _UNWATCHED):
+        result = func(*args, **kwargs)
+    masters.note_read(filter(None, map(_slot, tensors)), name, tensors, result)
+    return as_copy(result) if is_clone else result
+
+
+def _edit(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator that writes its first argument, and repeat it on the masters."""
+    first, rest, tensors = args[0], args[1:], _tensors(args, kwargs)
+    if name in _DRAWS and (slot := _slot(first)) and masters.is_rounded(slot.bucket):
+        return first.copy_(
+            func(torch.empty_like(plain(first), dtype=torch.float32), *rest, **kwargs)
+        )
+    calls = (
+        _one_by_one(func, first, rest) if name.startswith("_foreach_") else [(first, func, rest)]
+    )
+    name = name.removeprefix("_foreach_")
+    found = [(slot, single, operands) for each, single, operands in calls if (slot := _slot(each))]
+    repeats = [_prepare(slot, single, name, operands, kwargs) for slot, single, operands in found]
+    with in_classes(tensors, _UNWATCHED):
+        result = (casting_operands(func) if name == "lerp_" else func)(*args, **kwargs)
+    for (slot, _, _), repeat in zip(found, repeats, strict=True):
+        if repeat:
+            repeat()
+            if slot.bucket.unpublished:
+                slot.shown = slot.cut(plain(slot.param)).clone()
+        slot.known_version = version(plain(slot.param))
+    return result
+
+
+def _one_by_one(func: Function, targets: Any, rest: Any) -> list[tuple[Tensor, Function, Any]]:
+    """Empty where the operands do not pair up with the targets, as a tensor of scalars does."""
+    lists = {index for index, arg in enumerate(rest) if isinstance(arg, list | tuple)}
+    if any(len(rest[index]) != len(targets) for index in lists):
+        return []
+    if any(isinstance(arg, Tensor) and arg.dim() for arg in rest):
+        return []
+
+    def single(target: Tensor, *operands: Any, **kwargs: Any) -> None:
+        func([target], *operands, **kwargs)
+
+    return [
+        (target, single, [[arg[number]] if i in lists else arg for i, arg in enumerate(rest)])
+        for number, target in enumerate(targets)
+    ]
+
+
+def _prepare(
+    slot: Slot, func: Function, name: str, args: Any, kwargs: dict[str, Any]
+) -> Callable[[], None] | None:
+    """Returns what repeats the edit on the master, if that is needed and can be done."""
+    from shardwise._params.access import is_held  # which imports this module
+
+    bucket, tensors = slot.bucket, _tensors(args, kwargs)
+    if not masters.is_rounded(bucket) or not operators.is_elementwise(name):
+        return None
+    if name == "copy_":
+        return _prepare_overwrite(slot, tensors[0]) if tensors else None
+    if is_held(slot.key):  # the other ranks get the result, and not the edit
+        return None
+    absorb(slot)
+    masters.before_change(slot, name, args, kwargs)
+    if not bucket.has_master:
+        return None
+    is_average = any(map(_slot, tensors)) and masters.edits_of(slot).changes > _MOST_AVERAGED
+    is_update = operators.can_nudge(name, [slot.param, *tensors])
+    if is_average or (is_update and masters.is_updated_by_hand(slot, name)):
+        warn_at_user_line(
+            "many edits",
+            f"{slot.name} has been edited many times since the last optimizer step. Its fp32 "
+            "master has every edit, but at stages 1 and 2 the 16-bit weight that the model sees "
+            "catches up only at a step. Before you run the model, call optimizer.step() or "
+            "model.load_state_dict(shardwise.full_state_dict(model)), or use stage 3.",
+        )
+    args, kwargs = map_only(Tensor, functools.partial(_exact_piece, slot), (args, kwargs))
+
+    def repeat() -> None:
+        masters.change(slot, func, args, kwargs)
+        masters.mark_unpublished(bucket)
+
+    return repeat
+
+
+def _prepare_overwrite(slot: Slot, source: Tensor) -> Callable[[], None] | None:
+    if type(source) in (Tensor, RoundedData) and share_storage(plain(source), plain(slot.param)):
+        return None
+    if masters.edits_of(slot).is_swapped and (
+        type(source) is Tensor or not slot.param.requires_grad
+    ):
+        _start_watching(slot)  # to learn whether the new values come from the old ones
+    is_weight = _slot(source) is not None
+    if not slot.bucket.has_master:
+        return functools.partial(masters.note_overwrite, slot, source.dtype, is_weight)
+    absorb(slot)
+    exact = _exact_piece(slot, source) if is_weight else None
+    return functools.partial(masters.overwrite, slot, cut_operand(slot, source.detach()), exact)
+
+
+def _exact_piece(slot: Slot, operand: Tensor) -> Tensor:
+    """Another weight's master serves only if this rank holds the same elements of it."""
+    other = _slot(operand)
+    if other and other.bucket.has_master and other.lies_like(slot):
+        return other.bucket.exact_piece(other)
+    return cut_operand(slot, plain(operand) if other else operand.detach())
+
+
+@torch.no_grad()
+def absorb(slot: Slot) -> None:
+    """Bring the edits that were not repeated into the master."""
+    if slot.active and slot.bucket.has_master and (slot.data_escaped or slot.was_edited()):
+        master, rounded = slot.in_slice(slot.bucket.master), slot.cut(plain(slot.param))
+        page_out(master.copy_(merge(master, rounded, slot.shown)))
+        if slot.shown is not None:
+            slot.shown = rounded.clone()
+
+
+def notice_unseen(edited: list[Slot]) -> None:
+    """Call it at a step. An edit of a trained weight before the first is an initialiser's."""
+    for slot in edited:
+        now = version(plain(slot.param))
+        if now != slot.known_version and masters.is_rounded(slot.bucket):
+            slot.known_version = now
+            masters.edits_of(slot).unseen = True
+            if slot.generation or not slot.param.requires_grad:
+                _start_watching(slot)
+
+
+def _start_watching(slot: Slot) -> None:
+    if _data_is_compiled and slot.param.requires_grad:
+        return  # edits in compiled code cannot be watched, and a new class would compile it again
+    if type(slot.param) is RoundedParameter:
+        trace_as_ordinary(WatchedParameter)
+        slot.param.__class__ = WatchedParameter

@@ -1,0 +1,96 @@
+"""The options of an engine, checked once.
+
+Checks of single arguments, which raise our own error.
+"""
+
+import math
+import numbers
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardwise._errors import ArgumentError
+from shardwise._layout.buckets import BucketSize
+
+
+class _Default(float):
+    """Tells an option that was left out from the same number, given."""
+
+
+DEFAULT_BUCKET_MB: float = _Default(32)
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Settings:
+    stage: int
+    average_gradients: bool = True
+    compute_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    cast_inputs: bool = True
+    step_in_backward: bool = False
+    bucket_mb: float = DEFAULT_BUCKET_MB
+    overlap: bool = True
+    prefer_fused: bool = False  # where the user left Adam's implementation open
+    offload: str | None = None
+    offload_dir: str | os.PathLike[str] | None = None
+
+    def check(self) -> None:
+        if type(self.stage) is not int or self.stage not in (1, 2, 3):
+            raise ArgumentError(f"stage must be 1, 2 or 3, not {self.stage!r}.")
+        for name in "compute_dtype", "reduce_dtype":
+            dtype = getattr(self, name)
+            if not isinstance(dtype, torch.dtype | None) or dtype not in (None, *_FLOATS):
+                raise ArgumentError(f"{name} must be None or one of {_FLOATS}, not {dtype!r}.")
+        flag("average_gradients", self.average_gradients)
+        is_number = isinstance(self.bucket_mb, int | float) and not isinstance(self.bucket_mb, bool)
+        if not is_number or not 0 < self.bucket_mb < math.inf:
+            raise ArgumentError(
+                f"The bucket size must be a positive number of MiB, not {self.bucket_mb!r}."
+            )
+        self._check_offload()
+
+    def _check_offload(self) -> None:
+        folder = self.offload_dir
+        if not isinstance(self.offload, str | None) or self.offload not in (None, "cpu", "disk"):
+            raise ArgumentError(f'offload must be None, "cpu" or "disk", not {self.offload!r}.')
+        if self.offload != "disk" and folder is not None:
+            raise ArgumentError(
+                f'offload_dir is only for offload="disk", and offload is {self.offload!r}. Pass '
+                'offload="disk", or leave offload_dir out.'
+            )
+        if self.offload == "disk" and not (folder and isinstance(folder, str | os.PathLike)):
+            raise ArgumentError(
+                f'offload="disk" needs offload_dir, a folder on a local disk, not {folder!r}.'
+            )
+
+    def bucket_size(self, on_accelerator: bool) -> BucketSize:
+        chosen = not isinstance(self.bucket_mb, _Default)
+        return BucketSize(int(self.bucket_mb * 2**20), grows=on_accelerator and not chosen)
+
+    def shared(self) -> dict[str, object]:
+        """Those that all ranks must agree on. Each may have a disk of its own."""
+        options = {name: value for name, value in vars(self).items() if name != "offload_dir"}
+        return options | ({"bucket_mb": None} if isinstance(self.bucket_mb, _Default) else {})
+
+
+def flag(name: str, value: object) -> bool:
+    """None, 0 and 1 pass too. A string such as "false" would count as true."""
+    if value is None or (as_number(value) in (0, 1)):
+        return bool(value)
+    raise ArgumentError(f"{name} must be True or False, not {value!r}.")
+
+
+def as_number(value: object) -> float:
+    """NaN for what is no number. Those of NumPy and torch count."""
+    if getattr(value, "shape", None) == () or (isinstance(value, Tensor) and value.numel() == 1):
+        value = value.item()  # type: ignore[attr-defined]
+    return float(value) if isinstance(value, numbers.Real) else math.nan
+
+
+def require_number(name: str, value: object, holds: Callable[[float], bool], what: str) -> None:
+    if isinstance(value, bool) or not holds(as_number(value)):
+        raise ArgumentError(f"{name} must be {what}, not {value!r}.")
