@@ -22,7 +22,7 @@ def held(spares):
 
 
 def test_a_steady_step_maps_nothing(made):
-    spares = pool.Spares()
+    spares = pool.BufferPool()
     for _ in range(3):
         large = spares.lease(10 * PAGE)
         for _ in range(5):
@@ -34,14 +34,14 @@ def test_a_steady_step_maps_nothing(made):
 
 
 def test_spare_buffers_never_raise_the_peak():
-    spares = pool.Spares()
+    spares = pool.BufferPool()
     for pages in 10, 3, 4, 9, 2:
         spares.lease(pages * PAGE)
         assert held(spares) <= 10
 
 
 def test_what_a_step_did_not_use_is_let_go():
-    spares = pool.Spares()
+    spares = pool.BufferPool()
     spares.lease(10 * PAGE)
     spares.end_step()
     assert held(spares) == 10
@@ -50,7 +50,7 @@ def test_what_a_step_did_not_use_is_let_go():
 
 
 def test_a_large_buffer_serves_smaller_ones_in_turn(made):
-    spares = pool.Spares()
+    spares = pool.BufferPool()
     for _ in range(3):
         spares.lease(40 * PAGE)
         blocks = [spares.lease(3 * PAGE - 1) for _ in range(12)]
@@ -60,14 +60,14 @@ def test_a_large_buffer_serves_smaller_ones_in_turn(made):
 
 
 def test_few_buffers_are_kept_when_no_step_follows():
-    spares = pool.Spares()
+    spares = pool.BufferPool()
     buffers = [spares.lease(PAGE) for _ in range(30)]
     del buffers
     assert held(spares) == pool._MOST_SPARES
 
 
 def test_a_part_that_stays_in_use_does_not_keep_the_rest():
-    spares = pool.Spares()
+    spares = pool.BufferPool()
     spares.lease(10 * PAGE)[:] = b"\1" * 10 * PAGE
     kept = spares.lease(PAGE)
     spares.release()
@@ -75,7 +75,7 @@ def test_a_part_that_stays_in_use_does_not_keep_the_rest():
 
 
 def test_buffers_in_use_keep_their_contents():
-    spares, chance, live = pool.Spares(), random.Random(0), {}
+    spares, chance, live = pool.BufferPool(), random.Random(0), {}
     for turn in range(2000):
         mark = chance.randrange(1, 20)
         live[mark] = spares.lease(chance.randrange(1, 12 * PAGE))

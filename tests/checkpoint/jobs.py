@@ -27,10 +27,10 @@ def assert_same_bits(actual, expected):
 
 def on_main(world, action, *args):
     """While the other ranks wait."""
-    world_group().meet("before")
+    world_group().all_gather_object("before")
     if world.is_main:
         action(*args)
-    world_group().meet("after")
+    world_group().all_gather_object("after")
 
 
 @contextlib.contextmanager

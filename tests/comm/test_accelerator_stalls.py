@@ -29,7 +29,7 @@ class Device:
         sw.init(device="cpu")
         world_group()._host = world_group()._accelerator
         hurry()
-        world_group().meet("ready")
+        world_group().all_gather_object("ready")
 
     def all_reduce(self, *_):
         return Then(None)
@@ -84,7 +84,7 @@ def test_an_extra_collective_against_a_meeting():
         if rank == 0:
             device.sum("extra")
             device.item()
-        world_group().meet("save")
+        world_group().all_gather_object("save")
 
     for outcome in rank_outcomes(2, job, transport=None):
         text = message(outcome, sw.DivergenceError)
@@ -102,7 +102,7 @@ def test_a_device_that_waits_for_a_slow_rank_is_only_a_warning(tmp_path):
         device.sum("gradients")
         wait_until(log.read_text)
         device.finished.set()
-        world_group().meet("step")
+        world_group().all_gather_object("step")
 
     run_ranks(2, job, transport=None)
     assert " s for rank 1:" in (tmp_path / "log").read_text()

@@ -66,12 +66,12 @@ def test_an_event_that_one_rank_repeats_is_found_at_the_next_meeting():
         group = world_group()
         group.note("load")
         before = group.exchanges
-        replies = group.meet("first", [world.rank % 2])
+        replies = group.all_gather_object("first", [world.rank % 2])
         assert (replies, replies.distinct) == ([[0], [1], [0]], [[0], [1]])
         for _ in range(2 if world.rank == 1 else 1):
             group.note("update")
         assert group.exchanges == before + 1
-        group.meet("second")
+        group.all_gather_object("second")
 
     for text in tables(rank_outcomes(3, job)):
         assert text.startswith("The ranks made different calls")
@@ -84,7 +84,7 @@ def test_a_cycle_through_three_groups():
         sw.init(device="cpu", tensor_parallel=2)
         hurry()
         group = [tensor_group, data_group, world_group, tensor_group][rank]()
-        group.meet(f"call {rank}")
+        group.all_gather_object(f"call {rank}")
 
     for text in tables(rank_outcomes(4, job, transport=None)):
         assert all(f"call {rank}" in row(text, f"rank {rank}") for rank in range(4))
@@ -101,9 +101,9 @@ def test_a_chain_through_several_groups_to_a_slow_rank_is_no_cycle():
         if rank == 3:
             time.sleep(2.5)  # two rounds of questions
         if rank > 1:
-            tensor_group().meet("rank 2 waits for 3")
+            tensor_group().all_gather_object("rank 2 waits for 3")
         if rank % 2 == 0:
-            data_group().meet("rank 0 waits for 2")
+            data_group().all_gather_object("rank 0 waits for 2")
         dist.barrier()
 
     run_ranks(4, job, transport=None)
@@ -113,7 +113,7 @@ def test_a_thread_without_user_code_is_shown_at_its_callers_line():
     """As autograd's is, on an accelerator."""
 
     def job(world):
-        meeting = {"target": world_group().post, "args": [f"call {world.rank}"]}
+        meeting = {"target": world_group().all_gather_object_async, "args": [f"call {world.rank}"]}
         threading.Thread(name="Dummy-1", **meeting).start()
         hurry()
         time.sleep(100)

@@ -33,12 +33,12 @@ def test_only_what_must_cross_between_hosts_does(replicas, models_sent):
         sw.init(device="cpu", replicas=replicas)
         model = nn.Sequential(nn.Linear(1000, 1000), nn.Linear(1000, 1000))
         optimizer = sw.shard(model, torch.optim.SGD(model.parameters()), units=[model])
-        world_group().meet("start")
+        world_group().all_gather_object("start")
         before = hosts.bytes_on_the_cable()
-        world_group().meet("counted")
+        world_group().all_gather_object("counted")
         model(torch.ones(1, 1000)).sum().backward()
         optimizer.step()
-        world_group().meet("end")
+        world_group().all_gather_object("end")
         return (hosts.bytes_on_the_cable() - before) / sum(p.nbytes for p in model.parameters())
 
     with two_hosts() as hosts:

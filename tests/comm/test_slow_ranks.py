@@ -44,7 +44,7 @@ def test_a_late_rank_is_named_once_and_training_goes_on(stopped, tmp_path):
         log_to(log)
         model, optimizer = sharded(small_model(), stage=2)
         train(model, optimizer, [world.rank], steps=2)
-        first = psutil.Process(world_group().meet("ready", os.getpid())[0])
+        first = psutil.Process(world_group().all_gather_object("ready", os.getpid())[0])
         hurry()
         watchdog.WARNING_SECONDS, before = 0.1, activity.seconds_waited()
         if world.rank == 0:
@@ -54,9 +54,12 @@ def test_a_late_rank_is_named_once_and_training_goes_on(stopped, tmp_path):
         elif stopped:
             wait_until(lambda: log.read_text() or first.status() == psutil.STATUS_STOPPED)
             resume_when(log, first)
-        world_group().meet("together again")
+        world_group().all_gather_object("together again")
         watchdog.WARNING_SECONDS = 30
-        assert max(world_group().meet("compare", activity.seconds_waited() - before)) >= 0.1
+        assert (
+            max(world_group().all_gather_object("compare", activity.seconds_waited() - before))
+            >= 0.1
+        )
         train(model, optimizer, [world.rank], steps=1, first_step=2)
         assert_same_weights(model, one_process(3))
 
@@ -91,7 +94,7 @@ def test_without_watchdogs_the_timeout_still_names_the_rank(tmp_path):
             del socket.create_connection
         sw.init(device="cpu")
         world_group()._channel.timeout = 0.1
-        return None if rank else world_group().meet("alone")
+        return None if rank else world_group().all_gather_object("alone")
 
     assert "waited 0.1 s for rank 1" in message(rank_outcomes(2, job, transport=None)[0])
     assert (tmp_path / "log").read_text().count("watchdogs cannot reach each other") == 1

@@ -57,7 +57,7 @@ def test_collectives(transport, size):
             for dtype in torch.bfloat16, torch.complex64:
                 check_collectives(data_group(), 7, dtype)
         long_notes = [bytes([rank]) * 900 * rank for rank in range(size)]
-        assert data_group().meet("notes", long_notes[world.rank]) == long_notes
+        assert data_group().all_gather_object("notes", long_notes[world.rank]) == long_notes
 
     run_ranks(size, job, transport=transport.replace("backend", "gloo"))
 
@@ -101,7 +101,9 @@ def test_a_killed_rank_is_named(transport):
 
 
 def test_ranks_in_different_operations_are_told_so():
-    for outcome in rank_outcomes(2, lambda world: data_group().meet(f"call {world.rank}")):
+    for outcome in rank_outcomes(
+        2, lambda world: data_group().all_gather_object(f"call {world.rank}")
+    ):
         assert isinstance(outcome, sw.DivergenceError)
         assert "rank 1: call 1" in str(outcome)
 

@@ -234,7 +234,7 @@ def peak_gradient_bytes(world, stage, step_in_backward, **sizes):
 
     gradients.reduce = reduce
     for bucket in gradients.buckets:
-        bucket.new_whole, bucket.new_slice = counting(bucket.new_whole), counting(bucket.new_slice)
+        bucket.new_whole, bucket.new_shard = counting(bucket.new_whole), counting(bucket.new_shard)
     ids = torch.arange(8)[None] + world.rank
     for _ in range(2):
         peak = 0

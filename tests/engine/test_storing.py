@@ -6,7 +6,7 @@ from torch import nn
 
 from shardwise._grads.storing import store_in_bucket
 from shardwise._layout.buckets import BucketLayout
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -18,15 +18,15 @@ def test_any_selection_of_gradients_is_stored(dtype, absent):
     params = [nn.Parameter(value) for value in values]
     values[7] = values[7].t().contiguous().t()  # a gradient that does not lie like its parameter
     layout = BucketLayout([param.numel() for param in params], ranks=3)
-    slots = [Slot(param, "weight") for param in params]
-    for slot, start in zip(slots, layout.starts, strict=True):
-        slot.start = start
+    sparams = [ShardedParam(param, "weight") for param in params]
+    for sparam, start in zip(sparams, layout.starts, strict=True):
+        sparam.start = start
     gradients = [*values[:-1], values[-1].to_sparse()]
     whole = torch.full((layout.size,), -7.0)
 
-    chosen = [index for index in reversed(range(len(slots))) if index not in absent]
-    store_in_bucket(whole, {slots[index]: gradients[index] for index in chosen})
+    chosen = [index for index in reversed(range(len(sparams))) if index not in absent]
+    store_in_bucket(whole, {sparams[index]: gradients[index] for index in chosen})
 
-    for index, (slot, value) in enumerate(zip(slots, values, strict=True)):
-        expected = value.float() if index in chosen else torch.full(slot.shape, -7.0)
-        assert torch.equal(slot.in_bucket(whole), expected)
+    for index, (sparam, value) in enumerate(zip(sparams, values, strict=True)):
+        expected = value.float() if index in chosen else torch.full(sparam.shape, -7.0)
+        assert torch.equal(sparam.in_bucket(whole), expected)

@@ -50,7 +50,7 @@ def run(case, world):
     total, ones = (torch.ones(4, device=world.device) for _ in range(2))
     world_group().all_reduce("connect", total, ones).wait()
     assert total.sum().item() == 8
-    world_group().meet("ready")
+    world_group().all_gather_object("ready")
 
     if case == "finishes":
         return
@@ -59,12 +59,12 @@ def run(case, world):
             die()
         world_group().all_reduce("lonely", total, ones).wait()
         total.sum().item()
-        world_group().meet("next")
+        world_group().all_gather_object("next")
     if world.rank == (0 if case == "outlives" else 1):
         world_group().all_reduce("lonely", total, ones)
     if world.rank == 0:
         if case != "outlives":
-            world_group().meet("next")
+            world_group().all_gather_object("next")
         return
     if case == "exits":
         sys.exit(3)

@@ -14,14 +14,14 @@ def test_every_element_has_one_owner_and_one_place(sizes, ranks):
     for index, size in enumerate(sizes):
         elements = []
         for rank in range(ranks):
-            in_tensor, in_slice, length = layout.piece(index, rank)
-            assert in_tensor % ALIGNMENT == in_slice % ALIGNMENT == 0
-            assert in_slice + length <= layout.slice_size
+            in_tensor, in_shard, length = layout.shard_range(index, rank)
+            assert in_tensor % ALIGNMENT == in_shard % ALIGNMENT == 0
+            assert in_shard + length <= layout.shard_size
             elements += range(in_tensor, in_tensor + length)
-            places += [(rank, in_slice + offset) for offset in range(length)]
+            places += [(rank, in_shard + offset) for offset in range(length)]
         assert elements == list(range(size))
     assert len(set(places)) == len(places)
-    assert layout.slice_size <= sum(map(aligned, sizes)) / ranks + ALIGNMENT
+    assert layout.shard_size <= sum(map(aligned, sizes)) / ranks + ALIGNMENT
 
 
 @given(SIZES, st.integers(0, 2000))

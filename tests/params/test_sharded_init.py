@@ -144,7 +144,7 @@ def test_cast_call_and_then_shard_at_every_stage(transport):
 def test_shard_sends_only_what_changes_owner(size, replicas):
     def job(rank):
         world = sw.init(device="cpu", shared_memory=False, replicas=replicas)
-        groups = {data_group(), data_group().everyone}
+        groups = {data_group(), data_group().with_replicas}
         for stage in 3, 2:
             with sw.sharded_init():
                 model = small_model(seed=rank)

@@ -10,7 +10,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise._comm.world import tensor_group
-from shardwise._tensor.parameter import inner, split_of
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.modules import look_inside
 from tests.tensor.checks import assert_close, assert_same_model, in_one_group
 from tests.tensor.models import FAMILIES, SmallNet, assert_trains_alike, batch_for, build
@@ -122,7 +122,7 @@ def manual(world):
     patterns = {"up.*": 0, "down.weight": -1, "head.weight": 1}
     plan = sw.tensor_parallel(model, patterns, example_inputs=batch_for(model, 0))
     assert plan.splits == {"embed.weight": 1, "up.weight": 0, "up.bias": 0, "down.weight": 1}
-    assert plan.bytes_per_rank[world.rank] == sum(inner(p).nbytes for p in model.parameters())
+    assert plan.bytes_per_rank[world.rank] == sum(local_param(p).nbytes for p in model.parameters())
     assert plan.gathers == [("layer_norm", "norm")]
     for line in ("embed.weight: (53, 5) along 1 as 3 + 2", "layer_norm in norm", "all-reduce"):
         assert line in str(plan)

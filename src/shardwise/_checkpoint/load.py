@@ -80,7 +80,7 @@ def load(
         states.apply()
         own.apply(fitting)
     for store in dict.fromkeys(member.store for member in optimizers.members if member.store):
-        store.settle()
+        store.flush()
     history_of(state.model).note_load(reader.manifest)
     if reader.manifest:
         note_time(reader.manifest.created_ns)
@@ -91,7 +91,7 @@ def _verified(group: Group, folder: Location) -> Reader:
     doing, remedy = f"read {folder}", "Check that every rank may read the folder."
     with stage(group, "load: open", doing, remedy):
         reader = Reader(folder)
-    if len(set(group.meet("load: compare", reader.identity))) > 1:
+    if len(set(group.all_gather_object("load: compare", reader.identity))) > 1:
         raise CheckpointError(
             f"The ranks see different checkpoints at {folder}. Pass the same path on every rank, "
             "on a file system that all hosts share."

@@ -7,8 +7,8 @@ from shardwise._checkpoint.model_state import EDITED, UNSAVED_BUFFERS, ModelStat
 from shardwise._checkpoint.parts import Key, parts_of
 from shardwise._checkpoint.reader import Reader
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import by_bucket, slot_of
-from shardwise._tensor.parameter import inner, split_of
+from shardwise._params.param import by_bucket, sharded_param
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.checkpoint import without_compile_wrappers
 
 
@@ -59,29 +59,31 @@ class ModelLoad:
     @torch.no_grad()
     def fill(self) -> list[Bucket]:
         """Returns the buckets that were written, and must be published."""
-        slots = {tensor: slot_of(inner(tensor)) for tensor in self.sources}
-        buckets = by_bucket([slot for slot in slots.values() if slot])
+        sparams = {tensor: sharded_param(tensor) for tensor in self.sources}
+        buckets = by_bucket([sparam for sparam in sparams.values() if sparam])
         for bucket, members in buckets.items():
             bucket.before_update()
-            if bucket.engine() and any(slot.key.requires_grad for slot in members):
+            if bucket.engine() and any(sparam.key.requires_grad for sparam in members):
                 bucket.ensure_master()  # it may have been frozen when it was sharded
-        for tensor, slot in slots.items():
+        for tensor, sparam in sparams.items():
             if (
-                slot
-                and slot.bucket.rounds
+                sparam
+                and sparam.bucket.rounds
                 and self._state.tensors.get(tensor, [""])[0] in self._edited
             ):
-                slot.bucket.ensure_master()
-                slot.bucket.edited_by_hand = True
-        for tensor, slot in slots.items():
-            local = slot.in_slice(slot.bucket.master) if slot else inner(tensor).detach()
-            self._reader.fill(self.sources[tensor], parts_of(local, slot, split_of(tensor)))
-            if slot:
-                if slot.bucket.has_master and slot.bucket.store:
-                    slot.bucket.store.copy(slot.in_slice(slot.bucket.shard), local)
-                elif slot.bucket.has_master:
-                    slot.in_slice(slot.bucket.shard).copy_(local)
-                slot.mark_written()
+                sparam.bucket.ensure_master()
+                sparam.bucket.edited_by_hand = True
+        for tensor, sparam in sparams.items():
+            local = (
+                sparam.in_shard(sparam.bucket.master) if sparam else local_param(tensor).detach()
+            )
+            self._reader.fill(self.sources[tensor], parts_of(local, sparam, split_of(tensor)))
+            if sparam:
+                if sparam.bucket.has_master and sparam.bucket.store:
+                    sparam.bucket.store.copy(sparam.in_shard(sparam.bucket.shard), local)
+                elif sparam.bucket.has_master:
+                    sparam.in_shard(sparam.bucket.shard).copy_(local)
+                sparam.mark_written()
         return list(buckets)
 
     def restore_others(self) -> None:

@@ -10,10 +10,10 @@ from shardwise._checkpoint.values import encode
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._params.access import is_held
 from shardwise._params.init.meta import is_unfilled
-from shardwise._params.param import slot_of
+from shardwise._params.param import sharded_param
 from shardwise._params.selection import is_ordinary
-from shardwise._params.stage3.placeholder import PartitionedData
-from shardwise._tensor.parameter import inner, split_of
+from shardwise._params.stage3.placeholder import PlaceholderData
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
 
 MODEL, UNSAVED_BUFFERS = "model", "non_persistent_buffers"
@@ -21,7 +21,7 @@ EDITED = ("weights_edited_by_hand",)  # frozen ones that had got a master
 
 
 def is_blank(tensor: Tensor) -> bool:
-    return tensor.is_meta or is_unfilled(inner(tensor))
+    return tensor.is_meta or is_unfilled(local_param(tensor))
 
 
 class ModelState:
@@ -40,7 +40,7 @@ class ModelState:
         for raw_name, value in self.model.state_dict(keep_vars=True).items():
             name = without_compile_wrappers(raw_name)
             self.names.append(name)
-            if isinstance(value, PartitionedData) and id(value.origin) in own:
+            if isinstance(value, PlaceholderData) and id(value.origin) in own:
                 value = value.origin  # a hook has detached it
             if id(value) not in own:
                 self.others[name] = raw_name, value
@@ -49,7 +49,7 @@ class ModelState:
                 raise CheckpointError(
                     f"{name} is inside a `gathered` block. Leave the block first."
                 )
-            if not is_ordinary(inner(value)):
+            if not is_ordinary(local_param(value)):
                 raise CheckpointError(
                     f"{name} is a {type(value).__name__} with layout {value.layout}, which a "
                     "checkpoint cannot hold. Save a module without it, such as the trained part."
@@ -86,16 +86,18 @@ class ModelState:
         encoded: dict[Key, bytes] = {
             (MODEL, name): encode(value, name) for name, value in others.items()
         }
-        slots = {names[0]: slot_of(inner(tensor)) for tensor, names in self.tensors.items()}
-        if edited := [name for name, slot in slots.items() if slot and slot.bucket.edited_by_hand]:
+        sparams = {names[0]: sharded_param(tensor) for tensor, names in self.tensors.items()}
+        if edited := [
+            name for name, sparam in sparams.items() if sparam and sparam.bucket.edited_by_hand
+        ]:
             encoded[EDITED] = encode(edited, EDITED[0])
         return encoded if rank == 0 else {}
 
     def items(self, rank: int) -> Iterator[Item]:
         for tensor, names in self.tensors.items():
-            slot, split = slot_of(inner(tensor)), split_of(tensor)
-            local = slot.bucket.exact_piece(slot) if slot else inner(tensor).detach()
-            parts = parts_of(local, slot, split) if is_first_holder(slot, split) else []
+            sparam, split = sharded_param(tensor), split_of(tensor)
+            local = sparam.bucket.master_shard(sparam) if sparam else local_param(tensor).detach()
+            parts = parts_of(local, sparam, split) if is_first_holder(sparam, split) else []
             yield Item([(MODEL, name) for name in names], tuple(tensor.shape), local.dtype, parts)
         if rank == 0:
             for name, (_, value) in self.others.items():

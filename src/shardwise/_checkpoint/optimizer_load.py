@@ -25,10 +25,10 @@ from shardwise._optim.captured_state import Captured, placed, restore
 from shardwise._optim.offload import stow
 from shardwise._optim.plain_data import Unpacker, packages_of
 from shardwise._optim.state_tables import forget, missing_tables
-from shardwise._optim.strategies import Slices, has_elements
-from shardwise._optim.swap import family, lent_as_masters, parameters
+from shardwise._optim.strategies import ElementwiseUpdate, has_elements
+from shardwise._optim.swap import family, parameters, swap_in_masters
 from shardwise._params.bucket import master_dtype
-from shardwise._tensor.parameter import inner, split_of
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._tensor.tensor import wrap
 from shardwise._torch.checkpoint import without_compile_wrappers
 
@@ -214,7 +214,7 @@ class OptimizerLoad:
             for group in optimizer.param_groups:
                 for param in filter(own.__contains__, group["params"]):
                     self._read_state(member, group, param, captured)
-            with lent_as_masters(optimizer):
+            with swap_in_masters(optimizer):
                 restore(optimizer, captured, own)
         for wrapper, key in self._additions:
             optimizer = wrapper.optimizer
@@ -248,17 +248,17 @@ class OptimizerLoad:
             return self._unpacked(member.packages, key, _device_of(member, param))
         if entry is None or entry.shape != param.shape:
             return reader.read(key)
-        slot, split = member.slot(param), split_of(param)
-        if slot and isinstance(member.site, Slices) and has_elements(name, param):
-            length, dtype = slot.piece.length, master_dtype(param.dtype)
+        sparam, split = member.sparam(param), split_of(param)
+        if sparam and isinstance(member.strategy, ElementwiseUpdate) and has_elements(name, param):
+            length, dtype = sparam.local.length, master_dtype(param.dtype)
             if member.store:
                 piece = member.store.new(length, dtype)
             else:
                 piece = torch.empty(length, dtype=dtype, device=param.device)
-            reader.fill(key, parts_of(piece, slot, split))
+            reader.fill(key, parts_of(piece, sparam, split))
             return piece
-        if split and member.site is None:
-            part = torch.empty(inner(param).shape, dtype=param.dtype, device=param.device)
+        if split and member.strategy is None:
+            part = torch.empty(local_param(param).shape, dtype=param.dtype, device=param.device)
             reader.fill(key, parts_of(part, None, split))
             return wrap(part, split)
         strides = whole_strides(param)  # fused kernels take state to have its parameter's
@@ -268,4 +268,4 @@ class OptimizerLoad:
 
 
 def _device_of(member: Member, param: Tensor) -> torch.device:
-    return slot.bucket.update_device if (slot := member.slot(param)) else param.device
+    return sparam.bucket.update_device if (sparam := member.sparam(param)) else param.device

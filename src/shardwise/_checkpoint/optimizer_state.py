@@ -21,11 +21,16 @@ from shardwise._memory.elements import dense_strides
 from shardwise._offload.store import Store
 from shardwise._optim.captured_state import Captured, capture
 from shardwise._optim.plain_data import Packer, packages_of
-from shardwise._optim.strategies import Owners, Site, Slices, has_elements
+from shardwise._optim.strategies import (
+    ElementwiseUpdate,
+    UpdateStrategy,
+    WholeTensorUpdate,
+    has_elements,
+)
 from shardwise._optim.swap import family, parameters
 from shardwise._params.bucket import master_dtype
-from shardwise._params.param import Slot, slot_of
-from shardwise._tensor.parameter import inner, split_of
+from shardwise._params.param import ShardedParam, sharded_param, stored_param
+from shardwise._tensor.parameter import split_of
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.tensors import flatten_subclass
 
@@ -38,17 +43,17 @@ class Member:
     """One of the user's optimizers, and where its state lies."""
 
     optimizer: Optimizer
-    site: Site | None  # None if it is not sharded
+    strategy: UpdateStrategy | None  # None if it is not sharded
     store: Store | None = None
 
-    def slot(self, param: Tensor) -> Slot | None:
-        return slot_of(inner(param)) if self.site else None
+    def sparam(self, param: Tensor) -> ShardedParam | None:
+        return sharded_param(param) if self.strategy else None
 
     def keeps_state_of(self, param: Tensor) -> bool:
-        slot = self.slot(param)
-        if slot and isinstance(self.site, Owners):
-            return self.site.share_of(slot) == slot.bucket.group.rank
-        return slot is None or slot.piece.length > 0
+        sparam = self.sparam(param)
+        if sparam and isinstance(self.strategy, WholeTensorUpdate):
+            return self.strategy.share_of(sparam) == sparam.bucket.group.rank
+        return sparam is None or sparam.local.length > 0
 
     @property
     def is_torchs(self) -> bool:
@@ -60,7 +65,7 @@ class Member:
         return packages_of(family(self.optimizer))
 
     def state_dtype(self, param: Tensor) -> torch.dtype:
-        return master_dtype(param.dtype) if self.slot(param) else param.dtype
+        return master_dtype(param.dtype) if self.sparam(param) else param.dtype
 
 
 class OptimizerState:
@@ -74,12 +79,14 @@ class OptimizerState:
                     f"Expected an optimizer, not {type(optimizer).__name__}. "
                     "Pass other state as extra=."
                 )
-            rules = rules_behind(optimizer)
-            self.members += [Member(rule.optimizer, rule.site, rule.store) for rule in rules]
-            if not rules:
+            adapters = rules_behind(optimizer)
+            self.members += [
+                Member(adapter.optimizer, adapter.strategy, adapter.store) for adapter in adapters
+            ]
+            if not adapters:
                 self.members.append(Member(optimizer, None))
-            elif Wrapper.is_one(optimizer, rules):
-                self.wrappers.append(Wrapper(optimizer, rules))
+            elif Wrapper.is_one(optimizer, adapters):
+                self.wrappers.append(Wrapper(optimizer, adapters))
         self.names = {param: names[0] for param, names in model.tensors.items()}
         self.aliases = {name: names[0] for names in model.tensors.values() for name in names}
         for param in (param for member in self.members for param in parameters(member.optimizer)):
@@ -108,18 +115,22 @@ class OptimizerState:
         number = 0
         for index, member in enumerate(self.members):
             params = parameters(member.optimizer)
-            has_owners = isinstance(member.site, Owners)
+            has_owners = isinstance(member.strategy, WholeTensorUpdate)
             own = set(filter(member.keeps_state_of, params) if has_owners else params)
             captured = capture(member.optimizer, own)
             for param in params:
                 yield from self._state_entries(member, param, captured.states.get(param, {}))
                 has_state = param in captured.states or param in captured.others
-                if has_state and not member.is_torchs and is_first_holder(member.slot(param), None):
+                if (
+                    has_state
+                    and not member.is_torchs
+                    and is_first_holder(member.sparam(param), None)
+                ):
                     yield from self._notes(member, param, captured, rank)
             packer, name = Packer(member.packages), type(member.optimizer).__name__
             groups = packer.pack(captured.groups, f"{name}.param_groups")
             rest = packer.pack(captured.rest, f"{name}.state_dict()")
-            if not member.is_torchs and (rank == 0 or member.site):
+            if not member.is_torchs and (rank == 0 or member.strategy):
                 counters = packer.pack(captured.counters, name)
                 numbered = dict(enumerate(groups, start=number))
                 yield (
@@ -162,24 +173,24 @@ class OptimizerState:
     def _state_entries(
         self, member: Member, param: Tensor, state: dict[str, Any]
     ) -> Iterator[tuple[Key, Any]]:
-        slot, split = member.slot(param), split_of(param)
-        sliced = slot is not None and isinstance(member.site, Slices)
-        writes_the_rest = is_first_holder(slot, None)
-        if sliced and slot:  # the rank with the first element also writes the counters
-            own = parts_of(slot.in_slice(slot.bucket.master), slot, split)
-            writes_the_rest = is_first_holder(slot, split) and any(
+        sparam, split = member.sparam(param), split_of(param)
+        sliced = sparam is not None and isinstance(member.strategy, ElementwiseUpdate)
+        writes_the_rest = is_first_holder(sparam, None)
+        if sliced and sparam:  # the rank with the first element also writes the counters
+            own = parts_of(sparam.in_shard(sparam.bucket.master), sparam, split)
+            writes_the_rest = is_first_holder(sparam, split) and any(
                 not any(part.offsets) for part in own
             )
         for name, value in state.items():
             key = (OPTIMIZER, "state", self.names[param], name)
-            if sliced and slot and has_elements(name, value):
-                if value.shape != (slot.piece.length,):
+            if sliced and sparam and has_elements(name, value):
+                if value.shape != (sparam.local.length,):
                     raise CheckpointError(
                         f"The optimizer's state {name!r} of {self.names[param]} has the shape "
                         f"{tuple(value.shape)}, and is not this rank's piece of "
-                        f"{slot.piece.length} elements. Save your own tensors in `extra`."
+                        f"{sparam.local.length} elements. Save your own tensors in `extra`."
                     )
-                parts = parts_of(value, slot, split) if is_first_holder(slot, split) else []
+                parts = parts_of(value, sparam, split) if is_first_holder(sparam, split) else []
             elif isinstance(value, SplitTensor):
                 is_first = is_first_holder(None, value.sharding)
                 parts = parts_of(value.part, None, value.sharding) if is_first else []
@@ -199,7 +210,7 @@ class OptimizerState:
 def whole_strides(param: Tensor) -> tuple[int, ...]:
     if split_of(param):
         return torch.empty(param.shape, device="meta").stride()
-    return slot.strides if (slot := slot_of(param)) else dense_strides(param)
+    return sparam.strides if (sparam := stored_param(param)) else dense_strides(param)
 
 
 def _is_read_back_alike(member: Member, param: Tensor, value: object) -> bool:

@@ -14,38 +14,37 @@ from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
 from shardwise._optim.captured_state import detached_from_tables, keeping_containers
 from shardwise._optim.state_tables import hidden
 from shardwise._optim.swap import family, parameters
-from shardwise._optim.updater import Rule
-from shardwise._params.param import slot_of
-from shardwise._tensor.parameter import inner
+from shardwise._optim.updater import OptimizerAdapter
+from shardwise._params.param import sharded_param
 
 
-def rules_behind(optimizer: Optimizer) -> list[Rule]:
+def rules_behind(optimizer: Optimizer) -> list[OptimizerAdapter]:
     """However a wrapper holds a sharded optimizer, it has that one's groups."""
     members = family(optimizer)
     engines = [sharded._engine for each in members if (sharded := sharded_form(each))]
     groups = {id(group): group for each in members for group in each.param_groups}
     params = (param for group in groups.values() for param in group["params"])
-    slots = (slot for param in params if (slot := slot_of(inner(param))))
-    engines += [engine for slot in slots if (engine := slot.bucket.engine())]
-    rules = []
+    sparams = (sparam for param in params if (sparam := sharded_param(param)))
+    engines += [engine for sparam in sparams if (engine := sparam.bucket.engine())]
+    adapters = []
     for engine in dict.fromkeys(engines):
         engine.require_current()
-        for rule in engine.rules:
-            if any(id(group) in groups for group in rule.optimizer.param_groups):
-                rules.append(rule)
-    return rules
+        for adapter in engine.adapters:
+            if any(id(group) in groups for group in adapter.optimizer.param_groups):
+                adapters.append(adapter)
+    return adapters
 
 
 class Wrapper:
-    def __init__(self, optimizer: Optimizer, rules: list[Rule]) -> None:
+    def __init__(self, optimizer: Optimizer, adapters: list[OptimizerAdapter]) -> None:
         self.optimizer = optimizer
-        self._originals = originals = [rule.optimizer for rule in rules]
+        self._originals = originals = [adapter.optimizer for adapter in adapters]
         self._wrapped = {*originals, *filter(None, map(sharded_form, originals))}
 
     @staticmethod
-    def is_one(optimizer: Optimizer, rules: list[Rule]) -> bool:
-        is_original = any(optimizer in family(rule.optimizer) for rule in rules)
-        return bool(rules) and not is_original and not isinstance(optimizer, ShardedOptimizer)
+    def is_one(optimizer: Optimizer, adapters: list[OptimizerAdapter]) -> bool:
+        is_original = any(optimizer in family(adapter.optimizer) for adapter in adapters)
+        return bool(adapters) and not is_original and not isinstance(optimizer, ShardedOptimizer)
 
     def additions(self) -> Any:
         """None if it only passes the sharded optimizer's state on."""

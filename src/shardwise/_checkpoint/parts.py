@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._layout.boxes import Box, boxes_of_run
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._tensor.split import Split
 
 Key = tuple[str | int, ...]  # a place in the nested state dict
@@ -37,20 +37,22 @@ def whole_item(key: Key, tensor: Tensor) -> Item:
     return Item([key], tuple(tensor.shape), tensor.dtype, parts_of(tensor.detach()))
 
 
-def parts_of(local: Tensor, slot: Slot | None = None, split: Split | None = None) -> list[Part]:
+def parts_of(
+    local: Tensor, sparam: ShardedParam | None = None, split: Split | None = None
+) -> list[Part]:
     """`local` is this rank's flat piece if there is a slot, and else all of its tensor."""
-    parts = list(_of_piece(local, slot)) if slot else [Part((0,) * local.dim(), local)]
+    parts = list(_of_piece(local, sparam)) if sparam else [Part((0,) * local.dim(), local)]
     if split:
         parts = [run for part in parts for run in _in_whole(part, split)]
     return [part for part in parts if part.values.numel()]
 
 
-def _of_piece(piece: Tensor, slot: Slot) -> Iterator[Part]:
-    order = sorted(range(len(slot.shape)), key=lambda dim: -slot.strides[dim])
+def _of_piece(piece: Tensor, sparam: ShardedParam) -> Iterator[Part]:
+    order = sorted(range(len(sparam.shape)), key=lambda dim: -sparam.strides[dim])
     back = [order.index(dim) for dim in range(len(order))]
-    first, used = slot.piece.in_tensor, 0
+    first, used = sparam.local.in_tensor, 0
     for offsets, sizes in boxes_of_run(
-        [slot.shape[dim] for dim in order], first, first + len(piece)
+        [sparam.shape[dim] for dim in order], first, first + len(piece)
     ):
         values = piece[used : used + math.prod(sizes)].view(sizes)
         yield Part(tuple(offsets[dim] for dim in back), values.permute(back))
@@ -67,12 +69,12 @@ def _in_whole(part: Part, split: Split) -> Iterator[Part]:
             yield Part(offsets, part.values.narrow(dim, begin - first, end - begin))
 
 
-def is_first_holder(slot: Slot | None, split: Split | None) -> bool:
+def is_first_holder(sparam: ShardedParam | None, split: Split | None) -> bool:
     """Of the ranks that hold the same elements, only the first writes them."""
     if split:
-        return slot.bucket.group.replica == 0 if slot else dist.get_rank() < split.group.size
-    if slot:
-        return 0 in dist.get_process_group_ranks(slot.bucket.group.process_group)
+        return sparam.bucket.group.replica == 0 if sparam else dist.get_rank() < split.group.size
+    if sparam:
+        return 0 in dist.get_process_group_ranks(sparam.bucket.group.process_group)
     return dist.get_rank() == 0
 
 

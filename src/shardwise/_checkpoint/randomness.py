@@ -38,7 +38,7 @@ def set_random_states(states: States, device: torch.device) -> None:
 def stream_leaders(group: Group, world: World) -> dict[str, int]:
     """For each generator, the first data rank that draws the same numbers as this rank."""
     own = {name: fingerprint(state) for name, state in random_states(world.device).items()}
-    by_rank = group.meet("load: compare generators", own)
+    by_rank = group.all_gather_object("load: compare generators", own)
     return {
         name: [theirs.get(name) for theirs in by_rank].index(own[name]) // world.tensor_size
         for name in own

@@ -46,7 +46,7 @@ class RankSave:
     def contents(self, group: Group) -> tuple[list[Item], dict[Key, bytes]]:
         own = (RANKS, str(self._rank))
         plain = None if self._rank else (self._sums, self._extra_sum)
-        sums, extra_sum = group.meet("save: compare ranks", plain)[0]
+        sums, extra_sum = group.all_gather_object("save: compare ranks", plain)[0]
         items = [
             whole_item((*own, "buffers", name), buffer)
             for name, buffer in self._buffers.items()

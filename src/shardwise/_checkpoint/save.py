@@ -61,8 +61,8 @@ def save(
         weights.require_values()
         optimizers = OptimizerState(optimizer, weights)
         for member in optimizers.members:
-            if member.site:
-                cut_whole_state(member.optimizer, member.site)
+            if member.strategy:
+                cut_whole_state(member.optimizer, member.strategy)
         state_items, values = optimizers.contents(world.rank)
         values |= weights.values(world.rank)
         own, recipe = RankSave(world, weights, extra), recipe_for(weights)

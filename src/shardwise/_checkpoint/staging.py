@@ -24,7 +24,7 @@ def new_staging_folder(group: Group, run: Path) -> Path:
         for each in run.glob(f"{_PREFIX}*") if group.rank == 0 else ():
             if (stamp := Stamp.parse(each.name.removeprefix(_PREFIX))) and stamp.is_abandoned():
                 shutil.rmtree(each, ignore_errors=True)
-    names = group.meet("stage a checkpoint", f"{_PREFIX}{Stamp.here(time.time_ns())}")
+    names = group.all_gather_object("stage a checkpoint", f"{_PREFIX}{Stamp.here(time.time_ns())}")
     return run / str(names[0])
 
 

@@ -69,7 +69,7 @@ class Writer:
             if self._group.rank == 0:
                 earliest_ns = runs.after_siblings(self._path, time.time_ns())
                 own = self._claim.begin(earliest_ns, self._was_empty).name
-        marker = Marker.parse(self._group.meet("save", own)[0])
+        marker = Marker.parse(self._group.all_gather_object("save", own)[0])
         assert marker
         runs.note_time(marker.stamp.time_ns)
         with self._stage("find the folder"):
@@ -144,7 +144,7 @@ class Writer:
         except CheckpointError:
             if self._group.rank == 0:
                 self._claim.undo()
-            self._group.meet("save: undo")
+            self._group.all_gather_object("save: undo")
             raise
 
 

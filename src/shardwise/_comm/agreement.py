@@ -19,13 +19,13 @@ def digest(facts: object) -> str:
 
 def require_same(group: Group, label: str, facts: Facts, remedy: str) -> None:
     """Name the first fact on which a rank differs from rank 0."""
-    if len(group.meet(label, digest(facts)).distinct) > 1:
+    if len(group.all_gather_object(label, digest(facts)).distinct) > 1:
         explain_difference(group, label, facts, remedy)
 
 
 def explain_difference(group: Group, label: str, facts: Facts, remedy: str) -> None:
     """The second half of `require_same`, for callers that compared digests in their own meeting."""
-    for row in zip_longest(*group.meet(label, facts), fillvalue=("", "nothing more")):
+    for row in zip_longest(*group.all_gather_object(label, facts), fillvalue=("", "nothing more")):
         for rank, (subject, value) in enumerate(row):
             if (subject, value) != tuple(row[0]):
                 first_subject, first_value = row[0]
@@ -38,7 +38,7 @@ def explain_difference(group: Group, label: str, facts: Facts, remedy: str) -> N
 
 def gather_values(group: Group, label: str, value: object, to: int) -> list[Any]:
     """Every rank's value on rank `to`; an empty list on the others."""
-    group.meet(label)  # the other replicas too
+    group.all_gather_object(label)  # the other replicas too
     return [pickle.loads(each) for each in group.gather(label, pickle.dumps(value), to)]
 
 
@@ -48,9 +48,9 @@ def failing_together(group: Group, label: str) -> Iterator[None]:
     try:
         yield
     except ShardwiseError as error:
-        group.meet(label, error)
+        group.all_gather_object(label, error)
         raise
-    failures = group.meet(label)
+    failures = group.all_gather_object(label)
     for failure in failures.distinct:
         if failure is not None:
             raise type(failure)(f"On rank {failures.index(failure)}: {failure}")

@@ -76,7 +76,7 @@ class Group:
             )
 
     @property
-    def everyone(self) -> "Group":
+    def with_replicas(self) -> "Group":
         """These ranks and those of the other replicas: all that a meeting brings together."""
         return self
 
@@ -116,7 +116,7 @@ class Group:
     def new_region(self, nbytes: int) -> SharedRegion:
         link = self._channel.link
         assert isinstance(link, SharedLink)
-        self.meet(f"share {nbytes} bytes")
+        self.all_gather_object(f"share {nbytes} bytes")
         descriptor = self._channel.submit("share", lambda: link.new_memory(nbytes)).wait()
         try:
             return SharedRegion(descriptor, nbytes)
@@ -145,11 +145,11 @@ class Group:
         self._history = zlib.crc32(label.encode(), self._history)
         self._notes[label] += 1
 
-    def meet(self, label: str, payload: object = None) -> Replies:
+    def all_gather_object(self, label: str, payload: object = None) -> Replies:
         """Wait for `everyone` and return their payloads."""
         return self._hear(self._post(label, payload, lambda replies: replies).wait())
 
-    def post(self, label: str, payload: object = None) -> Pending[Replies]:
+    def all_gather_object_async(self, label: str, payload: object = None) -> Pending[Replies]:
         """Meet without waiting yet."""
         return self._post(label, payload, lambda replies: replies.map(itemgetter(0)))
 
@@ -157,7 +157,7 @@ class Group:
         self, label: str, payload: object, finish: Callable[[Replies], Replies]
     ) -> Pending[Replies]:
         stamp, channel = self._meeting_stamp(label), self._meetings
-        message = payload, self.everyone.rider.say()
+        message = payload, self.with_replicas.rider.say()
 
         def job() -> Replies:
             while (replies := channel.agree(stamp, message)) is None:
@@ -166,10 +166,12 @@ class Group:
 
         return channel.submit(label, job)
 
-    def meet_unless(self, other_label: str, label: str, payload: object) -> Replies | None:
+    def all_gather_object_unless(
+        self, other_label: str, label: str, payload: object
+    ) -> Replies | None:
         """Meet, or return None if other ranks wait in `other_label` for this one to join them."""
         stamp, channel = self._meeting_stamp(label, other_label), self._meetings
-        message = payload, self.everyone.rider.say()
+        message = payload, self.with_replicas.rider.say()
         replies = channel.submit(label, lambda: channel.agree(stamp, message)).wait()
         if replies is None:
             channel.ledger.issued -= 1  # the others have issued no such operation
@@ -177,7 +179,7 @@ class Group:
         return self._hear(replies)
 
     def _hear(self, replies: Replies) -> Replies:
-        self.everyone.rider.hear(replies.map(itemgetter(1)).distinct)
+        self.with_replicas.rider.hear(replies.map(itemgetter(1)).distinct)
         return replies.map(itemgetter(0))
 
     def _meeting_stamp(self, label: str, yields_to: str | None = None) -> Stamp:

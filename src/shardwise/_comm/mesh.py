@@ -38,7 +38,7 @@ class World:
 
 
 @dataclass
-class Membership:
+class Mesh:
     world: World
     replicas: int
     default_group: dist.ProcessGroup
@@ -63,7 +63,7 @@ class Membership:
         everyone = self.groups[self.default_group] = Group(self.default_group, self.timeout)
         require_same(everyone, "init", options, "Give init() the same options on every rank.")
         if everyone.size > 1 and not everyone.is_fake:
-            share, device = functools.partial(everyone.meet, "init"), self.world.device
+            share, device = functools.partial(everyone.all_gather_object, "init"), self.world.device
             supervision.start(
                 everyone.rank, everyone.size, self.timeout, device.type != "cpu", share
             )
@@ -72,7 +72,7 @@ class Membership:
                 self.world = replace(self.world, device=device)
         self._speed_up(everyone)
         tensor = self.neighbours(self.world.tensor_size) if self.world.tensor_size > 1 else None
-        self.stop = StopDecision(everyone, tensor, self.sharding().everyone)
+        self.stop = StopDecision(everyone, tensor, self.sharding().with_replicas)
         loader_workers.prepare()
 
     def close(self, reason: str) -> None:
@@ -112,7 +112,9 @@ class Membership:
         if size == self.world.size:
             return self.default_group
         if (stride, size) not in self._lines:
-            self.groups[self.default_group].meet(f"form groups of {size}")  # torch's wait is mute
+            self.groups[self.default_group].all_gather_object(
+                f"form groups of {size}"
+            )  # torch's wait is mute
             blocks = range(0, self.world.size, stride * size)
             firsts = [block + offset for block in blocks for offset in range(stride)]
             lines = [list(range(first, first + stride * size, stride)) for first in firsts]

@@ -26,7 +26,7 @@ class ReplicatedGroup(Group):
         self._all_share_memory = False
 
     @property
-    def everyone(self) -> Group:
+    def with_replicas(self) -> Group:
         return self._everyone
 
     @property
@@ -40,7 +40,7 @@ class ReplicatedGroup(Group):
     def use_shared_memory(self) -> None:
         super().use_shared_memory()
         # It decides how stage 3 orders its collectives, which replicas must do alike.
-        self._all_share_memory = all(self.meet("init", super().shares_memory))
+        self._all_share_memory = all(self.all_gather_object("init", super().shares_memory))
 
     @property
     def shares_memory(self) -> bool:
@@ -78,7 +78,7 @@ class _Mean:
     def __init__(
         self, group: ReplicatedGroup, label: str, within: Work, local: Tensor, part: Tensor
     ) -> None:
-        share = group.size / group.everyone.size
+        share = group.size / group.with_replicas.size
 
         def cross() -> None:
             total = group.sum_across(label, local.mul_(share))  # first, or fp16 could overflow

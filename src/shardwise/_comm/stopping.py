@@ -81,7 +81,7 @@ class StopDecision:
 
     def decide(self) -> bool:
         if not self.reason and (not self._met or self._everyone.size == 1):
-            self._everyone.meet("should_stop()")
+            self._everyone.all_gather_object("should_stop()")
         self._met = self._tensor_met = False
         if self.reason and not self._announced:
             self._announced = True

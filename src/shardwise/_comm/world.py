@@ -14,7 +14,7 @@ from shardwise._comm import stopping
 from shardwise._comm.cluster import adopt_task
 from shardwise._comm.group import Group
 from shardwise._comm.launcher import is_guess, resolve_device, start_default_group
-from shardwise._comm.mesh import Membership
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.mesh import World as World
 from shardwise._comm.watchdog import supervision
 from shardwise._errors import ArgumentError, ShardwiseError
@@ -31,10 +31,10 @@ _DESTROYED = (
 )
 
 
-_membership: Membership | None = None
+_membership: Mesh | None = None
 
 
-def _current() -> Membership | None:
+def _current() -> Mesh | None:
     global _membership
     if _membership and _membership.default_group is not dist.group.WORLD:
         if not _membership.forked:
@@ -115,7 +115,7 @@ def init(
     data_rank, tensor_rank = divmod(rank, tensor_parallel)
     data_size = size // tensor_parallel
     world = World(rank, size, chosen, data_rank, data_size, tensor_rank, tensor_parallel)
-    membership = Membership(
+    membership = Mesh(
         world, replicas, default_group, made_default_group, timeout, bool(shared_memory)
     )
     membership.connect(is_guess(device))
@@ -131,7 +131,7 @@ def _require_divisor(tensor_size: object, ranks: int) -> None:
         )
 
 
-def _joined(device: torch.device | None = None) -> Membership:
+def _joined(device: torch.device | None = None) -> Mesh:
     if _current() is None:
         init(device=device)
     assert _membership is not None
@@ -159,14 +159,14 @@ def data_group(
     return membership.of(process_group)
 
 
-def all_data_ranks() -> Group:
+def batch_group() -> Group:
     """The ranks, of all replicas, whose gradients are averaged with this one's."""
     if (membership := _joined()).shards_over_others:
         raise ShardwiseError(
             "An optimizer here averages over a process_group of its own, and not over all data "
             "ranks. Add up the counts in that group yourself, with torch.distributed.all_reduce."
         )
-    return membership.sharding().everyone
+    return membership.sharding().with_replicas
 
 
 def background_group() -> Group:

@@ -22,19 +22,19 @@ from shardwise._log import warn_once
 from shardwise._memory.buffers import return_to_system
 from shardwise._memory.elements import dense_strides
 from shardwise._optim.offload import open_store, reserve_room
-from shardwise._optim.updater import Rule
+from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.access import keep_ranks_in_step
 from shardwise._params.build import Placement, adopt_first_ranks
 from shardwise._params.init import building
 from shardwise._params.init.meta import give_memory
-from shardwise._params.param import slot_of
+from shardwise._params.param import sharded_param, stored_param
 from shardwise._params.replicated import deferred_gather
 from shardwise._params.selection import Named, check_views, is_ordinary, shardable
 from shardwise._params.stage3 import runtime
 from shardwise._params.stage3.discovery import UnitChoice, UnitPlan, plan_units
 from shardwise._params.stage3.unit import unit_of
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import SplitParameter, inner
+from shardwise._tensor.parameter import SplitParameter, local_param
 from shardwise._torch.fake import move_to
 
 
@@ -74,10 +74,12 @@ def assemble(
     require_same(peers, "shard", facts, SAME_SETUP)
     with failing_together(peers, "check optimizers"):
         store, loads = open_store(settings, device, peers), [0] * group.size
-        rules = [Rule(each, group, device, settings, loads, store) for each in optimizers]
+        adapters = [
+            OptimizerAdapter(each, group, device, settings, loads, store) for each in optimizers
+        ]
         trained, kept = _parts(held), set()
         if model is not None and settings.compute_dtype:
-            kept = set(map(inner, precision.kept_as_they_are(model)))
+            kept = set(map(local_param, precision.kept_as_they_are(model)))
         placement = Placement(
             group,
             device,
@@ -106,25 +108,25 @@ def assemble(
     else:
         buckets = placement.keep_whole(managed)
     gathers = any((unit := unit_of(param)) and unit.communicates for param in managed)
-    engine = Engine(group, settings, rules, gathers)
+    engine = Engine(group, settings, adapters, gathers)
     if model is not None and engine.gradients.model_collectives:
         engine.gradients.model_collectives.look_at(model)
     engine.add(buckets)
     _link_split(named)
-    for rule in rules:
-        rule.add(list(rule.groups()))
+    for adapter in adapters:
+        adapter.add(list(adapter.groups()))
     if model is not None:
         _prepare_model(model, group, device, settings, plans)
         keep_ranks_in_step(model.modules(), gathers)
-        if rules and group.everyone.size > 1 and not group.is_fake:
+        if adapters and group.with_replicas.size > 1 and not group.is_fake:
             engine.checks.append(PerRankLayers(model, group, device))
     return_to_system(sum(bucket.layout.size * bucket.dtype.itemsize for bucket in buckets))
     return engine
 
 
-def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
+def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, object]) -> None:
     """Give the optimizer another group. Parameters that are new to the engine stay whole."""
-    optimizer, group = rule.optimizer, engine.group
+    optimizer, group = adapter.optimizer, engine.group
     engine.require_current()
     before = len(optimizer.param_groups)
     try:
@@ -133,11 +135,13 @@ def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
                 type(optimizer).add_param_group(optimizer, options)
             except (TypeError, ValueError) as error:
                 raise ArgumentError(f"{error}. Correct the group and add it again.") from error
-            held = held_by([each.optimizer for each in engine.rules])
+            held = held_by([each.optimizer for each in engine.adapters])
             added = {param: held[param] for param in optimizer.param_groups[-1]["params"]}
             known = engine.gradients.params
-            new = shardable({p: n for p, n in _parts(added).items() if slot_of(p) not in known})
-            rule.check()
+            new = shardable(
+                {p: n for p, n in _parts(added).items() if stored_param(p) not in known}
+            )
+            adapter.check()
         require_same(
             group, "add_param_group", describe(added, None, [optimizer], state=False), SAME_SETUP
         )
@@ -149,7 +153,7 @@ def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
             warn_once(
                 "Parameters that are added after `shard` keep their whole weights on every rank."
             )
-        engine.gradients.settle("add_param_group")
+        engine.gradients.finish_sync("add_param_group")
         _retire_engines_of(new)
         buckets = engine.gradients.buckets
         device = buckets[0].device if buckets else common_device(new)
@@ -159,25 +163,25 @@ def add_group(engine: Engine, rule: Rule, options: dict[str, object]) -> None:
             engine.settings.bucket_size(group.uses_backend(device)),
             dtype_of=lambda param: _compute_dtype(param, engine.settings.compute_dtype),
             is_trained=_needs_master,
-            store=rule.store,
+            store=adapter.store,
             compute_dtype=engine.settings.compute_dtype,
         )
         if init().tensor_size > 1:
             adopt_first_ranks(tensor_group(), added)
         engine.add(placement.keep_whole(new))
         _link_split(added)
-    rule.add([slot for param in _parts(added) if (slot := slot_of(param))])
+    adapter.add([sparam for param in _parts(added) if (sparam := stored_param(param))])
 
 
 def _parts(named: Named) -> Named:
     """Of a split parameter, the engine shards this rank's part."""
-    return {inner(param): name for param, name in named.items()}
+    return {local_param(param): name for param, name in named.items()}
 
 
 def _link_split(params: Iterable[nn.Parameter]) -> None:
     for param in params:
-        if isinstance(param, SplitParameter) and (slot := slot_of(param.part)):
-            slot.hold_part_of(param)
+        if isinstance(param, SplitParameter) and (sparam := stored_param(param.part)):
+            sparam.store_for(param)
             param.follow_part()
 
 
@@ -192,7 +196,7 @@ def _needs_master(param: nn.Parameter) -> bool:
 
 def _retire_engines_of(params: Iterable[nn.Parameter]) -> None:
     for param in params:
-        if (slot := slot_of(param)) and (engine := slot.bucket.engine()):
+        if (sparam := stored_param(param)) and (engine := sparam.bucket.engine()):
             engine.retire()
 
 
@@ -205,10 +209,12 @@ def _prepare_model(
             # On a GPU, `to` and many a forward pass would move the weights out of their buckets.
             # This does nothing, and can be pickled with the model.
             vars(module)["flatten_parameters"] = NoneType
-    escaped = {slot: slot.data_escaped for p in model.parameters() if (slot := slot_of(inner(p)))}
+    escaped = {
+        sparam: sparam.data_escaped for p in model.parameters() if (sparam := sharded_param(p))
+    }
     move_to(model, device)  # what is left to move: buffers, and parameters that stay whole
-    for slot, before in escaped.items():
-        slot.data_escaped = before  # `to` assigns each `.data` to itself, and keeps nothing
+    for sparam, before in escaped.items():
+        sparam.data_escaped = before  # `to` assigns each `.data` to itself, and keeps nothing
     adopt_first_ranks(group, [*model.parameters(), *model.buffers()])
     for module in model.modules():
         if plans and next(module.parameters(), None) is not None:
@@ -265,7 +271,7 @@ def unit_plans(model: nn.Module | None, units: UnitChoice | None, managed: Named
             f"units={units!r} raised {type(error).__name__}: {error}. A function must take one "
             "module and say whether it is a unit; or pass modules, their classes or their names."
         ) from error
-    plans = [UnitPlan(list(map(inner, plan.params)), plan.modules) for plan in found]
+    plans = [UnitPlan(list(map(local_param, plan.params)), plan.modules) for plan in found]
     planned = {param for plan in plans for param in plan.params}
     plans.append(UnitPlan([param for param in managed if param not in planned], []))
     plans = [
@@ -279,8 +285,8 @@ def describe(
     named: Named, model: nn.Module | None, optimizers: list[Optimizer], state: bool = True
 ) -> list[tuple[str, str]]:
     def tensor(value: Tensor) -> str:
-        slot = slot_of(value)
-        strides = slot.strides if slot else dense_strides(value) if is_ordinary(value) else ()
+        sparam = stored_param(value)
+        strides = sparam.strides if sparam else dense_strides(value) if is_ordinary(value) else ()
         return f"shape {tuple(value.shape)}, strides {strides}, {value.dtype}"
 
     def option(value: object) -> str:

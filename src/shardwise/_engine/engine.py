@@ -21,20 +21,20 @@ from shardwise._grads.join import followed
 from shardwise._grads.norms import total_norm
 from shardwise._grads.order import Phase, Schedule
 from shardwise._grads.reducer import Reducer
-from shardwise._grads.sliced_gradients import SlicedGradients
+from shardwise._grads.sliced_gradients import ShardedGradients
 from shardwise._grads.whole_gradients import WholeGradients
-from shardwise._memory.buffer_pool import spares
+from shardwise._memory.buffer_pool import buffer_pool
 from shardwise._memory.elements import checksum
-from shardwise._optim.in_backward import SteppingGradients, refusal
-from shardwise._optim.updater import Options, Rule, offload_stats
+from shardwise._optim.in_backward import UpdateInBackward, refusal
+from shardwise._optim.updater import OptimizerAdapter, Options, offload_stats
 from shardwise._params.access import anything_held, is_held, require_parameter
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import Slot, mark_written, slot_of
-from shardwise._params.replicated.bucket import WholeBucket, publish_edits, settle_edits
+from shardwise._params.param import ShardedParam, mark_written, sharded_param, stored_param
+from shardwise._params.replicated.bucket import ReplicatedBucket, all_gather_edits, finalize_edits
 from shardwise._params.stage3 import runtime
 from shardwise._params.stage3.unit import finish_writes
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import inner, split_of
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.profiling import named_range
 
 _PATIENCE = 4  # open buckets: one being filled for each of a few dtypes or groups
@@ -49,8 +49,8 @@ class _Note(NamedTuple):
     loss_scale: str
 
 
-def _options(rules: list[Rule]) -> list[tuple[str, str]]:
-    return [fact for rule in rules for fact in rule.hyperparameters()]
+def _options(adapters: list[OptimizerAdapter]) -> list[tuple[str, str]]:
+    return [fact for adapter in adapters for fact in adapter.hyperparameters()]
 
 
 def _new_name(group: Group, kind: str) -> str:
@@ -61,36 +61,40 @@ def _new_name(group: Group, kind: str) -> str:
 
 
 class Engine:
-    def __init__(self, group: Group, settings: Settings, rules: list[Rule], gathers: bool) -> None:
+    def __init__(
+        self, group: Group, settings: Settings, adapters: list[OptimizerAdapter], gathers: bool
+    ) -> None:
         """`gathers` says that backward issues collectives of its own to fetch weights."""
-        self.group, self.settings, self._rules = group, settings, rules
+        self.group, self.settings, self._adapters = group, settings, adapters
         self.gradients = self._choose_gradients(gathers)
-        self.gradients.name = _new_name(group, "optimizer" if rules else "model")
+        self.gradients.name = _new_name(group, "optimizer" if adapters else "model")
         self.retired = False
         self.checks: list[Callable[[], None]] = []  # run by every rank before each update
-        self._edited: set[Slot] = set()  # by the user, since the ranks last compared
+        self._edited: set[ShardedParam] = set()  # by the user, since the ranks last compared
         self._loss_scale = ""  # the latest
-        self._written: dict[Slot, None] = {}  # by an update, and not yet published
-        self._groups: dict[Rule, dict[Slot, Options]] = {}  # read once for each update
+        self._written: dict[ShardedParam, None] = {}  # by an update, and not yet published
+        self._groups: dict[
+            OptimizerAdapter, dict[ShardedParam, Options]
+        ] = {}  # read once for each update
         # See Note [Meeting before torch clips].
         self._clipped: tuple[int, list[_Note]] | None = None  # after how many passes; the notes
         self._steps_after_clipping = False  # the last time, with no pass in between
         self._untracked: UntrackedEdits | None = None
-        if group.everyone.size > 1 and not group.is_fake:
+        if group.with_replicas.size > 1 and not group.is_fake:
             self._untracked = UntrackedEdits(group)
             self.gradients.checks.append(self._untracked)
-            watch_beside(self, group, trains=bool(rules))
+            watch_beside(self, group, trains=bool(adapters))
 
     @property
-    def rules(self) -> list[Rule]:
+    def adapters(self) -> list[OptimizerAdapter]:
         """See Note [Who keeps whom alive]."""
-        return [rule for rule in self._rules if not rule.is_discarded]
+        return [adapter for adapter in self._adapters if not adapter.is_discarded]
 
     @property
     def reduces(self) -> bool:
         """Whether gradients are averaged with other ranks', and kept for a step."""
         keeps = isinstance(self.gradients, Reducer) and not self.settings.step_in_backward
-        return keeps and self.group.everyone.size > 1
+        return keeps and self.group.with_replicas.size > 1
 
     def _choose_gradients(self, gathers: bool) -> Gradients:
         settings = self.settings
@@ -100,8 +104,8 @@ class Engine:
         if settings.overlap and not gathers:
             schedule = Schedule(math.inf if settings.step_in_backward else _PATIENCE)
         if settings.step_in_backward:
-            return SteppingGradients(self.group, settings.reduce_dtype, schedule, self)
-        kind = WholeGradients if settings.stage == 1 else SlicedGradients
+            return UpdateInBackward(self.group, settings.reduce_dtype, schedule, self)
+        kind = WholeGradients if settings.stage == 1 else ShardedGradients
         return kind(self.group, settings.reduce_dtype, schedule)
 
     def add(self, buckets: list[Bucket]) -> None:
@@ -124,33 +128,37 @@ class Engine:
 
     @followed
     @torch.no_grad()
-    def step(self, rules: list[Rule]) -> None:
+    def step(self, adapters: list[OptimizerAdapter]) -> None:
         buckets = self.gradients.buckets
-        if isinstance(self.gradients, SteppingGradients):  # unused since backward updated them
-            buckets = [bucket for bucket in buckets if not bucket.slots[0].deferred]
-        self._meet_to_update("step", rules, buckets)
-        settle_edits(self)
+        if isinstance(self.gradients, UpdateInBackward):  # unused since backward updated them
+            buckets = [bucket for bucket in buckets if not bucket.sparams[0].deferred]
+        self._meet_to_update("step", adapters, buckets)
+        finalize_edits(self)
         for check in self.checks:
             check()
-        if isinstance(self.gradients, SteppingGradients):
-            self.gradients.finish_step(rules)
+        if isinstance(self.gradients, UpdateInBackward):
+            self.gradients.finish_step(adapters)
         else:
-            self._update(rules, lambda groups: list(filter(self.gradients.has, groups)))
-            self.publish()
-        publish_edits(self.group, self.gradients.buckets)
-        if store := self.rules[0].store:
-            store.settle()  # a full disk raises here, on every rank
+            self._update(adapters, lambda groups: list(filter(self.gradients.has, groups)))
+            self.all_gather_params()
+        all_gather_edits(self.group, self.gradients.buckets)
+        if store := self.adapters[0].store:
+            store.flush()  # a full disk raises here, on every rank
         activity.note_step()
 
     @followed
     @torch.no_grad()
-    def rewrite(self, rule: Rule, purpose: str, method: Callable[[Optimizer], object]) -> None:
+    def rewrite(
+        self, adapter: OptimizerAdapter, purpose: str, method: Callable[[Optimizer], object]
+    ) -> None:
         """Run another method of an optimizer that changes the weights."""
-        self._meet_to_update(purpose, [rule], self.gradients.buckets)
-        self._written.update(dict.fromkeys(rule.run(method, {})))
-        self.publish()
+        self._meet_to_update(purpose, [adapter], self.gradients.buckets)
+        self._written.update(dict.fromkeys(adapter.run(method, {})))
+        self.all_gather_params()
 
-    def _meet_to_update(self, purpose: str, rules: list[Rule], buckets: list[Bucket]) -> None:
+    def _meet_to_update(
+        self, purpose: str, adapters: list[OptimizerAdapter], buckets: list[Bucket]
+    ) -> None:
         self.require_current()
         runtime.close_all()
         self._groups = {}  # an update that raised has left them behind
@@ -158,7 +166,7 @@ class Engine:
         touched, self._edited = self._edited, set()
         if untracked := self._untracked:
             untracked.finish(WEIGHTS)
-        notes = self._settle_for_update(purpose, rules, touched)
+        notes = self._settle_for_update(purpose, adapters, touched)
         if untracked:
             for bucket, whole in self.gradients.whole_buckets().items():
                 untracked.look_at(GRADIENTS, bucket, whole)
@@ -168,15 +176,15 @@ class Engine:
                 "Feed schedulers the same values on every rank, such as a loss averaged over "
                 "ranks, and give them to optimizer.join() if you use it."
             )
-            explain_difference(self.group, "compare hyperparameters", _options(rules), remedy)
-        slots = list(self.gradients.params)
+            explain_difference(self.group, "compare hyperparameters", _options(adapters), remedy)
+        sparams = list(self.gradients.params)
         edited = sorted({index for note in notes for index in note.edited})
-        if edited and self.group.everyone.size > 1:
+        if edited and self.group.with_replicas.size > 1:
             require_same(
                 self.group,
                 "compare edited weights",
                 [
-                    (f"their edits of {slots[i].name}", f"checksum {checksum(slots[i].param)}")
+                    (f"their edits of {sparams[i].name}", f"checksum {checksum(sparams[i].param)}")
                     for i in edited
                 ],
                 "Make the same edit on every rank, or make it on one inside "
@@ -184,32 +192,36 @@ class Engine:
             )
 
     def _settle(
-        self, purpose: str, phase: Phase, rules: list[Rule], edited: Collection[Slot]
+        self,
+        purpose: str,
+        phase: Phase,
+        adapters: list[OptimizerAdapter],
+        edited: Collection[ShardedParam],
     ) -> list[_Note]:
         """The different notes. Each phase sends all of it; see Note [Two exchanges a step]."""
-        note = tuple(self._note(rules, edited))
-        return list(map(_Note._make, self.gradients.settle(purpose, note, phase).distinct))
+        note = tuple(self._note(adapters, edited))
+        return list(map(_Note._make, self.gradients.finish_sync(purpose, note, phase).distinct))
 
-    def _note(self, rules: list[Rule], edited: Collection[Slot]) -> _Note:
-        slots = self.gradients.params if edited else ()
-        indices = tuple(index for index, slot in enumerate(slots) if slot in edited)
-        return _Note(digest(_options(rules)), indices, self._loss_scale)
+    def _note(self, adapters: list[OptimizerAdapter], edited: Collection[ShardedParam]) -> _Note:
+        sparams = self.gradients.params if edited else ()
+        indices = tuple(index for index, sparam in enumerate(sparams) if sparam in edited)
+        return _Note(digest(_options(adapters)), indices, self._loss_scale)
 
     def _settle_for_update(
-        self, purpose: str, rules: list[Rule], edited: Collection[Slot]
+        self, purpose: str, adapters: list[OptimizerAdapter], edited: Collection[ShardedParam]
     ) -> list[_Note]:
         gradients = self.gradients
         if self._clipped is None or not isinstance(gradients, Reducer):
-            return self._settle(purpose, Phase.STEP, rules, edited)
+            return self._settle(purpose, Phase.STEP, adapters, edited)
         (passes, notes), is_habit = self._clipped, self._steps_after_clipping
         if (
             is_habit
             and self._is_as_clipped(gradients)
-            and notes == [self._note(self.rules, edited)]
+            and notes == [self._note(self.adapters, edited)]
         ):
             gradients.skip_meeting(purpose, Phase.STEP)
         else:
-            notes = self._settle(purpose, Phase.STEP, rules, edited)
+            notes = self._settle(purpose, Phase.STEP, adapters, edited)
         self._clipped, self._steps_after_clipping = None, gradients.passes == passes
         return notes
 
@@ -221,38 +233,42 @@ class Engine:
 
     def prepare(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
-            for slot in bucket.slots if anything_held() else ():
-                if is_held(slot.key):
+            for sparam in bucket.sparams if anything_held() else ():
+                if is_held(sparam.key):
                     raise ShardwiseError(
-                        f"{slot.name} is inside a `gathered` block. Step after the block."
+                        f"{sparam.name} is inside a `gathered` block. Step after the block."
                     )
             self._edited.update(bucket.before_update())
-            if self._untracked and isinstance(bucket, WholeBucket):
+            if self._untracked and isinstance(bucket, ReplicatedBucket):
                 self._untracked.look_at(WEIGHTS, bucket, bucket.weights)
 
-    def update(self, slots: list[Slot]) -> None:
+    def update(self, sparams: list[ShardedParam]) -> None:
         """Step the given parameters, in the middle of backward."""
-        self._update(self.rules, lambda groups: [slot for slot in slots if slot in groups])
+        self._update(
+            self.adapters, lambda groups: [sparam for sparam in sparams if sparam in groups]
+        )
 
     def _update(
-        self, rules: list[Rule], choose: Callable[[dict[Slot, Options]], list[Slot]]
+        self,
+        adapters: list[OptimizerAdapter],
+        choose: Callable[[dict[ShardedParam, Options]], list[ShardedParam]],
     ) -> None:
-        for rule in rules:
-            if rule not in self._groups:
-                self._groups[rule] = self._read_groups(rule)
-            groups = self._groups[rule]
-            chosen = {slot: groups[slot] for slot in choose(groups)}
-            for bucket in {slot.bucket for slot in chosen}:
+        for adapter in adapters:
+            if adapter not in self._groups:
+                self._groups[adapter] = self._read_groups(adapter)
+            groups = self._groups[adapter]
+            chosen = {sparam: groups[sparam] for sparam in choose(groups)}
+            for bucket in {sparam.bucket for sparam in chosen}:
                 bucket.ensure_master()
             with named_range("update"):
-                self._written.update(dict.fromkeys(rule.update(chosen, self.gradients)))
+                self._written.update(dict.fromkeys(adapter.update(chosen, self.gradients)))
 
-    def _read_groups(self, rule: Rule) -> dict[Slot, Options]:
+    def _read_groups(self, adapter: OptimizerAdapter) -> dict[ShardedParam, Options]:
         groups, known = {}, self.gradients.params
-        for group in rule.optimizer.param_groups:
+        for group in adapter.optimizer.param_groups:
             for param in group["params"]:
-                if (slot := slot_of(inner(param))) and slot in known:
-                    groups[slot] = group
+                if (sparam := sharded_param(param)) and sparam in known:
+                    groups[sparam] = group
                 elif param.requires_grad:
                     raise ShardwiseError(
                         f"The optimizer holds a trainable parameter of shape {tuple(param.shape)} "
@@ -261,31 +277,34 @@ class Engine:
                     )
         return groups
 
-    def publish(self) -> None:
+    def all_gather_params(self) -> None:
         written, self._written, self._groups = self._written, {}, {}
         mark_written(written)
-        changed = {slot.bucket for slot in written}
+        changed = {sparam.bucket for sparam in written}
         finish_writes([each for each in self.gradients.buckets if each in changed], may_defer=True)
-        spares.end_step()
+        buffer_pool.end_step()
 
     # Gradients as a whole.
 
     def _with_gradients(
-        self, rules: list[Rule], phase: Phase, purpose: str, detail: str = ""
-    ) -> list[Slot]:
+        self, adapters: list[OptimizerAdapter], phase: Phase, purpose: str, detail: str = ""
+    ) -> list[ShardedParam]:
         self.require_current()
-        if isinstance(self.gradients, SteppingGradients):
+        if isinstance(self.gradients, UpdateInBackward):
             raise refusal(purpose)
-        notes = self._settle(purpose + detail, phase, rules, self._edited_by_now())
+        notes = self._settle(purpose + detail, phase, adapters, self._edited_by_now())
         if phase is Phase.UNSCALE and len({note.loss_scale for note in notes}) > 1:
             facts = [("the loss scale", self._loss_scale)]
             remedy = "Set up and load all ranks' scalers alike."
             explain_difference(self.group, "unscale", facts, remedy)
         return [
-            slot for rule in rules for slot in self._read_groups(rule) if self.gradients.has(slot)
+            sparam
+            for adapter in adapters
+            for sparam in self._read_groups(adapter)
+            if self.gradients.has(sparam)
         ]
 
-    def _edited_by_now(self) -> set[Slot]:
+    def _edited_by_now(self) -> set[ShardedParam]:
         """As the step will find them: a rank with news by then would meet alone."""
         return self._edited.union(*(bucket.edited() for bucket in self.gradients.buckets))
 
@@ -297,18 +316,20 @@ class Engine:
         assert isinstance(gradients, Reducer)
         before = gradients.passes
         if not self._is_as_clipped(gradients):
-            notes = self._settle("Torch's clipping", Phase.CLIP, self.rules, self._edited_by_now())
+            notes = self._settle(
+                "Torch's clipping", Phase.CLIP, self.adapters, self._edited_by_now()
+            )
             self._clipped = gradients.passes, notes
         return gradients.passes != before
 
-    def _norm(self, slots: list[Slot], order: float) -> Tensor:
-        if not slots:
+    def _norm(self, sparams: list[ShardedParam], order: float) -> Tensor:
+        if not sparams:
             return torch.zeros(
                 (), device=self.gradients.buckets[0].device if self.gradients.buckets else None
             )
-        slots = sorted(slots, key=lambda slot: slot.split is None)
-        pieces, factor = self.gradients.unscaled_pieces(slots)
-        splits = [slot.split.group for slot in slots if slot.split]
+        sparams = sorted(sparams, key=lambda sparam: sparam.split is None)
+        pieces, factor = self.gradients.unscaled_shards(sparams)
+        splits = [sparam.split.group for sparam in sparams if sparam.split]
         norm = total_norm(self.group, pieces, order, splits)
         return norm if factor is None or order == 0 else norm * factor.abs()
 
@@ -316,7 +337,7 @@ class Engine:
     @torch.no_grad()
     def clip(self, max_norm: float, order: float, error_if_nonfinite: bool) -> Tensor:
         detail = f" to {max_norm} in norm {order}"
-        slots = self._with_gradients(self.rules, Phase.CLIP, "Clipping", detail)
+        sparams = self._with_gradients(self.adapters, Phase.CLIP, "Clipping", detail)
         # After the meeting, so that no rank raises alone.
         if not max_norm >= 0:
             raise ArgumentError(
@@ -324,31 +345,31 @@ class Engine:
             )
         if math.isnan(order):
             raise ArgumentError("norm_type is NaN. Pass the order of a norm, such as 2 or 'inf'.")
-        norm = self._norm(slots, order)
+        norm = self._norm(sparams, order)
         if error_if_nonfinite and not norm.isfinite():
             raise ShardwiseError(
                 f"The total norm of order {order} of the gradients is non-finite, so they cannot "
                 "be clipped. Skip this step, or pass error_if_nonfinite=False."
             )
         if max_norm != math.inf:
-            self.gradients.scale(slots, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+            self.gradients.scale(sparams, (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     @followed
     @torch.no_grad()
-    def unscale(self, rules: list[Rule], factor: Tensor, scale: float) -> Tensor:
+    def unscale(self, adapters: list[OptimizerAdapter], factor: Tensor, scale: float) -> Tensor:
         """Returns whether any rank's gradients overflowed."""
         self._loss_scale = f"{scale:g}"
-        slots = self._with_gradients(rules, Phase.UNSCALE, "Loss scaling")
-        overflowed = ~self._norm(slots, 2).isfinite()
-        self.gradients.scale(slots, factor.to(overflowed.device))
+        sparams = self._with_gradients(adapters, Phase.UNSCALE, "Loss scaling")
+        overflowed = ~self._norm(sparams, 2).isfinite()
+        self.gradients.scale(sparams, factor.to(overflowed.device))
         return overflowed
 
     @followed
     @torch.no_grad()
-    def whole_gradient(self, slot: Slot) -> Tensor | None:
-        self.gradients.settle(f"full_grad({slot.name})")
-        return self.gradients.whole(slot) if self.gradients.has(slot) else None
+    def whole_gradient(self, sparam: ShardedParam) -> Tensor | None:
+        self.gradients.finish_sync(f"full_grad({sparam.name})")
+        return self.gradients.whole(sparam) if self.gradients.has(sparam) else None
 
     def require_current(self) -> None:
         if self.retired:
@@ -364,8 +385,8 @@ class Engine:
             "weight_bytes": copies * sum(bucket.shard.nbytes for bucket in buckets),
             "master_bytes": sum(bucket.master.nbytes for bucket in buckets if bucket.has_master),
             "gradient_bytes": self.gradients.nbytes,
-            "state_bytes": sum(rule.state_bytes for rule in self.rules),
-            **offload_stats(self.rules, buckets),
+            "state_bytes": sum(adapter.state_bytes for adapter in self.adapters),
+            **offload_stats(self.adapters, buckets),
             "bytes_sent": self.group.bytes_sent,
             "collectives": self.group.collectives,
             "seconds_waited": activity.seconds_waited(),
@@ -376,8 +397,8 @@ def engines_of(params: Iterable[Tensor]) -> Iterator[Engine]:
     """Each once, in the order of the parameters."""
     seen = set()
     for param in params:
-        slot = slot_of(inner(param))
-        if slot and (engine := slot.bucket.engine()) and engine not in seen:
+        sparam = sharded_param(param)
+        if sparam and (engine := sparam.bucket.engine()) and engine not in seen:
             seen.add(engine)
             yield engine
 
@@ -386,10 +407,10 @@ def full_grad(param: Tensor) -> Tensor | None:
     """A copy of the whole averaged gradient, or None if there is none. Every rank calls it."""
     require_parameter("full_grad", param)
     if split := split_of(param):
-        part = full_grad(inner(param))
+        part = full_grad(local_param(param))
         return None if part is None else split.join(part, "read a split gradient")
-    slot = slot_of(param)
-    engine: Engine | None = slot.bucket.engine() if slot else None
-    if slot is None or engine is None:
+    sparam = stored_param(param)
+    engine: Engine | None = sparam.bucket.engine() if sparam else None
+    if sparam is None or engine is None:
         return None if param.grad is None else param.grad.detach().clone()
-    return engine.whole_gradient(slot)
+    return engine.whole_gradient(sparam)

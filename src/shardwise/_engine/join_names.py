@@ -10,14 +10,14 @@ from torch import Tensor
 
 from shardwise._engine.engine import Engine
 from shardwise._errors import ShardwiseError
-from shardwise._grads.sharded_grad import GradientHandle, Share
+from shardwise._grads.sharded_grad import ShardedGrad, Share
 from shardwise._torch.tensors import Operator, leaves
 
 
 class EngineNames:
     def __init__(self, engine: Engine) -> None:
         self._params = engine.gradients.params
-        self._objects: list[Any] = [engine, *engine.rules, *self._params]
+        self._objects: list[Any] = [engine, *engine.adapters, *self._params]
         self._indices = {id(each): index for index, each in enumerate(self._objects)}
         self._device = next((bucket.device for bucket in engine.gradients.buckets), "cpu")
         self._serials = itertools.count()
@@ -25,16 +25,16 @@ class EngineNames:
 
     def note(self, result: object) -> None:
         for each in leaves(result):
-            if isinstance(each, GradientHandle) and not each.share.keeper():
+            if isinstance(each, ShardedGrad) and not each.share.keeper():
                 self._results.setdefault(each.share, next(self._serials))
 
     def name(self, value: object) -> object:
         if id(value) in self._indices:
             return "own", self._indices[id(value)]
-        if isinstance(value, GradientHandle):
+        if isinstance(value, ShardedGrad):
             share = value.share
             if share.keeper():
-                return "gradient", share.slot, value.geometry
+                return "gradient", share.sparam, value.geometry
             return "result", self._results.get(share), value.geometry
         if isinstance(value, Operator):
             return "operator", str(value)
@@ -46,8 +46,8 @@ class EngineNames:
         match name:
             case "own", index:
                 return self._objects[index]
-            case "gradient", slot, geometry:
-                return GradientHandle(self._params[slot].grad.share, geometry)  # type: ignore[union-attr]
+            case "gradient", sparam, geometry:
+                return ShardedGrad(self._params[sparam].grad.share, geometry)  # type: ignore[union-attr]
             case "operator", path:
                 return functools.reduce(getattr, path.split("."), torch.ops)
             case "on device", tensor:
@@ -55,7 +55,7 @@ class EngineNames:
         _, serial, geometry = name
         for share, number in self._results.items():
             if number == serial:
-                return GradientHandle(share, geometry)
+                return ShardedGrad(share, geometry)
         raise ShardwiseError(
             "Inside optimizer.join(), a rank uses a copy of a gradient that the finished ranks no "
             "longer have. Use copies of gradients only within the step that made them."

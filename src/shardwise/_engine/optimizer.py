@@ -36,9 +36,9 @@ from shardwise._optim.state_dict import (
 )
 from shardwise._optim.state_view import JointState
 from shardwise._optim.swap import REWRITING, parameters
-from shardwise._optim.updater import Rule, cut_whole_state
+from shardwise._optim.updater import OptimizerAdapter, cut_whole_state
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import inner
+from shardwise._tensor.parameter import local_param
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.optim import (
     adopt_hooks,
@@ -93,14 +93,16 @@ class ShardedOptimizer(Optimizer):
         self._stand_for(engine)
         torch_clipping.install()
         link = _Link(self)
-        for rule in engine.rules:
-            _redirect(link, rule, alone=len(engine.rules) == 1)
+        for adapter in engine.adapters:
+            _redirect(link, adapter, alone=len(engine.adapters) == 1)
 
     def _stand_for(self, engine: Engine) -> None:
         # The user's optimizers keep the groups and the state, so schedulers on either side agree.
         self._engine = engine
-        self._stepping: list[Rule] | None = None  # during the step of one of the originals
-        self._originals = originals = [rule.optimizer for rule in engine.rules]
+        self._stepping: list[OptimizerAdapter] | None = (
+            None  # during the step of one of the originals
+        )
+        self._originals = originals = [adapter.optimizer for adapter in engine.adapters]
         self._joint_state = JointState(originals)
         self.defaults = originals[0].defaults
         adopt_hooks(self, originals)
@@ -110,7 +112,7 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        first, *others = (rule.optimizer.param_groups for rule in self._engine.rules)
+        first, *others = (adapter.optimizer.param_groups for adapter in self._engine.adapters)
         return [*first, *(group for groups in others for group in groups)] if others else first
 
     @param_groups.setter
@@ -136,11 +138,11 @@ class ShardedOptimizer(Optimizer):
         self._only_original("Replacing the state").state = state  # type: ignore[assignment]
 
     def _only_original(self, what: str) -> Optimizer:
-        if len(self._engine.rules) > 1:
+        if len(self._engine.adapters) > 1:
             raise ShardwiseError(
                 f"{what} is ambiguous with several optimizers. Do it on the one you mean."
             )
-        return self._engine.rules[0].optimizer
+        return self._engine.adapters[0].optimizer
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights. Every rank calls it."""
@@ -158,21 +160,23 @@ class ShardedOptimizer(Optimizer):
                 )
             with torch.enable_grad():
                 loss = closure()
-        rules = self._stepping or self._engine.rules
-        self._engine.step(rules)
-        for rule in rules:
-            tell_schedulers_of_step(rule.optimizer)
+        adapters = self._stepping or self._engine.adapters
+        self._engine.step(adapters)
+        for adapter in adapters:
+            tell_schedulers_of_step(adapter.optimizer)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._zero_grad(self._engine.rules, set_to_none)
+        self._zero_grad(self._engine.adapters, set_to_none)
 
     @never_compiled
-    def _zero_grad(self, rules: list[Rule], set_to_none: bool = True) -> None:
+    def _zero_grad(self, adapters: list[OptimizerAdapter], set_to_none: bool = True) -> None:
         _require_flag("set_to_none", set_to_none)
         self._engine.gradients.before_zeroing()
         with ignoring_subclasses():
-            for param in (inner(each) for rule in rules for each in parameters(rule.optimizer)):
+            for param in (
+                local_param(each) for adapter in adapters for each in parameters(adapter.optimizer)
+            ):
                 if set_to_none:
                     param.grad = None
                 elif param.grad is not None:
@@ -232,17 +236,17 @@ class ShardedOptimizer(Optimizer):
         """This rank's part of the state. It needs no other rank."""
         self._engine.require_current()
         refuse_state_dict_helpers()
-        for rule in self._engine.rules:
-            cut_whole_state(rule.optimizer, rule.site)
-        return save_local(self._engine.group, self._engine.rules)
+        for adapter in self._engine.adapters:
+            cut_whole_state(adapter.optimizer, adapter.strategy)
+        return save_local(self._engine.group, self._engine.adapters)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what the same rank of the same layout saved."""
         self._engine.require_current()
         refuse_state_dict_helpers()
-        check_local(self._engine.group, self._engine.rules, state_dict)
+        check_local(self._engine.group, self._engine.adapters, state_dict)
         self._engine.gradients.before_load()
-        load_local(self._engine.rules, state_dict)
+        load_local(self._engine.adapters, state_dict)
 
     def stats(self) -> dict[str, float]:
         """Bytes that this rank holds now, by kind; and its traffic and waiting so far."""
@@ -274,20 +278,20 @@ class _Link:
         return sharded
 
 
-def _redirect(link: _Link, rule: Rule, alone: bool) -> None:
+def _redirect(link: _Link, adapter: OptimizerAdapter, alone: bool) -> None:
     """Calls on the original go to the sharded optimizer, since it holds only part of its state."""
 
     @known_to_schedulers
     def step(closure: Callable[[], Any] | None = None) -> Any:
         sharded = link()
-        sharded._stepping = [rule]
+        sharded._stepping = [adapter]
         try:
             return sharded.step(closure)
         finally:
             sharded._stepping = None
 
     def zero_grad(set_to_none: bool = True) -> None:
-        link()._zero_grad([rule], set_to_none)
+        link()._zero_grad([adapter], set_to_none)
 
     def save_or_load(name: str, *args: Any, **kwargs: Any) -> Any:
         if not alone:
@@ -297,17 +301,17 @@ def _redirect(link: _Link, rule: Rule, alone: bool) -> None:
         sharded = link()
         return getattr(type(sharded), name)(sharded, *args, **kwargs)
 
-    original = rule.optimizer
+    original = adapter.optimizer
     methods: dict[str, Callable[..., Any]] = {
         "step": step,
         "zero_grad": zero_grad,
-        "add_param_group": functools.partial(_add_group, link.engine, rule),
+        "add_param_group": functools.partial(_add_group, link.engine, adapter),
         "state_dict": functools.partial(save_or_load, "state_dict"),
         "load_state_dict": functools.partial(save_or_load, "load_state_dict"),
     }
     for name in REWRITING:
         if method := getattr(type(original), name, None):
-            methods[name] = functools.partial(link.engine.rewrite, rule, name, method)
+            methods[name] = functools.partial(link.engine.rewrite, adapter, name, method)
     vars(original).update(methods, _sharded=link)
     leave_scaling_to_the_scaler(original)
 
@@ -327,13 +331,13 @@ def _is_group(group: object) -> bool:
     return isinstance(group, dict) and "params" in group
 
 
-def _add_group(engine: Engine, rule: Rule, param_group: dict[str, Any]) -> None:
+def _add_group(engine: Engine, adapter: OptimizerAdapter, param_group: dict[str, Any]) -> None:
     with failing_together(engine.group, "add_param_group"):
         if not _is_group(param_group):
             raise ArgumentError(
                 'add_param_group takes a dict with "params", as in {"params": layer.parameters()}.'
             )
-    add_group(engine, rule, param_group)
+    add_group(engine, adapter, param_group)
 
 
 def build(

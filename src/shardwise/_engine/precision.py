@@ -16,9 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._log import warn_at_user_line
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import slot_of
-from shardwise._params.stage3.unit import PartitionedBucket
-from shardwise._tensor.parameter import inner
+from shardwise._params.param import stored_param
+from shardwise._params.stage3.unit import ShardedBucket
+from shardwise._tensor.parameter import local_param
 from shardwise._torch.autograd import in_function_transform
 from shardwise._torch.compiler import compiled_only_inline, on_wrapping, wrapped_by
 from shardwise._torch.fake import faking
@@ -145,7 +145,7 @@ def advise_against_autocast(buckets: list[Bucket]) -> None:
     wide = [bucket for bucket in buckets if bucket.dtype == torch.float32]
     if 2 * sum(sizes[bucket] for bucket in wide) > sum(sizes.values()):
         for bucket in wide:
-            if isinstance(bucket, PartitionedBucket) and bucket.group.size > 1:
+            if isinstance(bucket, ShardedBucket) and bucket.group.size > 1:
                 bucket.unit.autocast_advice = _AUTOCAST_ADVICE
 
 
@@ -153,7 +153,7 @@ def cast_inputs(
     model: nn.Module,
     dtype: torch.dtype,
     of_model: bool = True,
-    is_sharded: Callable[[Tensor], object] = slot_of,
+    is_sharded: Callable[[Tensor], object] = stored_param,
 ) -> None:
     """Cast the floating inputs of torch's own layers, and those of the model if `of_model`.
 
@@ -172,7 +172,9 @@ def cast_inputs(
         if parametrize.is_parametrized(module):
             params += module.parametrizations.parameters()  # type: ignore[union-attr]
         params = [
-            param for param in params if is_sharded(inner(param)) and param.is_floating_point()
+            param
+            for param in params
+            if is_sharded(local_param(param)) and param.is_floating_point()
         ]
         if len({param.dtype for param in params}) == 1 and _is_stock_layer(module):
             # A norm with fp32 statistics takes 16-bit inputs, and then returns 16 bits.

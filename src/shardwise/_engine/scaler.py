@@ -14,7 +14,7 @@ from shardwise._engine.engine import Engine
 from shardwise._engine.optimizer import sharded_form
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn
-from shardwise._optim.updater import Rule
+from shardwise._optim.updater import OptimizerAdapter
 from shardwise._settings import flag, require_number
 from shardwise._torch.optim import ExtensibleScaler
 
@@ -53,7 +53,7 @@ class GradScaler(ExtensibleScaler):
             growth_interval = int(growth_interval)
         super().__init__(kind, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         # Torch tells optimizers apart by identity, but a sharded one and its original are one.
-        self._overflowed: dict[Rule, Tensor] = {}
+        self._overflowed: dict[OptimizerAdapter, Tensor] = {}
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         if new_scale is not None and not isinstance(new_scale, Tensor) and self.is_enabled():
@@ -92,12 +92,14 @@ class GradScaler(ExtensibleScaler):
         if (sharded := sharded_form(optimizer)) is None:
             return None
         engine = sharded._engine
-        rules = [rule for rule in engine.rules if optimizer in (sharded, rule.optimizer)]
-        if fresh := [rule for rule in rules if rule not in self._overflowed]:
+        adapters = [
+            adapter for adapter in engine.adapters if optimizer in (sharded, adapter.optimizer)
+        ]
+        if fresh := [adapter for adapter in adapters if adapter not in self._overflowed]:
             _refuse_whole_fp16_gradients(engine)
             overflowed = engine.unscale(fresh, factor, self.get_scale())
             self._overflowed |= dict.fromkeys(fresh, overflowed)
-        return torch.stack([self._overflowed[rule] for rule in rules]).any()
+        return torch.stack([self._overflowed[adapter] for adapter in adapters]).any()
 
     def _skipped(self) -> None:
         warn(f"Gradients overflowed at loss scale {self.get_scale():g}; skipping this step.")

@@ -185,7 +185,7 @@ class ForeignOptimizer:
         if self._engine is None or (engine := self._engine()) is None:
             return
         gradients = engine.gradients
-        held = (slot for rule in engine.rules for slot in rule.groups())
+        held = (sparam for adapter in engine.adapters for sparam in adapter.groups())
         if any(map(gradients.has, gradients.params)) and not any(map(gradients.has, held)):
             raise ArgumentError(
                 "The model has gradients, but the optimizer holds only parameters of another "

@@ -42,7 +42,7 @@ def _measure(body: Callable[..., Tensor], tensors: list[Tensor], options: dict[s
 
 
 def _clip(body: Callable[..., Any], params: list[Tensor], options: dict[str, Any]) -> Any:
-    engines = [] if in_backward() else [each for each in engines_of(params) if each.rules]
+    engines = [] if in_backward() else [each for each in engines_of(params) if each.adapters]
     if any(engine.settings.step_in_backward for engine in engines):
         warn_at_user_line(
             "clipping in vain",

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._torch.autograd import AfterBackward, accumulator, observe_gradient, running_node
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.graph import without_nan
@@ -17,9 +17,9 @@ from shardwise._torch.graph import without_nan
 class Listener(Protocol):
     arrivals: "Arrivals"
 
-    def needs_notice(self, slot: Slot) -> bool: ...
-    def arriving(self, slot: Slot, gradient: Tensor | None) -> None: ...
-    def arrived(self, slot: Slot) -> None: ...
+    def needs_notice(self, sparam: ShardedParam) -> bool: ...
+    def arriving(self, sparam: ShardedParam, gradient: Tensor | None) -> None: ...
+    def arrived(self, sparam: ShardedParam) -> None: ...
 
 
 class EmptyBatch:
@@ -45,30 +45,30 @@ class Arrivals:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = weakref.ref(listener)  # the collector cannot see through autograd nodes
-        self.nodes: dict[Slot, Node] = {}
-        self._noticed: set[Slot] = set()
-        self._hooks: dict[Slot, list[RemovableHandle]] = {}
+        self.nodes: dict[ShardedParam, Node] = {}
+        self._noticed: set[ShardedParam] = set()
+        self._hooks: dict[ShardedParam, list[RemovableHandle]] = {}
 
-    def watch(self, slot: Slot, param: Tensor) -> None:
-        follow = functools.partial(_follow, self._listener, slot)
-        self._hooks[slot] = [observe_gradient(param, follow)]
-        self.node(slot)
+    def watch(self, sparam: ShardedParam, param: Tensor) -> None:
+        follow = functools.partial(_follow, self._listener, sparam)
+        self._hooks[sparam] = [observe_gradient(param, follow)]
+        self.node(sparam)
 
-    def node(self, slot: Slot) -> Node:
+    def node(self, sparam: ShardedParam) -> Node:
         """The node that now writes this gradient, with the hooks in place."""
-        node = accumulator(slot.param)
-        if node is not self.nodes.get(slot):
-            self.nodes[slot] = node
-            self._noticed.discard(slot)
-            after = functools.partial(_after, self._listener, slot)
-            self._hooks[slot][1:] = [node.register_hook(after)]
+        node = accumulator(sparam.param)
+        if node is not self.nodes.get(sparam):
+            self.nodes[sparam] = node
+            self._noticed.discard(sparam)
+            after = functools.partial(_after, self._listener, sparam)
+            self._hooks[sparam][1:] = [node.register_hook(after)]
         return node
 
-    def give_notice(self, slot: Slot) -> None:
-        if slot not in self._noticed:
-            self._noticed.add(slot)
-            before = functools.partial(_before, self._listener, slot)
-            self._hooks[slot].append(self.nodes[slot].register_prehook(before))
+    def give_notice(self, sparam: ShardedParam) -> None:
+        if sparam not in self._noticed:
+            self._noticed.add(sparam)
+            before = functools.partial(_before, self._listener, sparam)
+            self._hooks[sparam].append(self.nodes[sparam].register_prehook(before))
 
     def stop(self) -> None:
         for hooks in self._hooks.values():
@@ -80,22 +80,28 @@ class Arrivals:
 
 
 @compiled_only_inline
-def _follow(reference: weakref.ref[Listener], slot: Slot, grad: Tensor | None) -> Tensor | None:
+def _follow(
+    reference: weakref.ref[Listener], sparam: ShardedParam, grad: Tensor | None
+) -> Tensor | None:
     if listener := reference():
-        if running_node() is not listener.arrivals.nodes[slot]:
-            listener.arrivals.node(slot)
-        if listener.needs_notice(slot):
-            listener.arrivals.give_notice(slot)
+        if running_node() is not listener.arrivals.nodes[sparam]:
+            listener.arrivals.node(sparam)
+        if listener.needs_notice(sparam):
+            listener.arrivals.give_notice(sparam)
     return without_nan(grad) if grad is not None and EmptyBatch.is_running() else None
 
 
 @compiled_only_inline
-def _before(reference: weakref.ref[Listener], slot: Slot, grads: tuple[Tensor | None]) -> None:
+def _before(
+    reference: weakref.ref[Listener], sparam: ShardedParam, grads: tuple[Tensor | None]
+) -> None:
     if listener := reference():
-        listener.arriving(slot, grads[0])
+        listener.arriving(sparam, grads[0])
 
 
 @compiled_only_inline
-def _after(reference: weakref.ref[Listener], slot: Slot, _results: object, _grads: object) -> None:
+def _after(
+    reference: weakref.ref[Listener], sparam: ShardedParam, _results: object, _grads: object
+) -> None:
     if listener := reference():
-        listener.arrived(slot)
+        listener.arrived(sparam)

@@ -84,7 +84,9 @@ class BackwardPass:
             unreduced=tuple(numbers[bucket] for bucket in reducer.unreduced()),
             order=tuple(numbers[bucket] for bucket in schedule.latest_last) if schedule else (),
         )
-        replies = reducer.group.meet(f"end of backward for {reducer.name}", tuple(report))
+        replies = reducer.group.all_gather_object(
+            f"end of backward for {reducer.name}", tuple(report)
+        )
         reports = replies.map(_Report._make)
         unreduced = {number for each in reports.distinct for number in each.unreduced}
         for number in sorted(unreduced, reverse=True):

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._grads.arrivals import EmptyBatch
 from shardwise._grads.reducer import Reducer
-from shardwise._params.param import Slot, slot_of
+from shardwise._params.param import ShardedParam, stored_param
 from shardwise._params.replicated.rounded import RoundedParameter
-from shardwise._params.stage3.unsharded import OpenParameter
-from shardwise._tensor.parameter import inner
+from shardwise._params.stage3.unsharded import UnshardedParameter
+from shardwise._tensor.parameter import local_param
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.autograd import has_gradient_hooks, in_function_transform, will_run
 from shardwise._torch.compiler import compiled_only_inline, not_compiled_alone, under_compiler
@@ -30,8 +30,10 @@ SMALLEST_WEIGHT = 1 << 18  # elements; below this a copy is cheaper than a Pytho
 
 def install(model: nn.Module) -> None:
     for module in model.modules():
-        slots = [slot_of(p) for p in map(inner, own_parameters(module)) if _is_large(p)]
-        large = any(slot and not slot.bucket.on_accelerator for slot in slots)
+        sparams = [
+            stored_param(p) for p in map(local_param, own_parameters(module)) if _is_large(p)
+        ]
+        large = any(sparam and not sparam.bucket.on_accelerator for sparam in sparams)
         if large and not any(module.children()):
             _HOOKS.add_to(module)
 
@@ -84,35 +86,40 @@ def _leave(module: nn.Module, _args: object, _output: object) -> None:
 _HOOKS = Hooks("shardwise.direct", _enter, _leave)
 
 
-def _reducer_of(slot: Slot) -> Reducer | None:
-    engine = slot.bucket.engine()
-    gradients = engine.gradients if engine and slot.active else None
+def _reducer_of(sparam: ShardedParam) -> Reducer | None:
+    engine = sparam.bucket.engine()
+    gradients = engine.gradients if engine and sparam.active else None
     return gradients if isinstance(gradients, Reducer) else None
 
 
-def _eligible(weight: Tensor, inputs: Tensor) -> Slot | None:
-    ordinary = isinstance(weight, OpenParameter) or type(weight) in (nn.Parameter, RoundedParameter)
-    slot = slot_of(weight) if ordinary and weight.requires_grad and _is_large(weight) else None
+def _eligible(weight: Tensor, inputs: Tensor) -> ShardedParam | None:
+    ordinary = isinstance(weight, UnshardedParameter) or type(weight) in (
+        nn.Parameter,
+        RoundedParameter,
+    )
+    sparam = (
+        stored_param(weight) if ordinary and weight.requires_grad and _is_large(weight) else None
+    )
     plain_input = type(inputs) is Tensor and inputs.layout == torch.strided and not inputs.is_nested
-    if slot and plain_input and inputs.numel() and weight.is_floating_point():
-        return slot if _reducer_of(slot) and not in_function_transform() else None
+    if sparam and plain_input and inputs.numel() and weight.is_floating_point():
+        return sparam if _reducer_of(sparam) and not in_function_transform() else None
     return None
 
 
 def _deliver(
-    slot: Slot, write: Callable[[Tensor, bool], object], compute: Callable[[], Tensor]
+    sparam: ShardedParam, write: Callable[[Tensor, bool], object], compute: Callable[[], Tensor]
 ) -> Tensor | None:
     """Write into the bucket if nobody else waits for this gradient; else give it to autograd."""
-    reducer = _reducer_of(slot)
+    reducer = _reducer_of(sparam)
     if reducer is None:
         return compute()
-    accumulates = will_run(reducer.arrivals.node(slot))
-    if accumulates is False or not slot.param.requires_grad:
+    accumulates = will_run(reducer.arrivals.node(sparam))
+    if accumulates is False or not sparam.param.requires_grad:
         return None  # only other gradients were asked for, or it was frozen since forward
-    is_edited = has_gradient_hooks(slot.param) or EmptyBatch.is_running()
+    is_edited = has_gradient_hooks(sparam.param) or EmptyBatch.is_running()
     if accumulates is None or torch.is_grad_enabled() or is_edited:
         return compute()
-    write(*reducer.destination(slot))
+    write(*reducer.destination(sparam))
     return None
 
 
@@ -122,10 +129,15 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, slot: Slot, transpose: bool
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        sparam: ShardedParam,
+        transpose: bool,
     ) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        ctx.slot, ctx.transpose = slot, transpose
+        ctx.sparam, ctx.transpose = sparam, transpose
         matrix = weight.t() if transpose else weight
         return rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)
 
@@ -138,7 +150,7 @@ class _Product(torch.autograd.Function):
             return (
                 grad @ (weight if ctx.transpose else weight.t()) if wants_rows else None,
                 _deliver(
-                    ctx.slot,
+                    ctx.sparam,
                     lambda out, fresh: out.addmm_(left, right, beta=0 if fresh else 1),
                     lambda: left @ right,
                 ),
@@ -151,9 +163,11 @@ class _Product(torch.autograd.Function):
 @compiled_only_inline
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, slot: Slot, padding: int | None) -> Tensor:
+    def forward(
+        ctx: Any, ids: Tensor, weight: Tensor, sparam: ShardedParam, padding: int | None
+    ) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.slot, ctx.padding = slot, padding
+        ctx.sparam, ctx.padding = sparam, padding
         return weight.index_select(0, ids)
 
     @staticmethod
@@ -166,23 +180,23 @@ class _Lookup(torch.autograd.Function):
             (out.zero_() if fresh else out).index_add_(0, ids, grad.to(out.dtype))
 
         def compute() -> Tensor:
-            return grad.new_zeros(ctx.slot.shape).index_add_(0, ids, grad)
+            return grad.new_zeros(ctx.sparam.shape).index_add_(0, ids, grad)
 
-        return None, _deliver(ctx.slot, write, compute), None, None
+        return None, _deliver(ctx.sparam, write, compute), None, None
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transpose: bool) -> Tensor | None:
-    slot = _eligible(weight, inputs)
-    if slot is None or inputs.dim() == 0 or torch.is_autocast_enabled("cpu"):
+    sparam = _eligible(weight, inputs)
+    if sparam is None or inputs.dim() == 0 or torch.is_autocast_enabled("cpu"):
         return None
-    reducer, width = _reducer_of(slot), weight.shape[0 if transpose else 1]
-    if not reducer or reducer.dtype_of(slot.bucket) != weight.dtype:
+    reducer, width = _reducer_of(sparam), weight.shape[0 if transpose else 1]
+    if not reducer or reducer.dtype_of(sparam.bucket) != weight.dtype:
         return None  # a product cannot be written in another dtype than its factors'
     if bias is not None and bias.shape != (width,):
         return None
     # Reshaped outside the function, whose output could otherwise not be edited in place.
     rows = inputs.reshape(-1, inputs.shape[-1])
-    rows = _Product.apply(rows, weight, bias, slot, transpose)  # type: ignore[no-untyped-call]
+    rows = _Product.apply(rows, weight, bias, sparam, transpose)  # type: ignore[no-untyped-call]
     return rows.view(*inputs.shape[:-1], width)  # type: ignore[no-any-return]
 
 
@@ -203,11 +217,11 @@ def _embedding(
     norm_type: float = 2,
     **options: object,
 ) -> Tensor | None:
-    slot = _eligible(weight, input)
-    if slot is None or any(value not in (None, False) for value in options.values()):
+    sparam = _eligible(weight, input)
+    if sparam is None or any(value not in (None, False) for value in options.values()):
         return None
     padding = None if padding_idx is None else padding_idx % len(weight)
-    rows = _Lookup.apply(input.reshape(-1), weight, slot, padding)  # type: ignore[no-untyped-call]
+    rows = _Lookup.apply(input.reshape(-1), weight, sparam, padding)  # type: ignore[no-untyped-call]
     return rows.view(*input.shape, weight.shape[1])  # type: ignore[no-any-return]
 
 

@@ -15,7 +15,7 @@ from shardwise._comm.replies import Replies
 from shardwise._errors import DivergenceError
 from shardwise._grads.order import ModelCollectives, Phase
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._torch.tensors import multiply_all
 
 
@@ -31,14 +31,14 @@ class Gradients(abc.ABC):
         self.group = group
         self.name = ""  # in labels and diagnoses; the engine gives it
         self.buckets: list[Bucket] = []
-        self.params: dict[Slot, nn.Parameter] = {}
+        self.params: dict[ShardedParam, nn.Parameter] = {}
         self.deferring = False
         self.checks: list[Check] = []  # they ride on the meetings that settle gradients
         self.model_collectives: ModelCollectives | None = None
 
     def add(self, buckets: list[Bucket]) -> None:
         self.buckets += buckets
-        self.params |= {slot: slot.param for bucket in buckets for slot in bucket.slots}
+        self.params |= {sparam: sparam.param for bucket in buckets for sparam in bucket.sparams}
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -49,32 +49,34 @@ class Gradients(abc.ABC):
             self.deferring = before
 
     @abc.abstractmethod
-    def settle(self, purpose: str, note: object = None, phase: Phase | None = None) -> Replies:
+    def finish_sync(self, purpose: str, note: object = None, phase: Phase | None = None) -> Replies:
         """Meet the other ranks, with all gradients complete. Returns every rank's note."""
 
     @abc.abstractmethod
-    def has(self, slot: Slot) -> bool:
+    def has(self, sparam: ShardedParam) -> bool:
         """The same on every rank once settled."""
 
     @abc.abstractmethod
-    def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
+    def local_shards(self, sparams: Collection[ShardedParam]) -> list[Tensor]:
         """This rank's elements of gradients that exist."""
 
-    def unscaled_pieces(self, slots: Collection[Slot]) -> tuple[list[Tensor], Tensor | None]:
+    def unscaled_shards(
+        self, sparams: Collection[ShardedParam]
+    ) -> tuple[list[Tensor], Tensor | None]:
         """`pieces` for a caller that can multiply them by a factor as it reads them."""
-        return self.pieces(slots), None
+        return self.local_shards(sparams), None
 
-    def scale(self, slots: Collection[Slot], factor: Tensor) -> None:
-        multiply_all([self._ordinary(slot) for slot in slots], factor)
+    def scale(self, sparams: Collection[ShardedParam], factor: Tensor) -> None:
+        multiply_all([self._ordinary(sparam) for sparam in sparams], factor)
 
-    def whole(self, slot: Slot) -> Tensor:
-        return self._ordinary(slot).clone()
+    def whole(self, sparam: ShardedParam) -> Tensor:
+        return self._ordinary(sparam).clone()
 
     def whole_buckets(self) -> dict[Bucket, Tensor]:
         """The buffers of averaged gradients of which each rank has a copy."""
         return {}
 
-    def take_scalars(self) -> list[tuple[Slot, Tensor]]:
+    def take_scalars(self) -> list[tuple[ShardedParam, Tensor]]:
         """Those on a device with which the user has edited shards since the last call."""
         return []
 
@@ -106,8 +108,8 @@ class Gradients(abc.ABC):
             check.hear(replies.map(itemgetter(index)))
         return replies.map(itemgetter(0))
 
-    def _ordinary(self, slot: Slot) -> Tensor:
-        grad = self.params[slot].grad
+    def _ordinary(self, sparam: ShardedParam) -> Tensor:
+        grad = self.params[sparam].grad
         assert grad is not None
         return grad.detach()
 
@@ -115,10 +117,12 @@ class Gradients(abc.ABC):
 class AveragedElsewhere(Gradients):
     """`param.grad` is already the mean on every rank, as under DDP."""
 
-    def settle(self, purpose: str, note: object = None, phase: Phase | None = None) -> Replies:
-        present = digest([self.has(slot) for slot in self.params])
+    def finish_sync(self, purpose: str, note: object = None, phase: Phase | None = None) -> Replies:
+        present = digest([self.has(sparam) for sparam in self.params])
         payload = self._with_checks((present, note))
-        replies = self._hear_checks(self.group.meet(f"{purpose} of {self.name}", payload))
+        replies = self._hear_checks(
+            self.group.all_gather_object(f"{purpose} of {self.name}", payload)
+        )
         if any(theirs != present for theirs, _ in replies.distinct):
             raise DivergenceError(
                 "With average_gradients=False every rank must have gradients for the same "
@@ -126,9 +130,9 @@ class AveragedElsewhere(Gradients):
             )
         return replies.map(itemgetter(1))
 
-    def has(self, slot: Slot) -> bool:
-        return self.params[slot].grad is not None
+    def has(self, sparam: ShardedParam) -> bool:
+        return self.params[sparam].grad is not None
 
     @torch.no_grad()
-    def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
-        return [slot.cut(self._ordinary(slot).to_dense()) for slot in slots]
+    def local_shards(self, sparams: Collection[ShardedParam]) -> list[Tensor]:
+        return [sparam.cut(self._ordinary(sparam).to_dense()) for sparam in sparams]

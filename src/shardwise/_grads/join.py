@@ -70,7 +70,7 @@ class Join:
         self._follow_the_last(followers)
 
     def _follow_the_last(self, followers: Sequence[Any]) -> None:
-        turns = self._reducer.group.meet("end of join", self._turns)
+        turns = self._reducer.group.all_gather_object("end of join", self._turns)
         states = self._catch_up(
             turns.index(max(turns)),
             self._turns < max(turns),
@@ -109,7 +109,7 @@ class Join:
         self._turns += not finished
         while True:
             self._reducer.finish_pass()
-            intents = self._reducer.group.meet("join", intent)
+            intents = self._reducer.group.all_gather_object("join", intent)
             first, theirs = max(intents.distinct), None
             if min(intents.distinct) is _Intent.FINISH < first:
                 theirs = self._catch_up(intents.index(first), finished, lambda: call)
@@ -122,13 +122,13 @@ class Join:
     def _catch_up(self, leader: int, behind: bool, extra: Callable[[], object]) -> Any:
         """A rank that is behind takes over what the leader did without the others."""
         group, message = self._reducer.group, io.BytesIO()
-        leads = group.everyone.rank == leader
+        leads = group.with_replicas.rank == leader
         if leads:
             pickler = pickle.Pickler(message)
             pickler.persistent_id = self._names.name  # type: ignore[method-assign]
             pickler.dump(([_hyperparameters(each) for each in self._groups], extra()))
         own = (self._reducer.progress(), message.getvalue()) if leads else None
-        progress, theirs = group.meet("follow in join", own)[leader]
+        progress, theirs = group.all_gather_object("follow in join", own)[leader]
         self._reducer.follow(progress, leader, behind)
         if not behind:
             return None

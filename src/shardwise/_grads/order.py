@@ -40,7 +40,7 @@ from torch import nn
 from shardwise._comm.group import Group
 from shardwise._comm.replies import Replies
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._torch.collectives import collectives_issued, process_groups
 from shardwise._torch.communicators import is_twin
 
@@ -49,33 +49,33 @@ class Schedule:
     def __init__(self, patience: float) -> None:
         self._patience = patience  # how many buckets may be open before the first is forced out
         self._order: list[Bucket] = []
-        self._expected: dict[Slot, int] = {}  # reentrant checkpoints deliver more than once
+        self._expected: dict[ShardedParam, int] = {}  # reentrant checkpoints deliver more than once
         self.begin(set())
 
     def add(self, buckets: list[Bucket]) -> None:
-        trainable = [bucket for bucket in buckets if bucket.slots[0].param.requires_grad]
+        trainable = [bucket for bucket in buckets if bucket.sparams[0].param.requires_grad]
         self._order[:0] = reversed(trainable)
 
-    def begin(self, trainable: set[Slot]) -> None:
+    def begin(self, trainable: set[ShardedParam]) -> None:
         self._queue = deque(self._order)
-        self._arrivals: dict[Slot, int] = {}
+        self._arrivals: dict[ShardedParam, int] = {}
         self._open: set[Bucket] = set()
         self._strays: set[Bucket] = set()
         self._missing = {
-            bucket: len(trainable.intersection(bucket.slots)) for bucket in self._order
+            bucket: len(trainable.intersection(bucket.sparams)) for bucket in self._order
         }
         self.latest_last: dict[Bucket, None] = {}
 
-    def arrived(self, slots: list[Slot]) -> Iterator[Bucket]:
+    def arrived(self, sparams: list[ShardedParam]) -> Iterator[Bucket]:
         """The buckets to reduce now."""
         arrivals, expected = self._arrivals, self._expected
-        for bucket, run in groupby(slots, attrgetter("bucket")):
+        for bucket, run in groupby(sparams, attrgetter("bucket")):
             self.latest_last.pop(bucket, None)
             self.latest_last[bucket] = None
             complete = 0
-            for slot in run:
-                count = arrivals[slot] = arrivals.get(slot, 0) + 1
-                complete += count == expected.get(slot, 1)
+            for sparam in run:
+                count = arrivals[sparam] = arrivals.get(sparam, 0) + 1
+                complete += count == expected.get(sparam, 1)
             if bucket in self._missing:
                 self._open.add(bucket)
                 self._missing[bucket] -= complete
@@ -170,7 +170,7 @@ class Routine:
 class ModelCollectives:
     def __init__(self, group: Group) -> None:
         self.suspected = False  # decides for the first pass
-        self._peers = set(dist.get_process_group_ranks(group.everyone.process_group))
+        self._peers = set(dist.get_process_group_ranks(group.with_replicas.process_group))
         self._matters: weakref.WeakKeyDictionary[dist.ProcessGroup, bool]
         self._matters = weakref.WeakKeyDictionary()
         self._most: int | None = None  # in one pass

@@ -30,7 +30,7 @@ from shardwise._grads.order import ModelCollectives, Phase, Routine, Schedule
 from shardwise._grads.user_hooks import GradientHooks
 from shardwise._params.bucket import Bucket, sum_dtype
 from shardwise._params.masters import clock
-from shardwise._params.param import Slot, by_bucket
+from shardwise._params.param import ShardedParam, by_bucket
 from shardwise._torch.autograd import AfterBackward, backward_number, in_backward
 from shardwise._torch.tensors import ignoring_subclasses
 
@@ -51,43 +51,45 @@ class Reducer(Gradients):
         super().__init__(group)
         self._reduce_dtype, self.schedule = reduce_dtype, schedule
         self._pass: BackwardPass | None = None
-        self._shown: dict[Slot, Tensor] = {}  # what we last put in `param.grad`
-        self._averaged: set[Slot] = set()  # those that hold other ranks' contributions
-        self._staged: dict[Bucket, set[Slot]] = {}  # local contributions that are not reduced yet
-        self._batch: list[Slot] = []
+        self._shown: dict[ShardedParam, Tensor] = {}  # what we last put in `param.grad`
+        self._averaged: set[ShardedParam] = set()  # those that hold other ranks' contributions
+        self._staged: dict[
+            Bucket, set[ShardedParam]
+        ] = {}  # local contributions that are not reduced yet
+        self._batch: list[ShardedParam] = []
         self._batch_elements = self._batch_limit = self.passes = 0
         self.numbers: dict[Bucket, int] = {}
         self.arrivals = Arrivals(self)
         self._routine = Routine()
-        self._users_hooks = GradientHooks() if group.everyone.size > 1 else None
+        self._users_hooks = GradientHooks() if group.with_replicas.size > 1 else None
         if self._users_hooks and not group.is_fake:
             self.checks.append(self._users_hooks)
-        if schedule and group.everyone.size > 1 and not group.is_fake:
+        if schedule and group.with_replicas.size > 1 and not group.is_fake:
             self.model_collectives = ModelCollectives(group)
 
     # What subclasses provide.
 
     @abc.abstractmethod
-    def _destination(self, slot: Slot) -> tuple[Tensor, bool]:
+    def _destination(self, sparam: ShardedParam) -> tuple[Tensor, bool]:
         """Where a local contribution goes, and whether that place holds nothing yet."""
 
     @abc.abstractmethod
-    def _before_accumulate(self, slot: Slot, gradient: Tensor | None) -> None:
+    def _before_accumulate(self, sparam: ShardedParam, gradient: Tensor | None) -> None:
         """Autograd is about to add to what `param.grad` shows."""
 
     @abc.abstractmethod
-    def _collect(self, bucket: Bucket, slots: list[Slot]) -> None:
+    def _collect(self, bucket: Bucket, sparams: list[ShardedParam]) -> None:
         """Take what autograd or the user has put in `param.grad`."""
 
     @abc.abstractmethod
-    def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work: ...
+    def _reduce(self, bucket: Bucket, staged: set[ShardedParam]) -> Work: ...
 
     @abc.abstractmethod
-    def _complete(self, present: list[Slot]) -> None:
+    def _complete(self, present: list[ShardedParam]) -> None:
         """Every reduction has ended, and some rank had a gradient for each of these."""
 
     @abc.abstractmethod
-    def _discard(self, bucket: Bucket, slots: list[Slot]) -> None:
+    def _discard(self, bucket: Bucket, sparams: list[ShardedParam]) -> None:
         """Take these out of `_shown`. They have just left `_averaged` and `_staged`."""
 
     @abc.abstractmethod
@@ -97,9 +99,9 @@ class Reducer(Gradients):
     def note_waiting_late(self) -> None:
         """More reductions are on their way than is usual."""
 
-    def _changed(self) -> list[Slot]:
+    def _changed(self) -> list[ShardedParam]:
         shown = self._shown.get
-        return [slot for slot, param in self.params.items() if param.grad is not shown(slot)]
+        return [sparam for sparam, param in self.params.items() if param.grad is not shown(sparam)]
 
     def dtype_of(self, bucket: Bucket) -> torch.dtype:
         return sum_dtype(bucket.dtype, self._reduce_dtype)
@@ -114,10 +116,10 @@ class Reducer(Gradients):
         self._batch_limit = min(_BATCH_ELEMENTS, largest // 2)
         for bucket in buckets:
             self._staged[bucket] = set()
-            for slot in bucket.slots:
+            for sparam in bucket.sparams:
                 if self.dtype_of(bucket) != bucket.dtype:
-                    slot.param.grad_dtype = None
-                self.arrivals.watch(slot, slot.param)
+                    sparam.param.grad_dtype = None
+                self.arrivals.watch(sparam, sparam.param)
         if self.schedule:
             self.schedule.add(buckets)
         if self._users_hooks:
@@ -126,30 +128,30 @@ class Reducer(Gradients):
     def unhook(self) -> None:
         self.arrivals.stop()
 
-    def destination(self, slot: Slot) -> tuple[Tensor, bool]:
+    def destination(self, sparam: ShardedParam) -> tuple[Tensor, bool]:
         """For an operator that writes its gradient straight into the bucket."""
         self._ensure_pass()
-        if self._pass and slot in self._batch:  # its earlier gradient is still in `param.grad`
+        if self._pass and sparam in self._batch:  # its earlier gradient is still in `param.grad`
             self._collect_batch(self._pass)
-        place = self._destination(slot)
-        self._staged[slot.bucket].add(slot)
+        place = self._destination(sparam)
+        self._staged[sparam.bucket].add(sparam)
         return place
 
-    def needs_notice(self, slot: Slot) -> bool:
-        return self._pass is None or slot in self._shown or self._pass.cut_short
+    def needs_notice(self, sparam: ShardedParam) -> bool:
+        return self._pass is None or sparam in self._shown or self._pass.cut_short
 
-    def arriving(self, slot: Slot, gradient: Tensor | None) -> None:
+    def arriving(self, sparam: ShardedParam, gradient: Tensor | None) -> None:
         self._ensure_pass()
-        if slot in self._shown:
-            self._before_accumulate(slot, gradient)
+        if sparam in self._shown:
+            self._before_accumulate(sparam, gradient)
 
-    def arrived(self, slot: Slot) -> None:
+    def arrived(self, sparam: ShardedParam) -> None:
         assert self._pass is not None
         self._pass.accumulating = True
-        self._batch.append(slot)
-        self._batch_elements += slot.numel
+        self._batch.append(sparam)
+        self._batch_elements += sparam.numel
         # Only a first contribution may wait: should backward raise, zero_grad() then undoes it.
-        first = slot not in self._shown and slot not in self._staged[slot.bucket]
+        first = sparam not in self._shown and sparam not in self._staged[sparam.bucket]
         if not first or self._batch_elements >= self._batch_limit:
             self._collect_batch(self._pass)
 
@@ -157,8 +159,8 @@ class Reducer(Gradients):
     def _collect_batch(self, running: BackwardPass) -> None:
         batch, self._batch, self._batch_elements = self._batch, [], 0
         with ignoring_subclasses():
-            for bucket, slots in by_bucket(dict.fromkeys(batch)).items():
-                self._collect(bucket, slots)
+            for bucket, sparams in by_bucket(dict.fromkeys(batch)).items():
+                self._collect(bucket, sparams)
         if running.reduces and self.schedule:
             for bucket in self.schedule.arrived(batch):
                 running.launch(bucket)
@@ -172,7 +174,7 @@ class Reducer(Gradients):
         if running is None or not running.accumulating or running.cut_short:
             return
         with ignoring_subclasses():
-            buckets = [b for b in unit if any(self.params[s].requires_grad for s in b.slots)]
+            buckets = [b for b in unit if any(self.params[s].requires_grad for s in b.sparams)]
         if not buckets:
             return
         self._collect_batch(running)
@@ -205,9 +207,9 @@ class Reducer(Gradients):
             self._routine.record(Phase.BACKWARD)
         if reduces and self.schedule:
             if not self._pass.expected:
-                self.group.post(self._announcement)
+                self.group.all_gather_object_async(self._announcement)
             with ignoring_subclasses():
-                trainable = {slot for slot, param in self.params.items() if param.requires_grad}
+                trainable = {sparam for sparam, param in self.params.items() if param.requires_grad}
             self.schedule.begin(trainable)
         return self._pass
 
@@ -220,7 +222,7 @@ class Reducer(Gradients):
         return self._reduce(bucket, staged)
 
     def unreduced(self) -> list[Bucket]:
-        return [bucket for bucket, slots in self._staged.items() if slots]
+        return [bucket for bucket, sparams in self._staged.items() if sparams]
 
     def present(self) -> int:
         return self._bits(set(self._shown).union(*self._staged.values()))
@@ -247,17 +249,17 @@ class Reducer(Gradients):
 
     def _recover(self) -> None:
         """Backward raised. As in autograd, what had not reached `param.grad` by then is lost."""
-        for slots in self._staged.values():
-            slots.intersection_update(self._shown)
+        for sparams in self._staged.values():
+            sparams.intersection_update(self._shown)
 
     def run_empty_pass(self) -> None:
         self._begin(reduces=True)
         self.finish_pass()
 
-    def _bits(self, slots: Collection[Slot]) -> int:
-        return int(b"1" + bytes(map(slots.__contains__, self.params)).translate(_DIGITS), 2)
+    def _bits(self, sparams: Collection[ShardedParam]) -> int:
+        return int(b"1" + bytes(map(sparams.__contains__, self.params)).translate(_DIGITS), 2)
 
-    def _having(self, bits: int) -> list[Slot]:
+    def _having(self, bits: int) -> list[ShardedParam]:
         return list(compress(self.params, map("1".__eq__, f"{bits:b}"[1:])))
 
     # Between passes.
@@ -267,13 +269,15 @@ class Reducer(Gradients):
         """Catch up with what the user has done to `param.grad`."""
         with ignoring_subclasses():
             changed = by_bucket(self._changed())
-            for bucket, slots in changed.items():
-                if gone := [slot for slot in slots if slot in self._shown]:
+            for bucket, sparams in changed.items():
+                if gone := [sparam for sparam in sparams if sparam in self._shown]:
                     self._averaged.difference_update(gone)
                     self._staged[bucket].difference_update(gone)
                     self._discard(bucket, gone)
-            for bucket, slots in changed.items():
-                if assigned := [slot for slot in slots if self.params[slot].grad is not None]:
+            for bucket, sparams in changed.items():
+                if assigned := [
+                    sparam for sparam in sparams if self.params[sparam].grad is not None
+                ]:
                     self._collect(bucket, assigned)
 
     def skip_meeting(self, purpose: str, phase: Phase) -> None:
@@ -294,10 +298,10 @@ class Reducer(Gradients):
         if discarded:
             self.tidy()
 
-    def has(self, slot: Slot) -> bool:
-        return slot in self._shown
+    def has(self, sparam: ShardedParam) -> bool:
+        return sparam in self._shown
 
-    def settle(self, purpose: str, note: object = None, phase: Phase | None = None) -> Replies:
+    def finish_sync(self, purpose: str, note: object = None, phase: Phase | None = None) -> Replies:
         if self._pass and in_backward():
             raise ShardwiseError(
                 f"{purpose} was called while backward is running and gradients are incomplete. "
@@ -325,7 +329,9 @@ class Reducer(Gradients):
             if (replies := routine.still_valid(phase, mine)) is not None:
                 self.group.note(label)
             else:
-                replies = self.group.meet_unless(self._announcement, label, self._with_checks(mine))
+                replies = self.group.all_gather_object_unless(
+                    self._announcement, label, self._with_checks(mine)
+                )
                 replies = None if replies is None else self._hear_checks(replies)
             if replies is not None and not any(unreduced for _, unreduced in replies.distinct):
                 routine.record(phase, replies)
@@ -342,8 +348,8 @@ class Reducer(Gradients):
     def follow(self, progress: Any, leader: int, behind: bool) -> None:
         """Every rank calls it; those that are behind do what the leader has done."""
         if behind:
-            for slot in self._averaged.difference(self._having(progress)):
-                self.params[slot].grad = None
+            for sparam in self._averaged.difference(self._having(progress)):
+                self.params[sparam].grad = None
             self._reconcile()
 
 

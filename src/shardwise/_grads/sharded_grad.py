@@ -20,7 +20,7 @@ from shardwise._grads.join import followed
 from shardwise._grads.norms import combine_norms, local_norms
 from shardwise._memory.elements import dense_strides
 from shardwise._params import fallback
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._params.stage3.edits import cut_operand, describe_operands
 from shardwise._torch import tensors
 from shardwise._torch.autograd import in_backward, never_compiled
@@ -32,17 +32,17 @@ aten = torch.ops.aten
 
 
 class Keeper(Protocol):
-    def prepare_use(self, slot: Slot, together: bool) -> None: ...
-    def zero(self, slot: Slot) -> bool: ...
+    def prepare_use(self, sparam: ShardedParam, together: bool) -> None: ...
+    def zero(self, sparam: ShardedParam) -> bool: ...
     def note_edit(self, description: str) -> None: ...
-    def note_scalar(self, slot: Slot, scalar: Tensor) -> None: ...
+    def note_scalar(self, sparam: ShardedParam, scalar: Tensor) -> None: ...
 
 
 @dataclass(eq=False)
 class Share:
     """One rank's elements of a tensor that is laid out like a parameter."""
 
-    slot: Slot
+    sparam: ShardedParam
     local: Tensor
     keeper: Callable[[], Keeper | None] = lambda: None  # while it is the parameter's gradient
     valid: bool = True
@@ -54,33 +54,33 @@ class Share:
 
     def read(self, together: bool = False) -> Tensor:
         if keeper := self.keeper():
-            keeper.prepare_use(self.slot, together)
+            keeper.prepare_use(self.sparam, together)
         if not self.valid:
             raise ShardwiseError(
-                f"This gradient of {self.slot.name} was discarded before it was reduced. Clone it, "
-                "or call shardwise.full_grad(param), before zero_grad()."
+                f"This gradient of {self.sparam.name} was discarded before it was reduced. Clone "
+                "it, or call shardwise.full_grad(param), before zero_grad()."
             )
         return self.local
 
     @property
     def label(self) -> str:
-        return f"the gradient of {self.slot.name}"
+        return f"the gradient of {self.sparam.name}"
 
     def shard(self) -> Tensor:
         return self.read(together=True)
 
     def store(self, whole: Tensor) -> None:
-        self.local.copy_(self.slot.cut(whole))
+        self.local.copy_(self.sparam.cut(whole))
 
 
-class GradientHandle(fallback.ShardedValues):
+class ShardedGrad(fallback.ShardedValues):
     share: Share
     geometry: Geometry | None  # of a view
     __torch_function__ = tensors.no_torch_function
 
     @staticmethod
-    def __new__(cls, share: Share, geometry: Geometry | None = None) -> "GradientHandle":
-        plain = Geometry(share.slot.shape, share.slot.strides, 0, share.local.dtype)
+    def __new__(cls, share: Share, geometry: Geometry | None = None) -> "ShardedGrad":
+        plain = Geometry(share.sparam.shape, share.sparam.strides, 0, share.local.dtype)
         with torch.inference_mode(False):  # a view must be able to share its base's version
             handle = (geometry or plain).without_storage(cls, share.local.device)
         handle.share, handle.geometry = share, None if geometry == plain else geometry
@@ -93,25 +93,25 @@ class GradientHandle(fallback.ShardedValues):
             return True
         unchanged = view.dtype == self.share.local.dtype and not (view.conjugated or view.negated)
         dense = dense_strides(self.blank()) == view.strides
-        return unchanged and dense and self.numel() == self.share.slot.shape.numel()
+        return unchanged and dense and self.numel() == self.share.sparam.shape.numel()
 
     def blank(self) -> Tensor:
         """The same view of a tensor on the meta device."""
-        slot, dtype = self.share.slot, self.share.local.dtype
-        whole = torch.empty_strided(slot.shape, slot.strides, dtype=dtype, device="meta")
+        sparam, dtype = self.share.sparam, self.share.local.dtype
+        whole = torch.empty_strided(sparam.shape, sparam.strides, dtype=dtype, device="meta")
         return whole if self.geometry is None else self.geometry.view_of(whole)
 
     @property
     def label(self) -> str:
         return self.share.label
 
-    def settle(self) -> None:
+    def finish_sync(self) -> None:
         self.share.read(together=True)
 
-    def local_for(self, slot: Slot) -> Tensor:
-        if self.geometry is None and self.share.slot.lies_like(slot):
+    def local_for(self, sparam: ShardedParam) -> Tensor:
+        if self.geometry is None and self.share.sparam.lies_like(sparam):
             return self.share.read()
-        return cut_operand(slot, _values(self, "copy"))
+        return cut_operand(sparam, _values(self, "copy"))
 
     @property
     def data(self) -> Tensor:
@@ -124,7 +124,7 @@ class GradientHandle(fallback.ShardedValues):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return (
-            f"Sharded gradient({'view ' if self.geometry else ''}of={self.share.slot.name}, "
+            f"Sharded gradient({'view ' if self.geometry else ''}of={self.share.sparam.name}, "
             f"shape={tuple(self.shape)}, dtype={self.dtype}; tolist() or "
             "shardwise.full_grad(param) on every rank returns its values)"
         )
@@ -156,13 +156,13 @@ class GradientHandle(fallback.ShardedValues):
         cls, func: Operator, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in (aten.detach.default, aten.alias.default):
-            return GradientHandle(args[0].share, args[0].geometry)
+            return ShardedGrad(args[0].share, args[0].geometry)
         if func.is_view or func is aten._unsafe_view.default:
             return _view(func, args, kwargs or {})
         return _apply(func, args, kwargs or {})
 
 
-def held_elsewhere(handles: list[GradientHandle]) -> list[bool]:
+def held_elsewhere(handles: list[ShardedGrad]) -> list[bool]:
     """Whether anything but this list refers to each handle, or to a view of it."""
     own = _references([object()])[0]  # what a list and the counting itself add
     shares = _references([handle.share for handle in handles])
@@ -177,13 +177,13 @@ def _references(objects: Sequence[object]) -> list[int]:
 
 
 @torch.no_grad()
-def _give_memory(handle: GradientHandle) -> None:
+def _give_memory(handle: ShardedGrad) -> None:
     """For the tensor that takes the handle as its `.data`. The handle itself never reads it."""
     tensors.write_data(handle, _values(handle, "tensor.data = grad"))
 
 
-tensors.accept_in_foreach(GradientHandle)
-before_taken_as_data(GradientHandle, _give_memory)
+tensors.accept_in_foreach(ShardedGrad)
+before_taken_as_data(ShardedGrad, _give_memory)
 
 _SAME_SHAPE = frozenset({"_to_copy", "clone", "zeros_like", "ones_like", "full_like", "empty_like"})
 # How the ranks' results combine, and what a rank without elements contributes.
@@ -207,11 +207,11 @@ def _view(func: Operator, args: Any, kwargs: Any) -> Any:
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     views = func(args[0].blank(), *args[1:], **kwargs)
-    return map_only(Tensor, lambda view: GradientHandle(args[0].share, Geometry.of(view)), views)
+    return map_only(Tensor, lambda view: ShardedGrad(args[0].share, Geometry.of(view)), views)
 
 
 @followed
-def _values(handle: GradientHandle, name: str) -> Tensor:
+def _values(handle: ShardedGrad, name: str) -> Tensor:
     operand = fallback.Operand(handle.share, handle.geometry)
     return fallback.stand_in(operand, fallback.gather(name, [operand]))
 
@@ -219,7 +219,7 @@ def _values(handle: GradientHandle, name: str) -> Tensor:
 @followed
 def _apply(func: Operator, args: Any, kwargs: Any) -> Any:
     name = func.overloadpacket.__name__
-    handles = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, GradientHandle)]
+    handles = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, ShardedGrad)]
     handle, show_all = handles[0], all(each.shows_all for each in handles)
     first, result = bool(args) and args[0] is handle, None
     if show_all and func is tensors.check_and_unscale:
@@ -244,28 +244,28 @@ def _apply(func: Operator, args: Any, kwargs: Any) -> Any:
 
 
 def _elementwise(
-    func: Operator, name: str, handles: list[GradientHandle], args: Any, kwargs: Any
+    func: Operator, name: str, handles: list[ShardedGrad], args: Any, kwargs: Any
 ) -> Tensor | None:
     """On this rank's elements; None if that would not give the result that is wanted."""
-    handle, slot = handles[0], handles[0].share.slot
+    handle, sparam = handles[0], handles[0].share.sparam
     target = kwargs.get("out", args[0] if tensors.writes_first_argument(func) else None)
     operands = leaves((args, kwargs))
-    others = [leaf for leaf in operands if not isinstance(leaf, GradientHandle)]
+    others = [leaf for leaf in operands if not isinstance(leaf, ShardedGrad)]
     whole = [each for each in others if isinstance(each, Tensor) and each.dim()]
     if not all(_lie_alike(handle, each) for each in handles[1:]) or (whole and handle.geometry):
         return None
     if target is None and _gives_ordinary_tensor(handle, operands, kwargs):
         return None
-    if target is not None and not isinstance(target, GradientHandle):
+    if target is not None and not isinstance(target, ShardedGrad):
         return None
     keeper = None if target is None else target.share.keeper()
-    if name == "zero_" and keeper and keeper.zero(slot):
+    if name == "zero_" and keeper and keeper.zero(sparam):
         return handle
     if whole:
-        handle.settle()
-        label, group = f"{name} on {handle.label}", slot.bucket.group
+        handle.finish_sync()
+        label, group = f"{name} on {handle.label}", sparam.bucket.group
         facts = [(f"what `{name}` combines with {handle.label}", describe_operands(whole))]
-        if len(group.meet(label, digest(facts)).distinct) > 1:
+        if len(group.all_gather_object(label, digest(facts)).distinct) > 1:
             if target is None:
                 return None
             remedy = (
@@ -275,29 +275,29 @@ def _elementwise(
             explain_difference(group, label, facts, remedy)
 
     def local(operand: Tensor) -> Tensor:
-        is_handle = isinstance(operand, GradientHandle)
-        return operand.share.read() if is_handle else cut_operand(slot, operand)  # type: ignore[attr-defined]
+        is_handle = isinstance(operand, ShardedGrad)
+        return operand.share.read() if is_handle else cut_operand(sparam, operand)  # type: ignore[attr-defined]
 
     local_args, local_kwargs = map_only(Tensor, local, (args, kwargs))
     local_kwargs.pop("memory_format", None)
     result = func(*local_args, **local_kwargs)
     if target is None:
         geometry = handle.geometry and handle.geometry._replace(dtype=result.dtype)
-        return GradientHandle(Share(slot, result), geometry)
+        return ShardedGrad(Share(sparam, result), geometry)
     if keeper:
-        keeper.note_edit(f"{name} {slot.name} {[_number(each) for each in others]}")
+        keeper.note_edit(f"{name} {sparam.name} {[_number(each) for each in others]}")
         for each in others:
             if isinstance(each, Tensor) and not (each.is_cpu or each.dim()):
-                keeper.note_scalar(slot, each)
+                keeper.note_scalar(sparam, each)
     return target  # type: ignore[no-any-return]
 
 
-def _lie_alike(first: GradientHandle, second: GradientHandle) -> bool:
+def _lie_alike(first: ShardedGrad, second: ShardedGrad) -> bool:
     same_view = (first.shape, first.stride()) == (second.shape, second.stride())
-    return same_view and first.share.slot.lies_like(second.share.slot)
+    return same_view and first.share.sparam.lies_like(second.share.sparam)
 
 
-def _gives_ordinary_tensor(handle: GradientHandle, operands: list[Any], kwargs: Any) -> bool:
+def _gives_ordinary_tensor(handle: ShardedGrad, operands: list[Any], kwargs: Any) -> bool:
     """A result is of the kind of its first operand: `grad + decay` may become a gradient.
 
     Autograd is never given a handle, since it would add other ranks' gradients to it.
@@ -312,7 +312,7 @@ def _gives_ordinary_tensor(handle: GradientHandle, operands: list[Any], kwargs: 
         return False
     like_it = (each for each in given if each.shape == handle.shape and each.dtype != torch.bool)
     grows = torch.broadcast_shapes(*(each.shape for each in given)) != handle.shape
-    return grows or not isinstance(next(like_it, handle), GradientHandle)
+    return grows or not isinstance(next(like_it, handle), ShardedGrad)
 
 
 def _number(operand: object) -> object:
@@ -322,9 +322,9 @@ def _number(operand: object) -> object:
     return operand.item() if operand.is_cpu and not operand.dim() else None
 
 
-def _reduce(func: Operator, name: str, handle: GradientHandle, args: Any, kwargs: Any) -> Any:
+def _reduce(func: Operator, name: str, handle: ShardedGrad, args: Any, kwargs: Any) -> Any:
     """The reduction over all elements, or None if this one keeps a dimension."""
-    slot = handle.share.slot
+    sparam = handle.share.sparam
     if name == "_local_scalar_dense":
         return handle.sum().to(handle.dtype).item()
     if any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
@@ -340,24 +340,24 @@ def _reduce(func: Operator, name: str, handle: GradientHandle, args: Any, kwargs
     mine = local.new_full((), neutral, dtype=expected.dtype)
     if local.numel():
         mine = combine((local != 0 if name == "count_nonzero" else local).to(expected.dtype))
-    total = combine(slot.bucket.group.stack(f"{name} of the gradient of {slot.name}", mine))
+    total = combine(sparam.bucket.group.stack(f"{name} of the gradient of {sparam.name}", mine))
     return (total / handle.numel() if name == "mean" else total).view(expected.shape)
 
 
 def _norms(
-    handles: list[GradientHandle], order: float = 2, dtype: torch.dtype | None = None
+    handles: list[ShardedGrad], order: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor]:
-    group = handles[0].share.slot.bucket.group
+    group = handles[0].share.sparam.bucket.group
     pieces = [handle.share.read(together=not index) for index, handle in enumerate(handles)]
-    label = f"norm of the gradient of {handles[0].share.slot.name}"
+    label = f"norm of the gradient of {handles[0].share.sparam.name}"
     norms = combine_norms(group.stack(label, local_norms(pieces, order)), order)
     return [norm.to(dtype or piece.real.dtype) for norm, piece in zip(norms, pieces, strict=True)]
 
 
 def _check_and_unscale(grads: list[Tensor], found_inf: Tensor, factor: Tensor) -> None:
     """Torch's own GradScaler: an overflow in any rank's slice must make all ranks skip."""
-    handles = [grad for grad in grads if isinstance(grad, GradientHandle)]
+    handles = [grad for grad in grads if isinstance(grad, ShardedGrad)]
     handles[0].share.read(together=True)
-    pieces = [grad.share.read() if isinstance(grad, GradientHandle) else grad for grad in grads]
+    pieces = [grad.share.read() if isinstance(grad, ShardedGrad) else grad for grad in grads]
     tensors.check_and_unscale(pieces, found_inf, factor)
-    found_inf.copy_(handles[0].share.slot.bucket.group.stack("overflow check", found_inf).amax(0))
+    found_inf.copy_(handles[0].share.sparam.bucket.group.stack("overflow check", found_inf).amax(0))

@@ -21,7 +21,7 @@ from shardwise import _operators as operators
 from shardwise._comm.replies import Replies
 from shardwise._comm.watchdog import activity
 from shardwise._log import warn_at_user_line
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._source_line import user_line
 from shardwise._torch.autograd import HookTable, users_gradient_hooks
 from shardwise._torch.compiler import compiled_only_inline
@@ -135,32 +135,32 @@ class GradientHooks:
     """It is also the `Check` that compares the factors."""
 
     def __init__(self) -> None:
-        self._calls_left: dict[tuple[Slot, object], int] = {}
+        self._calls_left: dict[tuple[ShardedParam, object], int] = {}
         self._factors: dict[str, set[_Cause]] = {}  # since the last meeting
-        self._scaling_sums: dict[Slot, str] = {}  # after accumulation, with the line
+        self._scaling_sums: dict[ShardedParam, str] = {}  # after accumulation, with the line
         self._step = -1  # of the latest pass
 
-    def look_at(self, params: dict[Slot, Any]) -> None:
+    def look_at(self, params: dict[ShardedParam, Any]) -> None:
         """Hooks are told apart by their code, since some programs register them for each pass."""
-        for slot, table, key, after_accumulation in users_gradient_hooks(params):
+        for sparam, table, key, after_accumulation in users_gradient_hooks(params):
             hook = table[key]
             if type(hook) is not _Watched:
                 function = getattr(hook, "func", hook)
-                name = slot, getattr(function, "__code__", type(function))
+                name = sparam, getattr(function, "__code__", type(function))
                 if self._calls_left.setdefault(name, _MOST_CALLS):
                     report = functools.partial(self._report, name, after_accumulation)
                     table[key] = _Watched(table, key, after_accumulation, report)
 
-    def before_adding_to(self, sharded: Collection[Slot]) -> None:
+    def before_adding_to(self, sharded: Collection[ShardedParam]) -> None:
         """A pass begins. The earlier gradients of these are shards, which no hook is shown."""
         accumulates, self._step = self._step == activity.step(), activity.step()
-        for slot, line in self._scaling_sums.items() if accumulates else ():
-            if slot in sharded:
+        for sparam, line in self._scaling_sums.items() if accumulates else ():
+            if sparam in sharded:
                 warn_at_user_line(
                     ("post-accumulate hook", line),
-                    f"A post-accumulate hook scales the gradient of {slot.name}. At stages 2 and 3 "
-                    "it sees each micro-batch's gradient, and not their sum as in one process. "
-                    f"{_REMEDY}",
+                    f"A post-accumulate hook scales the gradient of {sparam.name}. At stages 2 "
+                    "and 3 it sees each micro-batch's gradient, and not their sum as in one "
+                    f"process. {_REMEDY}",
                     line=line,
                 )
 
@@ -177,17 +177,21 @@ class GradientHooks:
                     _warn(name, f"`{cause.operator}` with a number of its own", cause.line)
 
     def _report(
-        self, name: tuple[Slot, object], after_accumulation: bool, tracker: _Tracker, outcome: Any
+        self,
+        name: tuple[ShardedParam, object],
+        after_accumulation: bool,
+        tracker: _Tracker,
+        outcome: Any,
     ) -> None:
-        slot, cause = name[0], tracker.cause_for(outcome)
+        sparam, cause = name[0], tracker.cause_for(outcome)
         undecided = tracker.has_read_values and _is_open(cause)
         self._calls_left[name] = max(self._calls_left[name] - 1, 0) if undecided else 0
         if undecided:
-            self._factors.setdefault(slot.name, set()).update([cause] if cause else [])
+            self._factors.setdefault(sparam.name, set()).update([cause] if cause else [])
         if cause and not cause.factors:
-            _warn(slot.name, f"`{cause.operator}`", cause.line, any_rank=tracker.has_read_values)
+            _warn(sparam.name, f"`{cause.operator}`", cause.line, any_rank=tracker.has_read_values)
         elif cause and after_accumulation:
-            self._scaling_sums[slot] = cause.line
+            self._scaling_sums[sparam] = cause.line
 
 
 def _warn(name: str, what: str, line: str, any_rank: bool = False) -> None:

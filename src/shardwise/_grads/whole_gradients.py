@@ -20,7 +20,7 @@ from shardwise._grads.reducer import Reducer
 from shardwise._grads.storing import store_all
 from shardwise._memory.elements import as_bytes, checksum
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import misses_views, version
 
@@ -39,7 +39,9 @@ class WholeGradients(Reducer):
         self._sending: dict[Bucket, Work] = {}  # an accelerator may read these at any time
         self._versions: dict[Bucket, int] = {}  # when the ranks last held the same
         self._edited: dict[Bucket, Tensor] = {}  # since then, by the user; with a sample
-        self._handed_out: weakref.WeakValueDictionary[Slot, Tensor] = weakref.WeakValueDictionary()
+        self._handed_out: weakref.WeakValueDictionary[ShardedParam, Tensor] = (
+            weakref.WeakValueDictionary()
+        )
 
     def _whole(self, bucket: Bucket) -> Tensor:
         """For writing."""
@@ -49,53 +51,61 @@ class WholeGradients(Reducer):
             self._wholes[bucket] = bucket.new_gradient(self.dtype_of(bucket))
         return self._wholes[bucket]
 
-    def _destination(self, slot: Slot) -> tuple[Tensor, bool]:
-        fresh = slot not in self._shown
-        return self._show(slot) if fresh else self._shown[slot], fresh
+    def _destination(self, sparam: ShardedParam) -> tuple[Tensor, bool]:
+        fresh = sparam not in self._shown
+        return self._show(sparam) if fresh else self._shown[sparam], fresh
 
-    def _show(self, slot: Slot) -> Tensor:
+    def _show(self, sparam: ShardedParam) -> Tensor:
         with torch.inference_mode(False):
             # Detached, since a view would refuse the `grad.detach_()` of older training loops.
-            grad = slot.in_bucket(self._whole(slot.bucket)).detach()
-        self.params[slot].grad = self._shown[slot] = self._handed_out[slot] = grad
+            grad = sparam.in_bucket(self._whole(sparam.bucket)).detach()
+        self.params[sparam].grad = self._shown[sparam] = self._handed_out[sparam] = grad
         return grad
 
-    def _changed(self) -> list[Slot]:
+    def _changed(self) -> list[ShardedParam]:
         return [
-            slot for slot, param in self.params.items() if not self._is_intact(slot, param.grad)
+            sparam
+            for sparam, param in self.params.items()
+            if not self._is_intact(sparam, param.grad)
         ]
 
-    def _is_intact(self, slot: Slot, grad: Tensor | None) -> bool:
-        if grad is None or grad is not self._shown.get(slot):
-            return grad is self._shown.get(slot)
-        whole = self._wholes[slot.bucket]  # `grad.data = ...` moves the same object elsewhere
-        return not grad.numel() or grad.data_ptr() == whole.data_ptr() + slot.start * whole.itemsize
+    def _is_intact(self, sparam: ShardedParam, grad: Tensor | None) -> bool:
+        if grad is None or grad is not self._shown.get(sparam):
+            return grad is self._shown.get(sparam)
+        whole = self._wholes[sparam.bucket]  # `grad.data = ...` moves the same object elsewhere
+        return (
+            not grad.numel() or grad.data_ptr() == whole.data_ptr() + sparam.start * whole.itemsize
+        )
 
-    def _before_accumulate(self, slot: Slot, gradient: Tensor | None) -> None:
+    def _before_accumulate(self, sparam: ShardedParam, gradient: Tensor | None) -> None:
         """Autograd may add to the view in place."""
-        self._whole(slot.bucket)
+        self._whole(sparam.bucket)
         if gradient is not None and misses_views(gradient):
-            self.params[slot].grad = self._shown[slot].clone()
+            self.params[sparam].grad = self._shown[sparam].clone()
 
-    def _collect(self, bucket: Bucket, slots: list[Slot]) -> None:
-        grads = {slot: grad for slot in slots if (grad := self.params[slot].grad) is not None}
-        new = {slot: grad for slot, grad in grads.items() if grad is not self._shown.get(slot)}
-        store_all([self._show(slot) for slot in new], list(new.values()))
+    def _collect(self, bucket: Bucket, sparams: list[ShardedParam]) -> None:
+        grads = {
+            sparam: grad for sparam in sparams if (grad := self.params[sparam].grad) is not None
+        }
+        new = {
+            sparam: grad for sparam, grad in grads.items() if grad is not self._shown.get(sparam)
+        }
+        store_all([self._show(sparam) for sparam in new], list(new.values()))
         self._staged[bucket].update(grads)
 
-    def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work:
+    def _reduce(self, bucket: Bucket, staged: set[ShardedParam]) -> Work:
         whole = self._whole(bucket)
-        for slot in bucket.slots:
-            if slot not in self._shown:
-                slot.in_bucket(whole).zero_()
+        for sparam in bucket.sparams:
+            if sparam not in self._shown:
+                sparam.in_bucket(whole).zero_()
         # Not in place: a late gradient may still be added, and the bucket is then redone.
-        mean = self._means[bucket] = bucket.new_slice(whole.dtype)
+        mean = self._means[bucket] = bucket.new_shard(whole.dtype)
         work = self.group.reduce_scatter(f"reduce {bucket.label}", mean, whole, accumulate=False)
         if bucket.on_accelerator:
             self._sending[bucket] = work
         return work
 
-    def _complete(self, present: list[Slot]) -> None:
+    def _complete(self, present: list[ShardedParam]) -> None:
         means, self._means, self._sending = self._means, {}, {}
         gather = self.group.all_gather
         with named_range("gather"):
@@ -103,25 +113,25 @@ class WholeGradients(Reducer):
                 gather(f"spread {b.label}", self._wholes[b], mean) for b, mean in means.items()
             ]:
                 work.wait()
-        for slot in present:
-            if slot not in self._shown:
-                self._show(slot)
+        for sparam in present:
+            if sparam not in self._shown:
+                self._show(sparam)
         self._free_unused(means)
         self._versions = {bucket: version(whole) for bucket, whole in self._wholes.items()}
         self._edited = {}
 
-    def _discard(self, bucket: Bucket, slots: list[Slot]) -> None:
-        for slot in slots:
-            del self._shown[slot]
+    def _discard(self, bucket: Bucket, sparams: list[ShardedParam]) -> None:
+        for sparam in sparams:
+            del self._shown[sparam]
         self._free_unused([bucket])
-        for slot in slots:
-            if bucket in self._wholes and (kept := self._handed_out.get(slot)) is not None:
+        for sparam in sparams:
+            if bucket in self._wholes and (kept := self._handed_out.get(sparam)) is not None:
                 kept.data = kept.clone()  # the user holds it, and its place will be written again
 
     def _free_unused(self, buckets: Collection[Bucket]) -> None:
         """The next gradients get new memory, since the user may have kept these."""
         for bucket in buckets:
-            if not any(slot in self._shown for slot in bucket.slots):
+            if not any(sparam in self._shown for sparam in bucket.sparams):
                 del self._wholes[bucket]
                 self._versions.pop(bucket, None)
                 self._edited.pop(bucket, None)
@@ -138,16 +148,16 @@ class WholeGradients(Reducer):
             whole = self._wholes[bucket]
             if version(whole) != seen:
                 local = self._staged[bucket]
-                means = [s for s in bucket.slots if s in self._averaged and s not in local]
+                means = [s for s in bucket.sparams if s in self._averaged and s not in local]
                 start, size = max(
                     ((s.start, s.shape.numel()) for s in means), key=itemgetter(1), default=(0, 0)
                 )
                 self._edited[bucket] = whole[start : start + size : 1 + size // _SAMPLES].clone()
 
-    def scale(self, slots: Collection[Slot], factor: Tensor) -> None:
+    def scale(self, sparams: Collection[ShardedParam], factor: Tensor) -> None:
         """Our own scaling is the same everywhere, and checking it would wait for the device."""
         self._note_edits()
-        super().scale(slots, factor)
+        super().scale(sparams, factor)
         self._versions = {bucket: version(self._wholes[bucket]) for bucket in self._versions}
 
     def _begin(self, reduces: bool) -> BackwardPass:
@@ -165,7 +175,7 @@ class WholeGradients(Reducer):
     def follow(self, progress: Any, leader: int, behind: bool) -> None:
         averaged, edited = progress
         super().follow(averaged, leader, behind)
-        everyone = self.group.everyone
+        everyone = self.group.with_replicas
         for bucket in (self.buckets[number] for number in edited):
             leads = everyone.rank == leader
             values = self._wholes[bucket] if leads else bucket.new_whole(self.dtype_of(bucket))
@@ -184,11 +194,14 @@ class WholeGradients(Reducer):
 
     def _recover(self) -> None:
         """The user may have zeroed gradients that were already sent."""
-        for slot in self._shown:
-            self._staged[slot.bucket].add(slot)
+        for sparam in self._shown:
+            self._staged[sparam.bucket].add(sparam)
 
-    def pieces(self, slots: Collection[Slot]) -> list[Tensor]:
-        return [slot.in_slice(slot.bucket.own_slice(self._wholes[slot.bucket])) for slot in slots]
+    def local_shards(self, sparams: Collection[ShardedParam]) -> list[Tensor]:
+        return [
+            sparam.in_shard(sparam.bucket.own_shard(self._wholes[sparam.bucket]))
+            for sparam in sparams
+        ]
 
     @property
     def nbytes(self) -> int:

@@ -24,11 +24,11 @@ class BucketSize(NamedTuple):
         return sys.maxsize if one_unit else max(self.nbytes, total_bytes // _GROWN_BUCKETS)
 
 
-class Piece(NamedTuple):
+class ShardRange(NamedTuple):
     """The elements of one tensor that lie in one rank's slice."""
 
     in_tensor: int
-    in_slice: int
+    in_shard: int
     length: int
 
 
@@ -56,16 +56,20 @@ class BucketLayout:
     def __init__(self, sizes: Sequence[int], ranks: int) -> None:
         self.sizes = tuple(sizes)
         *self.starts, used = accumulate(map(aligned, sizes), initial=0)
-        self.slice_size = aligned(max(1, -(-used // ranks)))
-        self.size = self.slice_size * ranks
+        self.shard_size = aligned(max(1, -(-used // ranks)))
+        self.size = self.shard_size * ranks
 
     def padding(self) -> list[range]:
         """The elements that belong to no tensor."""
         ends = [start + size for start, size in zip(self.starts, self.sizes, strict=True)]
         return list(filter(None, map(range, ends, [*self.starts[1:], self.size])))
 
-    def piece(self, index: int, rank: int) -> Piece:
-        start, cut = self.starts[index], rank * self.slice_size
+    def shard_range(self, index: int, rank: int) -> ShardRange:
+        start, cut = self.starts[index], rank * self.shard_size
         first = max(start, cut)
-        last = min(start + self.sizes[index], cut + self.slice_size)
-        return Piece(first - start, first - cut, last - first) if first < last else Piece(0, 0, 0)
+        last = min(start + self.sizes[index], cut + self.shard_size)
+        return (
+            ShardRange(first - start, first - cut, last - first)
+            if first < last
+            else ShardRange(0, 0, 0)
+        )

@@ -34,7 +34,7 @@ class _Pages:
             self.mapping.madvise(mmap.MADV_DONTNEED, self.start, self.size)
 
 
-class Spares:
+class BufferPool:
     """Buffers in use and spare ones together never exceed the most that was lately in use at once.
 
     A large spare is lent in parts, which join again: an embedding's buffer then serves the blocks.
@@ -107,4 +107,4 @@ class Spares:
             self._keep_within(0)
 
 
-spares = Spares()
+buffer_pool = BufferPool()

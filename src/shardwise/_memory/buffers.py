@@ -7,7 +7,7 @@ import sys
 import torch
 from torch import Tensor
 
-from shardwise._memory.buffer_pool import new_mapping, spares
+from shardwise._memory.buffer_pool import buffer_pool, new_mapping
 from shardwise._torch.fake import faking
 
 _HUGE_PAGE = 2 << 20
@@ -20,7 +20,7 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         if not _is_mapped(nbytes, device):
             return torch.empty(numel, dtype=dtype, device=device)
-        return torch.frombuffer(spares.lease(nbytes), dtype=dtype)
+        return torch.frombuffer(buffer_pool.lease(nbytes), dtype=dtype)
 
 
 def _is_mapped(nbytes: int, device: torch.device) -> bool:
@@ -32,12 +32,12 @@ def _is_mapped(nbytes: int, device: torch.device) -> bool:
 def return_to_system(freed_bytes: int) -> None:
     """After a tensor of torch's own was freed: glibc would keep its hole in the heap resident."""
     if freed_bytes >= _HUGE_PAGE:
-        spares.release()
+        buffer_pool.release()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
 
 
-class SliceWithRoom:
+class ShardWithRoom:
     """One of `count` equal slices, with room around it for the others if they are large.
 
     On the host the room is address space, which takes memory only from its use until `shrink`.

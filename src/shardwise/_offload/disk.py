@@ -227,7 +227,7 @@ class DiskStore(Store):
     def write_behind(self, tensors: Iterable[Tensor]) -> None:
         self._writes.start(stretches(tensors))
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         shortage, self._shortage = self._shortage, None
         with failing_together(self._peers, "offload"):
             self._reads.wait()

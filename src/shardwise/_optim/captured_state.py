@@ -35,7 +35,7 @@ from shardwise._optim.state_tables import (
 )
 from shardwise._optim.state_view import RankState, plain_tables
 from shardwise._optim.strategies import State
-from shardwise._optim.swap import family, lent, parameters
+from shardwise._optim.swap import family, parameters, swap_params
 from shardwise._torch.optim import keeping_step
 from shardwise._torch.tensors import flatten_subclass, leaves, map_inside, map_only
 
@@ -229,7 +229,7 @@ def _for_all_or_own(
 def _holding(optimizer: Optimizer, params: Collection[Tensor]) -> Iterator[None]:
     """The optimizer has only these parameters, and its tables only their entries."""
     absent = [param for param in parameters(optimizer) if param not in params]
-    with hidden(optimizer, absent), lent(optimizer, {param: param for param in params}):
+    with hidden(optimizer, absent), swap_params(optimizer, {param: param for param in params}):
         yield
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from shardwise import functional
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 
 Options = dict[str, Any]
 Place = tuple[str, object]  # a rule's attribute, and a key if that is a dict
@@ -36,9 +36,9 @@ class FunctionalStep:
         self._optimizer, self._key = weakref.proxy(optimizer), type(optimizer)
         self._class = functional.lookup(self._key)
         self.is_built_in = self._class.__module__.startswith(functional.__name__ + ".")
-        self._rules: dict[Slot, tuple[Any, Tuning]] = {}
+        self._rules: dict[ShardedParam, tuple[Any, Tuning]] = {}
         self._tunings: dict[int, Tuning] = {}  # the latest of each group
-        self._with_state: set[Slot] = set()
+        self._with_state: set[ShardedParam] = set()
         self._usual, _ = _arguments(self._key)
         named, takes_any = _arguments(self._class)
         self._accepted = set(named) | (set(self._usual) if takes_any else set())
@@ -47,24 +47,24 @@ class FunctionalStep:
         """Fail at set-up, not in the first backward pass."""
         self._tuning(group)
 
-    def read(self, groups: dict[Slot, Options]) -> dict[Slot, Tuning]:
+    def read(self, groups: dict[ShardedParam, Options]) -> dict[ShardedParam, Tuning]:
         """Every rank calls it, so that all raise together."""
         distinct = {id(group): group for group in groups.values()}
         tunings = {key: self._tuning(group) for key, group in distinct.items()}
-        return {slot: tunings[id(group)] for slot, group in groups.items()}
+        return {sparam: tunings[id(group)] for sparam, group in groups.items()}
 
-    def __call__(self, slot: Slot, tuning: Tuning, tensor: Tensor) -> None:
+    def __call__(self, sparam: ShardedParam, tuning: Tuning, tensor: Tensor) -> None:
         # The state lives in the optimizer, where it is saved, loaded and cleared.
         own = self._optimizer.state
-        if slot not in self._rules or (slot in self._with_state and not own.get(slot.key)):
-            self._rules[slot] = functional.create(self._key, [tensor], **tuning.options), tuning
-        rule, in_force = self._rules[slot]
+        if sparam not in self._rules or (sparam in self._with_state and not own.get(sparam.key)):
+            self._rules[sparam] = functional.create(self._key, [tensor], **tuning.options), tuning
+        rule, in_force = self._rules[sparam]
         if in_force is not tuning:
             _retune(rule, in_force, tuning)
-            self._rules[slot] = rule, tuning
+            self._rules[sparam] = rule, tuning
         states = getattr(rule, "state", None)
-        if isinstance(states, dict) and own.get(slot.key):
-            states[tensor] = own[slot.key]
+        if isinstance(states, dict) and own.get(sparam.key):
+            states[tensor] = own[sparam.key]
         rule.step_param(tensor, tensor.grad)
         state = getattr(rule, "state", None)
         state = state.get(tensor, {}) if isinstance(state, dict) else None
@@ -74,8 +74,8 @@ class FunctionalStep:
                 "is missing from state_dict()."
             )
         elif state:
-            own[slot.key] = state
-            self._with_state.add(slot)
+            own[sparam.key] = state
+            self._with_state.add(sparam)
         if self.is_built_in:
             rule.state.clear()  # it may be given another stretch of the piece next
 

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from shardwise._errors import ArgumentError
 from shardwise._grads.gradients import Gradients
 from shardwise._memory.buffers import allocate
-from shardwise._optim.strategies import Slices, Window
+from shardwise._optim.strategies import ElementwiseUpdate, Window
 from shardwise._params.bucket import master_dtype
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise.functional._fused_adam import AdamOptions, adam_update, supports
 
 Options = dict[str, Any]
@@ -39,13 +39,17 @@ def require_kernel_if_needed(optimizer: Optimizer, group: Options, device: torch
 
 
 def fused_step(
-    optimizer: Optimizer, group: Options, slots: list[Slot], site: Slices, gradients: Gradients
-) -> list[Slot]:
+    optimizer: Optimizer,
+    group: Options,
+    sparams: list[ShardedParam],
+    strategy: ElementwiseUpdate,
+    gradients: Gradients,
+) -> list[ShardedParam]:
     """Returns the slots that the kernel cannot take."""
-    kinds: dict[tuple[torch.dtype, torch.device], list[Slot]] = {}
-    for slot in slots:
-        if slot.piece.length:
-            kinds.setdefault((slot.bucket.dtype, slot.bucket.device), []).append(slot)
+    kinds: dict[tuple[torch.dtype, torch.device], list[ShardedParam]] = {}
+    for sparam in sparams:
+        if sparam.local.length:
+            kinds.setdefault((sparam.bucket.dtype, sparam.bucket.device), []).append(sparam)
     extras: Options = group if "adam_w_mode" in optimizer.defaults else {}
     beta1, beta2 = map(float, group["betas"])
     options = AdamOptions(
@@ -61,10 +65,10 @@ def fused_step(
     rest = []
     for members in kinds.values():
         bucket = members[0].bucket
-        grads, factor = gradients.unscaled_pieces(members)
+        grads, factor = gradients.unscaled_shards(members)
         if supports(bucket.update_device, bucket.master.dtype):
             update = functools.partial(_update, optimizer, options)
-            site.visit(dict(zip(members, grads, strict=True)), factor, update)
+            strategy.visit(dict(zip(members, grads, strict=True)), factor, update)
         else:
             rest += members
     return rest
@@ -72,10 +76,10 @@ def fused_step(
 
 def _update(optimizer: Optimizer, options: AdamOptions, window: Window) -> None:
     masters, weights = list(window.masters.values()), list(window.weights.values())
-    grads = [window.grads[slot] for slot in window.masters]
+    grads = [window.grads[sparam] for sparam in window.masters]
     if grads[0].itemsize > 2 and grads[0].dtype != masters[0].dtype:
         grads = [grad.to(masters[0].dtype) for grad in grads]
-    states = [_state(optimizer.state[slot.key], each) for slot, each in window.masters.items()]
+    states = [_state(optimizer.state[sparam.key], each) for sparam, each in window.masters.items()]
     kernel_rounds = bool(weights) and weights[0].itemsize == 2
     adam_update(
         masters,

@@ -19,24 +19,24 @@ from shardwise._comm.transport import Then, Work
 from shardwise._errors import ShardwiseError
 from shardwise._grads.backward_pass import BackwardPass
 from shardwise._grads.order import Schedule
-from shardwise._grads.sliced_gradients import SlicedGradients
+from shardwise._grads.sliced_gradients import ShardedGradients
 from shardwise._log import warn_at_user_line
-from shardwise._optim.strategies import Slices
-from shardwise._optim.updater import Rule
+from shardwise._optim.strategies import ElementwiseUpdate
+from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import Slot, by_bucket, mark_written
+from shardwise._params.param import ShardedParam, by_bucket, mark_written
 from shardwise._torch.autograd import in_backward
 
 
 class Updater(Protocol):
     @property
-    def rules(self) -> list[Rule]: ...
+    def adapters(self) -> list[OptimizerAdapter]: ...
     def prepare(self, buckets: list[Bucket]) -> None: ...
-    def update(self, slots: list[Slot]) -> None: ...
-    def publish(self) -> None: ...
+    def update(self, sparams: list[ShardedParam]) -> None: ...
+    def all_gather_params(self) -> None: ...
 
 
-class SteppingGradients(SlicedGradients):
+class UpdateInBackward(ShardedGradients):
     def __init__(
         self,
         group: Group,
@@ -47,21 +47,25 @@ class SteppingGradients(SlicedGradients):
         super().__init__(group, reduce_dtype, schedule)
         self.model_collectives = None  # a wait is an update, and those have one order on all ranks
         self._updater: Updater = weakref.proxy(updater)
-        self.stepped: set[Slot] = set()  # since the last `step()`
-        self._sent: dict[Bucket, set[Slot]] = {}  # this rank's gradients, where it told nobody
+        self.stepped: set[ShardedParam] = set()  # since the last `step()`
+        self._sent: dict[
+            Bucket, set[ShardedParam]
+        ] = {}  # this rank's gradients, where it told nobody
         self._kept: dict[Bucket, Tensor] = {}  # slices that may hold only other ranks' gradients
-        self._late: list[Slot] = []
-        self._used: dict[Rule, list[tuple[str, str]]] = {}  # the hyperparameters of those updates
+        self._late: list[ShardedParam] = []
+        self._used: dict[
+            OptimizerAdapter, list[tuple[str, str]]
+        ] = {}  # the hyperparameters of those updates
         self._unfinished = False  # the latest pass is running, or has raised
         self._updated_in_vain = False  # by a pass that raised, and nothing was loaded since
 
-    def finish_step(self, rules: list[Rule]) -> None:
+    def finish_step(self, adapters: list[OptimizerAdapter]) -> None:
         """What `step()` has left to do: check that an ordinary step would have done the same."""
         self._unfinished = False
-        waiting = [rule for rule in self._updater.rules if rule not in rules]
-        self.stepped &= {slot for rule in waiting for slot in rule.groups()}
-        for rule, used in [(rule, self._used.pop(rule, [])) for rule in rules]:
-            for (name, then), (_, now) in zip(used, rule.hyperparameters(), strict=False):
+        waiting = [adapter for adapter in self._updater.adapters if adapter not in adapters]
+        self.stepped &= {sparam for adapter in waiting for sparam in adapter.groups()}
+        for adapter, used in [(adapter, self._used.pop(adapter, [])) for adapter in adapters]:
+            for (name, then), (_, now) in zip(used, adapter.hyperparameters(), strict=False):
                 if then != now:
                     raise refusal(
                         f"Changing {name} from {then} to {now} after backward() and before step()"
@@ -112,7 +116,7 @@ class SteppingGradients(SlicedGradients):
             return
         try:
             self.finish_pass()
-            self._updater.publish()  # if the pass raised as it ended
+            self._updater.all_gather_params()  # if the pass raised as it ended
         finally:
             self._updated_in_vain |= bool(self.stepped)
             self._unfinished, self.stepped, self._late = False, set(), []
@@ -120,12 +124,12 @@ class SteppingGradients(SlicedGradients):
             for staged in self._staged.values():
                 staged.clear()
 
-    def _collect(self, bucket: Bucket, slots: list[Slot]) -> None:
-        self._stage(bucket, slots)
-        for slot in slots:
-            self.params[slot].grad = None
+    def _collect(self, bucket: Bucket, sparams: list[ShardedParam]) -> None:
+        self._stage(bucket, sparams)
+        for sparam in sparams:
+            self.params[sparam].grad = None
 
-    def _reduce(self, bucket: Bucket, staged: set[Slot]) -> Work:
+    def _reduce(self, bucket: Bucket, staged: set[ShardedParam]) -> Work:
         self._updater.prepare([bucket])
         mark_written(staged)  # from now on, other ranks may change the weight
         reduction = super()._reduce(bucket, staged)
@@ -133,31 +137,33 @@ class SteppingGradients(SlicedGradients):
         part = self._slices.pop(bucket)
         this = weakref.proxy(self)  # a pass that raises keeps its reductions
         # Whole tensors move to their owners, so all ranks must update the same ones together.
-        alone = all(isinstance(rule.site, Slices) for rule in self._updater.rules)
+        alone = all(
+            isinstance(adapter.strategy, ElementwiseUpdate) for adapter in self._updater.adapters
+        )
         if alone and bucket.on_accelerator and bucket not in self._sent:
             self._sent[bucket] = staged
             return Then(reduction, lambda: this._apply_own(bucket, part, staged))
-        indices = [_indices(slots) for slots in (self._sent.get(bucket, ()), staged)]
-        present = self.group.post(f"update {bucket.label}", indices)
+        indices = [_indices(sparams) for sparams in (self._sent.get(bucket, ()), staged)]
+        present = self.group.all_gather_object_async(f"update {bucket.label}", indices)
         return Then(reduction, lambda: this._apply_agreed(bucket, part, present.wait()))
 
-    def _apply_own(self, bucket: Bucket, part: Tensor, staged: set[Slot]) -> None:
-        self._apply(part, [slot for slot in bucket.slots if slot in staged])
-        if len(staged) < len(bucket.slots):
+    def _apply_own(self, bucket: Bucket, part: Tensor, staged: set[ShardedParam]) -> None:
+        self._apply(part, [sparam for sparam in bucket.sparams if sparam in staged])
+        if len(staged) < len(bucket.sparams):
             self._kept[bucket] = part
 
     def _apply_agreed(self, bucket: Bucket, part: Tensor, replies: Replies) -> None:
         """All ranks get here at the same point of their common order."""
         earlier, now = (
-            [bucket.slots[index] for index in sorted(set().union(*each))]
+            [bucket.sparams[index] for index in sorted(set().union(*each))]
             for each in zip(*replies.distinct, strict=True)
         )
         self._apply_kept(bucket, earlier)
         self._apply(part, now)
 
-    def _apply_kept(self, bucket: Bucket, present: list[Slot]) -> None:
+    def _apply_kept(self, bucket: Bucket, present: list[ShardedParam]) -> None:
         if (part := self._kept.pop(bucket, None)) is not None:
-            self._apply(part, [slot for slot in present if slot not in self.stepped])
+            self._apply(part, [sparam for sparam in present if sparam not in self.stepped])
 
     def present(self) -> int:
         return super().present() | self._bits(set().union(*self._sent.values()))
@@ -166,25 +172,25 @@ class SteppingGradients(SlicedGradients):
         return bucket.new_gradient(self.dtype_of(bucket))
 
     def _slice(self, bucket: Bucket) -> Tensor:
-        self._slices[bucket] = bucket.new_slice(self.dtype_of(bucket))
+        self._slices[bucket] = bucket.new_shard(self.dtype_of(bucket))
         return self._slices[bucket]
 
     @torch.no_grad()
-    def _apply(self, part: Tensor, slots: list[Slot]) -> None:
-        self._late += [slot for slot in slots if slot in self.stepped]
-        slots = [slot for slot in slots if slot not in self.stepped]
-        self.stepped.update(slots)
-        mark_written(slots)  # also those for which only other ranks had a gradient
-        self._pieces = {slot: slot.in_slice(part) for slot in slots}
-        self._updater.update(slots)
+    def _apply(self, part: Tensor, sparams: list[ShardedParam]) -> None:
+        self._late += [sparam for sparam in sparams if sparam in self.stepped]
+        sparams = [sparam for sparam in sparams if sparam not in self.stepped]
+        self.stepped.update(sparams)
+        mark_written(sparams)  # also those for which only other ranks had a gradient
+        self._pieces = {sparam: sparam.in_shard(part) for sparam in sparams}
+        self._updater.update(sparams)
         self._pieces = {}
 
-    def _complete(self, present: list[Slot]) -> None:
-        for bucket, slots in by_bucket(present).items():
-            self._apply_kept(bucket, slots)
+    def _complete(self, present: list[ShardedParam]) -> None:
+        for bucket, sparams in by_bucket(present).items():
+            self._apply_kept(bucket, sparams)
         self._sent, self._kept = {}, {}
-        self._updater.publish()
-        self._used = {rule: rule.hyperparameters() for rule in self._updater.rules}
+        self._updater.all_gather_params()
+        self._used = {adapter: adapter.hyperparameters() for adapter in self._updater.adapters}
         late, self._late = self._late, []
         if late:
             raise refusal(
@@ -193,8 +199,8 @@ class SteppingGradients(SlicedGradients):
             )
 
 
-def _indices(slots: Iterable[Slot]) -> list[int]:
-    return sorted(slot.index for slot in slots)
+def _indices(sparams: Iterable[ShardedParam]) -> list[int]:
+    return sorted(sparam.index for sparam in sparams)
 
 
 def refusal(what: str) -> ShardwiseError:

@@ -31,6 +31,6 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 def own_noise(device: torch.device, group: Group) -> contextlib.AbstractContextManager[None]:
     """Ranks seeded alike must not add the same noise to different parameters; replicas must."""
     seed = int(torch.randint(2**31, (), device="cpu"))
-    if group.everyone is not group:
-        seed = group.meet("draw noise", None if group.replica else seed)[group.rank]
+    if group.with_replicas is not group:
+        seed = group.all_gather_object("draw noise", None if group.replica else seed)[group.rank]
     return seeded(device, seed + group.rank)

@@ -19,16 +19,23 @@ from shardwise._layout.buckets import aligned, pack
 from shardwise._log import warn_once
 from shardwise._offload.disk import DiskStore
 from shardwise._offload.store import Store
-from shardwise._optim.strategies import Loans, Owners, Slices, State, Window, has_elements
+from shardwise._optim.strategies import (
+    ElementwiseUpdate,
+    Loans,
+    State,
+    WholeTensorUpdate,
+    Window,
+    has_elements,
+)
 from shardwise._optim.swap import family
 from shardwise._params.bucket import master_dtype
 from shardwise._params.build import Placement
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import inner
+from shardwise._tensor.parameter import local_param
 from shardwise._torch.tensors import is_aliased, leaves
 
-Spans = dict[Slot, slice]  # of pieces
+Spans = dict[ShardedParam, slice]  # of pieces
 
 
 class _Download:
@@ -41,7 +48,7 @@ class _Download:
             landing = store.staging(tensor.numel(), tensor.dtype).view(tensor.shape)
             return landing.copy_(tensor, non_blocking=True)
 
-        self._grads = {slot: start(grad) for slot, grad in grads.items()}
+        self._grads = {sparam: start(grad) for sparam, grad in grads.items()}
         self._factor = None if factor is None else start(factor)
         self._arrived = torch.get_device_module(store.device).Event()
         self._arrived.record()
@@ -55,28 +62,28 @@ class _Download:
 def _uploading(store: Store, spans: Spans) -> Iterator[Loans]:
     """Host tensors to fill with the new weights."""
     weights = {
-        slot: slot.in_slice(slot.bucket.shard)[span]
-        for slot, span in spans.items()
-        if slot.bucket.has_master
+        sparam: sparam.in_shard(sparam.bucket.shard)[span]
+        for sparam, span in spans.items()
+        if sparam.bucket.has_master
     }
     if not store.apart:
         yield weights
         return
-    staged = {slot: store.staging(len(each), each.dtype) for slot, each in weights.items()}
+    staged = {sparam: store.staging(len(each), each.dtype) for sparam, each in weights.items()}
     yield staged
-    for slot, each in weights.items():
-        each.copy_(staged[slot], non_blocking=True)
+    for sparam, each in weights.items():
+        each.copy_(staged[sparam], non_blocking=True)
 
 
-def _windows(slots: Iterable[Slot], limit: int) -> Iterator[Spans]:
+def _windows(sparams: Iterable[ShardedParam], limit: int) -> Iterator[Spans]:
     """Runs of short pieces, and parts of long ones. Aligned cuts keep the bits."""
     spans: Spans = {}
     room = limit = aligned(limit)
-    for slot in slots:
+    for sparam in sparams:
         start = 0
-        while start < slot.piece.length:
-            stop = min(slot.piece.length, start + room)
-            spans[slot] = slice(start, stop)
+        while start < sparam.local.length:
+            stop = min(sparam.local.length, start + room)
+            spans[sparam] = slice(start, stop)
             room, start = room - aligned(stop - start), stop
             if not room:
                 yield spans
@@ -109,7 +116,7 @@ def stow(store: Store, states: object) -> None:
             )
 
 
-class OffloadedSlices(Slices):
+class OffloadedElementwise(ElementwiseUpdate):
     """An element-wise rule takes any stretch of a piece for a parameter of its own."""
 
     def __init__(self, store: Store, optimizer: Optimizer) -> None:
@@ -118,12 +125,16 @@ class OffloadedSlices(Slices):
 
     def visit(self, grads: Loans, factor: Tensor | None, update: Callable[[Window], None]) -> None:
         store, states = self._store, self._optimizer.state
-        stow(store, [states.get(slot.key) for slot in grads])
-        pieces = {slot: _PieceState(store, slot, states.get(slot.key, {}), {}) for slot in grads}
+        stow(store, [states.get(sparam.key) for sparam in grads])
+        pieces = {
+            sparam: _PieceState(store, sparam, states.get(sparam.key, {}), {}) for sparam in grads
+        }
 
         def stored(spans: Spans) -> list[Tensor]:
-            wholes = ((s, each) for s in spans for each in (self.piece(s), *pieces[s].tensors()))
-            return [each[spans[slot]] for slot, each in wholes]
+            wholes = (
+                (s, each) for s in spans for each in (self.master_of(s), *pieces[s].tensors())
+            )
+            return [each[spans[sparam]] for sparam, each in wholes]
 
         def fetch(spans: Spans) -> _Download:
             store.prefetch(stored(spans))
@@ -133,38 +144,38 @@ class OffloadedSlices(Slices):
         coming = fetch(windows[0])
         for spans, following in itertools.pairwise(windows):
             arriving, coming = coming, fetch(following)
-            masters = {slot: self.piece(slot)[span] for slot, span in spans.items()}
+            masters = {sparam: self.master_of(sparam)[span] for sparam, span in spans.items()}
             with _uploading(store, spans) as weights, self._narrowed(pieces, spans):
                 update(Window(masters, *arriving.wait(), weights))
             store.write_behind(stored(spans))
 
     @contextlib.contextmanager
-    def _narrowed(self, pieces: "dict[Slot, _PieceState]", spans: Spans) -> Iterator[None]:
+    def _narrowed(self, pieces: "dict[ShardedParam, _PieceState]", spans: Spans) -> Iterator[None]:
         """The optimizer holds the state of these stretches in place of that of the pieces."""
         states = self._optimizer.state
-        states.update({slot.key: pieces[slot].narrow(span) for slot, span in spans.items()})
+        states.update({sparam.key: pieces[sparam].narrow(span) for sparam, span in spans.items()})
         try:
             yield
-            for slot, span in spans.items():
-                pieces[slot].keep(span, states[slot.key])
+            for sparam, span in spans.items():
+                pieces[sparam].keep(span, states[sparam.key])
         finally:
-            for slot in spans:
-                states[slot.key] = pieces[slot].state
-                if not pieces[slot].state:
-                    del states[slot.key]
+            for sparam in spans:
+                states[sparam.key] = pieces[sparam].state
+                if not pieces[sparam].state:
+                    del states[sparam.key]
 
 
 class _PieceState(NamedTuple):
     """Every stretch starts from the counters before the step, and the last one advances them."""
 
     store: Store
-    slot: Slot
+    sparam: ShardedParam
     state: State
     begun: State  # made in this step, and hidden from the stretches that have yet to make theirs
 
     def _follows_piece(self, name: str, value: Tensor) -> bool:
         """Users also keep tensors of their own in an optimizer's state, in any shape."""
-        return has_elements(name, value) and value.shape == (self.slot.piece.length,)
+        return has_elements(name, value) and value.shape == (self.sparam.local.length,)
 
     def tensors(self) -> list[Tensor]:
         return [v for n, v in (self.state | self.begun).items() if self._follows_piece(n, v)]
@@ -173,7 +184,7 @@ class _PieceState(NamedTuple):
         def cut(name: str, value: Tensor) -> Tensor:
             if has_elements(name, value):
                 return value[span] if self._follows_piece(name, value) else value
-            return value if span.stop == self.slot.piece.length else value.clone()
+            return value if span.stop == self.sparam.local.length else value.clone()
 
         return {n: cut(n, v) if isinstance(v, Tensor) else v for n, v in self.state.items()}
 
@@ -184,15 +195,15 @@ class _PieceState(NamedTuple):
                 continue
             whole = self.begun.get(name, self.state.get(name))
             if whole is None:
-                whole = self.store.new(self.slot.piece.length, value.dtype)
+                whole = self.store.new(self.sparam.local.length, value.dtype)
             self.begun[name] = whole
             if whole[span].data_ptr() != value.data_ptr():
                 whole[span].copy_(value)
-        if span.stop == self.slot.piece.length:
+        if span.stop == self.sparam.local.length:
             self.state.update(self.begun)
 
 
-class OffloadedOwners(Owners):
+class OffloadedWholeTensor(WholeTensorUpdate):
     def __init__(
         self, store: Store, optimizer: Optimizer, group: Group, loads: list[int], divisible: bool
     ) -> None:
@@ -200,14 +211,14 @@ class OffloadedOwners(Owners):
         super().__init__(group, loads)
         self._store, self._optimizer, self._divisible = store, optimizer, divisible
 
-    def batches(self, slots: list[Slot]) -> Iterator[list[Slot]]:
-        stow(self._store, self._states(slots))  # a trainer may have moved it to the device
-        batches = [slots]
-        if self._divisible and slots:
-            sizes = [slot.key.shape.numel() for slot in slots]
+    def batches(self, sparams: list[ShardedParam]) -> Iterator[list[ShardedParam]]:
+        stow(self._store, self._states(sparams))  # a trainer may have moved it to the device
+        batches = [sparams]
+        if self._divisible and sparams:
+            sizes = [sparam.key.shape.numel() for sparam in sparams]
             # Room for a few tensors on each rank, so that the owners work at the same time.
             limit = max(self._store.window_elements, *sizes) * self._group.size
-            batches = [slots[each.start : each.stop] for each in pack(sizes, aligned(limit))]
+            batches = [sparams[each.start : each.stop] for each in pack(sizes, aligned(limit))]
         self._store.prefetch(self._stored(batches[0]))
         for batch, following in zip(batches, [*batches[1:], []], strict=True):
             self._store.prefetch(self._stored(following))
@@ -215,22 +226,24 @@ class OffloadedOwners(Owners):
             stow(self._store, self._states(batch))
             self._store.write_behind(self._stored(batch))
 
-    def _states(self, slots: list[Slot]) -> list[State | None]:
-        return [member.state.get(slot.key) for member in family(self._optimizer) for slot in slots]
+    def _states(self, sparams: list[ShardedParam]) -> list[State | None]:
+        return [
+            member.state.get(sparam.key) for member in family(self._optimizer) for sparam in sparams
+        ]
 
-    def _stored(self, slots: list[Slot]) -> list[Tensor]:
-        masters = [slot.in_slice(slot.bucket.master) for slot in slots]
-        return masters + tensors_in(self._states(slots))
+    def _stored(self, sparams: list[ShardedParam]) -> list[Tensor]:
+        masters = [sparam.in_shard(sparam.bucket.master) for sparam in sparams]
+        return masters + tensors_in(self._states(sparams))
 
     @contextlib.contextmanager
-    def lend(self, slots: list[Slot], grads: Loans) -> Iterator[Loans]:
-        with super().lend(slots, _Download(self._store, grads, None).wait()[0]) as loans:
+    def lend(self, sparams: list[ShardedParam], grads: Loans) -> Iterator[Loans]:
+        with super().lend(sparams, _Download(self._store, grads, None).wait()[0]) as loans:
             yield loans
 
-    def _round_to_shards(self, slots: list[Slot]) -> None:
-        with _uploading(self._store, dict.fromkeys(slots, slice(None))) as weights:
-            for slot, weight in weights.items():
-                weight.copy_(slot.in_slice(slot.bucket.master))
+    def _round_to_shards(self, sparams: list[ShardedParam]) -> None:
+        with _uploading(self._store, dict.fromkeys(sparams, slice(None))) as weights:
+            for sparam, weight in weights.items():
+                weight.copy_(sparam.in_shard(sparam.bucket.master))
 
 
 # Tensors of state with a number for each weight. Each of these options adds one.
@@ -263,7 +276,9 @@ def reserve_room(
         for group in optimizer.param_groups if type(optimizer) in _STATE_TENSORS else ():
             options = [name for name in _OPTIONS_WITH_STATE if name in optimizer.defaults]
             count = _STATE_TENSORS[type(optimizer)] + sum(bool(group[name]) for name in options)
-            counts |= {inner(param): count for param in group["params"] if param.requires_grad}
+            counts |= {
+                local_param(param): count for param in group["params"] if param.requires_grad
+            }
     total = 0
     for param in filter(placement.is_trained, params):
         dtype = placement.dtype_of(param)

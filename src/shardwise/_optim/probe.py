@@ -18,10 +18,10 @@ from shardwise._optim.captured_state import capture, restore
 from shardwise._optim.noise import seeded
 from shardwise._optim.plain_data import Packer, Unpacker, packages_of, through_a_file
 from shardwise._optim.state_tables import forget, watch_counters
-from shardwise._optim.swap import REDIRECTED, family, lent, parameters, standing_in
+from shardwise._optim.swap import REDIRECTED, family, parameters, swap_data, swap_params
 from shardwise._params.bucket import master_dtype
 from shardwise._params.selection import is_ordinary
-from shardwise._tensor.parameter import inner
+from shardwise._tensor.parameter import local_param
 from shardwise._torch.optim import collectives_in, plain_attributes, unhooked_step
 from shardwise._torch.tensors import flatten_subclass, ignoring_subclasses, leaves
 
@@ -93,7 +93,7 @@ class _Probe:
         usable = [
             param
             for param in self._all
-            if is_ordinary(inner(param)) and (param.is_floating_point() or param.is_complex())
+            if is_ordinary(local_param(param)) and (param.is_floating_point() or param.is_complex())
         ]
         self._numbers = {param: number for number, param in enumerate(usable)}
         chosen: set[Tensor] = set()
@@ -201,7 +201,7 @@ class _Probe:
             stack.enter_context(seeded(self._device, 0))
             # All of them, so that the real weights are out of reach by any path.
             for param in self._numbers:
-                stack.enter_context(standing_in(param, self._start(param), None))
+                stack.enter_context(swap_data(param, self._start(param), None))
             for param in params:
                 param.requires_grad_()
             yield
@@ -210,7 +210,7 @@ class _Probe:
         clone = self._clone()
         watch_counters(clone)
         if hasattr(type(clone), "train"):
-            with lent(clone, {param: param for param in params}):
+            with swap_params(clone, {param: param for param in params}):
                 clone.train()  # type: ignore[attr-defined]
         return clone
 
@@ -230,7 +230,10 @@ class _Probe:
                     saver, clone = clone, self._started([])
                     self._hand_over(saver, clone, params)
                 self._give_gradients(params, step)
-                with lent(clone, {p: p for p in params}), seeded(self._device, seed + 2 * step):
+                with (
+                    swap_params(clone, {p: p for p in params}),
+                    seeded(self._device, seed + 2 * step),
+                ):
                     unhooked_step(clone)
                 for param, start in zip(params, starts, strict=True):
                     outcome[param].append(param - start)
@@ -247,7 +250,7 @@ class _Probe:
             with self._on_tiny_weights(params):
                 clone = self._started(params)
                 self._give_gradients(params, 0)
-                with lent(clone, {param: param for param in params}):
+                with swap_params(clone, {param: param for param in params}):
                     return collectives_in(lambda: unhooked_step(clone))
 
         among_all = collectives(self._sample)
@@ -266,7 +269,7 @@ class _Probe:
         with self._on_tiny_weights(self._sample):
             clone = self._started(self._sample)
             self._give_gradients(self._sample, 0)
-            with lent(clone, {p: p for p in self._sample}), contextlib.suppress(Exception):
+            with swap_params(clone, {p: p for p in self._sample}), contextlib.suppress(Exception):
                 inspect.unwrap(type(clone).step)(clone, closure)
         return calls
 

@@ -40,11 +40,10 @@ from shardwise._optim.state_tables import (
     tables_of,
     take_entries,
 )
-from shardwise._optim.strategies import Owners, Slices, has_elements
-from shardwise._optim.swap import lent_as_masters, parameters
-from shardwise._optim.updater import Rule
-from shardwise._params.param import by_bucket, slot_of
-from shardwise._tensor.parameter import inner
+from shardwise._optim.strategies import ElementwiseUpdate, WholeTensorUpdate, has_elements
+from shardwise._optim.swap import parameters, swap_in_masters
+from shardwise._optim.updater import OptimizerAdapter
+from shardwise._params.param import by_bucket, sharded_param
 from shardwise._torch.checkpoint import (
     bytes_write_items,
     called_by_state_dict_helpers,
@@ -57,12 +56,15 @@ _MARK = "shardwise"
 _FORMAT = 2
 
 
-def _mark(ranks: Group, rules: list[Rule]) -> StateDict:
+def _mark(ranks: Group, adapters: list[OptimizerAdapter]) -> StateDict:
     layout = [
-        [(tuple(slot.shape), slot.strides, rule.site.share_of(slot)) for slot in rule.groups()]
-        for rule in rules
+        [
+            (tuple(sparam.shape), sparam.strides, adapter.strategy.share_of(sparam))
+            for sparam in adapter.groups()
+        ]
+        for adapter in adapters
     ]
-    classes = [type(rule.optimizer).__name__ for rule in rules]
+    classes = [type(adapter.optimizer).__name__ for adapter in adapters]
     return {
         "format": _FORMAT,
         "rank": ranks.rank,
@@ -71,15 +73,15 @@ def _mark(ranks: Group, rules: list[Rule]) -> StateDict:
     }
 
 
-def save_local(ranks: Group, rules: list[Rule]) -> StateDict:
+def save_local(ranks: Group, adapters: list[OptimizerAdapter]) -> StateDict:
     """Torch's format, with the optimizers' parameters numbered one after another."""
     saved: StateDict = {"state": {}, "param_groups": []}
-    extras, numbers = [], _numbers(rules)
-    for rule in rules:
-        captured = capture(rule.optimizer, rule.owned())
-        params = filter(captured.states.__contains__, parameters(rule.optimizer))
+    extras, numbers = [], _numbers(adapters)
+    for adapter in adapters:
+        captured = capture(adapter.optimizer, adapter.owned())
+        params = filter(captured.states.__contains__, parameters(adapter.optimizer))
         saved["state"] |= {numbers[param]: captured.states[param] for param in params}
-        for group, options in zip(rule.optimizer.param_groups, captured.groups, strict=True):
+        for group, options in zip(adapter.optimizer.param_groups, captured.groups, strict=True):
             names = {name: group[name] for name in ["param_names"] if name in group}
             positions = [numbers[param] for param in group["params"]]
             saved["param_groups"].append(options | names | {"params": positions})
@@ -91,55 +93,55 @@ def save_local(ranks: Group, rules: list[Rule]) -> StateDict:
                 "counters": captured.counters,
             }
         )
-    mark = _mark(ranks, rules) | {"extras": extras}
+    mark = _mark(ranks, adapters) | {"extras": extras}
     if ranks.size > 1:
         mark["guard"] = OneRanksPart()
     return saved | {_MARK: mark}
 
 
-def load_local(rules: list[Rule], saved: StateDict) -> None:
-    groups, numbers = iter(options_of(saved["param_groups"])), _numbers(rules)
-    for rule, extras in zip(rules, saved[_MARK]["extras"], strict=True):
-        optimizer, own = rule.optimizer, rule.owned()
+def load_local(adapters: list[OptimizerAdapter], saved: StateDict) -> None:
+    groups, numbers = iter(options_of(saved["param_groups"])), _numbers(adapters)
+    for adapter, extras in zip(adapters, saved[_MARK]["extras"], strict=True):
+        optimizer, own = adapter.optimizer, adapter.owned()
         options = copy.deepcopy([next(groups) for _ in optimizer.param_groups])
         if saved[_MARK]["format"] == 1:
             is_torchs_format, rest = extras
             if not is_torchs_format:
-                with lent_as_masters(optimizer):
-                    type(optimizer).load_state_dict(optimizer, _copied(rule, rest))
+                with swap_in_masters(optimizer):
+                    type(optimizer).load_state_dict(optimizer, _copied(adapter, rest))
                 continue
             unnamed = {key: each for key, each in saved["state"].items() if type(key) is not int}
             rest = rest | {"state": unnamed}
             extras = {"rest": rest, "others": {}, "verbatim": [], "counters": {}}
         states, others = (
-            {p: _copied(rule, entries[numbers[p]]) for p in own if numbers[p] in entries}
+            {p: _copied(adapter, entries[numbers[p]]) for p in own if numbers[p] in entries}
             for entries in (saved["state"], extras["others"])
         )
-        rule.place(states)
-        rule.place(others)
+        adapter.place(states)
+        adapter.place(others)
         rest, counters = copy.deepcopy((extras["rest"], extras["counters"]))
         noted = set(extras["verbatim"])
         verbatim = {param for param in own if numbers[param] in noted}
-        with lent_as_masters(optimizer):
+        with swap_in_masters(optimizer):
             restore(optimizer, Captured(states, options, rest, others, verbatim, counters), own)
 
 
-def _numbers(rules: list[Rule]) -> dict[Tensor, int]:
-    params = (param for rule in rules for param in parameters(rule.optimizer))
+def _numbers(adapters: list[OptimizerAdapter]) -> dict[Tensor, int]:
+    params = (param for adapter in adapters for param in parameters(adapter.optimizer))
     return {param: number for number, param in enumerate(params)}
 
 
-def _copied(rule: Rule, state: StateDict) -> StateDict:
+def _copied(adapter: OptimizerAdapter, state: StateDict) -> StateDict:
     """Offloaded state goes straight to its place, so that it is never all in RAM."""
     copies: dict[int, Any] = {}
     for value in tensors_in(state):
-        if rule.store and type(value) is Tensor and value.layout == torch.strided:
-            copies[id(value)] = rule.store.snapshot(value)
+        if adapter.store and type(value) is Tensor and value.layout == torch.strided:
+            copies[id(value)] = adapter.store.snapshot(value)
     return copied(state, copies)
 
 
-def check_local(ranks: Group, rules: list[Rule], saved: StateDict) -> None:
-    mark, own = saved.get(_MARK) if isinstance(saved, dict) else None, _mark(ranks, rules)
+def check_local(ranks: Group, adapters: list[OptimizerAdapter], saved: StateDict) -> None:
+    mark, own = saved.get(_MARK) if isinstance(saved, dict) else None, _mark(ranks, adapters)
     if not isinstance(mark, dict):
         raise CheckpointError(
             "This is not the state_dict of a ShardedOptimizer. Load a plain optimizer's state "
@@ -159,7 +161,9 @@ def check_local(ranks: Group, rules: list[Rule], saved: StateDict) -> None:
             f"This state_dict holds the slices of rank {mark['rank']} of {mark['size']}, and this "
             f"is rank {own['rank']} of {own['size']}. Each rank must save and load its own."
         )
-    sizes = [len(group["params"]) for rule in rules for group in rule.optimizer.param_groups]
+    sizes = [
+        len(group["params"]) for adapter in adapters for group in adapter.optimizer.param_groups
+    ]
     if mark["layout"] != own["layout"] or sizes != [
         len(group.get("params", ())) for group in saved["param_groups"]
     ]:
@@ -172,26 +176,26 @@ def check_local(ranks: Group, rules: list[Rule], saved: StateDict) -> None:
 Entries = dict[Tensor, dict[str, Any]]  # of each parameter, by table
 
 
-def gather_whole(group: Group, rule: Rule, to: int) -> Entries | None:
+def gather_whole(group: Group, adapter: OptimizerAdapter, to: int) -> Entries | None:
     """CPU copies of every parameter's whole state on rank `to`. Every rank calls it."""
-    if any(slot.split for slot in rule.groups()):
+    if any(sparam.split for sparam in adapter.groups()):
         raise CheckpointError("Split parameters' state cannot be gathered. Use shardwise.save.")
-    if any(theirs != to for theirs in group.meet("gather optimizer state", to)):
+    if any(theirs != to for theirs in group.all_gather_object("gather optimizer state", to)):
         raise ArgumentError("The ranks name different receivers. Pass the same rank everywhere.")
     if type(to) is not int or not 0 <= to < group.size:
         raise ArgumentError(f"The receiver must be a rank below {group.size}, not {to!r}.")
-    tables = tables_of(rule.optimizer)
+    tables = tables_of(adapter.optimizer)
     whole: Entries = {}
-    for bucket, slots in by_bucket(list(rule.groups())).items():
-        own = [entries_on_cpu(tables, slot.param) for slot in slots]
+    for bucket, sparams in by_bucket(list(adapter.groups())).items():
+        own = [entries_on_cpu(tables, sparam.param) for sparam in sparams]
         by_rank = gather_values(group, f"gather the state of {bucket.label}", own, to)
-        for index, slot in enumerate(slots):
+        for index, sparam in enumerate(sparams):
             parts = [theirs[index] for theirs in by_rank if theirs[index]]
-            if parts and isinstance(rule.site, Slices):
+            if parts and isinstance(adapter.strategy, ElementwiseUpdate):
                 states = [part[OWN_STATE] for part in parts]
-                whole[slot.param] = {OWN_STATE: rule.site.join(slot, states)}
+                whole[sparam.param] = {OWN_STATE: adapter.strategy.join(sparam, states)}
             elif parts:
-                whole[slot.param] = parts[0]
+                whole[sparam.param] = parts[0]
     return whole if group.rank == to else None
 
 
@@ -202,21 +206,23 @@ def entries_on_cpu(tables: dict[str, Table], param: Tensor) -> dict[str, Any]:
     return copies
 
 
-def save_whole(rule: Rule, whole: Entries) -> StateDict:
+def save_whole(adapter: OptimizerAdapter, whole: Entries) -> StateDict:
     """The `state_dict` of the optimizer's own class, around gathered state."""
-    optimizer = rule.optimizer
-    with hidden(optimizer, [slot.key for slot in rule.groups()]):
+    optimizer = adapter.optimizer
+    with hidden(optimizer, [sparam.key for sparam in adapter.groups()]):
         put_entries(optimizer, whole)
         saved: StateDict = detached_from_tables(type(optimizer).state_dict(optimizer))
     return saved
 
 
-def load_whole(rule: Rule, saved: StateDict) -> None:
+def load_whole(adapter: OptimizerAdapter, saved: StateDict) -> None:
     """Keep this rank's part of a plain optimizer's `state_dict`. It needs no other rank."""
-    optimizer = rule.optimizer
+    optimizer = adapter.optimizer
     has_own_format = isinstance(saved, dict) and not is_torchs_format(saved)
-    if isinstance(rule.site, Owners) and (has_own_format or len(state_tables(optimizer)) > 1):
-        _load_on_the_host(rule, saved)
+    if isinstance(adapter.strategy, WholeTensorUpdate) and (
+        has_own_format or len(state_tables(optimizer)) > 1
+    ):
+        _load_on_the_host(adapter, saved)
         return
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     groups = saved.get("param_groups", []) if isinstance(saved, dict) and "state" in saved else []
@@ -230,29 +236,31 @@ def load_whole(rule: Rule, saved: StateDict) -> None:
     rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
     captured = Captured({}, options_of(groups), copy.deepcopy(rest) | {"state": {}})
     for key, state in saved["state"].items():
-        if state and key in params and (slot := slot_of(inner(params[key]))):
-            for name, value in state.items() if isinstance(rule.site, Slices) else ():
-                if has_elements(name, value) and value.shape != slot.key.shape:
+        if state and key in params and (sparam := sharded_param(params[key])):
+            for name, value in (
+                state.items() if isinstance(adapter.strategy, ElementwiseUpdate) else ()
+            ):
+                if has_elements(name, value) and value.shape != sparam.key.shape:
                     raise CheckpointError(
-                        f"The saved {name} of {slot.name} has shape {tuple(value.shape)}, not "
-                        f"{tuple(slot.key.shape)}. Load whole state of the same parameters."
+                        f"The saved {name} of {sparam.name} has shape {tuple(value.shape)}, not "
+                        f"{tuple(sparam.key.shape)}. Load whole state of the same parameters."
                     )
-            state = rule.site.localise(slot, state)
+            state = adapter.strategy.localise(sparam, state)
         if key not in params:
             captured.rest["state"][key] = copy.deepcopy(state)
         elif state is not None:
             captured.states[params[key]] = copied(state)
-            if rule.store:
-                stow(rule.store, captured.states[params[key]])
-    with lent_as_masters(optimizer):
-        restore(optimizer, captured, rule.owned())
+            if adapter.store:
+                stow(adapter.store, captured.states[params[key]])
+    with swap_in_masters(optimizer):
+        restore(optimizer, captured, adapter.owned())
 
 
-def _load_on_the_host(rule: Rule, saved: StateDict) -> None:
+def _load_on_the_host(adapter: OptimizerAdapter, saved: StateDict) -> None:
     """Only the class can take its format apart, so it loads everything and most is dropped."""
-    optimizer, owned = rule.optimizer, rule.owned()
+    optimizer, owned = adapter.optimizer, adapter.owned()
     try:
-        with lent_as_masters(optimizer, HOST), keeping_containers(optimizer):
+        with swap_in_masters(optimizer, HOST), keeping_containers(optimizer):
             type(optimizer).load_state_dict(optimizer, detached_from_tables(saved))
     except (KeyError, ValueError) as error:
         raise CheckpointError(
@@ -261,7 +269,7 @@ def _load_on_the_host(rule: Rule, saved: StateDict) -> None:
         ) from error
     entries = take_entries(optimizer, parameters(optimizer))
     entries = {param: copied(each) for param, each in entries.items() if param in owned}
-    rule.place(entries)
+    adapter.place(entries)
     put_entries(optimizer, entries)
 
 

@@ -17,8 +17,7 @@ from torch.optim import Optimizer
 
 from shardwise._errors import ShardwiseError
 from shardwise._params.bucket import master_dtype
-from shardwise._params.param import Slot, slot_of
-from shardwise._tensor.parameter import inner
+from shardwise._params.param import ShardedParam, sharded_param
 from shardwise._torch.tensors import flatten_as_defaultdict
 
 # State of element-wise optimizers that is one number even for a parameter that is one number.
@@ -52,38 +51,38 @@ class Absent:
     """The parameters of one optimizer for which this rank has no state, and their step counts."""
 
     def __init__(self) -> None:
-        self.slots: set[Slot] = set()
+        self.sparams: set[ShardedParam] = set()
         self._counts_from_zero = True
-        self._steps: dict[Slot, Tensor] = {}  # those handed out, which the user may edit
-        self._new_steps: Counter[Slot] = Counter()
+        self._steps: dict[ShardedParam, Tensor] = {}  # those handed out, which the user may edit
+        self._new_steps: Counter[ShardedParam] = Counter()
 
-    def slot_of(self, key: object) -> Slot | None:
-        slot = slot_of(inner(key)) if isinstance(key, Tensor) and not _mode.plain else None
-        return slot if slot in self.slots else None
+    def find(self, key: object) -> ShardedParam | None:
+        sparam = sharded_param(key) if isinstance(key, Tensor) and not _mode.plain else None
+        return sparam if sparam in self.sparams else None
 
-    def note_update(self, slots: Iterable[Slot]) -> None:
-        self._new_steps.update(self.slots.intersection(slots))
+    def note_update(self, sparams: Iterable[ShardedParam]) -> None:
+        self._new_steps.update(self.sparams.intersection(sparams))
 
     def restart(self, from_zero: bool) -> None:
         self._counts_from_zero, self._steps, self._new_steps = from_zero, {}, Counter()
 
-    def set_step(self, slot: Slot, count: Any) -> None:
-        self._new_steps.pop(slot, None)
-        self._steps[slot] = torch.tensor(float(count), device="cpu")
+    def set_step(self, sparam: ShardedParam, count: Any) -> None:
+        self._new_steps.pop(sparam, None)
+        self._steps[sparam] = torch.tensor(float(count), device="cpu")
 
-    def step(self, slot: Slot, table: dict[Any, Any]) -> Tensor:
-        if slot not in self._steps and not self._counts_from_zero:
-            self.set_step(slot, _common(table, "step", slot))
-        step = self._steps.setdefault(slot, torch.zeros((), device="cpu"))
-        return step.add_(self._new_steps.pop(slot, 0))
+    def step(self, sparam: ShardedParam, table: dict[Any, Any]) -> Tensor:
+        if sparam not in self._steps and not self._counts_from_zero:
+            self.set_step(sparam, _common(table, "step", sparam))
+        step = self._steps.setdefault(sparam, torch.zeros((), device="cpu"))
+        return step.add_(self._new_steps.pop(sparam, 0))
 
 
-def _common(table: dict[Any, Any], name: str, slot: Slot) -> Tensor:
+def _common(table: dict[Any, Any], name: str, sparam: ShardedParam) -> Tensor:
     """A counter that all of this rank's parameters agree on."""
     entries = (entry for entry in table.values() if isinstance(entry, dict) and name in entry)
     if len(values := {float(entry[name]) for entry in entries}) != 1:
         raise ShardwiseError(
-            f"This rank holds none of {slot.name}, and cannot tell its `{name}`. Read it under "
+            f"This rank holds none of {sparam.name}, and cannot tell its `{name}`. Read it under "
             f"`if {name!r} in optimizer.state[param]:`."
         )
     return torch.tensor(values.pop(), device="cpu")
@@ -95,13 +94,13 @@ class RankState(defaultdict[Any, Any]):
     absent = Absent()
 
     def __missing__(self, key: object) -> Any:
-        slot = self.absent.slot_of(key)
-        return self.setdefault(key, {} if slot is None else _AbsentEntry(self, slot))
+        sparam = self.absent.find(key)
+        return self.setdefault(key, {} if sparam is None else _AbsentEntry(self, sparam))
 
     def __setitem__(self, key: object, entry: Any) -> None:
-        if type(entry) is dict and (slot := self.absent.slot_of(key)):
-            self.absent.set_step(slot, 0)
-            given, entry = entry, _AbsentEntry(self, slot)
+        if type(entry) is dict and (sparam := self.absent.find(key)):
+            self.absent.set_step(sparam, 0)
+            given, entry = entry, _AbsentEntry(self, sparam)
             entry.update(given)
         super().__setitem__(key, entry)
 
@@ -109,8 +108,8 @@ class RankState(defaultdict[Any, Any]):
         self.pop(key)
 
     def pop(self, key: object, default: Any = _REQUIRED, /) -> Any:
-        if slot := self.absent.slot_of(key):
-            self.absent.set_step(slot, 0)
+        if sparam := self.absent.find(key):
+            self.absent.set_step(sparam, 0)
             default = {} if default is _REQUIRED else default
         return super().pop(key) if default is _REQUIRED else super().pop(key, default)
 
@@ -126,19 +125,19 @@ flatten_as_defaultdict(RankState)
 
 
 class _AbsentEntry(dict[Any, Any]):
-    def __init__(self, table: RankState, slot: Slot) -> None:
-        self._table, self._absent, self._slot = weakref.ref(table), table.absent, slot
+    def __init__(self, table: RankState, sparam: ShardedParam) -> None:
+        self._table, self._absent, self._sparam = weakref.ref(table), table.absent, sparam
 
     def __missing__(self, name: object) -> Tensor:
-        slot = self._slot
+        sparam = self._sparam
         table: dict[Any, Any] = self._table() or {}
         if _mode.plain:
             raise KeyError(name)
         if name == "step":
-            return self._absent.step(slot, table)
+            return self._absent.step(sparam, table)
         if name in COUNTERS:
-            return _common(table, str(name), slot)
-        bucket = slot.bucket
+            return _common(table, str(name), sparam)
+        bucket = sparam.bucket
         return torch.empty(0, dtype=master_dtype(bucket.dtype), device=bucket.update_device)
 
     def __setitem__(self, name: object, value: Any) -> None:
@@ -146,7 +145,7 @@ class _AbsentEntry(dict[Any, Any]):
         if _mode.plain:
             super().__setitem__(name, value)
         elif name == "step":
-            self._absent.set_step(self._slot, value)
+            self._absent.set_step(self._sparam, value)
         elif name not in COUNTERS | PER_ELEMENT and (not torch.is_tensor(value) or value.numel()):
             super().__setitem__(name, value)
 
@@ -155,7 +154,7 @@ class _AbsentEntry(dict[Any, Any]):
             self[name] = value
 
     def clear(self) -> None:
-        self._absent.set_step(self._slot, 0)
+        self._absent.set_step(self._sparam, 0)
         super().clear()
 
     def __reduce__(self) -> tuple[Any, ...]:

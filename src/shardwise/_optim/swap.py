@@ -15,8 +15,7 @@ from torch.optim import Optimizer
 from shardwise._optim.state_view import plain_tables
 from shardwise._params.access import is_sharded
 from shardwise._params.bucket import master_dtype
-from shardwise._params.param import slot_of
-from shardwise._tensor.parameter import inner
+from shardwise._params.param import sharded_param
 from shardwise._torch.identity import exchange
 from shardwise._torch.optim import without_step_hooks
 from shardwise._torch.tensors import ignoring_subclasses, leaves
@@ -42,7 +41,7 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def lent(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+def swap_params(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """The optimizer holds only these parameters, each in the form of its stand-in."""
     members = family(optimizer)
     # Read before any is changed, since a wrapper usually shares its groups.
@@ -73,7 +72,7 @@ def lent(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[N
 
 
 @contextlib.contextmanager
-def lent_as_masters(optimizer: Optimizer, on: torch.device | None = None) -> Iterator[None]:
+def swap_in_masters(optimizer: Optimizer, on: torch.device | None = None) -> Iterator[None]:
     """For loading: torch gives state each parameter's dtype and device; we want the master's.
 
     A class may also look at a parameter's shape or know it by identity, so those stay.
@@ -81,13 +80,13 @@ def lent_as_masters(optimizer: Optimizer, on: torch.device | None = None) -> Ite
     params = parameters(optimizer)
     with contextlib.ExitStack() as stack:
         for param in params:
-            if (slot := slot_of(inner(param))) is None:
+            if (sparam := sharded_param(param)) is None:
                 continue
-            dtype, device = master_dtype(param.dtype), on or slot.bucket.update_device
+            dtype, device = master_dtype(param.dtype), on or sparam.bucket.update_device
             if (dtype, device.type) != (param.dtype, param.device.type) or is_sharded(param):
                 blank = torch.zeros((), dtype=dtype, device=device).expand(param.shape)
-                stack.enter_context(standing_in(param, blank, None))
-        yield stack.enter_context(lent(optimizer, {param: param for param in params}))
+                stack.enter_context(swap_data(param, blank, None))
+        yield stack.enter_context(swap_params(optimizer, {param: param for param in params}))
 
 
 def _rekey(optimizer: Optimizer, keys: Mapping[Tensor, Tensor]) -> None:
@@ -98,7 +97,7 @@ def _rekey(optimizer: Optimizer, keys: Mapping[Tensor, Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def standing_in(param: Tensor, data: Tensor, grad: Tensor | None) -> Iterator[None]:
+def swap_data(param: Tensor, data: Tensor, grad: Tensor | None) -> Iterator[None]:
     """Make the parameter object an ordinary one over other data for a while."""
     guise = type(param)
     with ignoring_subclasses():

@@ -21,8 +21,8 @@ from shardwise._optim.functional_step import FunctionalStep
 from shardwise._optim.fused_step import fused_step, require_kernel_if_needed, wants_kernel
 from shardwise._optim.noise import own_noise
 from shardwise._optim.offload import (
-    OffloadedOwners,
-    OffloadedSlices,
+    OffloadedElementwise,
+    OffloadedWholeTensor,
     require_host_step,
     stow,
     tensors_in,
@@ -30,12 +30,19 @@ from shardwise._optim.offload import (
 from shardwise._optim.probe import require_independent
 from shardwise._optim.state_tables import state_tables, watch_counters
 from shardwise._optim.state_view import PER_ELEMENT, Absent, plain_tables, replace_state
-from shardwise._optim.strategies import Loans, Owners, Site, Slices, Window, scaled
-from shardwise._optim.swap import family, lent, parameters
+from shardwise._optim.strategies import (
+    ElementwiseUpdate,
+    Loans,
+    UpdateStrategy,
+    WholeTensorUpdate,
+    Window,
+    scaled,
+)
+from shardwise._optim.swap import family, parameters, swap_params
 from shardwise._params.bucket import Bucket, master_dtype
-from shardwise._params.param import Slot, by_bucket, slot_of
+from shardwise._params.param import ShardedParam, by_bucket, sharded_param
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import inner, split_of
+from shardwise._tensor.parameter import split_of
 from shardwise._tensor.tensor import SplitTensor, whole_of
 from shardwise._torch.optim import unhooked_step
 from shardwise._torch.tensors import flatten_subclass, leaves, map_inside, map_only
@@ -51,7 +58,7 @@ _ELEMENTWISE = frozenset({
 _TENSORWISE = frozenset({optim.Adafactor, optim.Muon})
 
 
-class Rule:
+class OptimizerAdapter:
     def __init__(
         self,
         optimizer: Optimizer,
@@ -70,9 +77,9 @@ class Rule:
         elementwise = (
             self._functional.is_built_in if self._functional else type(optimizer) in _ELEMENTWISE
         )
-        self.site = self._choose_site(elementwise, loads)
-        self._added: set[Slot] = set()
-        self._stepped: set[Slot] = set()
+        self.strategy = self._choose_strategy(elementwise, loads)
+        self._added: set[ShardedParam] = set()
+        self._stepped: set[ShardedParam] = set()
         self._absent = Absent()
         self.step_options: Options = {}  # for a class whose `step` takes more than a closure
         self.check()
@@ -97,19 +104,19 @@ class Rule:
             )
         return optimizer
 
-    def _choose_site(self, elementwise: bool, loads: list[int]) -> Site:
+    def _choose_strategy(self, elementwise: bool, loads: list[int]) -> UpdateStrategy:
         store, optimizer = self.store, self.optimizer
         if store is None:
-            return Slices() if elementwise else Owners(self._group, loads)
+            return ElementwiseUpdate() if elementwise else WholeTensorUpdate(self._group, loads)
         if elementwise:
-            return OffloadedSlices(store, weakref.proxy(optimizer))
+            return OffloadedElementwise(store, weakref.proxy(optimizer))
         divisible = self._functional is not None or type(optimizer) in _TENSORWISE
         if not divisible:
             warn_once(
                 f"{type(optimizer).__name__} is stepped in one call, so for the length of a step "
                 "each rank has its share of the offloaded weights, gradients and state in RAM."
             )
-        return OffloadedOwners(store, weakref.proxy(optimizer), self._group, loads, divisible)
+        return OffloadedWholeTensor(store, weakref.proxy(optimizer), self._group, loads, divisible)
 
     def check(self) -> None:
         if self.store:
@@ -123,47 +130,47 @@ class Rule:
             if self._functional:
                 self._functional.check(group)
         splits = any(map(split_of, parameters(self.optimizer)))
-        if self._functional and isinstance(self.site, Owners) and splits:
+        if self._functional and isinstance(self.strategy, WholeTensorUpdate) and splits:
             raise ShardwiseError(
                 "A rule of your own needs whole tensors, which step_in_backward cannot gather from "
                 "split parameters. Shard with step_in_backward=False."
             )
-        if isinstance(self.site, Owners) and not self._functional:
-            elsewhere = self.site.elsewhere()
+        if isinstance(self.strategy, WholeTensorUpdate) and not self._functional:
+            elsewhere = self.strategy.elsewhere()
             self._draws_noise |= require_independent(self.optimizer, self._device, elsewhere)
 
     @plain_tables()
-    def add(self, slots: list[Slot]) -> None:
+    def add(self, sparams: list[ShardedParam]) -> None:
         """Keep this rank's part of the state that rank 0's optimizer has for these."""
         # One that moves to another group already has its place, and only its part of the state.
-        slots = [slot for slot in slots if slot not in self._added]
-        self._added.update(slots)
-        self.site.add(slots)
-        self._draws_noise = any(self._group.meet("compare probes", self._draws_noise))
+        sparams = [sparam for sparam in sparams if sparam not in self._added]
+        self._added.update(sparams)
+        self.strategy.add(sparams)
+        self._draws_noise = any(self._group.all_gather_object("compare probes", self._draws_noise))
         if self._draws_noise:
             warn_once(
                 f"{type(self.optimizer).__name__} draws random numbers. Each rank draws its own, "
                 "so the weights equal those of one process only in distribution."
             )
         for states in self._states():
-            for slot in slots:
-                if state := states.pop(slot.key, None):
+            for sparam in sparams:
+                if state := states.pop(sparam.key, None):
                     self._absent.restart(from_zero=False)
                     state = map_only(Tensor, self._from_first_rank, dict(sorted(state.items())))
-                    if (local := self.site.localise(slot, state)) is not None:
-                        states[slot.key] = local
+                    if (local := self.strategy.localise(sparam, state)) is not None:
+                        states[sparam.key] = local
                         if self.store:
                             stow(self.store, local)
-        if isinstance(self.site, Owners):
-            elsewhere = self.site.elsewhere()
-            self._absent.slots.update(slot for slot in slots if slot.key in elsewhere)
+        if isinstance(self.strategy, WholeTensorUpdate):
+            elsewhere = self.strategy.elsewhere()
+            self._absent.sparams.update(sparam for sparam in sparams if sparam.key in elsewhere)
         else:
-            self._absent.slots.update(slot for slot in slots if not slot.piece.length)
+            self._absent.sparams.update(sparam for sparam in sparams if not sparam.local.length)
         self._watch_state()
 
     def _watch_state(self) -> None:
         optimizer = self.optimizer
-        if getattr(optimizer.state, "absent", None) is not self._absent and self._absent.slots:
+        if getattr(optimizer.state, "absent", None) is not self._absent and self._absent.sparams:
             replace_state(family(optimizer), self._absent)
 
     def _from_first_rank(self, value: Tensor) -> Tensor:
@@ -183,19 +190,21 @@ class Rule:
         values = leaves([list(states.values()) for states in self._states()])
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
-    def groups(self) -> dict[Slot, Options]:
+    def groups(self) -> dict[ShardedParam, Options]:
         """Read afresh for each step, since users edit groups."""
         groups = self.optimizer.param_groups
         return {
-            slot: group
+            sparam: group
             for group in groups
             for param in group["params"]
-            if (slot := slot_of(inner(param)))
+            if (sparam := sharded_param(param))
         }
 
     def owned(self) -> set[Tensor]:
         """The optimizer's parameters, without those that other ranks own."""
-        elsewhere = self.site.elsewhere() if isinstance(self.site, Owners) else set()
+        elsewhere = (
+            self.strategy.elsewhere() if isinstance(self.strategy, WholeTensorUpdate) else set()
+        )
         return set(parameters(self.optimizer)) - elsewhere
 
     def place(self, states: dict[Tensor, Any]) -> None:
@@ -208,7 +217,7 @@ class Rule:
 
     def hyperparameters(self) -> list[tuple[str, str]]:
         """Those that must be equal on all ranks. Other classes may keep local notes in a group."""
-        names = self.optimizer.defaults if isinstance(self.site, Slices) else ["lr"]
+        names = self.optimizer.defaults if isinstance(self.strategy, ElementwiseUpdate) else ["lr"]
         return [
             (f"{name} of {type(self.optimizer).__name__} group {index}", repr(group[name]))
             for index, group in enumerate(self.optimizer.param_groups)
@@ -216,63 +225,69 @@ class Rule:
             if name in group and not isinstance(group[name], Tensor)
         ]
 
-    def update(self, groups: dict[Slot, Options], gradients: Gradients) -> list[Slot]:
+    def update(
+        self, groups: dict[ShardedParam, Options], gradients: Gradients
+    ) -> list[ShardedParam]:
         """Step these parameters, which have gradients. Returns those that may have changed."""
         if type(self.optimizer.state) is defaultdict:  # the user has given it a new table
             self._absent.restart(from_zero=not self.optimizer.state)
             self._watch_state()
         self._absent.note_update(groups)
-        cut_whole_state(self.optimizer, self.site, groups)
-        slots = self._fused(groups, gradients)
-        grads, factor = _pieces(gradients, slots)
-        tunings = self._functional.read({s: groups[s] for s in slots}) if self._functional else {}
+        cut_whole_state(self.optimizer, self.strategy, groups)
+        sparams = self._fused(groups, gradients)
+        grads, factor = _pieces(gradients, sparams)
+        tunings = self._functional.read({s: groups[s] for s in sparams}) if self._functional else {}
 
         def step(loans: Loans) -> None:
             if self._functional is None:
                 self._call(self._step, loans)
                 return
-            for slot, tensor in loans.items():
-                self._functional(slot, tunings[slot], tensor)
+            for sparam, tensor in loans.items():
+                self._functional(sparam, tunings[sparam], tensor)
 
         def step_window(window: Window) -> None:
             with window.lend() as loans:
                 step(loans)
 
-        if isinstance(self.site, Slices):
-            if slots:
-                self.site.visit(grads, factor, step_window)
+        if isinstance(self.strategy, ElementwiseUpdate):
+            if sparams:
+                self.strategy.visit(grads, factor, step_window)
         elif self._functional:
-            for lending in self._lendings(slots, grads, factor):
+            for lending in self._lendings(sparams, grads, factor):
                 with lending as loans:
                     step(loans)
         else:
-            self._stepped.update(slots)
+            self._stepped.update(sparams)
             return self.run(self._step, grads, factor)
         return list(groups)
 
     def _lendings(
-        self, slots: list[Slot], grads: Loans, factor: Tensor | None
+        self, sparams: list[ShardedParam], grads: Loans, factor: Tensor | None
     ) -> Iterator[contextlib.AbstractContextManager[Loans]]:
-        assert isinstance(self.site, Owners)
-        for batch in self.site.batches(slots):
-            yield self.site.lend(batch, {s: scaled(grads[s], factor) for s in batch if s in grads})
+        assert isinstance(self.strategy, WholeTensorUpdate)
+        for batch in self.strategy.batches(sparams):
+            yield self.strategy.lend(
+                batch, {s: scaled(grads[s], factor) for s in batch if s in grads}
+            )
 
     def _step(self, optimizer: Optimizer) -> None:
         unhooked_step(optimizer, **self.step_options)
 
     def run(
         self, method: Callable[[Optimizer], object], grads: Loans, factor: Tensor | None = None
-    ) -> list[Slot]:
+    ) -> list[ShardedParam]:
         """An unknown class may change any weight that it has state for, gradient or not."""
-        slots = [
-            slot for slot in self.groups() if slot in self._stepped or slot.param.requires_grad
+        sparams = [
+            sparam
+            for sparam in self.groups()
+            if sparam in self._stepped or sparam.param.requires_grad
         ]
-        for bucket in by_bucket(slots):
+        for bucket in by_bucket(sparams):
             bucket.ensure_master()
         name, group = type(self.optimizer).__name__, self._group
         outcome = "No weight has changed"
         with own_noise(self._device, group) if self._draws_noise else contextlib.nullcontext():
-            for lending in self._lendings(slots, grads, factor):
+            for lending in self._lendings(sparams, grads, factor):
                 with lending as loans, failing_together(group, name):
                     try:
                         self._call(method, loans)
@@ -283,61 +298,69 @@ class Rule:
                             "cope with any subset of its parameters, and with empty groups."
                         ) from error
                 outcome = "Some weights have changed, so load a checkpoint"
-        return slots
+        return sparams
 
     def _call(self, method: Callable[[Optimizer], object], loans: Loans) -> None:
-        with lent(self.optimizer, {slot.key: tensor for slot, tensor in loans.items()}):
+        with swap_params(self.optimizer, {sparam.key: tensor for sparam, tensor in loans.items()}):
             method(self.optimizer)
 
-    def _fused(self, groups: dict[Slot, Options], gradients: Gradients) -> list[Slot]:
+    def _fused(
+        self, groups: dict[ShardedParam, Options], gradients: Gradients
+    ) -> list[ShardedParam]:
         """Returns the slots that are left."""
-        if not isinstance(self.site, Slices):
+        if not isinstance(self.strategy, ElementwiseUpdate):
             return list(groups)
-        members: dict[int, list[Slot]] = defaultdict(list)
-        for slot, group in groups.items():
-            members[id(group)].append(slot)
+        members: dict[int, list[ShardedParam]] = defaultdict(list)
+        for sparam, group in groups.items():
+            members[id(group)].append(sparam)
         rest = []
-        for slots in members.values():
-            require_kernel_if_needed(self.optimizer, groups[slots[0]], self._device)
-        for slots in members.values():
-            group = groups[slots[0]]
+        for sparams in members.values():
+            require_kernel_if_needed(self.optimizer, groups[sparams[0]], self._device)
+        for sparams in members.values():
+            group = groups[sparams[0]]
             if wants_kernel(self.optimizer, group, self._prefer_fused):
-                slots = fused_step(self.optimizer, group, slots, self.site, gradients)
-            rest += slots
+                sparams = fused_step(self.optimizer, group, sparams, self.strategy, gradients)
+            rest += sparams
         return rest
 
 
-def cut_whole_state(optimizer: Optimizer, site: Site, slots: Iterable[Slot] | None = None) -> None:
+def cut_whole_state(
+    optimizer: Optimizer, strategy: UpdateStrategy, sparams: Iterable[ShardedParam] | None = None
+) -> None:
     """Make this rank's part of what the user has assigned, such as `zeros_like(param)`."""
-    sliced, states = isinstance(site, Slices), optimizer.state
+    sliced, states = isinstance(strategy, ElementwiseUpdate), optimizer.state
     if not (sliced or type(optimizer) in _TENSORWISE):  # another class may keep any dtype
         return
-    if slots is None:
-        slots = filter(None, (slot_of(inner(param)) for param in parameters(optimizer)))
-    for slot in slots:
-        state = states.get(key := slot.key) or {}
-        shape = slot.shape if slot.split is None else key.shape
+    if sparams is None:
+        sparams = filter(None, (sharded_param(param) for param in parameters(optimizer)))
+    for sparam in sparams:
+        state = states.get(key := sparam.key) or {}
+        shape = sparam.shape if sparam.split is None else key.shape
         for name, value in state.items():
             if not (name in PER_ELEMENT and isinstance(value, Tensor) and value.shape == shape):
                 continue
-            is_whole = isinstance(value, SplitTensor) or (sliced and shape != (slot.piece.length,))
-            if is_whole or value.dtype != master_dtype(slot.bucket.dtype):
-                state.update(site.localise(slot, {name: whole_of(value)}) or {})
+            is_whole = isinstance(value, SplitTensor) or (
+                sliced and shape != (sparam.local.length,)
+            )
+            if is_whole or value.dtype != master_dtype(sparam.bucket.dtype):
+                state.update(strategy.localise(sparam, {name: whole_of(value)}) or {})
 
 
-def offload_stats(rules: list[Rule], buckets: list[Bucket]) -> dict[str, int]:
+def offload_stats(adapters: list[OptimizerAdapter], buckets: list[Bucket]) -> dict[str, int]:
     """How much of the masters and the state is offloaded, and the size of the files."""
-    if not rules or (store := rules[0].store) is None:
+    if not adapters or (store := adapters[0].store) is None:
         return {"offloaded_bytes": 0, "disk_bytes": 0}
     tensors = [bucket.master for bucket in buckets if bucket.has_master]
-    tensors += tensors_in([list(states.values()) for rule in rules for states in rule._states()])
+    tensors += tensors_in(
+        [list(states.values()) for adapter in adapters for states in adapter._states()]
+    )
     offloaded = sum(tensor.nbytes for tensor in tensors if store.holds(tensor))
     return {"offloaded_bytes": offloaded, "disk_bytes": store.disk_bytes}
 
 
-def _pieces(gradients: Gradients, slots: list[Slot]) -> tuple[Loans, Tensor | None]:
+def _pieces(gradients: Gradients, sparams: list[ShardedParam]) -> tuple[Loans, Tensor | None]:
     """With the factor that 16-bit gradients still need; see `scaled`."""
-    pieces, factor = gradients.unscaled_pieces(slots) if slots else ([], None)
+    pieces, factor = gradients.unscaled_shards(sparams) if sparams else ([], None)
     if factor is not None and all(piece.itemsize > 2 for piece in pieces):
-        pieces, factor = gradients.pieces(slots), None
-    return dict(zip(slots, pieces, strict=True)), factor
+        pieces, factor = gradients.local_shards(sparams), None
+    return dict(zip(sparams, pieces, strict=True)), factor

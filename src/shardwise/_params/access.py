@@ -19,11 +19,11 @@ from shardwise._memory.elements import checksum, dense_strides, in_memory_order
 from shardwise._params.build import current_values
 from shardwise._params.init import building
 from shardwise._params.init.meta import share_initial_values
-from shardwise._params.param import by_bucket, slot_of
+from shardwise._params.param import by_bucket, sharded_param, stored_param
 from shardwise._params.selection import Named, is_ordinary
-from shardwise._params.stage3.placeholder import PartitionedData
-from shardwise._params.stage3.unit import PartitionedBucket, finish_writes, unit_of
-from shardwise._tensor.parameter import SplitParameter, inner, show_split, split_of
+from shardwise._params.stage3.placeholder import PlaceholderData
+from shardwise._params.stage3.unit import ShardedBucket, finish_writes, unit_of
+from shardwise._tensor.parameter import SplitParameter, local_param, show_split, split_of
 from shardwise._torch.tensors import write_data
 
 
@@ -119,15 +119,19 @@ def gathered(
 
 def parameters_in(what: object) -> Named:
     if isinstance(what, nn.Module):
-        return {param: name for name, param in what.named_parameters() if is_ordinary(inner(param))}
+        return {
+            param: name
+            for name, param in what.named_parameters()
+            if is_ordinary(local_param(param))
+        }
     items = list(what) if isinstance(what, Iterable) and not isinstance(what, Tensor) else [what]
     named: Named = {}
     for item in items:
         if isinstance(item, nn.Module):
             named |= parameters_in(item)
-        elif isinstance(item, nn.Parameter) or (isinstance(item, Tensor) and slot_of(item)):
-            slot = slot_of(item)
-            named[item] = slot.name if slot else "a parameter"  # type: ignore[index]
+        elif isinstance(item, nn.Parameter) or (isinstance(item, Tensor) and stored_param(item)):
+            sparam = stored_param(item)
+            named[item] = sparam.name if sparam else "a parameter"  # type: ignore[index]
         elif item is not None:  # as the bias of a layer without one
             raise ArgumentError(
                 f"gathered() takes a module, a parameter or an iterable of parameters, not "
@@ -139,16 +143,22 @@ def parameters_in(what: object) -> Named:
 def _make_whole(params: list[nn.Parameter]) -> None:
     if construction := building.construction():
         construction.partition(params)
-    slots = [slot for part in map(inner, params) if unit_of(part) and (slot := slot_of(part))]
+    sparams = [
+        sparam
+        for part in map(local_param, params)
+        if unit_of(part) and (sparam := stored_param(part))
+    ]
     # Read all before showing any, so that an error leaves nothing half done.
-    values = {b: (members, b.read(members, exact=False)) for b, members in by_bucket(slots).items()}
+    values = {
+        b: (members, b.read(members, exact=False)) for b, members in by_bucket(sparams).items()
+    }
     for bucket, (members, tensors) in values.items():
-        assert isinstance(bucket, PartitionedBucket)
-        for slot, value in zip(members, tensors, strict=True):
-            bucket.unit.show_gathered(slot, value)
+        assert isinstance(bucket, ShardedBucket)
+        for sparam, value in zip(members, tensors, strict=True):
+            bucket.unit.show_gathered(sparam, value)
     for param in params:
         if split := split_of(param):
-            whole = split.join(inner(param).detach(), "gather a split parameter")
+            whole = split.join(local_param(param).detach(), "gather a split parameter")
             param.__class__ = nn.Parameter
             write_data(param, whole)
 
@@ -159,11 +169,11 @@ def _release(hold: _Hold) -> None:
         del _holds[id(hold.param)]
         if split_of(hold.param):
             show_split(hold.param, hold.guise)
-        slot, unit = slot_of(inner(hold.param)), unit_of(inner(hold.param))
-        if slot and unit:
-            slot.gathered = False
-            slot.note_version()
-            unit.show(slot)
+        sparam, unit = sharded_param(hold.param), unit_of(local_param(hold.param))
+        if sparam and unit:
+            sparam.gathered = False
+            sparam.note_version()
+            unit.show(sparam)
 
 
 @torch.no_grad()
@@ -176,38 +186,38 @@ def _conclude(group: Group, holds: list[_Hold]) -> None:
     for hold in holds:
         if (modifier := hold.modifier) is None:
             continue
-        param, split = inner(hold.param), split_of(hold.param)
-        slot, unit = slot_of(param), unit_of(param)
+        param, split = local_param(hold.param), split_of(hold.param)
+        sparam, unit = stored_param(param), unit_of(param)
         value = _broadcast(group, hold, modifier)
         if None in hold.modifiers:
             hold.checksum = checksum(value)
         if split:
             value = param.detach().copy_(split.take(value))
-        if slot and unit and unit.loose and not split:  # it may have a new shape
-            building.partition(group, param, slot.name, slot.guises, modifier)
-            slot, unit = slot_of(param), unit_of(param)
-            assert slot
+        if sparam and unit and unit.loose and not split:  # it may have a new shape
+            building.partition(group, param, sparam.name, sparam.guises, modifier)
+            sparam, unit = stored_param(param), unit_of(param)
+            assert sparam
             assert unit
-            unit.show_gathered(slot, value)
-        elif slot and isinstance(bucket := slot.bucket, PartitionedBucket):
+            unit.show_gathered(sparam, value)
+        elif sparam and isinstance(bucket := sparam.bucket, ShardedBucket):
             if bucket not in written:
                 written[bucket] = bucket.before_update()
-            bucket.write(slot, value)
-            slot.mark_written()
+            bucket.write(sparam, value)
+            sparam.mark_written()
     finish_writes(list(written))
 
 
 def _check(hold: _Hold) -> None:
-    param, slot, unit = hold.param, slot_of(hold.param), unit_of(hold.param)
+    param, sparam, unit = hold.param, stored_param(hold.param), unit_of(hold.param)
     if hold.modifier is None and checksum(param) != hold.checksum:
         raise ShardwiseError(
             f"{hold.name} was edited inside gathered() without a modifier_rank. Pass "
             "modifier_rank=k to make rank k's edits everyone's."
         )
-    resizable = slot is None or (unit is not None and unit.loose)
-    required = None if slot is None or resizable else (slot.shape, slot.bucket.dtype)
+    resizable = sparam is None or (unit is not None and unit.loose)
+    required = None if sparam is None or resizable else (sparam.shape, sparam.bucket.dtype)
     if split := split_of(param):
-        required = torch.Size(split.whole_shape(inner(param).shape)), inner(param).dtype
+        required = torch.Size(split.whole_shape(local_param(param).shape)), local_param(param).dtype
     if required not in (None, (param.shape, param.dtype)):
         raise ShardwiseError(
             f"{hold.name} changed its shape or dtype after it was sharded or split. Do that first."
@@ -235,7 +245,7 @@ def require_parameter(function: str, value: object) -> None:
 def _parameter(function: str, value: Tensor) -> Tensor:
     """The values of a state dict stand for their parameters."""
     require_parameter(function, value)
-    return value.origin if isinstance(value, PartitionedData) else value
+    return value.origin if isinstance(value, PlaceholderData) else value
 
 
 def is_sharded(param: Tensor | None) -> bool:
@@ -243,44 +253,44 @@ def is_sharded(param: Tensor | None) -> bool:
     if param is None:  # as the bias of a layer without one
         return False
     param = _parameter("is_sharded", param)
-    slot = slot_of(param)
-    partitioned = slot is not None and unit_of(param) is not None and not slot.gathered
+    sparam = stored_param(param)
+    partitioned = sparam is not None and unit_of(param) is not None and not sparam.gathered
     return partitioned or isinstance(param, SplitParameter)
 
 
 def local_shard(param: Tensor) -> Tensor:
     """What this rank holds of a parameter, for reading. It is flat if that is partitioned."""
-    part: Tensor = inner(_parameter("local_shard", param))
-    slot = slot_of(part)
-    return slot.in_slice(slot.bucket.shard) if slot and unit_of(part) else part.detach()
+    part: Tensor = local_param(_parameter("local_shard", param))
+    sparam = stored_param(part)
+    return sparam.in_shard(sparam.bucket.shard) if sparam and unit_of(part) else part.detach()
 
 
 def holders_of(params: Iterable[Tensor]) -> Group:
     """The ranks that must come together to make these whole."""
     params = list(params)
-    slot = next(filter(None, map(slot_of, params)), None)
-    if slot is None or any(map(split_of, params)) or init().tensor_size > 1:
+    sparam = next(filter(None, map(stored_param, params)), None)
+    if sparam is None or any(map(split_of, params)) or init().tensor_size > 1:
         return world_group()
-    return slot.bucket.group.everyone
+    return sparam.bucket.group.with_replicas
 
 
 def exact_dtype(tensor: Tensor) -> torch.dtype:
-    slot = slot_of(inner(tensor))
-    return slot.bucket.master.dtype if slot and not slot.gathered else tensor.dtype
+    sparam = sharded_param(tensor)
+    return sparam.bucket.master.dtype if sparam and not sparam.gathered else tensor.dtype
 
 
 def whole_values(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Each tensor with a whole and exact copy, a bucket at a time. Every rank runs through it."""
-    waiting = by_bucket([slot for tensor in tensors if (slot := slot_of(inner(tensor)))])
+    waiting = by_bucket([sparam for tensor in tensors if (sparam := sharded_param(tensor))])
     read: dict[Tensor, Tensor] = {}
     for tensor in tensors:
-        part = inner(tensor)
-        slot = slot_of(part)
-        if slot is None or slot.gathered or (part is not tensor and not is_sharded(tensor)):
+        part = local_param(tensor)
+        sparam = stored_param(part)
+        if sparam is None or sparam.gathered or (part is not tensor and not is_sharded(tensor)):
             value = (part if is_sharded(tensor) else tensor).detach().clone()
         else:
-            if slot.bucket in waiting:
-                params = [each.param for each in waiting.pop(slot.bucket)]
+            if sparam.bucket in waiting:
+                params = [each.param for each in waiting.pop(sparam.bucket)]
                 read.update(zip(params, current_values(params), strict=True))
             value = read.pop(part)
         if isinstance(tensor, SplitParameter):
@@ -302,7 +312,7 @@ def full_state_dict(model: nn.Module, *, main_only: bool = False) -> dict[str, A
         raise ArgumentError(f"main_only must be True or False, not {main_only!r}.")
     state = model.state_dict(keep_vars=True)
     tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-    parted = [tensor for tensor in tensors.values() if slot_of(tensor) or split_of(tensor)]
+    parted = [tensor for tensor in tensors.values() if stored_param(tensor) or split_of(tensor)]
     group = holders_of(parted)
     if parted:
         shapes = [

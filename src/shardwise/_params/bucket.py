@@ -14,7 +14,7 @@ from shardwise._memory.buffers import allocate
 from shardwise._memory.elements import with_own_storage
 from shardwise._offload.disk import page_out
 from shardwise._offload.store import HOST, Store
-from shardwise._params.param import Slot, edited_among
+from shardwise._params.param import ShardedParam, edited_among
 from shardwise._torch.tensors import zero_all
 
 
@@ -46,37 +46,40 @@ class Bucket(abc.ABC):
     store: Store | None = None  # where an offloaded master lives
     rounds = False  # `compute_dtype` chose its dtype, so frozen weights too may need a master
     edited_by_hand = False  # which is why it has a master
-    unpublished = False  # see Note [Editing whole weights]
+    is_stale = False  # see Note [Editing whole weights]
     _FREED = torch.empty(0)
 
     def __init__(
-        self, group: Group, slots: list[Slot], dtype: torch.dtype, device: torch.device
+        self, group: Group, sparams: list[ShardedParam], dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.group, self.slots, self.dtype, self.device = group, slots, dtype, device
-        self.layout = BucketLayout([slot.shape.numel() for slot in slots], group.size)
+        self.group, self.sparams, self.dtype, self.device = group, sparams, dtype, device
+        self.layout = BucketLayout([sparam.shape.numel() for sparam in sparams], group.size)
         self._padding = self.layout.padding()
         self.on_accelerator = group.uses_backend(device)  # or on a stand-in for one
-        more = f" and {len(slots) - 1} more" if len(slots) > 1 else ""
-        self.label = f"{slots[0].name}{more} [{group.next_serial()}]"
+        more = f" and {len(sparams) - 1} more" if len(sparams) > 1 else ""
+        self.label = f"{sparams[0].name}{more} [{group.next_serial()}]"
         self.engine: Callable[[], Any] = lambda: None  # a weak reference to whoever trains it
-        for index, slot in enumerate(slots):
-            slot.bucket, slot.index = self, index
-            slot.start, slot.piece = self.layout.starts[index], self.layout.piece(index, group.rank)
+        for index, sparam in enumerate(sparams):
+            sparam.bucket, sparam.index = self, index
+            sparam.start, sparam.local = (
+                self.layout.starts[index],
+                self.layout.shard_range(index, group.rank),
+            )
 
     @abc.abstractmethod
     def fill(self, part: Tensor, whole: Tensor | None = None) -> None:
         """Take the parameters, and this rank's slice of their values in the master's dtype."""
 
     @abc.abstractmethod
-    def read(self, slots: list[Slot], exact: bool) -> list[Tensor]:
+    def read(self, sparams: list[ShardedParam], exact: bool) -> list[Tensor]:
         """Whole copies of parameters; from the master if `exact`. Every rank calls it."""
 
     @abc.abstractmethod
-    def before_update(self) -> list[Slot]:
+    def before_update(self) -> list[ShardedParam]:
         """Make the master current and safe to write. Returns what the user has edited."""
 
     @abc.abstractmethod
-    def publish(self) -> Work | None:
+    def all_gather_params(self) -> Work | None:
         """Start making a changed `shard` known to the other ranks."""
 
     @abc.abstractmethod
@@ -85,17 +88,17 @@ class Bucket(abc.ABC):
         collection would free, so the last one to leave drops the memory.
         """
 
-    def edited(self) -> list[Slot]:
+    def edited(self) -> list[ShardedParam]:
         """What `before_update` would return now, or more. It changes nothing."""
-        return edited_among(self.slots)
+        return edited_among(self.sparams)
 
     def defer(self, work: Work) -> bool:
         """Take on waiting for what `publish` returned when the weights are next used, if safe."""
         return False
 
-    def exact_piece(self, slot: Slot) -> Tensor:
+    def master_shard(self, sparam: ShardedParam) -> Tensor:
         """This rank's elements of a parameter, from the master. For reading only."""
-        return slot.in_slice(self.master)
+        return sparam.in_shard(self.master)
 
     @property
     def has_master(self) -> bool:
@@ -113,7 +116,7 @@ class Bucket(abc.ABC):
     def _new_master(self, values: Tensor) -> None:
         dtype = master_dtype(self.dtype)
         self.master = (
-            self.store.copy_of(values, dtype) if self.store else self.new_slice(dtype).copy_(values)
+            self.store.copy_of(values, dtype) if self.store else self.new_shard(dtype).copy_(values)
         )
 
     def new_whole(self, dtype: torch.dtype) -> Tensor:
@@ -126,20 +129,20 @@ class Bucket(abc.ABC):
             zero_all([whole[gap.start : gap.stop] for gap in self._padding])
         return whole
 
-    def new_slice(self, dtype: torch.dtype) -> Tensor:
-        return allocate(self.layout.slice_size, dtype, self.device)
+    def new_shard(self, dtype: torch.dtype) -> Tensor:
+        return allocate(self.layout.shard_size, dtype, self.device)
 
-    def own_slice(self, whole: Tensor) -> Tensor:
+    def own_shard(self, whole: Tensor) -> Tensor:
         return whole.view(self.group.size, -1)[self.group.rank]
 
-    def assemble(self, what: str, part: Tensor, slots: list[Slot]) -> list[Tensor]:
+    def assemble(self, what: str, part: Tensor, sparams: list[ShardedParam]) -> list[Tensor]:
         """Whole tensors from buffers laid out like the ranks' slices."""
         whole = self.new_whole(part.dtype)
         self.group.all_gather(f"{what} {self.label}", whole, part.to(self.device)).wait()
         page_out(part)
-        if len(self.slots) == 1:
-            return [with_own_storage(whole, 0, slot.shape, slot.strides) for slot in slots]
-        return [slot.in_bucket(whole).clone() for slot in slots]
+        if len(self.sparams) == 1:
+            return [with_own_storage(whole, 0, sparam.shape, sparam.strides) for sparam in sparams]
+        return [sparam.in_bucket(whole).clone() for sparam in sparams]
 
     def _fill_master(self, part: Tensor) -> None:
         self.master = self.shard

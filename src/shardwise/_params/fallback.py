@@ -20,7 +20,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import checksum, in_memory_order
 from shardwise._offload.disk import page_out
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._torch.calls import is_collective, written_by_schema
 from shardwise._torch.geometry import Geometry, honouring_view_bits
 from shardwise._torch.observation import write_counter
@@ -36,7 +36,7 @@ class Source(Protocol):
     """A tensor that is laid out like a parameter, of which each rank holds some elements."""
 
     @property
-    def slot(self) -> Slot: ...
+    def sparam(self) -> ShardedParam: ...
     @property
     def label(self) -> str: ...
     def shard(self) -> Tensor: ...
@@ -55,11 +55,11 @@ class ShardedValues(Tensor):
     def label(self) -> str:
         raise NotImplementedError
 
-    def settle(self) -> None:
+    def finish_sync(self) -> None:
         """Wait for the ranks that are still adding to it."""
         raise NotImplementedError
 
-    def local_for(self, slot: Slot) -> Tensor:
+    def local_for(self, sparam: ShardedParam) -> Tensor:
         """The elements that meet this rank's piece of a parameter. Every rank calls it."""
         raise NotImplementedError
 
@@ -69,8 +69,8 @@ def gather(name: str, operands: Iterable[Operand]) -> dict[Source, Tensor]:
     shards = {source: source.shard() for source in dict.fromkeys(op.source for op in operands)}
     first, *others = shards
     label = f"`{name}` on the whole of {first.label}"
-    for group in dict.fromkeys(source.slot.bucket.group for source in shards):
-        group.meet(f"{label} and {len(others)} more" if others else label)
+    for group in dict.fromkeys(source.sparam.bucket.group for source in shards):
+        group.all_gather_object(f"{label} and {len(others)} more" if others else label)
     return {source: _assemble(name, source, shard) for source, shard in shards.items()}
 
 
@@ -139,13 +139,13 @@ def read_only(result: Any) -> Any:
 def _write_back(name: str, written: Mapping[Source, Tensor]) -> None:
     """The meeting also keeps a rank from writing shared memory that another still reads."""
     for source, whole in written.items():
-        group, label = source.slot.bucket.group, f"what `{name}` wrote to {source.label}"
+        group, label = source.sparam.bucket.group, f"what `{name}` wrote to {source.label}"
         # Any rank's draw is as good as another's.
-        if name in operators.RANDOM_FILLS or source.slot.initialising:
+        if name in operators.RANDOM_FILLS or source.sparam.initialising:
             holders = world_group() if init().tensor_size > 1 else group
-            holders.broadcast(label, in_memory_order(whole, source.slot.strides), 0).wait()
-            group.meet(label)
-        elif group.everyone.size > 1:
+            holders.broadcast(label, in_memory_order(whole, source.sparam.strides), 0).wait()
+            group.all_gather_object(label)
+        elif group.with_replicas.size > 1:
             remedy = (
                 "The write was undone. Make the same edit on every rank. For a weight, make "
                 "it on one inside `with shardwise.gathered(param, modifier_rank=0):`."
@@ -157,19 +157,21 @@ def _write_back(name: str, written: Mapping[Source, Tensor]) -> None:
 
 def _assemble(name: str, source: Source, shard: Tensor) -> Tensor:
     """Sends the longest shard's size from each rank, which is often far less than the bucket."""
-    slot, group = source.slot, source.slot.bucket.group
-    lengths = [slot.bucket.layout.piece(slot.index, rank).length for rank in range(group.size)]
+    sparam, group = source.sparam, source.sparam.bucket.group
+    lengths = [
+        sparam.bucket.layout.shard_range(sparam.index, rank).length for rank in range(group.size)
+    ]
     with torch.inference_mode(False):
         padded = shard.new_zeros(max(1, *lengths))
         padded[: len(shard)] = shard
         page_out(shard)
         stacked = group.stack(f"gather {source.label}", padded)
         whole = torch.empty_strided(
-            slot.shape, slot.strides, dtype=shard.dtype, device=shard.device
+            sparam.shape, sparam.strides, dtype=shard.dtype, device=shard.device
         )
         parts = [row[:length] for row, length in zip(stacked, lengths, strict=True) if length]
         if parts:
-            torch.cat(parts, out=whole.as_strided((slot.shape.numel(),), (1,)))
+            torch.cat(parts, out=whole.as_strided((sparam.shape.numel(),), (1,)))
     if group.size > 1:
         _note_cost(name, source, stacked.nbytes)
     return whole

@@ -24,7 +24,7 @@ from shardwise._log import warn_at_user_line
 from shardwise._offload.disk import page_out
 from shardwise._offload.store import HOST
 from shardwise._params.bucket import Bucket, master_dtype
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._torch.calls import converting_a_module
 from shardwise._torch.fake import faking
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only
@@ -36,7 +36,7 @@ _MOST_PASSES = 8  # with updates by hand and no step
 
 class _Backup(NamedTuple):
     master: Tensor
-    shown: Tensor | None  # see `Slot.shown`
+    shown: Tensor | None  # see `ShardedParam.shown`
 
 
 @dataclass
@@ -67,13 +67,13 @@ class _Clock:
 
 
 clock = _Clock()
-_edits: weakref.WeakKeyDictionary[Slot, Edits] = weakref.WeakKeyDictionary()
+_edits: weakref.WeakKeyDictionary[ShardedParam, Edits] = weakref.WeakKeyDictionary()
 # With their parameters, until a step: the ranks would not all collect those at the same time.
-untrained_unpublished: dict[Bucket, list[Tensor]] = {}
+untrained_edited: dict[Bucket, list[Tensor]] = {}
 
 
-def edits_of(slot: Slot) -> Edits:
-    return _edits.get(slot) or _edits.setdefault(slot, Edits())
+def edits_of(sparam: ShardedParam) -> Edits:
+    return _edits.get(sparam) or _edits.setdefault(sparam, Edits())
 
 
 def is_rounded(bucket: Bucket) -> bool:
@@ -81,46 +81,46 @@ def is_rounded(bucket: Bucket) -> bool:
     return master_dtype(bucket.dtype) != bucket.dtype and (bucket.rounds or bucket.has_master)
 
 
-def can_assign(slot: Slot, dtype: torch.dtype) -> bool:
+def can_assign(sparam: ShardedParam, dtype: torch.dtype) -> bool:
     """Whether `.data` takes values of this dtype: its own, or outside a cast its master's."""
-    bucket = slot.bucket
+    bucket = sparam.bucket
     is_exact = dtype == master_dtype(bucket.dtype) and is_rounded(bucket)
     return dtype == bucket.dtype or (is_exact and not converting_a_module())
 
 
-def before_change(slot: Slot, name: str, args: Any, kwargs: Any) -> None:
+def before_change(sparam: ShardedParam, name: str, args: Any, kwargs: Any) -> None:
     """Call it before arithmetic in place."""
-    bucket = slot.bucket
+    bucket = sparam.bucket
     if not is_rounded(bucket):
         return
-    edits = edits_of(slot)
+    edits = edits_of(sparam)
     if not bucket.has_master:
         # Merging an adapter, and taking it out again, are no small changes that add up.
         is_sum = name in ("add_", "sub_") and not kwargs and all(type(x) is Tensor for x in args)
-        if name not in _FILLS and (not is_sum or name == slot.last_sum):
+        if name not in _FILLS and (not is_sum or name == sparam.last_sum):
             bucket.ensure_master()
             bucket.edited_by_hand = True
-        slot.last_sum = name
+        sparam.last_sum = name
     if bucket.has_master and not edits.backups and not edits.is_only_changed:
-        _back_up(slot, on_host=False)
+        _back_up(sparam, on_host=False)
     edits.changes += 1
     edits.read_as, edits.was_nudged = None, False
 
 
-def is_updated_by_hand(slot: Slot, name: str) -> bool:
+def is_updated_by_hand(sparam: ShardedParam, name: str) -> bool:
     """Whether updates by `name`, of which this is one, take the place of an optimizer's steps."""
-    edits = edits_of(slot)
+    edits = edits_of(sparam)
     edits.nudges.add(name)
     edits.passes += edits.last_pass != clock.passes
     edits.last_pass = clock.passes
     is_undone = edits.nudges == {"add_", "sub_"}  # a perturbation
-    return edits.passes > _MOST_PASSES and slot.param.requires_grad and not is_undone
+    return edits.passes > _MOST_PASSES and sparam.param.requires_grad and not is_undone
 
 
 @torch.no_grad()
-def change(slot: Slot, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
+def change(sparam: ShardedParam, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """Run `func` on this rank's piece of the master. The operands are cut like that piece."""
-    master = slot.in_slice(slot.bucket.master)
+    master = sparam.in_shard(sparam.bucket.master)
     exact = master.to(master_dtype(master.dtype))
 
     def fit(operand: Tensor) -> Tensor:
@@ -133,16 +133,16 @@ def change(slot: Slot, func: Callable[..., Any], args: Any, kwargs: Any) -> None
 
 
 @torch.no_grad()
-def overwrite(slot: Slot, values: Tensor, exact: Tensor | None = None) -> None:
+def overwrite(sparam: ShardedParam, values: Tensor, exact: Tensor | None = None) -> None:
     """Take this rank's piece of new values. If they are another weight's, `exact` is its master."""
-    bucket = slot.bucket
-    master = slot.in_slice(bucket.master)
+    bucket = sparam.bucket
+    master = sparam.in_shard(bucket.master)
     if not is_rounded(bucket):
         page_out(master.copy_(values if exact is None else exact))
         return
-    edits = edits_of(slot)
+    edits = edits_of(sparam)
     is_computed = exact is None and edits.read_as == values.dtype
-    note_overwrite(slot, values.dtype, is_weight=exact is not None)
+    note_overwrite(sparam, values.dtype, is_weight=exact is not None)
     if not bucket.has_master:
         master.copy_(values)
         return
@@ -153,7 +153,7 @@ def overwrite(slot: Slot, values: Tensor, exact: Tensor | None = None) -> None:
 
     # After a change too small to show, a mask or a clamp would look like a swap back.
     is_first = edits.changes and edits.overwrites == 1
-    if is_computed and is_first and shows_values(_Backup(master, slot.shown)):
+    if is_computed and is_first and shows_values(_Backup(master, sparam.shown)):
         return
     for index, backup in reversed(list(enumerate(edits.backups))):
         if shows_values(backup):
@@ -161,22 +161,22 @@ def overwrite(slot: Slot, values: Tensor, exact: Tensor | None = None) -> None:
             del edits.backups[index:]
             edits.passes = 0
             return
-    _back_up(slot, on_host=not edits.is_swapped)
+    _back_up(sparam, on_host=not edits.is_swapped)
     if is_computed or (exact is None and values.dtype == bucket.dtype):
-        shown = master.to(bucket.dtype) if slot.shown is None else slot.shown.to(master.device)
+        shown = master.to(bucket.dtype) if sparam.shown is None else sparam.shown.to(master.device)
         exact = torch.where(values == shown, master, values)
     page_out(master.copy_(values if exact is None else exact))
 
 
-def note_overwrite(slot: Slot, dtype: torch.dtype, is_weight: bool) -> None:
-    edits = edits_of(slot)
+def note_overwrite(sparam: ShardedParam, dtype: torch.dtype, is_weight: bool) -> None:
+    edits = edits_of(sparam)
     edits.overwrites += 1
     # An fp32 average that is copied into a frozen weight has lost nothing.
-    may_lose = slot.param.requires_grad or dtype == slot.bucket.dtype
+    may_lose = sparam.param.requires_grad or dtype == sparam.bucket.dtype
     edits.is_rounded = edits.was_nudged and may_lose and not is_weight
-    edits.read_as, edits.was_nudged, slot.last_sum = None, False, ""
-    if edits.is_rounded and is_updated_by_hand(slot, "copy_"):
-        warn_of_rounding(slot.name, slot.bucket.dtype)
+    edits.read_as, edits.was_nudged, sparam.last_sum = None, False, ""
+    if edits.is_rounded and is_updated_by_hand(sparam, "copy_"):
+        warn_of_rounding(sparam.name, sparam.bucket.dtype)
 
 
 def computes_from(name: str, result: object) -> dict[torch.Size, torch.dtype]:
@@ -190,59 +190,61 @@ def computes_from(name: str, result: object) -> dict[torch.Size, torch.dtype]:
         return {each.shape: each.dtype for each in floats}
 
 
-def note_read(slots: Iterable[Slot], name: str, operands: list[Any], result: object) -> None:
+def note_read(
+    sparams: Iterable[ShardedParam], name: str, operands: list[Any], result: object
+) -> None:
     shapes = computes_from(name, result)
-    for slot in (each for each in slots if each.shape in shapes):
-        edits = edits_of(slot)
-        edits.read_as, edits.was_nudged = shapes[slot.shape], operators.can_nudge(name, operands)
+    for sparam in (each for each in sparams if each.shape in shapes):
+        edits = edits_of(sparam)
+        edits.read_as, edits.was_nudged = shapes[sparam.shape], operators.can_nudge(name, operands)
 
 
 def same(values: Tensor, others: Tensor) -> bool:
     return not faking() and torch.equal(values, others.to(values.device))
 
 
-def _back_up(slot: Slot, on_host: bool) -> None:
+def _back_up(sparam: ShardedParam, on_host: bool) -> None:
     """After a load the backup lasts through a backward pass, where the device has no room."""
-    bucket = slot.bucket
-    master = slot.in_slice(bucket.master)
+    bucket = sparam.bucket
+    master = sparam.in_shard(bucket.master)
     if bucket.store:
         copy = bucket.store.copy_of(master)
     else:
         copy = master.to(HOST if on_host else master.device, copy=True)
-    edits_of(slot).backups[1:] = [_Backup(copy, slot.shown)]
+    edits_of(sparam).backups[1:] = [_Backup(copy, sparam.shown)]
 
 
-def mark_unpublished(bucket: Bucket) -> None:
+def mark_stale(bucket: Bucket) -> None:
     """See Note [Editing whole weights]."""
-    bucket.unpublished = True
-    if not trainer_of(bucket) and bucket not in untrained_unpublished:
-        untrained_unpublished[bucket] = [slot.param for slot in bucket.slots if slot.active]
+    bucket.is_stale = True
+    if not trainer_of(bucket) and bucket not in untrained_edited:
+        untrained_edited[bucket] = [sparam.param for sparam in bucket.sparams if sparam.active]
 
 
 def trainer_of(bucket: Bucket) -> object:
     """The engine that steps it, if any. Other weights go by the steps of every engine."""
     engine = bucket.engine()
-    return engine if engine and engine.rules else None
+    return engine if engine and engine.adapters else None
 
 
 def begin_step(engine: object) -> None:
     """The edits since the last step are final."""
     clock.steps += 1
-    for slot, edits in list(_edits.items()) if _edits else ():
-        if trainer_of(slot.bucket) not in (None, engine):
+    for sparam, edits in list(_edits.items()) if _edits else ():
+        if trainer_of(sparam.bucket) not in (None, engine):
             continue
-        del _edits[slot]
-        if not slot.active or not (edits.changes or edits.overwrites or edits.unseen):
+        del _edits[sparam]
+        if not sparam.active or not (edits.changes or edits.overwrites or edits.unseen):
             continue
-        is_trained = trainer_of(slot.bucket) and slot.param.requires_grad
+        is_trained = trainer_of(sparam.bucket) and sparam.param.requires_grad
         lossy = (edits.unseen and not is_trained) or (edits.overwrites == 1 and edits.is_rounded)
-        _edits[slot] = Edits(
+        _edits[sparam] = Edits(
             lossy_steps=edits.lossy_steps + 1 if lossy else 0,
             is_swapped=bool(edits.overwrites),
             is_only_changed=not edits.overwrites,
         )
-        if _edits[slot].lossy_steps >= HABIT:
-            warn_of_rounding(slot.name, slot.bucket.dtype)
+        if _edits[sparam].lossy_steps >= HABIT:
+            warn_of_rounding(sparam.name, sparam.bucket.dtype)
 
 
 def warn_of_rounding(name: str, dtype: torch.dtype) -> None:

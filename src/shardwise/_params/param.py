@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.transport import Work
-from shardwise._layout.buckets import Piece
+from shardwise._layout.buckets import ShardRange
 from shardwise._memory.elements import dense_strides, in_memory_order
-from shardwise._tensor.parameter import split_of
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._tensor.split import Split
 from shardwise._torch.tensors import ignoring_subclasses, version
 from shardwise._torch.unreadable import unreadable
@@ -22,20 +22,20 @@ if TYPE_CHECKING:
     from shardwise._params.bucket import Bucket
     from shardwise._params.stage3.unsharded import Guises
 
-_slots: dict[int, "Slot"] = {}
+_registry: dict[int, "ShardedParam"] = {}
 
 
-class Slot:
+class ShardedParam:
     """A parameter's place in a bucket. It lives beside the parameter and does not keep it alive."""
 
     bucket: "Bucket"
     index: int  # among the bucket's slots
     start: int  # in the whole bucket
-    piece: Piece  # this rank's
+    local: ShardRange  # this rank's
     guises: "Guises"  # only in a unit
 
     def __init__(self, param: nn.Parameter, name: str) -> None:
-        earlier = slot_of(param)
+        earlier = stored_param(param)
         self.name = name
         with ignoring_subclasses():
             self.shape = param.shape
@@ -60,7 +60,7 @@ class Slot:
         self.stand_ins: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.split: Split | None = None
         self._key: weakref.ref[nn.Parameter] | None = None
-        self._param = weakref.ref(param, functools.partial(_drop, _slots, id(param)))
+        self._param = weakref.ref(param, functools.partial(_drop, _registry, id(param)))
 
     @property
     def param(self) -> nn.Parameter:
@@ -68,7 +68,7 @@ class Slot:
         assert param is not None
         return param
 
-    def hold_part_of(self, split_param: nn.Parameter) -> None:
+    def store_for(self, split_param: nn.Parameter) -> None:
         self._key, self.split = weakref.ref(split_param), split_of(split_param)
 
     @property
@@ -89,11 +89,11 @@ class Slot:
 
     def register(self) -> None:
         self.unregister()
-        _slots[id(self.param)], self.active = self, True
+        _registry[id(self.param)], self.active = self, True
         self.note_version()
 
     def unregister(self) -> None:
-        _drop(_slots, id(self.param))
+        _drop(_registry, id(self.param))
 
     def note_version(self) -> None:
         with ignoring_subclasses():
@@ -110,52 +110,56 @@ class Slot:
         """The parameter-shaped view of a buffer laid out like the whole bucket."""
         return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.start)
 
-    def in_slice(self, part: Tensor) -> Tensor:
+    def in_shard(self, part: Tensor) -> Tensor:
         """This rank's piece of a buffer laid out like its slice."""
-        return part[self.piece.in_slice : self.piece.in_slice + self.piece.length]
+        return part[self.local.in_shard : self.local.in_shard + self.local.length]
 
     def cut(self, tensor: Tensor) -> Tensor:
         """This rank's piece of a tensor that broadcasts to the parameter's shape."""
         flat = in_memory_order(tensor.expand(self.shape), self.strides)
-        return flat[self.piece.in_tensor : self.piece.in_tensor + self.piece.length]
+        return flat[self.local.in_tensor : self.local.in_tensor + self.local.length]
 
-    def lies_like(self, other: "Slot") -> bool:
+    def lies_like(self, other: "ShardedParam") -> bool:
         """Whether both hold the same elements of equally shaped tensors, on every rank."""
         mine, theirs = self.bucket, other.bucket
-        return (self.shape, self.strides, self.start, mine.layout.slice_size, mine.group) == (
-            (other.shape, other.strides, other.start, theirs.layout.slice_size, theirs.group)
+        return (self.shape, self.strides, self.start, mine.layout.shard_size, mine.group) == (
+            (other.shape, other.strides, other.start, theirs.layout.shard_size, theirs.group)
         )
 
 
-def _drop(slots: dict[int, Slot], key: int, dead_reference: object = None) -> None:
+def _drop(sparams: dict[int, ShardedParam], key: int, dead_reference: object = None) -> None:
     """It is given the table, since it may run when the interpreter has cleared this module."""
-    if slot := slots.pop(key, None):
-        slot.active = False
-        slot.bucket.free_if_unused(param_died=dead_reference is not None)
+    if sparam := sparams.pop(key, None):
+        sparam.active = False
+        sparam.bucket.free_if_unused(param_died=dead_reference is not None)
 
 
-def edited_among(slots: Iterable[Slot]) -> list[Slot]:
+def edited_among(sparams: Iterable[ShardedParam]) -> list[ShardedParam]:
     """`was_edited` for many, at a fraction of the cost."""
     with ignoring_subclasses():
-        return [slot for slot in slots if version(slot.param) != slot.seen_version]
+        return [sparam for sparam in sparams if version(sparam.param) != sparam.seen_version]
 
 
-def mark_written(slots: Collection[Slot]) -> None:
+def mark_written(sparams: Collection[ShardedParam]) -> None:
     """Tell autograd of a write that went through the slices."""
-    params = [slot.param for slot in slots]
+    params = [sparam.param for sparam in sparams]
     with ignoring_subclasses():
         torch.autograd.graph.increment_version(params)
-        for slot, param in zip(slots, params, strict=True):
-            slot.generation += 1
-            slot.seen_version = version(param)
+        for sparam, param in zip(sparams, params, strict=True):
+            sparam.generation += 1
+            sparam.seen_version = version(param)
 
 
-def slot_of(tensor: Tensor) -> Slot | None:
-    return _slots.get(id(tensor))
+def stored_param(tensor: Tensor) -> ShardedParam | None:
+    return _registry.get(id(tensor))
 
 
-def by_bucket(slots: Iterable[Slot]) -> "dict[Bucket, list[Slot]]":
-    buckets: dict[Bucket, list[Slot]] = {}
-    for bucket, run in groupby(slots, attrgetter("bucket")):
+def by_bucket(sparams: Iterable[ShardedParam]) -> "dict[Bucket, list[ShardedParam]]":
+    buckets: dict[Bucket, list[ShardedParam]] = {}
+    for bucket, run in groupby(sparams, attrgetter("bucket")):
         buckets.setdefault(bucket, []).extend(run)
     return buckets
+
+
+def sharded_param(param: Tensor) -> ShardedParam | None:
+    return _registry.get(id(local_param(param)))

@@ -11,7 +11,7 @@ from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
 from shardwise._params.build import adopt_first_ranks, current_values
 from shardwise._params.init import building
-from shardwise._params.param import slot_of
+from shardwise._params.param import stored_param
 from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._params.stage3.unit import unit_of
@@ -110,8 +110,8 @@ def require_splittable(param: object, name: str) -> None:
         raise ArgumentError(f"split() takes an nn.Parameter, not {type(param).__name__}.")
     if split_of(param):
         raise ShardwiseError(f"{name} is split already. Split each parameter, tied or not, once.")
-    slot, unit = slot_of(param), unit_of(param)
-    if slot and (slot.gathered or not (unit and unit.loose)):
+    sparam, unit = stored_param(param), unit_of(param)
+    if sparam and (sparam.gathered or not (unit and unit.loose)):
         raise ShardwiseError(
             f"{name} is sharded already. Split before `shard`, and outside `gathered`."
         )
@@ -132,7 +132,7 @@ def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = Spli
     )
     if construction := building.construction():
         construction.partition([param])
-    slot, unit = slot_of(param), unit_of(param)
+    sparam, unit = stored_param(param), unit_of(param)
     with torch.no_grad():
         (whole,) = current_values([param])
         if not unit:  # partitioned values are the same everywhere
@@ -143,10 +143,10 @@ def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = Spli
             how.take(whole).clone(memory_format=torch.contiguous_format), param.requires_grad
         )
     del whole
-    if slot and unit:
-        slot.unregister()
+    if sparam and unit:
+        sparam.unregister()
         unit.retire()
     make_split(param, part, how, guise)
-    if slot and unit:
-        building.partition(data_group(), part, slot.name, slot.guises)
+    if sparam and unit:
+        building.partition(data_group(), part, sparam.name, sparam.guises)
     calls.install()

@@ -180,7 +180,9 @@ def _start_together(group: Group, inputs: object, may_wait: bool) -> None:
         facts.append(("the model's inputs", _summary(each)))
     states, earlier = random_states(), _earlier_batches.setdefault(group, LateChecksums())
     mine = digest(facts), list(map(checksum, states)), earlier.arrived()
-    batches, generators, sums = zip(*group.meet("forward pass of a split model", mine), strict=True)
+    batches, generators, sums = zip(
+        *group.all_gather_object("forward pass of a split model", mine), strict=True
+    )
     if not earlier.agree(sums):
         raise DivergenceError(
             "Ranks differed in the model's inputs in an earlier forward pass, and any step since "

@@ -29,7 +29,7 @@ def begin(module: nn.Module, group: Group) -> None:
     if module.training not in modes:
         modes.add(module.training)
         mine = _generator_states()
-        theirs = group.meet("compare other generators", mine).distinct
+        theirs = group.all_gather_object("compare other generators", mine).distinct
         own = {name: at for name, at in mine.items() if any(t.get(name) != at for t in theirs)}
     _running[module] = group, own
 
@@ -74,7 +74,9 @@ def _compare(reference: weakref.ref[nn.Module], group: Group, grad: Tensor | Non
     mine = torch.stack(
         [norm, columns.norm(), *((columns * (k * angles).sin()).sum() for k in (1, 2))]
     )
-    first, *others = group.meet("compare the gradient of the output", tuple(mine.tolist())).distinct
+    first, *others = group.all_gather_object(
+        "compare the gradient of the output", tuple(mine.tolist())
+    ).distinct
     gaps = [abs(a - b) for other in others for a, b in zip(first, other, strict=True)]
     if any(gap > _TOLERANCE * max(first[:2]) for gap in gaps):
         warn_at_user_line(

@@ -105,7 +105,7 @@ def _pass_gradient_on(param: Tensor) -> None:
         write_grad(param, None)
     if grad is not None:
         local = take(grad, vars(param)["sharding"])
-        torch.autograd.backward(inner(param), local, create_graph=torch.is_grad_enabled())
+        torch.autograd.backward(local_param(param), local, create_graph=torch.is_grad_enabled())
 
 
 def split_of(param: Tensor) -> Split | None:
@@ -114,6 +114,6 @@ def split_of(param: Tensor) -> Split | None:
     return split if isinstance(split, Split) else None
 
 
-def inner(param: Tensor) -> Any:
+def local_param(param: Tensor) -> Any:
     """The parameter that holds this rank's part: the parameter itself unless it is split."""
     return param.__dict__["part"] if "sharding" in param.__dict__ and split_of(param) else param

@@ -108,7 +108,7 @@ class DistributedFusedAdam(fused_adam.DistributedFusedAdam):
     def grad_sync(self) -> None:
         """Reduce whatever `no_sync` has left unreduced. Every rank calls it."""
         self._engine.require_current()
-        self._engine.gradients.settle("grad_sync")
+        self._engine.gradients.finish_sync("grad_sync")
 
     def grad_norm(
         self,

@@ -59,7 +59,7 @@ class ZeroRedundancyOptimizer(ShardedOptimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """`kwargs` go to the `step` of the optimizer's class."""
-        (rule,) = self._engine.rules
+        (rule,) = self._engine.adapters
         self._consolidated, rule.step_options = None, kwargs
         try:
             return self._step(closure)
@@ -69,7 +69,7 @@ class ZeroRedundancyOptimizer(ShardedOptimizer):
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Gather the whole state on rank `to` of the process group. Every rank calls it."""
         self._engine.require_current()
-        self._consolidated = gather_whole(self._engine.group, self._engine.rules[0], to)
+        self._consolidated = gather_whole(self._engine.group, self._engine.adapters[0], to)
 
     def state_dict(self) -> StateDict:
         """What the plain optimizer's `state_dict` would return, with CPU tensors."""
@@ -78,12 +78,12 @@ class ZeroRedundancyOptimizer(ShardedOptimizer):
                 "The optimizer state has not been consolidated on this rank since it last changed. "
                 f"Call consolidate_state_dict(to={self.rank}) on every rank first."
             )
-        return save_whole(self._engine.rules[0], self._consolidated)
+        return save_whole(self._engine.adapters[0], self._consolidated)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a plain optimizer's whole state, saved by any number of ranks."""
         self._engine.require_current()
-        load_whole(self._engine.rules[0], state_dict)
+        load_whole(self._engine.adapters[0], state_dict)
         self._consolidated = None
 
     def join_hook(self, **_options: object) -> NoReturn:

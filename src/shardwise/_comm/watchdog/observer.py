@@ -73,7 +73,7 @@ class Observer:
         issued = {ledger.key: ledger.issued for ledger in ledgers}
         for group in filter(None, [*collectives.process_groups(), self._default_group]):
             issued[_torch_key(group)] = collectives.collectives_issued(group)
-        # `meet_unless` may have taken its operation back, and a rank never waits for itself.
+        # An exchange that yields may have been taken back, and a rank never waits for itself.
         waits = [each for each in waits if issued.get(each.key, 0) >= each.position]
         found = {
             ledger.key: Mark(digest, operation.step, operation.label, operation.where())

@@ -41,8 +41,8 @@ class PerRankLayers:
             self._check_dropouts()
 
     def _find(self) -> None:
-        states = self._group.meet("compare random states", self._random_state())
-        seeded_alike = len(states.distinct) < self._group.everyone.size
+        states = self._group.all_gather_object("compare random states", self._random_state())
+        seeded_alike = len(states.distinct) < self._group.with_replicas.size
         self._seed, model = torch.initial_seed(), self._model()
         for name, module in () if model is None else model.named_modules():
             if is_batch_norm(module) and not _synchronises(module):

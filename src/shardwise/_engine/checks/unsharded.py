@@ -27,7 +27,7 @@ from shardwise._grads.reducer import Reducer
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import chunk_sums
 from shardwise._optim.swap import parameters
-from shardwise._params.param import slot_of
+from shardwise._params.param import stored_param
 from shardwise._source_line import user_line
 from shardwise._torch.autograd import AfterBackward, backward_number, observe_gradient
 from shardwise._torch.compiler import compiled_only_inline
@@ -51,13 +51,13 @@ _lines: Counter[str] = Counter()
 
 def watch(model: nn.Module, group: Group) -> None:
     """With its children, since it may be a container that was made only for `shard`."""
-    if group.everyone.size > 1 and not group.is_fake:
+    if group.with_replicas.size > 1 and not group.is_fake:
         _models.update({child: name for name, child in model.named_children()})
         _models[model] = ""
 
 
 def watch_beside(engine: object, group: Group, trains: bool) -> None:
-    _engines[engine] = group.everyone, trains
+    _engines[engine] = group.with_replicas, trains
     _install()
 
 
@@ -83,7 +83,7 @@ def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
 
 def _is_trained_unsharded(param: Tensor) -> bool:
     plain = type(param) is nn.Parameter and param.layout is torch.strided and not param.is_meta
-    return plain and param.requires_grad and slot_of(param) is None
+    return plain and param.requires_grad and stored_param(param) is None
 
 
 class _Suspect:
@@ -181,7 +181,7 @@ def _owners(params: list[Tensor]) -> tuple[bool, bool]:
 def compare_before_saving(group: Group, named: dict[Tensor, list[str]], extra: object) -> None:
     """Every rank calls it. In the model, it also covers weights that no optimizer updates."""
     checksums = {}
-    trained = list(filter(_is_trained_unsharded, named)) if any(map(slot_of, named)) else []
+    trained = list(filter(_is_trained_unsharded, named)) if any(map(stored_param, named)) else []
     if trained:
         checksums[named[trained[0]][0]] = _checksum(trained)
     stepped = {id(param) for optimizer in list(_steps) for param in parameters(optimizer)}
@@ -189,7 +189,7 @@ def compare_before_saving(group: Group, named: dict[Tensor, list[str]], extra: o
     params = (param for each in modules for param in each.parameters() if id(param) in stepped)
     if trained := list(filter(_is_trained_unsharded, params)):
         checksums["those of a module in `extra`"] = _checksum(trained)
-    first, *others = group.meet("compare unsharded weights", checksums).distinct
+    first, *others = group.all_gather_object("compare unsharded weights", checksums).distinct
     for name, checksum in first.items():
         if any(each.get(name, checksum) != checksum for each in others):
             warn_at_user_line(

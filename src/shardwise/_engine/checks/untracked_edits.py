@@ -20,10 +20,9 @@ from shardwise._comm.replies import Replies
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import as_bytes, checksum, chunk_sums
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import Slot, slot_of
-from shardwise._params.replicated.bucket import WholeBucket
+from shardwise._params.param import ShardedParam, sharded_param
+from shardwise._params.replicated.bucket import ReplicatedBucket
 from shardwise._params.rounded_copies import plain
-from shardwise._tensor.parameter import inner
 from shardwise._torch.tensors import norms
 
 WEIGHTS, GRADIENTS = "weights", "gradients"
@@ -36,7 +35,7 @@ _FLOATS = frozenset(
     {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 )
 
-_Part = tuple[Sequence[Slot], Tensor]
+_Part = tuple[Sequence[ShardedParam], Tensor]
 
 _REMEDIES = {
     WEIGHTS: "Make the same edit on every rank, or make it on one inside "
@@ -51,7 +50,7 @@ class _Sample:
 
     def __init__(self, kind: str, parts: list[_Part]) -> None:
         self.kind = kind
-        self._layout = [(slots, part.nbytes, part.dtype) for slots, part in parts]
+        self._layout = [(sparams, part.nbytes, part.dtype) for sparams, part in parts]
         values = torch.cat([as_bytes(part) for _, part in parts])
         self._values, self._event = values.to("cpu", non_blocking=True), None
         if not values.is_cpu:
@@ -67,15 +66,15 @@ class _Sample:
     def by_tensor(self) -> dict[tuple[str, int], tuple[float, list[Any]]]:
         """The elements, and their relative precision."""
         found: dict[tuple[str, int], tuple[float, list[Any]]] = {}
-        seen: Counter[Slot] = Counter()
+        seen: Counter[ShardedParam] = Counter()
         parts = self._values.split([length for _, length, _ in self._layout])
         for (all_slots, _, dtype), part in zip(self._layout, parts, strict=True):
-            slots = [slot for slot in all_slots if slot.numel]
-            rows = part.clone().view(dtype).view(len(slots), -1)  # the clone is aligned
+            sparams = [sparam for sparam in all_slots if sparam.numel]
+            rows = part.clone().view(dtype).view(len(sparams), -1)  # the clone is aligned
             precision = _precision(dtype)
-            for slot, row in zip(slots, rows.tolist(), strict=True):
-                found[slot.name, seen[slot]] = precision, row
-                seen[slot] += 1
+            for sparam, row in zip(sparams, rows.tolist(), strict=True):
+                found[sparam.name, seen[sparam]] = precision, row
+                seen[sparam] += 1
         return found
 
 
@@ -102,7 +101,7 @@ class UntrackedEdits:
             self._positions[bucket] = _positions(bucket)
         if is_new or self._rounds[kind] + 1 in _LATER_STEPS:
             # Most such edits are made while setting up, and some change only a row.
-            tensors = [slot.in_bucket(whole) for slot in bucket.slots if slot.numel]
+            tensors = [sparam.in_bucket(whole) for sparam in bucket.sparams if sparam.numel]
             if _precision(whole.dtype):
                 parts = [torch.stack(norms(tensors, 2))]
             else:  # these sums wrap around, which needs no wider copy
@@ -114,13 +113,15 @@ class UntrackedEdits:
         positions = self._positions[bucket][self._rounds[kind] % _PATTERNS]
         self._parts[bucket] = [*parts, whole.index_select(0, positions)]
 
-    def finish(self, kind: str, scalars: Sequence[tuple[Slot, Tensor]] = ()) -> None:
+    def finish(self, kind: str, scalars: Sequence[tuple[ShardedParam, Tensor]] = ()) -> None:
         """All buckets of this step have been looked at."""
         self._rounds[kind] += 1
         parts, self._parts = self._parts, {}
         if self._alarms[kind] < _FALSE_ALARMS:
-            listed: list[_Part] = [(b.slots, part) for b, each in parts.items() for part in each]
-            listed += [([slot], each.real.float().view(1)) for slot, each in scalars if slot.numel]
+            listed: list[_Part] = [(b.sparams, part) for b, each in parts.items() for part in each]
+            listed += [
+                ([sparam], each.real.float().view(1)) for sparam, each in scalars if sparam.numel
+            ]
             self._samples.append(_Sample(kind, listed) if listed else None)
 
     def say(self) -> tuple[int, ...]:
@@ -137,7 +138,7 @@ class UntrackedEdits:
     def _explain(self, sample: _Sample) -> None:
         kind = sample.kind
         self._alarms[kind] += 1
-        replies = self._group.meet(f"compare {kind}", sample.by_tensor())
+        replies = self._group.all_gather_object(f"compare {kind}", sample.by_tensor())
         first, *others = replies.distinct
         for other in others:
             for key, (precision, row) in first.items():
@@ -157,15 +158,15 @@ def compare_whole_weights(named: Mapping[Tensor, list[str]]) -> None:
     """Of stages 1 and 2, before they are saved. Every rank calls it."""
     groups: dict[Group, dict[str, Tensor]] = {}
     for param, (name, *_) in named.items():
-        if (slot := slot_of(inner(param))) and isinstance(slot.bucket, WholeBucket):
-            group = slot.bucket.group.everyone
+        if (sparam := sharded_param(param)) and isinstance(sparam.bucket, ReplicatedBucket):
+            group = sparam.bucket.group.with_replicas
             if group.size > 1 and not group.is_fake:
-                if slot.deferred:
-                    slot.deferred.wait()
-                groups.setdefault(group, {})[name] = _as_numbers(plain(slot.param))
+                if sparam.deferred:
+                    sparam.deferred.wait()
+                groups.setdefault(group, {})[name] = _as_numbers(plain(sparam.param))
     for group, weights in groups.items():
         sums = [chunk_sums(weight).sum() for weight in weights.values()]
-        replies = group.meet("compare weights", torch.stack(sums).tolist())
+        replies = group.all_gather_object("compare weights", torch.stack(sums).tolist())
         for (name, weight), *checksums in zip(weights.items(), *replies.distinct, strict=True):
             if len(set(checksums)) > 1 and (rank := _rank_that_differs(group, name, weight)):
                 warn_at_user_line(
@@ -184,7 +185,7 @@ def _rank_that_differs(group: Group, name: str, weight: Tensor) -> int:
     if differs and (precision := _precision(weight.dtype)):
         limit = precision * first.abs().nan_to_num(0, 0).max().item() + 1e-7
         differs = not torch.allclose(weight, first, 0, limit, equal_nan=True)
-    verdicts = group.meet(f"compare {name}", differs)
+    verdicts = group.all_gather_object(f"compare {name}", differs)
     return verdicts.index(True) if True in verdicts.distinct else 0
 
 
@@ -201,7 +202,7 @@ def _precision(dtype: torch.dtype) -> float:
 
 def _positions(bucket: Bucket) -> Sequence[Tensor]:
     """Each pattern is spread evenly over each tensor, and lies far from the one before."""
-    spans = [(slot.start, slot.numel) for slot in bucket.slots if slot.numel]
+    spans = [(sparam.start, sparam.numel) for sparam in bucket.sparams if sparam.numel]
     starts, sizes = torch.tensor(spans, device="cpu").T[..., None]
     offsets = torch.arange(_PATTERNS, device="cpu")[:, None, None] * 7 % _PATTERNS
     places = torch.arange(_ELEMENTS, device="cpu") * _PATTERNS + offsets

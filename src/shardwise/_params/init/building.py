@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from shardwise._comm.group import Group
 from shardwise._memory.buffers import return_to_system
 from shardwise._memory.elements import in_memory_order
-from shardwise._params.param import Slot, slot_of
-from shardwise._params.stage3.unit import PartitionedBucket, Unit, unit_of
+from shardwise._params.param import ShardedParam, stored_param
+from shardwise._params.stage3.unit import ShardedBucket, Unit, unit_of
 from shardwise._params.stage3.unsharded import Guises
 from shardwise._torch.tensors import is_aliased, write_data
 
@@ -26,7 +26,9 @@ _KEPT_WHOLE = 2
 _thread = threading.local()
 
 
-def _install(param: nn.Parameter, slot: Slot, bucket: PartitionedBucket, guises: Guises) -> None:
+def _install(
+    param: nn.Parameter, sparam: ShardedParam, bucket: ShardedBucket, guises: Guises
+) -> None:
     earlier = unit_of(param)
     bucket.master = bucket.shard
     Unit([bucket], guises, loose=True)
@@ -39,36 +41,36 @@ def partition(
     group: Group, param: nn.Parameter, name: str, guises: Guises, source: int = 0
 ) -> None:
     """Hand out the slices of one rank's values of a parameter that is whole now."""
-    slot = Slot(param, name)
-    bucket = PartitionedBucket(group, [slot], param.dtype, param.device)
-    bucket.shard = bucket.new_slice(param.dtype)
-    bucket.shard[slot.piece.length :].zero_()
-    sent = in_memory_order(param.detach(), slot.strides)
+    sparam = ShardedParam(param, name)
+    bucket = ShardedBucket(group, [sparam], param.dtype, param.device)
+    bucket.shard = bucket.new_shard(param.dtype)
+    bucket.shard[sparam.local.length :].zero_()
+    sent = in_memory_order(param.detach(), sparam.strides)
     if group.rank == source:
-        sent_sizes = [bucket.layout.piece(0, rank).length for rank in range(group.size)]
+        sent_sizes = [bucket.layout.shard_range(0, rank).length for rank in range(group.size)]
     else:
         sent, sent_sizes = sent[:0], [0] * group.size
-    received_sizes = [slot.piece.length if rank == source else 0 for rank in range(group.size)]
-    label = f"partition {name} {tuple(slot.shape)} {param.dtype}"
-    group.all_to_all(label, slot.in_slice(bucket.shard), sent, received_sizes, sent_sizes).wait()
-    _install(param, slot, bucket, guises)
+    received_sizes = [sparam.local.length if rank == source else 0 for rank in range(group.size)]
+    label = f"partition {name} {tuple(sparam.shape)} {param.dtype}"
+    group.all_to_all(label, sparam.in_shard(bucket.shard), sent, received_sizes, sent_sizes).wait()
+    _install(param, sparam, bucket, guises)
 
 
 def converted(
-    source: Slot, dtype: torch.dtype, device: torch.device, into: nn.Parameter | None = None
+    source: ShardedParam, dtype: torch.dtype, device: torch.device, into: nn.Parameter | None = None
 ) -> nn.Parameter:
     """A partitioned copy of a loose parameter, made without communication."""
     # Not made from the placeholder, whose version counter it would share with all other copies.
     param = nn.Parameter(source.bucket.shard.new_empty(0), False) if into is None else into
-    slot = Slot(param, source.name)
-    slot.shape, slot.strides = source.shape, source.strides
-    bucket = PartitionedBucket(source.bucket.group, [slot], dtype, device)
-    bucket.shard = bucket.new_slice(dtype).copy_(source.bucket.shard)
-    _install(param, slot, bucket, source.guises)
+    sparam = ShardedParam(param, source.name)
+    sparam.shape, sparam.strides = source.shape, source.strides
+    bucket = ShardedBucket(source.bucket.group, [sparam], dtype, device)
+    bucket.shard = bucket.new_shard(dtype).copy_(source.bucket.shard)
+    _install(param, sparam, bucket, source.guises)
     return param
 
 
-def copied(source: Slot, memo: dict[int, Any]) -> nn.Parameter:
+def copied(source: ShardedParam, memo: dict[int, Any]) -> nn.Parameter:
     """`deepcopy` of a loose parameter."""
     param = source.param
     twin = converted(source, param.dtype, param.device)
@@ -138,16 +140,16 @@ class Construction:
             block.made.append(weakref.ref(param))
             self._keep_whole(param, name, block.guises)
 
-    def make_whole(self, slots: list[Slot]) -> None:
-        slots = list(dict.fromkeys(slots))
-        self._make_room(max(0, _KEPT_WHOLE - len(slots)))
-        for slot in slots:
-            param, unit = slot.param, unit_of(slot.param)
+    def make_whole(self, sparams: list[ShardedParam]) -> None:
+        sparams = list(dict.fromkeys(sparams))
+        self._make_room(max(0, _KEPT_WHOLE - len(sparams)))
+        for sparam in sparams:
+            param, unit = sparam.param, unit_of(sparam.param)
             assert unit is not None
-            (value,) = slot.bucket.read([slot], exact=True)
-            slot.unregister()
+            (value,) = sparam.bucket.read([sparam], exact=True)
+            sparam.unregister()
             unit.retire()
-            self._keep_whole(param, slot.name, slot.guises)
+            self._keep_whole(param, sparam.name, sparam.guises)
             write_data(param, value)
 
     def is_waiting(self, param: Tensor) -> bool:
@@ -203,11 +205,11 @@ class Construction:
 
 def _cast(param: nn.Parameter, dtype: torch.dtype) -> None:
     if param.is_floating_point() and param.dtype != dtype:
-        slot, unit = slot_of(param), unit_of(param)
-        if slot is None or slot.gathered:
+        sparam, unit = stored_param(param), unit_of(param)
+        if sparam is None or sparam.gathered:
             param.data = param.data.to(dtype)
         elif unit and unit.loose:
-            converted(slot, dtype, param.device, into=param)
+            converted(sparam, dtype, param.device, into=param)
 
 
 def _may_be_written_elsewhere(param: nn.Parameter) -> bool:

@@ -20,11 +20,11 @@ from shardwise._comm.group import Group
 from shardwise._comm.world import world_group
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._params.init import building
-from shardwise._params.param import slot_of
+from shardwise._params.param import stored_param
 from shardwise._params.stage3 import runtime
 from shardwise._params.stage3.placeholder import GUISES
 from shardwise._params.stage3.unit import unit_of
-from shardwise._tensor.parameter import inner
+from shardwise._tensor.parameter import local_param
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.conversion import intercept_to_empty, stop_intercepting
 from shardwise._torch.fake import is_fake
@@ -121,8 +121,8 @@ def _keeps_its_memory(module: nn.Module, device: torch.device) -> bool:
 
 def _set_initialising(module: nn.Module, value: bool) -> None:
     _models[module].is_pending = value
-    for slot in filter(None, map(slot_of, own_parameters(module))):
-        slot.initialising = value
+    for sparam in filter(None, map(stored_param, own_parameters(module))):
+        sparam.initialising = value
 
 
 def _finish_initialising(module: nn.Module) -> None:
@@ -139,7 +139,7 @@ def share_initial_values(purpose: str, what: nn.Module | Iterable[Tensor]) -> No
     if isinstance(what, nn.Module):
         tensors = _pending(what.modules()) if _models else []
     else:
-        tensors = [each for each in what if (slot := slot_of(each)) and slot.initialising]
+        tensors = [each for each in what if (sparam := stored_param(each)) and sparam.initialising]
     _share(purpose, {each: each for each in tensors})
 
 
@@ -153,12 +153,14 @@ def _share(purpose: str, targets: dict[Tensor, Tensor]) -> None:
     """Each tensor has a target that takes rank 0's values: itself, or a copy of it."""
     from shardwise._params.access import is_held  # which imports this module
 
-    ordinary = [each for each in targets if inner(each) is each and each.layout == torch.strided]
+    ordinary = [
+        each for each in targets if local_param(each) is each and each.layout == torch.strided
+    ]
     whole = [each for each in ordinary if not unit_of(each) and not is_held(each)]
     if not whole or (group := world_group()).size == 1:
         return
     label = f"{purpose} after to_empty, which every rank must call"
-    unfilled = group.meet(label, tuple(map(is_unfilled, whole))).distinct
+    unfilled = group.all_gather_object(label, tuple(map(is_unfilled, whole))).distinct
     for tensor, *missing in zip(whole, *unfilled, strict=True):
         if not any(missing):
             first = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -186,7 +188,7 @@ def _has_values(tensor: Tensor) -> bool:
 
 def _unfilled(module: nn.Module, recurse: bool) -> list[Tensor]:
     tensors = [*module.parameters(recurse), *module.buffers(recurse)] if _blank else []
-    return [tensor for tensor in map(inner, tensors) if is_unfilled(tensor)]
+    return [tensor for tensor in map(local_param, tensors) if is_unfilled(tensor)]
 
 
 @never_compiled

@@ -13,10 +13,10 @@ from shardwise._comm.world import world_group
 from shardwise._errors import ArgumentError
 from shardwise._params.access import keep_ranks_in_step
 from shardwise._params.init import building
-from shardwise._params.param import slot_of
+from shardwise._params.param import stored_param
 from shardwise._params.selection import is_ordinary, overlapping
 from shardwise._params.stage3 import runtime
-from shardwise._params.stage3.placeholder import GUISES, PartitionedData
+from shardwise._params.stage3.placeholder import GUISES, PlaceholderData
 from shardwise._params.stage3.unsharded import Guises
 from shardwise._torch.fake import keep_fake
 
@@ -84,10 +84,10 @@ def _running(construction: building.Construction) -> Iterator[building.Construct
 def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> nn.Parameter | None:
     if param is None or (construction := building.construction()) is None:
         return None
-    if isinstance(param, PartitionedData):  # nn.Parameter(other.weight.data)
+    if isinstance(param, PlaceholderData):  # nn.Parameter(other.weight.data)
         param = nn.Parameter(param.detach()[...], param.requires_grad)
     known = is_ordinary(param) or type(param) is construction.blocks[-1].guises.waiting
-    if slot_of(param):
+    if stored_param(param):
         runtime.watch(module)
     elif known and (param.is_floating_point() or param.is_complex()):
         runtime.watch(module)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from shardwise import _operators as operators
 from shardwise._comm.transport import Work
 from shardwise._log import warn_once
-from shardwise._params.param import Slot, slot_of
+from shardwise._params.param import ShardedParam, stored_param
 from shardwise._params.stage3.unsharded import CopiedAsPlain
 from shardwise._torch.compiler import before_compiling, compiled_only_inline
 from shardwise._torch.fake import faking
@@ -77,16 +77,16 @@ class DeferredGather:
     given_up = False
 
     def __init__(
-        self, work: Work, views: dict[Slot, WatchedView], guise: type[AwaitedParameter]
+        self, work: Work, views: dict[ShardedParam, WatchedView], guise: type[AwaitedParameter]
     ) -> None:
         self._work: Work | None = work
         self._device = next(iter(views)).bucket.device
         self._stream = _current_stream(self._device)
-        self._before = {slot: (type(slot.param), view.plain) for slot, view in views.items()}
+        self._before = {sparam: (type(sparam.param), view.plain) for sparam, view in views.items()}
         with not_reporting():
-            for slot, view in views.items():
-                write_data(slot.param, view.watched)
-                slot.deferred, slot.param.__class__ = self, guise
+            for sparam, view in views.items():
+                write_data(sparam.param, view.watched)
+                sparam.deferred, sparam.param.__class__ = self, guise
         _in_flight.add(self)
 
     def wait(self) -> None:
@@ -95,11 +95,11 @@ class DeferredGather:
         self._work = None
         _in_flight.discard(self)
         with not_reporting():
-            for slot, (kind, plain) in self._before.items():
-                slot.deferred = None
-                if slot.active:
-                    slot.param.__class__ = kind
-                    write_data(slot.param, plain)
+            for sparam, (kind, plain) in self._before.items():
+                sparam.deferred = None
+                if sparam.active:
+                    sparam.param.__class__ = kind
+                    write_data(sparam.param, plain)
         work.wait()
         if self._stream and self._stream != (now := _current_stream(self._device)):
             self._stream.wait_stream(now)  # the first use was on a stream of the user's
@@ -108,12 +108,12 @@ class DeferredGather:
 _in_flight: weakref.WeakSet[DeferredGather] = weakref.WeakSet()
 
 
-def can_defer(slots: list[Slot]) -> bool:
+def can_defer(sparams: list[ShardedParam]) -> bool:
     """Ask once a step."""
     before_compiling(_give_up)  # again, since `torch.compiler.reset` forgets it
-    called = all(slot.module_called for slot in slots)
-    for slot in slots:
-        slot.module_called = False
+    called = all(sparam.module_called for sparam in sparams)
+    for sparam in sparams:
+        sparam.module_called = False
     return called and not DeferredGather.given_up
 
 
@@ -156,21 +156,21 @@ def _current_stream(device: torch.device) -> Any:
 
 
 def _wait_for(param: Tensor) -> None:
-    if (slot := slot_of(param)) and slot.deferred:
-        slot.deferred.wait()
+    if (sparam := stored_param(param)) and sparam.deferred:
+        sparam.deferred.wait()
 
 
 @compiled_only_inline
 def _before_forward(module: nn.Module, _args: object) -> None:
     if torch.compiler.is_compiling():
         return
-    slots = [slot for param in own_parameters(module) if (slot := slot_of(param))]
-    for slot in slots:
-        slot.module_called = True
-        if slot.deferred:
-            slot.deferred.wait()
-    if slots:
-        _give_up_if_capturing(slots[0].bucket.device)
+    sparams = [sparam for param in own_parameters(module) if (sparam := stored_param(param))]
+    for sparam in sparams:
+        sparam.module_called = True
+        if sparam.deferred:
+            sparam.deferred.wait()
+    if sparams:
+        _give_up_if_capturing(sparams[0].bucket.device)
 
 
 _HOOKS = Hooks("shardwise.await", _before_forward, outermost=True, dispensable=True)

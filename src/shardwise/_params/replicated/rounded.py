@@ -25,7 +25,7 @@ from shardwise._offload.disk import page_out
 from shardwise._params import masters
 from shardwise._params.bucket import merge
 from shardwise._params.fallback import ShardedValues
-from shardwise._params.param import Slot, slot_of
+from shardwise._params.param import ShardedParam, stored_param
 from shardwise._params.rounded_copies import (
     as_copy,
     casting_operands,
@@ -86,18 +86,18 @@ class RoundedParameter(CopiedAsPlain, GivesPlainParameters):
         if compiler_at_work():
             _note_compiled_data()
             return self.detach()  # traceable, and writes to it show in the version
-        if slot := slot_of(self):
-            slot.data_escaped = True
-        return _alias(read_data(self), slot)
+        if sparam := stored_param(self):
+            sparam.data_escaped = True
+        return _alias(read_data(self), sparam)
 
     @data.setter
     @never_compiled
     def data(self, value: Tensor) -> None:
-        if slot := slot_of(self):
-            slot.data_escaped = True
-        if slot and isinstance(value, ShardedValues):
+        if sparam := stored_param(self):
+            sparam.data_escaped = True
+        if sparam and isinstance(value, ShardedValues):
             value = torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
-        if slot and _fits(value, slot) and not value.is_set_to(self):
+        if sparam and _fits(value, sparam) and not value.is_set_to(self):
             _edit(lambda _, new: write_data(self, new.to(self.dtype)), "copy_", (self, value), {})
         else:
             write_data(self, value)
@@ -108,7 +108,7 @@ class RoundedParameter(CopiedAsPlain, GivesPlainParameters):
             return torch.ops.aten.detach(self)  # type: ignore[no-any-return]
         if called_by_parameter_constructor():
             return as_new_parameter(self)
-        return plain(self) if compiler_at_work() else _alias(plain(self), slot_of(self))
+        return plain(self) if compiler_at_work() else _alias(plain(self), stored_param(self))
 
     @not_compiled_alone
     def clone(self, **options: Any) -> Tensor:
@@ -149,6 +149,7 @@ class WatchedParameter(RoundedParameter):
 class RoundedData(GivesPlainParameters, metaclass=Comparable):
     """`param.data` or `param.detach()`. What is computed from it is an ordinary tensor."""
 
+    sparam: weakref.ref[ShardedParam]
     __torch_function__: Any = classmethod(_watch)
 
     @not_compiled_alone
@@ -157,7 +158,7 @@ class RoundedData(GivesPlainParameters, metaclass=Comparable):
             return torch.ops.aten.detach(self)  # type: ignore[no-any-return]
         if called_by_parameter_constructor():
             return as_new_parameter(self)
-        return _alias(plain(self), _slot(self))
+        return _alias(plain(self), _sparam(self))
 
     @property
     def data(self) -> Tensor:
@@ -177,34 +178,39 @@ class RoundedData(GivesPlainParameters, metaclass=Comparable):
 _UNWATCHED: dict[type, type] = {WatchedParameter: RoundedParameter, RoundedData: Tensor}
 
 
-def _alias(tensor: Tensor, slot: Slot | None) -> Tensor:
-    if slot and type(tensor) is Tensor and masters.is_rounded(slot.bucket):
+def _alias(tensor: Tensor, sparam: ShardedParam | None) -> Tensor:
+    if sparam and type(tensor) is Tensor and masters.is_rounded(sparam.bucket):
         trace_as_ordinary(RoundedData)
         tensor.__class__ = RoundedData
-        vars(tensor)["slot"] = weakref.ref(slot)
+        vars(tensor)["sparam"] = weakref.ref(sparam)
     return tensor
 
 
-def _slot(tensor: object) -> Slot | None:
+def _sparam(tensor: object) -> ShardedParam | None:
     """That of the weight whose present values these are."""
     if isinstance(tensor, RoundedParameter):
-        return slot_of(tensor)
-    slot: Slot | None = vars(tensor)["slot"]() if type(tensor) is RoundedData else None
-    return slot if slot and slot.active and plain(slot.param).is_set_to(plain(tensor)) else None  # type: ignore[arg-type]
+        return stored_param(tensor)
+    if type(tensor) is not RoundedData or (sparam := tensor.sparam()) is None:
+        return None
+    return sparam if sparam.active and plain(sparam.param).is_set_to(plain(tensor)) else None
 
 
-def _fits(value: Tensor, slot: Slot) -> bool:
+def _fits(value: Tensor, sparam: ShardedParam) -> bool:
     names = "shape", "device", "layout"
-    alike = all(getattr(value, name, None) == getattr(slot.param, name) for name in names)
-    return alike and slot.param.dtype == slot.bucket.dtype and masters.can_assign(slot, value.dtype)
+    alike = all(getattr(value, name, None) == getattr(sparam.param, name) for name in names)
+    return (
+        alike
+        and sparam.param.dtype == sparam.bucket.dtype
+        and masters.can_assign(sparam, value.dtype)
+    )
 
 
 def _tensors(*operands: object) -> list[Tensor]:
     """No all-gather is writing to them, which would also change their class."""
     tensors = [leaf for leaf in leaves(operands) if isinstance(leaf, Tensor)]
-    for slot in map(slot_of, tensors):
-        if slot and slot.deferred:
-            slot.deferred.wait()
+    for sparam in map(stored_param, tensors):
+        if sparam and sparam.deferred:
+            sparam.deferred.wait()
     return tensors
 
 
@@ -221,17 +227,17 @@ def _call(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         (func, args, kwargs), name = call, f"{name}_"
     if args and operators.writes_first_argument(name, kwargs):
         return _edit(func, name, args, kwargs)
-    is_clone = name == "clone" and _slot(args[0] if args else None)
+    is_clone = name == "clone" and _sparam(args[0] if args else None)
     with in_classes(tensors, _UNWATCHED):
         result = func(*args, **kwargs)
-    masters.note_read(filter(None, map(_slot, tensors)), name, tensors, result)
+    masters.note_read(filter(None, map(_sparam, tensors)), name, tensors, result)
     return as_copy(result) if is_clone else result
 
 
 def _edit(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator that writes its first argument, and repeat it on the masters."""
     first, rest, tensors = args[0], args[1:], _tensors(args, kwargs)
-    if name in _DRAWS and (slot := _slot(first)) and masters.is_rounded(slot.bucket):
+    if name in _DRAWS and (sparam := _sparam(first)) and masters.is_rounded(sparam.bucket):
         return first.copy_(
             func(torch.empty_like(plain(first), dtype=torch.float32), *rest, **kwargs)
         )
@@ -239,16 +245,20 @@ def _edit(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         _one_by_one(func, first, rest) if name.startswith("_foreach_") else [(first, func, rest)]
     )
     name = name.removeprefix("_foreach_")
-    found = [(slot, single, operands) for each, single, operands in calls if (slot := _slot(each))]
-    repeats = [_prepare(slot, single, name, operands, kwargs) for slot, single, operands in found]
+    found = [
+        (sparam, single, operands) for each, single, operands in calls if (sparam := _sparam(each))
+    ]
+    repeats = [
+        _prepare(sparam, single, name, operands, kwargs) for sparam, single, operands in found
+    ]
     with in_classes(tensors, _UNWATCHED):
         result = (casting_operands(func) if name == "lerp_" else func)(*args, **kwargs)
-    for (slot, _, _), repeat in zip(found, repeats, strict=True):
+    for (sparam, _, _), repeat in zip(found, repeats, strict=True):
         if repeat:
             repeat()
-            if slot.bucket.unpublished:
-                slot.shown = slot.cut(plain(slot.param)).clone()
-        slot.known_version = version(plain(slot.param))
+            if sparam.bucket.is_stale:
+                sparam.shown = sparam.cut(plain(sparam.param)).clone()
+        sparam.known_version = version(plain(sparam.param))
     return result
 
 
@@ -270,88 +280,88 @@ def _one_by_one(func: Function, targets: Any, rest: Any) -> list[tuple[Tensor, F
 
 
 def _prepare(
-    slot: Slot, func: Function, name: str, args: Any, kwargs: dict[str, Any]
+    sparam: ShardedParam, func: Function, name: str, args: Any, kwargs: dict[str, Any]
 ) -> Callable[[], None] | None:
     """Returns what repeats the edit on the master, if that is needed and can be done."""
     from shardwise._params.access import is_held  # which imports this module
 
-    bucket, tensors = slot.bucket, _tensors(args, kwargs)
+    bucket, tensors = sparam.bucket, _tensors(args, kwargs)
     if not masters.is_rounded(bucket) or not operators.is_elementwise(name):
         return None
     if name == "copy_":
-        return _prepare_overwrite(slot, tensors[0]) if tensors else None
-    if is_held(slot.key):  # the other ranks get the result, and not the edit
+        return _prepare_overwrite(sparam, tensors[0]) if tensors else None
+    if is_held(sparam.key):  # the other ranks get the result, and not the edit
         return None
-    absorb(slot)
-    masters.before_change(slot, name, args, kwargs)
+    absorb(sparam)
+    masters.before_change(sparam, name, args, kwargs)
     if not bucket.has_master:
         return None
-    is_average = any(map(_slot, tensors)) and masters.edits_of(slot).changes > _MOST_AVERAGED
-    is_update = operators.can_nudge(name, [slot.param, *tensors])
-    if is_average or (is_update and masters.is_updated_by_hand(slot, name)):
+    is_average = any(map(_sparam, tensors)) and masters.edits_of(sparam).changes > _MOST_AVERAGED
+    is_update = operators.can_nudge(name, [sparam.param, *tensors])
+    if is_average or (is_update and masters.is_updated_by_hand(sparam, name)):
         warn_at_user_line(
             "many edits",
-            f"{slot.name} has been edited many times since the last optimizer step. Its fp32 "
+            f"{sparam.name} has been edited many times since the last optimizer step. Its fp32 "
             "master has every edit, but at stages 1 and 2 the 16-bit weight that the model sees "
             "catches up only at a step. Before you run the model, call optimizer.step() or "
             "model.load_state_dict(shardwise.full_state_dict(model)), or use stage 3.",
         )
-    args, kwargs = map_only(Tensor, functools.partial(_exact_piece, slot), (args, kwargs))
+    args, kwargs = map_only(Tensor, functools.partial(_master_shard, sparam), (args, kwargs))
 
     def repeat() -> None:
-        masters.change(slot, func, args, kwargs)
-        masters.mark_unpublished(bucket)
+        masters.change(sparam, func, args, kwargs)
+        masters.mark_stale(bucket)
 
     return repeat
 
 
-def _prepare_overwrite(slot: Slot, source: Tensor) -> Callable[[], None] | None:
-    if type(source) in (Tensor, RoundedData) and share_storage(plain(source), plain(slot.param)):
+def _prepare_overwrite(sparam: ShardedParam, source: Tensor) -> Callable[[], None] | None:
+    if type(source) in (Tensor, RoundedData) and share_storage(plain(source), plain(sparam.param)):
         return None
-    if masters.edits_of(slot).is_swapped and (
-        type(source) is Tensor or not slot.param.requires_grad
+    if masters.edits_of(sparam).is_swapped and (
+        type(source) is Tensor or not sparam.param.requires_grad
     ):
-        _start_watching(slot)  # to learn whether the new values come from the old ones
-    is_weight = _slot(source) is not None
-    if not slot.bucket.has_master:
-        return functools.partial(masters.note_overwrite, slot, source.dtype, is_weight)
-    absorb(slot)
-    exact = _exact_piece(slot, source) if is_weight else None
-    return functools.partial(masters.overwrite, slot, cut_operand(slot, source.detach()), exact)
+        _start_watching(sparam)  # to learn whether the new values come from the old ones
+    is_weight = _sparam(source) is not None
+    if not sparam.bucket.has_master:
+        return functools.partial(masters.note_overwrite, sparam, source.dtype, is_weight)
+    absorb(sparam)
+    exact = _master_shard(sparam, source) if is_weight else None
+    return functools.partial(masters.overwrite, sparam, cut_operand(sparam, source.detach()), exact)
 
 
-def _exact_piece(slot: Slot, operand: Tensor) -> Tensor:
+def _master_shard(sparam: ShardedParam, operand: Tensor) -> Tensor:
     """Another weight's master serves only if this rank holds the same elements of it."""
-    other = _slot(operand)
-    if other and other.bucket.has_master and other.lies_like(slot):
-        return other.bucket.exact_piece(other)
-    return cut_operand(slot, plain(operand) if other else operand.detach())
+    other = _sparam(operand)
+    if other and other.bucket.has_master and other.lies_like(sparam):
+        return other.bucket.master_shard(other)
+    return cut_operand(sparam, plain(operand) if other else operand.detach())
 
 
 @torch.no_grad()
-def absorb(slot: Slot) -> None:
+def absorb(sparam: ShardedParam) -> None:
     """Bring the edits that were not repeated into the master."""
-    if slot.active and slot.bucket.has_master and (slot.data_escaped or slot.was_edited()):
-        master, rounded = slot.in_slice(slot.bucket.master), slot.cut(plain(slot.param))
-        page_out(master.copy_(merge(master, rounded, slot.shown)))
-        if slot.shown is not None:
-            slot.shown = rounded.clone()
+    if sparam.active and sparam.bucket.has_master and (sparam.data_escaped or sparam.was_edited()):
+        master, rounded = sparam.in_shard(sparam.bucket.master), sparam.cut(plain(sparam.param))
+        page_out(master.copy_(merge(master, rounded, sparam.shown)))
+        if sparam.shown is not None:
+            sparam.shown = rounded.clone()
 
 
-def notice_unseen(edited: list[Slot]) -> None:
+def notice_unseen(edited: list[ShardedParam]) -> None:
     """Call it at a step. An edit of a trained weight before the first is an initialiser's."""
-    for slot in edited:
-        now = version(plain(slot.param))
-        if now != slot.known_version and masters.is_rounded(slot.bucket):
-            slot.known_version = now
-            masters.edits_of(slot).unseen = True
-            if slot.generation or not slot.param.requires_grad:
-                _start_watching(slot)
+    for sparam in edited:
+        now = version(plain(sparam.param))
+        if now != sparam.known_version and masters.is_rounded(sparam.bucket):
+            sparam.known_version = now
+            masters.edits_of(sparam).unseen = True
+            if sparam.generation or not sparam.param.requires_grad:
+                _start_watching(sparam)
 
 
-def _start_watching(slot: Slot) -> None:
-    if _data_is_compiled and slot.param.requires_grad:
+def _start_watching(sparam: ShardedParam) -> None:
+    if _data_is_compiled and sparam.param.requires_grad:
         return  # edits in compiled code cannot be watched, and a new class would compile it again
-    if type(slot.param) is RoundedParameter:
+    if type(sparam.param) is RoundedParameter:
         trace_as_ordinary(WatchedParameter)
-        slot.param.__class__ = WatchedParameter
+        sparam.param.__class__ = WatchedParameter

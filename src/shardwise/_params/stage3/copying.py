@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from shardwise._params.param import Slot
-from shardwise._params.stage3.unit import MappedBucket, PartitionedBucket, Unit
+from shardwise._params.param import ShardedParam
+from shardwise._params.stage3.unit import MappedBucket, ShardedBucket, Unit
 
 
-def copied(source: Slot, memo: dict[int, Any]) -> nn.Parameter:
+def copied(source: ShardedParam, memo: dict[int, Any]) -> nn.Parameter:
     """The whole unit is copied once. Those of its parameters that nobody asks for are dropped."""
-    assert isinstance(source.bucket, PartitionedBucket)
+    assert isinstance(source.bucket, ShardedBucket)
     unit = source.bucket.unit
     if id(unit) not in memo:
         memo[id(unit)] = _copy_unit(unit, memo)
@@ -23,32 +23,32 @@ def copied(source: Slot, memo: dict[int, Any]) -> nn.Parameter:
     return twin
 
 
-def _copy_unit(unit: Unit, memo: dict[int, Any]) -> dict[Slot, nn.Parameter]:
+def _copy_unit(unit: Unit, memo: dict[int, Any]) -> dict[ShardedParam, nn.Parameter]:
     first = unit.buckets[0]
-    first.group.meet(f"deepcopy of {first.label}")
-    twins: dict[Slot, nn.Parameter] = {}
+    first.group.all_gather_object(f"deepcopy of {first.label}")
+    twins: dict[ShardedParam, nn.Parameter] = {}
     buckets = [_empty_like(bucket, twins, memo) for bucket in unit.buckets]
-    Unit(buckets, first.slots[0].guises).autocast_advice = unit.autocast_advice
+    Unit(buckets, first.sparams[0].guises).autocast_advice = unit.autocast_advice
     for old, new in zip(unit.buckets, buckets, strict=True):
         old.check_for_lost_writes()
-        for old_slot, new_slot in zip(old.slots, new.slots, strict=True):
-            new_slot.guises = old_slot.guises
+        for old_sparam, new_sparam in zip(old.sparams, new.sparams, strict=True):
+            new_sparam.guises = old_sparam.guises
         new.fill(old.shard if old.master.dtype == old.dtype else old.master)
     if isinstance(first, MappedBucket):
-        first.group.meet("publish weights")
+        first.group.all_gather_object("publish weights")
     return twins
 
 
 def _empty_like(
-    bucket: PartitionedBucket, twins: dict[Slot, nn.Parameter], memo: dict[int, Any]
-) -> PartitionedBucket:
+    bucket: ShardedBucket, twins: dict[ShardedParam, nn.Parameter], memo: dict[int, Any]
+) -> ShardedBucket:
     """With the same layout, so that edits which combine the two work on their slices."""
-    slots = []
-    for old in bucket.slots:
+    sparams = []
+    for old in bucket.sparams:
         twins[old] = nn.Parameter(old.placeholder.data, requires_grad=False)
-        slots.append(slot := Slot(twins[old], old.name))
-        slot.strides = old.strides
-    twin = type(bucket)(bucket.group, slots, bucket.dtype, bucket.device)
+        sparams.append(sparam := ShardedParam(twins[old], old.name))
+        sparam.strides = old.strides
+    twin = type(bucket)(bucket.group, sparams, bucket.dtype, bucket.device)
     twin.rounds = bucket.rounds
     if bucket.master.dtype != bucket.dtype:
         twin.store = bucket.store  # an offloaded master stays off the device

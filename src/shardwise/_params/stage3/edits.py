@@ -11,8 +11,8 @@ from shardwise._errors import ShardwiseError
 from shardwise._memory.elements import checksum
 from shardwise._params import masters
 from shardwise._params.fallback import ShardedValues
-from shardwise._params.param import Slot
-from shardwise._params.stage3.unit import PartitionedBucket, finish_writes
+from shardwise._params.param import ShardedParam
+from shardwise._params.stage3.unit import ShardedBucket, finish_writes
 from shardwise._torch.tensors import leaves, map_only
 
 
@@ -24,68 +24,72 @@ def describe_operands(operands: object) -> str:
             return operand.label
         if isinstance(operand, Tensor):
             return f"a tensor with checksum {checksum(operand)}"
-        return operand.name if isinstance(operand, Slot) else repr(operand)
+        return operand.name if isinstance(operand, ShardedParam) else repr(operand)
 
     return ", ".join(map(describe, leaves(operands))) or "nothing"
 
 
-def cut_operand(slot: Slot, operand: Tensor) -> Tensor:
+def cut_operand(sparam: ShardedParam, operand: Tensor) -> Tensor:
     """The part of an operand that meets this rank's piece."""
     if isinstance(operand, ShardedValues):
-        return operand.local_for(slot)
+        return operand.local_for(sparam)
     if operand.dim() == 0:
         return operand
     try:
-        return slot.cut(operand.to_dense()).to(slot.bucket.device)
+        return sparam.cut(operand.to_dense()).to(sparam.bucket.device)
     except RuntimeError:
         raise ShardwiseError(
-            f"A tensor of shape {tuple(operand.shape)} does not broadcast to {slot.name}, which "
-            f"has shape {tuple(slot.shape)}. Pass the whole tensor, not one rank's part."
+            f"A tensor of shape {tuple(operand.shape)} does not broadcast to {sparam.name}, which "
+            f"has shape {tuple(sparam.shape)}. Pass the whole tensor, not one rank's part."
         ) from None
 
 
-def _first_ranks(slot: Slot, operand: Tensor) -> Tensor:
+def _first_ranks(sparam: ShardedParam, operand: Tensor) -> Tensor:
     """See Note [`to_empty` after `shard`]."""
-    if type(operand) is not Tensor or operand.layout != torch.strided or slot.split:
+    if type(operand) is not Tensor or operand.layout != torch.strided or sparam.split:
         return operand
     first = operand.clone(memory_format=torch.contiguous_format)
-    slot.bucket.group.everyone.broadcast(f"initialise {slot.name}", first.view(-1), 0).wait()
+    sparam.bucket.group.with_replicas.broadcast(
+        f"initialise {sparam.name}", first.view(-1), 0
+    ).wait()
     return first
 
 
 @torch.no_grad()
-def edit_slices(slot: Slot, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:
+def edit_slices(
+    sparam: ShardedParam, func: Callable[..., Any], name: str, args: Any, kwargs: Any
+) -> None:
     """Operands are ordinary values, or the slots of other partitioned parameters."""
-    bucket = slot.bucket
-    assert isinstance(bucket, PartitionedBucket)
-    if slot.initialising:
-        args, kwargs = map_only(Tensor, lambda each: _first_ranks(slot, each), (args, kwargs))
+    bucket = sparam.bucket
+    assert isinstance(bucket, ShardedBucket)
+    if sparam.initialising:
+        args, kwargs = map_only(Tensor, lambda each: _first_ranks(sparam, each), (args, kwargs))
     # The meeting also keeps a rank from writing shared weights that another still reads.
     require_same(
         bucket.group,
-        f"{name} on {slot.name}",
-        [(f"the operands of {name} on {slot.name}", describe_operands((args, kwargs)))],
+        f"{name} on {sparam.name}",
+        [(f"the operands of {name} on {sparam.name}", describe_operands((args, kwargs)))],
         "Make the same edit on every rank, or make it on one inside "
         "`with shardwise.gathered(param, modifier_rank=...):`.",
     )
 
-    def local(operand: Slot | Tensor) -> Tensor:
+    def local(operand: ShardedParam | Tensor) -> Tensor:
         if isinstance(operand, Tensor):
-            return cut_operand(slot, operand)
-        if operand.lies_like(slot):
-            return operand.in_slice(operand.bucket.master)
-        return cut_operand(slot, operand.bucket.read([operand], exact=True)[0])
+            return cut_operand(sparam, operand)
+        if operand.lies_like(sparam):
+            return operand.in_shard(operand.bucket.master)
+        return cut_operand(sparam, operand.bucket.read([operand], exact=True)[0])
 
     source = args[0] if name == "copy_" and args else None
     bucket.before_update()
     if source is None:
-        masters.before_change(slot, name, args, kwargs)
-        masters.change(slot, func, *map_only((Slot, Tensor), local, (args, kwargs)))
-    elif isinstance(source, Slot):
+        masters.before_change(sparam, name, args, kwargs)
+        masters.change(sparam, func, *map_only((ShardedParam, Tensor), local, (args, kwargs)))
+    elif isinstance(source, ShardedParam):
         exact = local(source)
-        masters.overwrite(slot, exact.to(source.bucket.dtype), exact)
+        masters.overwrite(sparam, exact.to(source.bucket.dtype), exact)
     else:
-        masters.overwrite(slot, local(source))
-    bucket.round_master(slot)
-    slot.mark_written()
+        masters.overwrite(sparam, local(source))
+    bucket.round_master(sparam)
+    sparam.mark_written()
     finish_writes([bucket])

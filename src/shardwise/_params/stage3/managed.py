@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise._params.stage3.unit import Unit, unit_of
-from shardwise._tensor.parameter import inner
+from shardwise._tensor.parameter import local_param
 from shardwise._torch.compiler import wrapped_by
 from shardwise._torch.tensors import own_parameters
 
@@ -34,7 +34,7 @@ class _Needs(dict[int, weakref.ref[Tensor]]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Needs | None":
         twins = [memo[key] for key, ref in self.items() if ref() is not None and key in memo]
-        return _Needs({id(p): weakref.ref(p) for p in twins if unit_of(inner(p))}) or None
+        return _Needs({id(p): weakref.ref(p) for p in twins if unit_of(local_param(p))}) or None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
@@ -73,7 +73,7 @@ def _declared(module: nn.Module) -> list[Tensor | None]:
 
 def _units(params: Iterable[Tensor | None]) -> dict[Unit, Tensor]:
     present = (param for param in params if param is not None)
-    return {unit: param for param in present if (unit := unit_of(inner(param)))}
+    return {unit: param for param in present if (unit := unit_of(local_param(param)))}
 
 
 def _survey(module: nn.Module, reach: Reach, seen: set[nn.Module]) -> None:

@@ -12,7 +12,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._params.fallback import ShardedValues
 from shardwise._params.init import building
 from shardwise._params.masters import can_assign, is_rounded
-from shardwise._params.param import Slot, slot_of
+from shardwise._params.param import ShardedParam, stored_param
 from shardwise._params.rounded_copies import as_copy, casting_operands
 from shardwise._params.stage3 import copying, edits, runtime, views
 from shardwise._params.stage3.unit import unit_of
@@ -60,10 +60,10 @@ class _Partitioned(Tensor):
             return origin.detach()
         if origin is self and called_by_parameter_constructor():
             return _new_parameter(self)
-        hide_from_compiler(PartitionedData)
-        alias = as_leaf(PartitionedData, _slot(self).placeholder)
+        hide_from_compiler(PlaceholderData)
+        alias = as_leaf(PlaceholderData, _sparam(self).placeholder)
         alias.origin = origin
-        _slot(self).stand_ins[id(alias)] = alias
+        _sparam(self).stand_ins[id(alias)] = alias
         return alias
 
     @property
@@ -78,12 +78,12 @@ class _Partitioned(Tensor):
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         if not isinstance(_origin(self), _Partitioned):
             return repr(self.detach())
-        slot = _slot(self)
-        group = slot.bucket.group
+        sparam = _sparam(self)
+        group = sparam.bucket.group
         return (
-            f"Partitioned parameter(shape={tuple(slot.shape)}, dtype={self.dtype}, "
+            f"Partitioned parameter(shape={tuple(sparam.shape)}, dtype={self.dtype}, "
             f"device={self.device}, requires_grad={self.requires_grad}; rank "
-            f"{group.rank} of {group.size} holds {slot.piece.length} elements)"
+            f"{group.rank} of {group.size} holds {sparam.local.length} elements)"
         )
 
     def __format__(self, format_spec: str) -> str:
@@ -95,26 +95,26 @@ class _Partitioned(Tensor):
         return self.detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if isinstance(self, PartitionedData):  # as in a state dict, whose copy is often pickled
+        if isinstance(self, PlaceholderData):  # as in a state dict, whose copy is often pickled
             return self.detach().clone()
-        return (building if _is_loose(self) else copying).copied(_slot(self), memo)  # type: ignore[no-any-return]
+        return (building if _is_loose(self) else copying).copied(_sparam(self), memo)  # type: ignore[no-any-return]
 
     def __create_write_items__(self, *_: object) -> NoReturn:
         """`dcp.save` asks this. Each rank would go on to gather other weights than the others."""
         raise _refusal("`dcp.save`", self)
 
 
-class PartitionedParameter(_Partitioned, nn.Parameter):
+class Placeholder(_Partitioned, nn.Parameter):
     """Has the parameter's shape, dtype and identity, and none of its values."""
 
 
-class PartitionedData(_Partitioned):
+class PlaceholderData(_Partitioned):
     """`param.data` or `param.detach()`: stands for the parameter, so that no write is lost."""
 
     origin: Tensor
 
 
-GUISES = Guises(PartitionedParameter)
+GUISES = Guises(Placeholder)
 
 
 def _stay_out_of_graph() -> None:
@@ -126,13 +126,13 @@ def _stay_out_of_graph() -> None:
 
 
 def _origin(tensor: Tensor) -> Tensor:
-    return tensor.origin if isinstance(tensor, PartitionedData) else tensor
+    return tensor.origin if isinstance(tensor, PlaceholderData) else tensor
 
 
-def _slot(tensor: Tensor) -> Slot:
-    slot = slot_of(_origin(tensor))
-    assert slot is not None
-    return slot
+def _sparam(tensor: Tensor) -> ShardedParam:
+    sparam = stored_param(_origin(tensor))
+    assert sparam is not None
+    return sparam
 
 
 def _is_loose(tensor: Tensor) -> bool:
@@ -143,13 +143,13 @@ def _is_loose(tensor: Tensor) -> bool:
 @never_compiled
 def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in (torch.autograd.grad, torch.autograd.backward):
-        args, kwargs = map_only(PartitionedParameter, _edge, (args, kwargs))
+        args, kwargs = map_only(Placeholder, _edge, (args, kwargs))
         return func(*args, **kwargs)
     if call := operators.in_place_form(name, args, kwargs, lambda a, b: _origin(a) is _origin(b)):
         (func, args, kwargs), name = call, f"{name}_"
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     ours = [tensor for tensor in tensors if isinstance(_origin(tensor), _Partitioned)]
-    if any(isinstance(tensor, PartitionedData) and tensor.requires_grad for tensor in tensors):
+    if any(isinstance(tensor, PlaceholderData) and tensor.requires_grad for tensor in tensors):
         raise _refusal("Making a new parameter", next(t for t in tensors if _origin(t) is not t))
     if not ours:
         return _on_whole(func, args, kwargs)
@@ -171,7 +171,7 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
 
     running = views.model_is_running()
     if (construction := building.construction()) and not running and all(map(_is_loose, ours)):
-        construction.make_whole([_slot(tensor) for tensor in ours])
+        construction.make_whole([_sparam(tensor) for tensor in ours])
         return _on_whole(func, args, kwargs)
     if running:
         return _in_units(func, args, kwargs, ours)
@@ -182,7 +182,9 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     if not writes and _is_differentiable(name, tensors):
         views.refresh(name, tensors)
         result = _in_units(func, args, kwargs, ours)
-        return as_copy(result) if name == "clone" and is_rounded(_slot(ours[0]).bucket) else result
+        return (
+            as_copy(result) if name == "clone" and is_rounded(_sparam(ours[0]).bucket) else result
+        )
     if operators.is_for_each(name, args):
         return operators.for_each(name, args, kwargs)
     if first is not None and name == "__setitem__" and operators.selects_all(args[1]):
@@ -192,14 +194,16 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     if first is not None and in_place and operators.is_elementwise(name):
         return _edit(func, name, args, kwargs)
     if first is not None and target is not None and _is_loose(first):
-        slot = _slot(first)
+        sparam = _sparam(first)
         if target.is_meta:
-            return torch.empty_strided(slot.shape, slot.strides, dtype=target.dtype, device="meta")
+            return torch.empty_strided(
+                sparam.shape, sparam.strides, dtype=target.dtype, device="meta"
+            )
         if _keeps_layout(first, name, kwargs):
-            return building.converted(slot, target.dtype, target.device).detach()
-        (whole,) = slot.bucket.read([slot], exact=True)
+            return building.converted(sparam, target.dtype, target.device).detach()
+        (whole,) = sparam.bucket.read([sparam], exact=True)
         param = nn.Parameter(func(whole, *args[1:], **kwargs), requires_grad=False)
-        building.partition(slot.bucket.group, param, slot.name, slot.guises)
+        building.partition(sparam.bucket.group, param, sparam.name, sparam.guises)
         return param.detach()
     if first is not None and name == "detach":  # called as a function, as for a split parameter
         return first.detach()
@@ -208,14 +212,14 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     if name in operators.MEMORY or name in operators.UNGUARDED_EXPORTS:
         raise _refusal(f"`{name}`", ours[0])
 
-    if name == "lerp_" and first is None and any(is_rounded(_slot(each).bucket) for each in ours):
+    if name == "lerp_" and first is None and any(is_rounded(_sparam(each).bucket) for each in ours):
         func = casting_operands(func)
 
-    def current(data: PartitionedData) -> Tensor:
+    def current(data: PlaceholderData) -> Tensor:
         return data if isinstance(data.origin, _Partitioned) else data.origin.detach()
 
-    args, kwargs = map_only(PartitionedData, current, (args, kwargs))
-    return views.on_gathered(func, args, kwargs, {id(tensor): _slot(tensor) for tensor in ours})
+    args, kwargs = map_only(PlaceholderData, current, (args, kwargs))
+    return views.on_gathered(func, args, kwargs, {id(tensor): _sparam(tensor) for tensor in ours})
 
 
 def _keeps_layout(tensor: Tensor, name: str, kwargs: dict[str, Any]) -> bool:
@@ -229,7 +233,7 @@ def _new_parameter(tensor: Tensor) -> Tensor:
     construction = building.construction()
     if construction is None or not _is_loose(tensor):
         raise _refusal("Making a new parameter", tensor)
-    construction.make_whole([_slot(tensor)])
+    construction.make_whole([_sparam(tensor)])
     return as_leaf(type(tensor), read_data(tensor))
 
 
@@ -237,7 +241,7 @@ def _edge(param: Tensor) -> GradientEdge:
     """Names the parameter to autograd without being a use of it."""
     if not param.requires_grad:
         raise ShardwiseError(
-            f"{_slot(param).name} does not require grad; leave it out of `inputs`."
+            f"{_sparam(param).name} does not require grad; leave it out of `inputs`."
         )
     return GradientEdge(accumulator(param), 0)
 
@@ -249,9 +253,9 @@ def _needs_no_values(name: str, is_first: bool) -> bool:
 
 
 def _blank(tensor: Tensor, name: str) -> Tensor:
-    slot = _slot(tensor)
+    sparam = _sparam(tensor)
     device = "meta" if name in operators.GEOMETRY else tensor.device
-    return torch.empty_strided(slot.shape, slot.strides, dtype=tensor.dtype, device=device)
+    return torch.empty_strided(sparam.shape, sparam.strides, dtype=tensor.dtype, device=device)
 
 
 def _is_differentiable(name: str, tensors: list[Tensor]) -> bool:
@@ -259,12 +263,12 @@ def _is_differentiable(name: str, tensors: list[Tensor]) -> bool:
         return False
     # A view or cast of a frozen weight may yet meet an input that requires grad.
     may_meet_one = name in operators.VIEWS or name in operators.CONVERSIONS
-    may_meet_one = may_meet_one and isinstance(tensors[0], PartitionedParameter)
+    may_meet_one = may_meet_one and isinstance(tensors[0], Placeholder)
     return may_meet_one or any(tensor.requires_grad for tensor in tensors)
 
 
 def _on_whole(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = map_only(PartitionedData, lambda data: data.origin.detach(), (args, kwargs))
+    args, kwargs = map_only(PlaceholderData, lambda data: data.origin.detach(), (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -277,59 +281,59 @@ def _in_units(
         result = _on_whole(func, args, kwargs)
         for param in params:
             data = read_data(param)
-            views.guard_views(result, _slot(param), data, data.storage_offset() * data.itemsize)
+            views.guard_views(result, _sparam(param), data, data.storage_offset() * data.itemsize)
         return result
 
 
 def _edit(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     target: Tensor = args[0]
-    views.require_writable(func, target, _slot(target))
+    views.require_writable(func, target, _sparam(target))
 
-    def operand(tensor: Tensor) -> Slot | Tensor:
+    def operand(tensor: Tensor) -> ShardedParam | Tensor:
         if isinstance(tensor, ShardedValues):
-            tensor.settle()
-        return _slot(tensor) if isinstance(_origin(tensor), _Partitioned) else tensor.detach()
+            tensor.finish_sync()
+        return _sparam(tensor) if isinstance(_origin(tensor), _Partitioned) else tensor.detach()
 
-    edits.edit_slices(_slot(target), func, name, *map_only(Tensor, operand, (args[1:], kwargs)))
+    edits.edit_slices(_sparam(target), func, name, *map_only(Tensor, operand, (args[1:], kwargs)))
     return target
 
 
 def _assign(target: Tensor, value: Tensor) -> None:
     """`target.data = value`, which is also how `Module.to` converts a parameter."""
-    if isinstance(target, PartitionedData):
+    if isinstance(target, PlaceholderData):
         raise _refusal("Assigning to `.data.data`", target)
     if not _is_loose(target) and called_by_to_empty():
         return  # the values are to be replaced, and the slices already have their memory
-    if _is_loose(target) and isinstance(value, PartitionedData) and _is_loose(value):
-        building.converted(_slot(value), value.dtype, value.device, into=_slot(target).param)
+    if _is_loose(target) and isinstance(value, PlaceholderData) and _is_loose(value):
+        building.converted(_sparam(value), value.dtype, value.device, into=_sparam(target).param)
     elif _is_loose(target) and (construction := building.construction()):
-        construction.make_whole([_slot(target)])
+        construction.make_whole([_sparam(target)])
         target.data = value.detach()
-    elif value.shape == target.shape and can_assign(_slot(target), value.dtype):
-        _part_from_stand_ins(_slot(target))
+    elif value.shape == target.shape and can_assign(_sparam(target), value.dtype):
+        _part_from_stand_ins(_sparam(target))
         target.detach().copy_(value.detach())
-        _slot(target).assignments += 1
+        _sparam(target).assignments += 1
     else:
         raise _refusal("Changing the shape or dtype", target)
 
 
-def _part_from_stand_ins(slot: Slot) -> None:
+def _part_from_stand_ins(sparam: ShardedParam) -> None:
     """A `.data` taken before an assignment keeps the old values, as a backup relies on."""
-    held = list(slot.stand_ins.values())
-    if any(slot.bucket.group.meet(f"assign to {slot.name}.data", bool(held))):
-        (old,) = slot.bucket.read([slot], exact=False)
+    held = list(sparam.stand_ins.values())
+    if any(sparam.bucket.group.all_gather_object(f"assign to {sparam.name}.data", bool(held))):
+        (old,) = sparam.bucket.read([sparam], exact=False)
         for alias in held:
             vars(alias)["origin"] = old
             with ignoring_subclasses():
                 write_data(alias, old)  # for `other.data = alias`, which asks no class
-        slot.stand_ins.clear()
+        sparam.stand_ins.clear()
 
 
 def _refusal(what: str, tensor: Tensor) -> ShardwiseError:
-    slot = slot_of(_origin(tensor))
+    sparam = stored_param(_origin(tensor))
     return ShardwiseError(
-        f"{what} needs the whole of {slot.name if slot else 'a parameter'}, which is partitioned "
-        "across the ranks. Do it inside `with shardwise.gathered(param_or_module):` on every rank, "
-        "with modifier_rank=0 to keep edits. shardwise.full_state_dict(model) copies all weights; "
-        "to cast or move a model, do so before `shard`."
+        f"{what} needs the whole of {sparam.name if sparam else 'a parameter'}, which is "
+        "partitioned across the ranks. Do it inside `with shardwise.gathered(param_or_module):` on "
+        "every rank, with modifier_rank=0 to keep edits. shardwise.full_state_dict(model) copies "
+        "all weights; to cast or move a model, do so before `shard`."
     )

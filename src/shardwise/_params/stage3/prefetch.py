@@ -6,7 +6,7 @@ from shardwise._torch.autograd import in_backward
 _AGAIN = "again"  # with a context, marks a use that another follows in the same pass
 
 
-class GatherCache:
+class Prefetcher:
     """Everything here follows from the sequence of requests alone; see Note [One order]."""
 
     def __init__(self) -> None:
@@ -70,4 +70,4 @@ class GatherCache:
 
 
 # One for the process, so that several models together stay within the same few units.
-cache = GatherCache()
+cache = Prefetcher()

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from shardwise._errors import ShardwiseError
-from shardwise._params.param import Slot, slot_of
+from shardwise._params.param import ShardedParam, stored_param
 from shardwise._params.stage3.prefetch import cache
-from shardwise._params.stage3.unit import PartitionedBucket, Unit, open_slot_under
+from shardwise._params.stage3.unit import ShardedBucket, Unit, unsharded_param_under
 from shardwise._tensor import collectives
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.split import Split
@@ -93,23 +93,23 @@ class BackwardProgress:
 
 @dataclass(slots=True)
 class _SavedWeight:
-    slot: Slot
+    sparam: ShardedParam
     generation: int
     geometry: tuple[Any, Any, int] | None  # of a view; None for the parameter itself
     moment: Moment | None
     param: Tensor  # keeps the slices, if the model is discarded before backward
 
     def unpack(self) -> Tensor:
-        slot, bucket = self.slot, self.slot.bucket
-        assert isinstance(bucket, PartitionedBucket)
-        if slot.generation != self.generation or bucket.unit.retired:
-            raise _modified(slot.name)
+        sparam, bucket = self.sparam, self.sparam.bucket
+        assert isinstance(bucket, ShardedBucket)
+        if sparam.generation != self.generation or bucket.unit.retired:
+            raise _modified(sparam.name)
         progress = BackwardProgress.current() if in_backward() else None
         cache.need(bucket.unit)
         if progress and self.moment:
             progress.reach(self.moment)
         whole = bucket.whole()
-        return whole.as_strided(*self.geometry) if self.geometry else slot.in_bucket(whole)
+        return whole.as_strided(*self.geometry) if self.geometry else sparam.in_bucket(whole)
 
 
 @dataclass(slots=True)
@@ -140,18 +140,18 @@ class _Saver:
         if isinstance(tensor, SplitParameter):
             return _SavedSplit(tensor.sharding, self(tensor.part))
         with ignoring_subclasses():
-            slot = slot_of(view_base(tensor)) or open_slot_under(tensor)
-            if slot and isinstance(bucket := slot.bucket, PartitionedBucket):
-                in_bucket = not slot.gathered and not bucket.unit.was_replaced(slot)
+            sparam = stored_param(view_base(tensor)) or unsharded_param_under(tensor)
+            if sparam and isinstance(bucket := sparam.bucket, ShardedBucket):
+                in_bucket = not sparam.gathered and not bucket.unit.was_replaced(sparam)
                 if in_bucket and tensor.dtype == bucket.dtype and not tensor.is_conj():
-                    slot.saved, view = True, tensor is not slot.param
+                    sparam.saved, view = True, tensor is not sparam.param
                     geometry = (
                         (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
                         if view
                         else None
                     )
                     moment = self.trace.now() if self.trace else bucket.unit.last_use
-                    return _SavedWeight(slot, slot.generation, geometry, moment, slot.param)
+                    return _SavedWeight(sparam, sparam.generation, geometry, moment, sparam.param)
                 # The parameter object will hold a placeholder by the time backward runs.
                 tensor = tensor.data
         if self.outer:

@@ -26,20 +26,20 @@ from shardwise._memory.elements import checksum
 from shardwise._offload.disk import page_out
 from shardwise._params import masters
 from shardwise._params.bucket import Bucket
-from shardwise._params.param import Slot, edited_among, slot_of
+from shardwise._params.param import ShardedParam, edited_among, stored_param
 from shardwise._params.stage3.unseen_writes import UnseenWrites
 from shardwise._params.stage3.unsharded import Guises
 from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import ignoring_subclasses, storage_id, write_data
 
 
-class PartitionedBucket(Bucket):
+class ShardedBucket(Bucket):
     unit: "Unit"
 
     def __init__(
-        self, group: Group, slots: list[Slot], dtype: torch.dtype, device: torch.device
+        self, group: Group, sparams: list[ShardedParam], dtype: torch.dtype, device: torch.device
     ) -> None:
-        super().__init__(group, slots, dtype, device)
+        super().__init__(group, sparams, dtype, device)
         self._gathered: Tensor | None = None
         self._work: Work | None = None
         self._writes = 0
@@ -51,22 +51,22 @@ class PartitionedBucket(Bucket):
         return self.group.size > 1
 
     def fill(self, part: Tensor, whole: Tensor | None = None) -> None:
-        self.shard = self._new_shard().copy_(part)
+        self.shard = self._allocate_shard().copy_(part)
         self._fill_master(part)
         self.take_parameters()
 
     def take_parameters(self) -> None:
-        for slot in self.slots:
-            slot.register()
-            self.unit.show(slot)
+        for sparam in self.sparams:
+            sparam.register()
+            self.unit.show(sparam)
 
-    def _new_shard(self) -> Tensor:
-        return self.new_slice(self.dtype)
+    def _allocate_shard(self) -> Tensor:
+        return self.new_shard(self.dtype)
 
     def free_if_unused(self, param_died: bool) -> None:
         """A unit whose parameters have moved on is retired instead."""
         buckets = self.unit.buckets
-        if param_died and not any(slot.active for each in buckets for slot in each.slots):
+        if param_died and not any(sparam.active for each in buckets for sparam in each.sparams):
             for bucket in buckets:
                 bucket._free()
 
@@ -78,7 +78,7 @@ class PartitionedBucket(Bucket):
         if self._gathered is None:
             self._gathered = self.new_whole(self.dtype)
             # Ranks collect garbage at different times, and must all make the same prefetch.
-            shard = self.new_slice(self.dtype) if self.shard is self._FREED else self.shard
+            shard = self.new_shard(self.dtype) if self.shard is self._FREED else self.shard
             with named_range("gather"):
                 label = f"gather {self.label}"
                 self._work = self.group.all_gather(label, self._gathered, shard)
@@ -113,46 +113,48 @@ class PartitionedBucket(Bucket):
         """Forget what this rank wrote into its gathered copy."""
         self.release()
 
-    def read(self, slots: list[Slot], exact: bool) -> list[Tensor]:
+    def read(self, sparams: list[ShardedParam], exact: bool) -> list[Tensor]:
         self.check_for_lost_writes()
-        return self.assemble("read", self.master if exact else self.shard, slots)
+        return self.assemble("read", self.master if exact else self.shard, sparams)
 
-    def write(self, slot: Slot, value: Tensor) -> None:
+    def write(self, sparam: ShardedParam, value: Tensor) -> None:
         """Store this rank's piece of an edited parameter."""
-        piece, shown = slot.cut(value), slot.in_slice(self.shard)
+        piece, shown = sparam.cut(value), sparam.in_shard(self.shard)
         # A `gathered` block hands back all its weights, edited or not.
         if not (self.has_master and piece.dtype == self.dtype and masters.same(piece, shown)):
-            masters.overwrite(slot, piece)
-            self.round_master(slot)
+            masters.overwrite(sparam, piece)
+            self.round_master(sparam)
 
-    def round_master(self, slot: Slot) -> None:
+    def round_master(self, sparam: ShardedParam) -> None:
         if self.has_master:
-            master = slot.in_slice(self.master)
-            slot.in_slice(self.shard).copy_(master)
+            master = sparam.in_shard(self.master)
+            sparam.in_shard(self.shard).copy_(master)
             page_out(master)
 
-    def before_update(self) -> list[Slot]:
+    def before_update(self) -> list[ShardedParam]:
         self.check_for_lost_writes()
         self.release()
         return []
 
-    def publish(self) -> None:
+    def all_gather_params(self) -> None:
         self._writes += 1
 
     def check_for_lost_writes(self) -> None:
         if self.unit.pins:
             return
-        for slot in edited_among(each for each in self.slots if each.active and not each.gathered):
-            slot.note_version()
+        for sparam in edited_among(
+            each for each in self.sparams if each.active and not each.gathered
+        ):
+            sparam.note_version()
             self.discard_local_writes()
             raise ShardwiseError(
-                f"A view of {slot.name} was written after the parameter had been partitioned "
+                f"A view of {sparam.name} was written after the parameter had been partitioned "
                 "again, so the write reached no slice. Edit it inside "
                 "`with shardwise.gathered(param, modifier_rank=0):`."
             )
 
 
-class MappedBucket(PartitionedBucket):
+class MappedBucket(ShardedBucket):
     """The slices lie side by side in the host's shared memory, so a gather is a mapping.
 
     A rank may write its slice only between two meetings, when no other is reading.
@@ -174,8 +176,8 @@ class MappedBucket(PartitionedBucket):
         self._gathered = None
         vars(self).pop("region", None)
 
-    def _new_shard(self) -> Tensor:
-        size = self.layout.slice_size
+    def _allocate_shard(self) -> Tensor:
+        size = self.layout.shard_size
         start = self.offset + self.group.rank * size * self.dtype.itemsize
         return self.region.writable(start, size, self.dtype)
 
@@ -199,21 +201,19 @@ def map_buckets(group: Group, buckets: list[MappedBucket]) -> None:
 def finish_writes(buckets: list[Bucket], may_defer: bool = False) -> None:
     """From here on, every rank sees what each has written to its slices of these buckets."""
     with named_range("gather"):
-        for bucket, work in [(bucket, bucket.publish()) for bucket in buckets]:
+        for bucket, work in [(bucket, bucket.all_gather_params()) for bucket in buckets]:
             if work is not None and not (may_defer and bucket.defer(work)):
                 work.wait()
     for group in dict.fromkeys(each.group for each in buckets if isinstance(each, MappedBucket)):
-        group.meet("publish weights")
+        group.all_gather_object("publish weights")
 
 
 # The buckets of open units, by the storage that their parameters now show.
-_open_buckets: dict[int | None, tuple[PartitionedBucket, Tensor]] = {}
+_open_buckets: dict[int | None, tuple[ShardedBucket, Tensor]] = {}
 
 
 class Unit:
-    def __init__(
-        self, buckets: list[PartitionedBucket], guises: Guises, loose: bool = False
-    ) -> None:
+    def __init__(self, buckets: list[ShardedBucket], guises: Guises, loose: bool = False) -> None:
         """`guises` serves the parameters that bring none from an earlier unit."""
         self.buckets = buckets
         self.loose = loose  # one parameter, partitioned as it was made and not yet given to `shard`
@@ -223,13 +223,13 @@ class Unit:
         self.autocast_advice = ""  # logged if it is opened under autocast
         self._storages: list[int | None] = []
         self._unseen = UnseenWrites()
-        self.successors: dict[object, Unit | None] = {}  # see `GatherCache`
+        self.successors: dict[object, Unit | None] = {}  # see `Prefetcher`
         self.last_use: Any = None  # see `BackwardProgress`
         for bucket in buckets:
             bucket.unit = self
-            for slot in bucket.slots:
-                slot.guises = getattr(slot_of(slot.param), "guises", guises)
-                slot.guises.tell_compiler()
+            for sparam in bucket.sparams:
+                sparam.guises = getattr(stored_param(sparam.param), "guises", guises)
+                sparam.guises.tell_compiler()
 
     @property
     def in_gathered_block(self) -> bool:
@@ -247,45 +247,45 @@ class Unit:
         with ignoring_subclasses():
             for bucket, whole in zip(self.buckets, wholes, strict=True):
                 self._note_storage(bucket, whole)
-                for slot in self._shown(bucket):
-                    slot.saved = False
-                    _wear(slot, slot.guises.open, slot.in_bucket(whole))
+                for sparam in self._shown(bucket):
+                    sparam.saved = False
+                    _wear(sparam, sparam.guises.open, sparam.in_bucket(whole))
 
     def close(self) -> None:
         self.pins = 0
-        shown = [slot for bucket in self.buckets for slot in self._shown(bucket)]
+        shown = [sparam for bucket in self.buckets for sparam in self._shown(bucket)]
         edited = {*edited_among(shown), *filter(self.was_replaced, shown)}
         edited.update(self._unseen.end(counted=edited))
-        edits = {slot: slot.param.detach() for slot in shown if slot in edited}
+        edits = {sparam: sparam.param.detach() for sparam in shown if sparam in edited}
         while self._storages:
             _open_buckets.pop(self._storages.pop(), None)
-        for slot in edits:
-            slot.note_version()
+        for sparam in edits:
+            sparam.note_version()
         with ignoring_subclasses():
-            for slot in shown:
-                _wear(slot, slot.guises.partitioned, slot.placeholder)
+            for sparam in shown:
+                _wear(sparam, sparam.guises.partitioned, sparam.placeholder)
         if edits:
             self._keep(edits)
 
-    def was_replaced(self, slot: Slot) -> bool:
+    def was_replaced(self, sparam: ShardedParam) -> bool:
         """Compiled code assigns `.data` past the setter, and need not count it as a write."""
-        return bool(self._storages) and storage_id(slot.param) not in self._storages
+        return bool(self._storages) and storage_id(sparam.param) not in self._storages
 
-    def show(self, slot: Slot) -> None:
+    def show(self, sparam: ShardedParam) -> None:
         """Give a parameter that no `gathered` block holds the class and data that fit the unit."""
-        bucket = slot.bucket
-        assert isinstance(bucket, PartitionedBucket)
-        guise, data = slot.guises.partitioned, slot.placeholder
+        bucket = sparam.bucket
+        assert isinstance(bucket, ShardedBucket)
+        guise, data = sparam.guises.partitioned, sparam.placeholder
         if self.pins:
             self._note_storage(bucket, whole := bucket.whole())
-            guise, data = slot.guises.open, slot.in_bucket(whole)
+            guise, data = sparam.guises.open, sparam.in_bucket(whole)
         with ignoring_subclasses():
-            _wear(slot, guise, data)
+            _wear(sparam, guise, data)
 
-    def show_gathered(self, slot: Slot, value: Tensor) -> None:
-        slot.gathered = True
+    def show_gathered(self, sparam: ShardedParam, value: Tensor) -> None:
+        sparam.gathered = True
         with ignoring_subclasses():
-            _wear(slot, slot.guises.gathered, value)
+            _wear(sparam, sparam.guises.gathered, value)
 
     def retire(self) -> None:
         """The parameters have moved on: free the slices now, not at the next collection."""
@@ -294,20 +294,20 @@ class Unit:
             bucket.release()
             del bucket.shard, bucket.master
 
-    def _note_storage(self, bucket: PartitionedBucket, whole: Tensor) -> None:
+    def _note_storage(self, bucket: ShardedBucket, whole: Tensor) -> None:
         self._storages.append(storage := storage_id(whole))
         _open_buckets[storage] = bucket, whole
 
     @staticmethod
-    def _shown(bucket: PartitionedBucket) -> list[Slot]:
-        return [slot for slot in bucket.slots if slot.active and not slot.gathered]
+    def _shown(bucket: ShardedBucket) -> list[ShardedParam]:
+        return [sparam for sparam in bucket.sparams if sparam.active and not sparam.gathered]
 
-    def _keep(self, edits: dict[Slot, Tensor]) -> None:
+    def _keep(self, edits: dict[ShardedParam, Tensor]) -> None:
         """Store what a forward pass wrote into its weights, as `max_norm` does."""
         try:
             require_same(
                 self.buckets[0].group,
-                f"a forward pass wrote to {', '.join(slot.name for slot in edits)}",
+                f"a forward pass wrote to {', '.join(sparam.name for sparam in edits)}",
                 [
                     (f"what forward wrote to {s.name}", f"checksum {checksum(v)}")
                     for s, v in edits.items()
@@ -317,32 +317,34 @@ class Unit:
             )
             with torch.no_grad():
                 for bucket in self.buckets:
-                    for slot in bucket.slots:
-                        if slot in edits:
-                            bucket.write(slot, edits[slot])
+                    for sparam in bucket.sparams:
+                        if sparam in edits:
+                            bucket.write(sparam, edits[sparam])
             finish_writes(list(self.buckets))
         finally:
             for bucket in self.buckets:
                 bucket.discard_local_writes()
 
 
-def _wear(slot: Slot, guise: type[nn.Parameter], data: Tensor) -> None:
+def _wear(sparam: ShardedParam, guise: type[nn.Parameter], data: Tensor) -> None:
     """Call it while ignoring subclasses, or the present guise would take the assignment."""
-    param = slot.param
+    param = sparam.param
     write_data(param, data)
     param.__class__ = guise
 
 
 def unit_of(tensor: Tensor) -> Unit | None:
-    slot = slot_of(tensor)
-    return slot.bucket.unit if slot and isinstance(slot.bucket, PartitionedBucket) else None
+    sparam = stored_param(tensor)
+    return sparam.bucket.unit if sparam and isinstance(sparam.bucket, ShardedBucket) else None
 
 
-def open_slot_under(tensor: Tensor) -> Slot | None:
+def unsharded_param_under(tensor: Tensor) -> ShardedParam | None:
     """The parameter of an open unit in whose memory the tensor begins."""
     if (found := _open_buckets.get(storage_id(tensor))) is None:
         return None
     bucket, whole = found
     start = tensor.storage_offset() - whole.storage_offset()
-    slot = bucket.slots[bisect.bisect_right(bucket.slots, start, key=lambda slot: slot.start) - 1]
-    return slot if slot.active else None
+    sparam = bucket.sparams[
+        bisect.bisect_right(bucket.sparams, start, key=lambda sparam: sparam.start) - 1
+    ]
+    return sparam if sparam.active else None

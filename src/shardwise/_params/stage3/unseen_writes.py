@@ -12,8 +12,8 @@ from torch import Tensor
 
 from shardwise._layout.buckets import aligned
 from shardwise._log import warn_at_user_line
-from shardwise._params.param import Slot
-from shardwise._params.stage3.unit import PartitionedBucket
+from shardwise._params.param import ShardedParam
+from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._torch.fake import faking
 
 _LATER_PASSES = frozenset(16**power for power in range(1, 6))  # few, since the host waits
@@ -23,9 +23,9 @@ class UnseenWrites:
     def __init__(self) -> None:
         self._passes: Counter[bool] = Counter()  # with and without gradients
         self._found = self._late = False
-        self._before: list[tuple[PartitionedBucket, Tensor, Tensor]] = []
+        self._before: list[tuple[ShardedBucket, Tensor, Tensor]] = []
 
-    def begin(self, buckets: list[PartitionedBucket], wholes: list[Tensor]) -> None:
+    def begin(self, buckets: list[ShardedBucket], wholes: list[Tensor]) -> None:
         training = torch.is_grad_enabled()
         self._passes[training] += 1
         self._late = self._passes[training] in _LATER_PASSES
@@ -33,16 +33,16 @@ class UnseenWrites:
             pairs = zip(buckets, wholes, strict=True)
             self._before = [(b, whole, _sums(b, whole)) for b, whole in pairs if not whole.is_meta]
 
-    def end(self, counted: set[Slot]) -> list[Slot]:
+    def end(self, counted: set[ShardedParam]) -> list[ShardedParam]:
         """The weights that have changed since `begin`, besides those whose writes were counted."""
         before, self._before = self._before, []
         changed = [
-            slot
+            sparam
             for bucket, whole, sums in before
-            for slot, same in zip(
-                bucket.slots, (_sums(bucket, whole) == sums).tolist(), strict=True
+            for sparam, same in zip(
+                bucket.sparams, (_sums(bucket, whole) == sums).tolist(), strict=True
             )
-            if not same and slot not in counted
+            if not same and sparam not in counted
         ]
         if changed and self._late and not self._found:
             warn_at_user_line(
@@ -56,6 +56,9 @@ class UnseenWrites:
         return changed
 
 
-def _sums(bucket: PartitionedBucket, whole: Tensor) -> Tensor:
-    spans = (whole[slot.start : slot.start + aligned(slot.shape.numel())] for slot in bucket.slots)
+def _sums(bucket: ShardedBucket, whole: Tensor) -> Tensor:
+    spans = (
+        whole[sparam.start : sparam.start + aligned(sparam.shape.numel())]
+        for sparam in bucket.sparams
+    )
     return torch.stack([span.view(torch.int64).sum() for span in spans])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._params.param import slot_of
+from shardwise._params.param import stored_param
 from shardwise._torch.compiler import (
     compiled_only_inline,
     compiler_at_work,
@@ -44,15 +44,15 @@ class _CountingWrites(Tensor):
             )
         if value.is_set_to(self):
             return
-        slot, values = slot_of(self), self.detach()
-        too_late = slot is not None and slot.saved and not values.equal(value)
+        sparam, values = stored_param(self), self.detach()
+        too_late = sparam is not None and sparam.saved and not values.equal(value)
         for alias in list(_taken.values()):
             if alias is not self and alias.device == self.device and alias.is_set_to(self):
                 write_data(alias, values.clone())  # it keeps the old values, as in torch
         values.copy_(value)
-        if slot and too_late:
+        if sparam and too_late:
             raise ShardwiseError(
-                f"Forward assigned {slot.name}.data after using it, so backward would see other "
+                f"Forward assigned {sparam.name}.data after using it, so backward would see other "
                 "values than forward did. Compute with a new tensor, such as "
                 "`weight + (other - weight).detach()`, or shard at stage 2."
             )
@@ -95,14 +95,14 @@ class CopiedAsPlain(nn.Parameter):
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
 
-class OpenParameter(_CountingWrites, CopiedAsPlain):
+class UnshardedParameter(_CountingWrites, CopiedAsPlain):
     """A partitioned parameter while its module runs: whole, and as fast as a plain one."""
 
 
 @dataclass(frozen=True)
 class Guises:
     partitioned: type[nn.Parameter]
-    open: type[nn.Parameter] = OpenParameter
+    open: type[nn.Parameter] = UnshardedParameter
     gathered: type[nn.Parameter] = nn.Parameter
     waiting: type[nn.Parameter] = nn.Parameter  # whole for now, while a model is being built
     enroll: Callable[[nn.Parameter], object] = lambda _: None  # told of each new parameter

@@ -11,10 +11,10 @@ from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._params import fallback, masters
 from shardwise._params.fallback import Operand
-from shardwise._params.param import Slot
+from shardwise._params.param import ShardedParam
 from shardwise._params.rounded_copies import as_copy
 from shardwise._params.stage3 import runtime
-from shardwise._params.stage3.unit import PartitionedBucket, finish_writes
+from shardwise._params.stage3.unit import ShardedBucket, finish_writes
 from shardwise._tensor.copies import written_by
 from shardwise._torch.autograd import in_backward, in_custom_function, never_compiled
 from shardwise._torch.calls import is_collective, written_by_schema
@@ -27,27 +27,27 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Weight:
-    slot: Slot
+    sparam: ShardedParam
     exact: bool = False  # from the master
 
     @property
     def label(self) -> str:
-        return self.slot.name
+        return self.sparam.name
 
     @property
-    def _bucket(self) -> PartitionedBucket:
-        assert isinstance(self.slot.bucket, PartitionedBucket)
-        return self.slot.bucket
+    def _bucket(self) -> ShardedBucket:
+        assert isinstance(self.sparam.bucket, ShardedBucket)
+        return self.sparam.bucket
 
     def shard(self) -> Tensor:
         bucket = self._bucket
         bucket.check_for_lost_writes()
-        return self.slot.in_slice(bucket.master if self.exact else bucket.shard).to(bucket.device)
+        return self.sparam.in_shard(bucket.master if self.exact else bucket.shard).to(bucket.device)
 
     def store(self, whole: Tensor) -> None:
         self._bucket.before_update()
-        self._bucket.write(self.slot, whole)
-        self.slot.mark_written()
+        self._bucket.write(self.sparam, whole)
+        self.sparam.mark_written()
         finish_writes([self._bucket])
 
 
@@ -55,7 +55,7 @@ class Weight:
 class GatheredView(Tensor):
     """Reads like any tensor. A write reaches the slices, and a stale view gathers again."""
 
-    slot: Slot
+    sparam: ShardedParam
     generation: int
     assignments: int
     start: int  # the byte of the storage at which the weight begins
@@ -89,16 +89,16 @@ class GatheredView(Tensor):
         with ignoring_subclasses():
             result = func(*args, **kwargs)
             for view in views:
-                guard_views(result, view.slot, view, view.start)
+                guard_views(result, view.sparam, view, view.start)
         return fallback.read_only(result)
 
     @property
     def is_stale(self) -> bool:
-        return self.generation != self.slot.generation
+        return self.generation != self.sparam.generation
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         if self.is_stale:
-            return f"View(shape={tuple(self.shape)}) of {self.slot.name}, which has since changed"
+            return f"View(shape={tuple(self.shape)}) of {self.sparam.name}, which has since changed"
         with ignoring_subclasses():
             return repr(self.detach())
 
@@ -129,12 +129,15 @@ def targets_of(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def on_gathered(
-    func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], weights: Mapping[int, Slot]
+    func: Function,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    weights: Mapping[int, ShardedParam],
 ) -> Any:
     """See Note [Gathering for one operator]. `weights` goes by the `id` of their tensors."""
     name, targets = operators.name_of(func), targets_of(func, args, kwargs)
     exact = name in operators.RANDOM_FILLS and len(weights) == 1 and id(args[0]) in weights
-    operands = {key: Operand(Weight(slot, exact)) for key, slot in weights.items()}
+    operands = {key: Operand(Weight(sparam, exact)) for key, sparam in weights.items()}
     views = [each for each in targets if isinstance(each, GatheredView)]
     if is_collective(func):
         views = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, GatheredView)]
@@ -144,27 +147,29 @@ def on_gathered(
         operands[id(view)] = _operand(view)
     for target in targets:
         if id(target) in operands:
-            require_writable(func, target, operands[id(target)].source.slot)
+            require_writable(func, target, operands[id(target)].source.sparam)
     result, wholes = fallback.call_on_gathered(name, func, args, kwargs, operands, targets)
-    if rounded := [slot for slot in weights.values() if masters.is_rounded(slot.bucket)]:
+    if rounded := [sparam for sparam in weights.values() if masters.is_rounded(sparam.bucket)]:
         masters.note_read(rounded, name, leaves(args), result)
         result = as_copy(result) if name == "clone" else result
     if operators.can_nudge(name, leaves(args)):  # it ran on 16 bits, and not on the master
-        for slot in (operands[id(each)].source.slot for each in targets if id(each) in operands):
-            masters.edits_of(slot).unseen |= masters.is_rounded(slot.bucket)
+        for sparam in (
+            operands[id(each)].source.sparam for each in targets if id(each) in operands
+        ):
+            masters.edits_of(sparam).unseen |= masters.is_rounded(sparam.bucket)
     for view in views:
         if not view.requires_grad:
             _show(view, fallback.stand_in(operands[id(view)], wholes))
     for source, whole in wholes.items():
-        guard_views(result, source.slot, whole, 0)
+        guard_views(result, source.sparam, whole, 0)
     return result
 
 
-def require_writable(func: Function, target: Tensor, slot: Slot) -> None:
+def require_writable(func: Function, target: Tensor, sparam: ShardedParam) -> None:
     initialises = getattr(func, "__module__", None) == "torch.nn.init"  # which turns gradients off
     if target.requires_grad and torch.is_grad_enabled() and not initialises:
         raise ShardwiseError(
-            f"`{operators.name_of(func)}` would write to {slot.name}, a leaf that requires grad. "
+            f"`{operators.name_of(func)}` would write to {sparam.name}, a leaf that requires grad. "
             "Edit it under torch.no_grad()."
         )
 
@@ -181,45 +186,48 @@ def refresh(name: str, tensors: list[Any]) -> None:
             _show(view, fallback.stand_in(operand, wholes))
 
 
-def guard_views(result: object, slot: Slot, source: Tensor, start: int) -> None:
+def guard_views(result: object, sparam: ShardedParam, source: Tensor, start: int) -> None:
     """Mark the views of a weight that begins at byte `start` of the storage of `source`."""
-    end = start + slot.shape.numel() * slot.bucket.dtype.itemsize
+    end = start + sparam.shape.numel() * sparam.bucket.dtype.itemsize
     for view in plain_views_in(result, source):
         if start <= view.storage_offset() * view.itemsize < end:  # its neighbours share the storage
             hide_from_compiler(GatheredView)
             view.__class__ = GatheredView
             vars(view).update(
-                slot=slot, generation=slot.generation, assignments=slot.assignments, start=start
+                sparam=sparam,
+                generation=sparam.generation,
+                assignments=sparam.assignments,
+                start=start,
             )
 
 
 def _can_gather(view: GatheredView) -> bool:
     """In torch, a view stays with the old values when `.data` is assigned."""
-    slot = view.slot
-    in_slices = slot.active and not slot.gathered and not model_is_running()
-    return in_slices and view.assignments == slot.assignments
+    sparam = view.sparam
+    in_slices = sparam.active and not sparam.gathered and not model_is_running()
+    return in_slices and view.assignments == sparam.assignments
 
 
 def _operand(view: GatheredView) -> Operand:
     with ignoring_subclasses():
-        return Operand(Weight(view.slot), Geometry.of(view, view.start))
+        return Operand(Weight(view.sparam), Geometry.of(view, view.start))
 
 
 def _show(view: GatheredView, values: Tensor) -> None:
     with ignoring_subclasses():
         write_data(view, values)
-    view.generation, view.start = view.slot.generation, 0
+    view.generation, view.start = view.sparam.generation, 0
 
 
 def _out_of_reach(name: str, view: GatheredView) -> ShardwiseError:
     return ShardwiseError(
-        f"`{name}` could write to a view of {view.slot.name}, and that would reach no slice. Take "
-        "the view again, or do it inside `with shardwise.gathered(param, modifier_rank=0):`."
+        f"`{name}` could write to a view of {view.sparam.name}, and that would reach no slice. "
+        "Take the view again, or do it inside `with shardwise.gathered(param, modifier_rank=0):`."
     )
 
 
 def _outdated(view: GatheredView) -> ShardwiseError:
     return ShardwiseError(
-        f"This view of {view.slot.name} was taken before the parameter changed. Take it again, or "
-        "clone it to keep the old values."
+        f"This view of {view.sparam.name} was taken before the parameter changed. Take it again, "
+        "or clone it to keep the old values."
     )

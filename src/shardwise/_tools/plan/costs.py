@@ -114,5 +114,5 @@ def _gradient_buffers(
 
 def _window_bytes(on_disk: int, trained: list[PlannedBucket]) -> int:
     """The part of what is on disk that is being read, updated or written."""
-    elements = sum(bucket.layout.slice_size for bucket in trained)
+    elements = sum(bucket.layout.shard_size for bucket in trained)
     return on_disk * min(elements, _WINDOWS * DiskStore.window_elements) // elements

@@ -10,7 +10,7 @@ from shardwise._layout.buckets import BucketLayout, pack
 from shardwise._params.bucket import sum_dtype
 from shardwise._params.stage3.discovery import UnitPlan, plan_units
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import inner
+from shardwise._tensor.parameter import local_param
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class PlannedBucket:
         return self.layout.size * dtype.itemsize
 
     def slice(self, dtype: torch.dtype) -> int:
-        return self.layout.slice_size * dtype.itemsize
+        return self.layout.shard_size * dtype.itemsize
 
     def others(self, dtype: torch.dtype) -> int:
         """The other ranks' slices, which is also what a gather or a reduction sends."""
@@ -60,7 +60,7 @@ def lay_out(
     units, bucket_size = [], Settings(stage).bucket_size(on_accelerator=not on_cpu)
     for plan in plans:
         kinds: dict[tuple[torch.dtype, bool], list[nn.Parameter]] = {}
-        for param in filter(is_sliced, map(inner, plan.params)):
+        for param in filter(is_sliced, map(local_param, plan.params)):
             kinds.setdefault((param.dtype, param.requires_grad), []).append(param)
         buckets = []
         for (dtype, _), params in kinds.items():

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from shardwise._grads import backward_pass, cpu_direct
 from shardwise._memory.buffers import ROOM_BYTES
-from shardwise._params.stage3.prefetch import GatherCache
+from shardwise._params.stage3.prefetch import Prefetcher
 from shardwise._params.stage3.unit import Unit
-from shardwise._tensor.parameter import inner
+from shardwise._tensor.parameter import local_param
 from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit
 from shardwise._tools.plan.trace import Kind, Span, Trace
 from shardwise._torch.tensors import own_parameters
@@ -26,7 +26,7 @@ class _Log:
 
 
 class _Unit:
-    """What the engine's `GatherCache` needs of a unit and its buckets."""
+    """What the engine's `Prefetcher` needs of a unit and its buckets."""
 
     communicates, retired, in_gathered_block = True, False, False
 
@@ -54,7 +54,7 @@ class _Unit:
 
 def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
     """Those of a step at stage 3, once the first step has shown what to fetch ahead."""
-    log, cache = _Log(), GatherCache()
+    log, cache = _Log(), Prefetcher()
     holding: dict[Tensor, _Unit] = {}
     declared: dict[nn.Module, list[_Unit]] = {}
     for each in planned:
@@ -64,7 +64,9 @@ def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
             declared.setdefault(module, []).append(unit)
 
     def needed_by(module: nn.Module) -> list[_Unit]:
-        own = [holding[param] for param in map(inner, own_parameters(module)) if param in holding]
+        own = [
+            holding[param] for param in map(local_param, own_parameters(module)) if param in holding
+        ]
         return [*declared.get(module, ()), *own]
 
     for _ in range(2):
@@ -111,7 +113,7 @@ def staging(
                 early = [param for param in params if on_cpu and writes_in_place(param, bucket)]
                 moments = [arrivals[param] for param in params]
                 first = min(moments + [s.start for param in early for s in trace.gradients[param]])
-                # The rank's own slice is a part of the whole; see `SliceWithRoom`.
+                # The rank's own slice is a part of the whole; see `ShardWithRoom`.
                 large = bucket.whole(bucket.gradient_dtype) >= ROOM_BYTES
                 size = bucket.others if bucket.ranks == 1 or (on_cpu and large) else bucket.whole
                 opened.append((max(moments), [Span(size(bucket.gradient_dtype), first)]))

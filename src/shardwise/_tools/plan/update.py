@@ -78,7 +78,7 @@ class Update:
             length * master_dtype(bucket.dtype).itemsize
             for bucket in buckets
             for index in range(len(bucket.params))
-            if (length := bucket.layout.piece(index, 0).length)
+            if (length := bucket.layout.shard_range(index, 0).length)
         ]
         state = self._moments * sum(pieces) + self._counter_bytes * len(pieces)
         if self._is_fused:

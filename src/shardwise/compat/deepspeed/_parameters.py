@@ -11,8 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._params.access import local_shard
 from shardwise._params.init import building
-from shardwise._params.stage3.placeholder import PartitionedParameter
-from shardwise._params.stage3.unsharded import CopiedAsPlain, Guises, OpenParameter
+from shardwise._params.stage3.placeholder import Placeholder
+from shardwise._params.stage3.unsharded import CopiedAsPlain, Guises, UnshardedParameter
 from shardwise._torch.tensors import as_leaf, called_by_parameter_constructor, own_parameters
 
 
@@ -85,11 +85,11 @@ class _Waiting(_Absent):
         return as_leaf(_Waiting, values) if called_by_parameter_constructor() else values
 
 
-class _Partitioned(_Absent, PartitionedParameter):
+class _Partitioned(_Absent, Placeholder):
     pass
 
 
-class _Open(_Described, OpenParameter):
+class _Open(_Described, UnshardedParameter):
     pass
 
 

@@ -13,7 +13,7 @@ from shardwise._errors import ArgumentError
 from shardwise._params.access import gathered, parameters_in
 from shardwise._params.init import building
 from shardwise._params.init.sharded_init import adopt, constructing
-from shardwise._params.param import slot_of
+from shardwise._params.param import stored_param
 from shardwise._params.stage3 import runtime
 from shardwise.compat._arguments import ignore
 from shardwise.compat.deepspeed._config import Config
@@ -109,7 +109,7 @@ class GatheredParameters(_Reusable):
         enabled: bool = True,
     ) -> None:
         listed = list(parameters_in(params)) if enabled else []
-        ours = any(slot_of(param) or building.is_waiting(param) for param in listed)
+        ours = any(stored_param(param) or building.is_waiting(param) for param in listed)
         super().__init__((lambda: gathered(listed, modifier_rank)) if ours else None)
         if fwd_module is not None:
             for param in listed:

@@ -53,7 +53,7 @@ def save_folder(
         torch.save(rest if group.rank == 0 else None, stream)
     # Rank 0's counts, as in a file.
     packed = torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
-    size = group.meet("share a Lightning checkpoint", len(packed))[0]
+    size = group.all_gather_object("share a Lightning checkpoint", len(packed))[0]
     packed = packed if group.rank == 0 else packed.new_empty(size)
     group.broadcast("share a Lightning checkpoint", packed, 0).wait()
     with _named_when_complete(path) as folder:
@@ -67,7 +67,7 @@ def _named_when_complete(path: PathLike) -> Iterator[PathLike]:
     with together("save", path):
         if group.rank == 0 and not (final := Path(str(locate(path)))).exists():
             new = final
-    if (new := group.meet("find a Lightning checkpoint", new)[0]) is None:
+    if (new := group.all_gather_object("find a Lightning checkpoint", new)[0]) is None:
         yield path
         return
     staged = new_staging_folder(group, new.parent) / new.name

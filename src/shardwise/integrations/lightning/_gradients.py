@@ -10,14 +10,13 @@ from torch.optim import Optimizer
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.scaler import GradScaler
 from shardwise._optim.swap import parameters
-from shardwise._params.param import slot_of
-from shardwise._tensor.parameter import inner
+from shardwise._params.param import sharded_param
 
 
 def accumulating(model: nn.Module, stage: int) -> contextlib.AbstractContextManager[None]:
     """Stages 2 and 3 go on reducing, since waiting would keep whole gradients."""
-    slots = (slot for param in model.parameters() if (slot := slot_of(inner(param))))
-    if stage == 1 and (slot := next(slots, None)) and (engine := slot.bucket.engine()):
+    sparams = (sparam for param in model.parameters() if (sparam := sharded_param(param)))
+    if stage == 1 and (sparam := next(sparams, None)) and (engine := sparam.bucket.engine()):
         deferring: contextlib.AbstractContextManager[None] = engine.gradients.no_sync()
         return deferring
     return contextlib.nullcontext()

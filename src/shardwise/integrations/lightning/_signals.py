@@ -79,6 +79,8 @@ def _stop(trainer: Trainer) -> None:
     connector: Any = trainer._signal_connector
     if (number := _requeue_signal(trainer)) and stop_reason() == number.name:
         type(connector)._slurm_sigusr_handler_fn(connector, number, None)  # saves, and requeues
-        world_group().meet("requeue")  # a task that exits could end the job before scontrol runs
+        world_group().all_gather_object(
+            "requeue"
+        )  # a task that exits could end the job before scontrol runs
     connector.received_sigterm = True
     raise SIGTERMException

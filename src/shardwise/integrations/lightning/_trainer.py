@@ -20,11 +20,11 @@ from shardwise._errors import CheckpointError, ShardwiseError
 from shardwise._log import warn_once
 from shardwise._optim.swap import REDIRECTED
 from shardwise._params.access import gathered
-from shardwise._params.param import slot_of
+from shardwise._params.param import stored_param
 from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3 import runtime
 from shardwise._params.stage3.unit import unit_of
-from shardwise._tensor.parameter import inner
+from shardwise._tensor.parameter import local_param
 from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
 from shardwise.integrations.lightning._cluster import FindsTasks
@@ -109,9 +109,11 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
         self.setup_precision_plugin()
 
     def _is_sharded(self) -> bool:
-        parts = map(inner, self._module.parameters())
-        slots = [slot_of(part) for part in parts if is_ordinary(part) and part.is_floating_point()]
-        return bool(slots) and all(slot and slot.bucket.engine() for slot in slots)
+        parts = map(local_param, self._module.parameters())
+        sparams = [
+            stored_param(part) for part in parts if is_ordinary(part) and part.is_floating_point()
+        ]
+        return bool(sparams) and all(sparam and sparam.bucket.engine() for sparam in sparams)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         self._module.zero_grad()  # or sharding again would make an earlier fit's gradients whole
@@ -177,9 +179,11 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
 
     def on_predict_start(self) -> None:
         """Lightning repeats no sample here, so one rank can have a batch more than another."""
-        units = (unit_of(inner(param)) for param in self._module.parameters())
+        units = (unit_of(local_param(param)) for param in self._module.parameters())
         if any(unit and unit.communicates for unit in units):
-            counts = world_group().meet("predict", self._module.trainer.num_predict_batches)
+            counts = world_group().all_gather_object(
+                "predict", self._module.trainer.num_predict_batches
+            )
             if any(theirs != counts[0] for theirs in counts):
                 warn_once(
                     "The ranks have different numbers of batches to predict, so each holds the "

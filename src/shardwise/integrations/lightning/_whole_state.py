@@ -19,11 +19,11 @@ from shardwise._memory.elements import dense_strides
 from shardwise._optim.plain_data import Unpacker
 from shardwise._optim.state_dict import entries_on_cpu, load_whole, save_whole
 from shardwise._optim.state_tables import OWN_STATE, tables_of
-from shardwise._optim.strategies import Owners
+from shardwise._optim.strategies import WholeTensorUpdate
 from shardwise._optim.swap import parameters
-from shardwise._optim.updater import Rule
+from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.access import full_state_dict
-from shardwise._params.param import slot_of
+from shardwise._params.param import stored_param
 
 StateDict = dict[str, Any]
 
@@ -34,38 +34,42 @@ def whole_weights(model: nn.Module) -> StateDict:
         return full_state_dict(model, main_only=True) or model.state_dict(keep_vars=True)
 
 
-def _rule_of(optimizer: Optimizer) -> Rule | None:
+def _rule_of(optimizer: Optimizer) -> OptimizerAdapter | None:
     if (sharded := sharded_form(optimizer)) is None:
         return None
     sharded._engine.require_current()
-    return next(rule for rule in sharded._engine.rules if optimizer in (sharded, rule.optimizer))
+    return next(
+        adapter for adapter in sharded._engine.adapters if optimizer in (sharded, adapter.optimizer)
+    )
 
 
 def whole_optimizer_state(optimizer: Optimizer) -> StateDict:
     """What the plain optimizer's `state_dict` would be, on rank 0. Every rank calls it."""
-    if (rule := _rule_of(optimizer)) is None:
+    if (adapter := _rule_of(optimizer)) is None:
         return optimizer.state_dict()
-    params = parameters(rule.optimizer)
-    if isinstance(rule.site, Owners):
-        return _from_owners(rule)
+    params = parameters(adapter.optimizer)
+    if isinstance(adapter.strategy, WholeTensorUpdate):
+        return _from_owners(adapter)
     numbered = ModelState(nn.ParameterList(params))
-    items, values = OptimizerState(rule.optimizer, numbered).contents(init().rank)
+    items, values = OptimizerState(adapter.optimizer, numbered).contents(init().rank)
     shares: list[StateDict] = [{} for _ in params]
     for key, value in [*((item.keys[0], item) for item in items), *values.items()]:
         if key[:2] == (OPTIMIZER, "state"):
             shares[int(key[2])][str(key[3])] = value
     whole = {param: _joined(param, share) for param, share in zip(params, shares, strict=True)}
-    return save_whole(rule, {param: {OWN_STATE: state} for param, state in whole.items() if state})
+    return save_whole(
+        adapter, {param: {OWN_STATE: state} for param, state in whole.items() if state}
+    )
 
 
-def _from_owners(rule: Rule) -> StateDict:
-    tables = tables_of(rule.optimizer)
+def _from_owners(adapter: OptimizerAdapter) -> StateDict:
+    tables = tables_of(adapter.optimizer)
     whole: dict[Tensor, StateDict] = {}
-    for slot in rule.groups():
-        own = entries_on_cpu(tables, slot.key) if is_first_holder(slot, None) else {}
+    for sparam in adapter.groups():
+        own = entries_on_cpu(tables, sparam.key) if is_first_holder(sparam, None) else {}
         by_rank = gather_values(world_group(), "gather optimizer state", own, 0)
-        whole[slot.key] = next(filter(None, by_rank), {})
-    return save_whole(rule, whole) if init().is_main else {"state": {}, "param_groups": []}
+        whole[sparam.key] = next(filter(None, by_rank), {})
+    return save_whole(adapter, whole) if init().is_main else {"state": {}, "param_groups": []}
 
 
 def _joined(param: Tensor, share: StateDict) -> StateDict:
@@ -91,14 +95,14 @@ def _joined(param: Tensor, share: StateDict) -> StateDict:
 
 def _blank(param: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Fused kernels take state to have its parameter's strides."""
-    blank, slot = torch.empty(shape, dtype=dtype, device="cpu"), slot_of(param)
+    blank, sparam = torch.empty(shape, dtype=dtype, device="cpu"), stored_param(param)
     return blank.as_strided(
-        shape, slot.strides if slot and slot.shape == shape else dense_strides(blank)
+        shape, sparam.strides if sparam and sparam.shape == shape else dense_strides(blank)
     )
 
 
 def load_optimizer_state(optimizer: Optimizer, saved: StateDict) -> None:
-    if rule := _rule_of(optimizer):
-        load_whole(rule, saved)
+    if adapter := _rule_of(optimizer):
+        load_whole(adapter, saved)
     else:
         optimizer.load_state_dict(saved)

@@ -124,7 +124,9 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
         def gather(tensor: Tensor) -> Tensor:
             tensor = torch.atleast_1d(tensor)
-            rows = world_group().meet("gather for metrics", len(tensor) if counts else 0)
+            rows = world_group().all_gather_object(
+                "gather for metrics", len(tensor) if counts else 0
+            )
             padded = tensor.new_zeros(max(*rows, 1), *tensor.shape[1:])
             if counts:
                 padded[: len(tensor)] = tensor

@@ -46,7 +46,7 @@ def warn_if_undivided(loader: Any) -> None:
         restore = back_to_these_random_states()
         first = len(loader), fingerprint(loader.dataset[0])
         restore()
-    if len(world_group().meet("compare loaders", first).distinct) == 1 and first:
+    if len(world_group().all_gather_object("compare loaders", first).distinct) == 1 and first:
         warn_at_user_line(
             "loader undivided",
             "get_train_dataloader gives every rank the whole dataset, so each sample is seen "

@@ -187,7 +187,7 @@ class PrivateOverrides(Sharding):
         if best_folder.name == name or best_folder.exists():
             best = str(best_folder)
         self.state.best_model_checkpoint = best
-        world_group().meet("written the checkpoint")
+        world_group().all_gather_object("written the checkpoint")
         with _folders.together(f"finish {run / name}"):
             if is_main:
                 self.state.save_to_json(str(staging / name / stock.TRAINER_STATE_NAME))

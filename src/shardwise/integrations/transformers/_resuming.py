@@ -43,7 +43,7 @@ class Resuming(transformers.Trainer):
         with _folders.together("find the checkpoint to resume from"):
             if chosen is True and init().is_main:
                 chosen = _folders.newest_complete(Path(str(self.args.output_dir)))
-        folder = Path(world_group().meet("resume", str(chosen))[0])
+        folder = Path(world_group().all_gather_object("resume", str(chosen))[0])
         with _folders.together(f"resume from {folder}"):
             is_sharded, self._resumed = _folders.has_sharded_state(folder), Position.read(folder)
         if not is_sharded and (folder / stock.OPTIMIZER_NAME).exists():
@@ -108,7 +108,9 @@ class Resuming(transformers.Trainer):
         """Has all ranks draw one order, and that of the earlier run. Returns its generator."""
         self._restore_random_once()
         own = torch.get_rng_state()
-        first = world_group().meet("start an epoch", own.numpy().tobytes() if init().is_main else 0)
+        first = world_group().all_gather_object(
+            "start an epoch", own.numpy().tobytes() if init().is_main else 0
+        )
         generator, skip, resumed = first[0].hex(), 0, self._resumed
         if resumed and resumed.epoch == loop["epoch"] and not self.args.ignore_data_skip:
             generator, skip = resumed.generator or generator, resumed.samples

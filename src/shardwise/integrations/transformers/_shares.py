@@ -92,7 +92,9 @@ class Shares:
             real = [batch for batch, size in zip(batches, sizes, strict=True) if size]
             own_items = self._count_items(real)
         note = sizes, labels, 0.0 if own_items is None else float(own_items)
-        notes = world_group().meet(f"divide {len(batches)} batches", note)[:: world.tensor_size]
+        notes = world_group().all_gather_object(f"divide {len(batches)} batches", note)[
+            :: world.tensor_size
+        ]
         all_items = sum(theirs for _, _, theirs in notes)
 
         shares = []
