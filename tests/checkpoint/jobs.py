@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint  # slow; pay once, not in every rank
 
 import shardwise as sw
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from tests.support.training import sharded, small_model, train
 
 
@@ -27,10 +27,10 @@ def assert_same_bits(actual, expected):
 
 def on_main(world, action, *args):
     """While the other ranks wait."""
-    world_group().all_gather_object("before")
+    current_mesh().all.all_gather_object("before")
     if world.is_main:
         action(*args)
-    world_group().all_gather_object("after")
+    current_mesh().all.all_gather_object("after")
 
 
 @contextlib.contextmanager

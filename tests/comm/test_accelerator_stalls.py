@@ -13,7 +13,7 @@ import shardwise as sw
 from shardwise._comm import group, launcher
 from shardwise._comm.transport import Then
 from shardwise._comm.watchdog import interruption, watchdog, watched_transport
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from tests.comm.faults import die, hurry, line_with, log_to, message, row, wait_until
 from tests.support.ranks import rank_outcomes, run_ranks
 
@@ -27,9 +27,9 @@ class Device:
         watched_transport.new_marker = lambda _: self
         interruption.abort_process_groups = lambda _: self.finished.set()
         sw.init(device="cpu")
-        world_group()._host = world_group()._accelerator
+        current_mesh().all._host = current_mesh().all._accelerator
         hurry()
-        world_group().all_gather_object("ready")
+        current_mesh().all.all_gather_object("ready")
 
     def all_reduce(self, *_):
         return Then(None)
@@ -41,7 +41,7 @@ class Device:
         return self.finished.is_set()
 
     def sum(self, label):
-        world_group().all_reduce(label, torch.ones(1), torch.ones(1)).wait()
+        current_mesh().all.all_reduce(label, torch.ones(1), torch.ones(1)).wait()
 
     def item(self):
         """Like a call into the driver, it is deaf to signals until it returns."""
@@ -84,7 +84,7 @@ def test_an_extra_collective_against_a_meeting():
         if rank == 0:
             device.sum("extra")
             device.item()
-        world_group().all_gather_object("save")
+        current_mesh().all.all_gather_object("save")
 
     for outcome in rank_outcomes(2, job, transport=None):
         text = message(outcome, sw.DivergenceError)
@@ -102,7 +102,7 @@ def test_a_device_that_waits_for_a_slow_rank_is_only_a_warning(tmp_path):
         device.sum("gradients")
         wait_until(log.read_text)
         device.finished.set()
-        world_group().all_gather_object("step")
+        current_mesh().all.all_gather_object("step")
 
     run_ranks(2, job, transport=None)
     assert " s for rank 1:" in (tmp_path / "log").read_text()

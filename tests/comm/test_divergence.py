@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.world import data_group, tensor_group, world_group
+from shardwise._comm.world import current_mesh
 from tests.comm.faults import after_two_steps, hurry, line_with, message, row
 from tests.support.ranks import rank_outcomes, run_ranks
 from tests.support.training import loss_of, sharded, small_model
@@ -63,7 +63,7 @@ def test_an_extra_step_against_the_users_barrier(adopted):
 
 def test_an_event_that_one_rank_repeats_is_found_at_the_next_meeting():
     def job(world):
-        group = world_group()
+        group = current_mesh().all
         group.note("load")
         before = group.exchanges
         replies = group.all_gather_object("first", [world.rank % 2])
@@ -83,7 +83,8 @@ def test_a_cycle_through_three_groups():
     def job(rank):
         sw.init(device="cpu", tensor_parallel=2)
         hurry()
-        group = [tensor_group, data_group, world_group, tensor_group][rank]()
+        mesh = current_mesh()
+        group = [mesh.tensor(), mesh.sharding(), mesh.all, mesh.tensor()][rank]
         group.all_gather_object(f"call {rank}")
 
     for text in tables(rank_outcomes(4, job, transport=None)):
@@ -101,9 +102,9 @@ def test_a_chain_through_several_groups_to_a_slow_rank_is_no_cycle():
         if rank == 3:
             time.sleep(2.5)  # two rounds of questions
         if rank > 1:
-            tensor_group().all_gather_object("rank 2 waits for 3")
+            current_mesh().tensor().all_gather_object("rank 2 waits for 3")
         if rank % 2 == 0:
-            data_group().all_gather_object("rank 0 waits for 2")
+            current_mesh().sharding().all_gather_object("rank 0 waits for 2")
         dist.barrier()
 
     run_ranks(4, job, transport=None)
@@ -113,7 +114,10 @@ def test_a_thread_without_user_code_is_shown_at_its_callers_line():
     """As autograd's is, on an accelerator."""
 
     def job(world):
-        meeting = {"target": world_group().all_gather_object_async, "args": [f"call {world.rank}"]}
+        meeting = {
+            "target": current_mesh().all.all_gather_object_async,
+            "args": [f"call {world.rank}"],
+        }
         threading.Thread(name="Dummy-1", **meeting).start()
         hurry()
         time.sleep(100)

@@ -14,7 +14,7 @@ import torch, torch.distributed as dist
 import shardwise as sw
 from shardwise._comm.watchdog import exits
 from shardwise._comm.watchdog import supervision
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 
 def work(case, rank):
     os.dup2(os.open(f"{case}-{rank}", os.O_WRONLY | os.O_CREAT), 2)
@@ -22,7 +22,7 @@ def work(case, rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     dist.init_process_group("gloo", store=dist.FileStore(case, 2), rank=rank, world_size=2)
     sw.init(device="cpu", shared_memory=False)
-    first = world_group().meet("ready", os.getpid())[0]
+    first = current_mesh().all.meet("ready", os.getpid())[0]
     if case == "finishes":
         return
     if case == "recovers":
@@ -34,7 +34,7 @@ def work(case, rank):
         assert not supervision.has_failed() and exits.fatal_error() is None
         return
     if rank == 0:
-        return dist.barrier() if case == "killed" else world_group().meet("next")
+        return dist.barrier() if case == "killed" else current_mesh().all.meet("next")
     if case == "interrupted":
         time.sleep(0.3)
         os.kill(first, signal.SIGINT)

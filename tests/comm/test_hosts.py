@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from tests.support.hosts import two_hosts
 from tests.support.training import assert_same_weights, one_process, sharded, small_model, train
 
@@ -33,12 +33,12 @@ def test_only_what_must_cross_between_hosts_does(replicas, models_sent):
         sw.init(device="cpu", replicas=replicas)
         model = nn.Sequential(nn.Linear(1000, 1000), nn.Linear(1000, 1000))
         optimizer = sw.shard(model, torch.optim.SGD(model.parameters()), units=[model])
-        world_group().all_gather_object("start")
+        current_mesh().all.all_gather_object("start")
         before = hosts.bytes_on_the_cable()
-        world_group().all_gather_object("counted")
+        current_mesh().all.all_gather_object("counted")
         model(torch.ones(1, 1000)).sum().backward()
         optimizer.step()
-        world_group().all_gather_object("end")
+        current_mesh().all.all_gather_object("end")
         return (hosts.bytes_on_the_cable() - before) / sum(p.nbytes for p in model.parameters())
 
     with two_hosts() as hosts:
@@ -53,7 +53,7 @@ def test_ranks_of_one_host_do_not_use_the_network():
     def job(rank):
         sw.init(device="cpu")
         whole, before = torch.empty(4 << 20), loopback_bytes()
-        world_group().all_gather("test", whole, torch.full((1 << 20,), float(rank))).wait()
+        current_mesh().all.all_gather("test", whole, torch.full((1 << 20,), float(rank))).wait()
         assert whole.view(4, -1).mean(1).tolist() == [0, 1, 2, 3]
         return loopback_bytes() - before
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise._comm.watchdog import interruption, supervision, watchdog
-from shardwise._comm.world import tensor_group, world_group
+from shardwise._comm.world import current_mesh
 from tests.comm.faults import (
     after_two_steps,
     die,
@@ -33,7 +33,7 @@ def test_all_name_the_killed_rank_and_not_a_survivor_that_exited(shared_memory, 
         world = sw.init(device="cpu", replicas=2, shared_memory=shared_memory)
         train_on = after_two_steps(world, stage=3)
         try:
-            world_group().all_gather_object("all have stepped")
+            current_mesh().all.all_gather_object("all have stepped")
             die() if rank == victim else train_on()
         except sw.RankLostError as error:
             (tmp_path / str(rank)).write_text(str(error))
@@ -66,10 +66,10 @@ def test_a_rank_is_named_by_its_global_number_even_to_one_that_sleeps(tmp_path):
     def job(rank):
         sw.init(device="cpu", tensor_parallel=2)
         hurry()
-        world_group().all_gather_object("ready")
+        current_mesh().all.all_gather_object("ready")
         if rank == 3:
             die()
-        return tensor_group().all_gather_object("pair") if rank == 2 else time.sleep(100)
+        return current_mesh().tensor().all_gather_object("pair") if rank == 2 else time.sleep(100)
 
     for outcome in rank_outcomes(4, job, transport=None)[:3]:
         assert message(outcome).startswith("Rank 3 ended")
@@ -180,7 +180,7 @@ def test_a_wait_in_a_later_process_group_is_not_the_old_worlds_concern(tmp_path)
         dist.barrier()
         assert supervision._watchdog.verdict is None
         sw.init(device="cpu")
-        return world_group().all_gather_object("again", world.rank)
+        return current_mesh().all.all_gather_object("again", world.rank)
 
     assert run_ranks(2, job) == [[0, 1]] * 2
 
@@ -191,10 +191,10 @@ def test_a_thread_that_cannot_be_interrupted_is_told_and_its_process_ends(tmp_pa
         hurry()
         interruption.ABORT_SECONDS = 0.3
         signal.signal(signal.SIGURG, signal.SIG_IGN)
-        world_group().all_gather_object("ready")
+        current_mesh().all.all_gather_object("ready")
         if world.rank == 1:
             die()
-        return world_group().all_gather_object("next") if world.rank == 0 else time.sleep(100)
+        return current_mesh().all.all_gather_object("next") if world.rank == 0 else time.sleep(100)
 
     stuck = rank_outcomes(3, job)[2]
     assert isinstance(stuck, RankDiedError)
@@ -249,6 +249,6 @@ def test_the_watchdog_listens_on_no_port_and_a_fork_keeps_none_of_its_sockets():
                 os._exit(1)
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
-        world_group().all_gather_object("still whole")
+        current_mesh().all.all_gather_object("still whole")
 
     run_ranks(2, job, transport=None)

@@ -16,7 +16,7 @@ from shardwise._comm.agreement import gather_values
 from shardwise._comm.host import relay
 from shardwise._comm.host.gloo_link import GlooLink
 from shardwise._comm.watchdog import supervision
-from shardwise._comm.world import background_group, world_group
+from shardwise._comm.world import current_mesh
 from shardwise._torch import gloo
 from tests.comm.faults import die, message, row
 from tests.simulated.wires import Wires
@@ -81,9 +81,9 @@ def test_values_of_any_length_travel_between_real_ranks(transport):
     said = [bytes([rank]) * length for rank, length in enumerate([0, 3 << 20, 1, 2000, 0])]
 
     def job(world):
-        link = world_group()._channel.link
-        assert world_group().all_gather_object("notes", said[world.rank]) == said
-        assert gather_values(world_group(), "notes", said[world.rank], 3) == (
+        link = current_mesh().all._channel.link
+        assert current_mesh().all.all_gather_object("notes", said[world.rank]) == said
+        assert gather_values(current_mesh().all, "notes", said[world.rank], 3) == (
             said if world.rank == 3 else []
         )
         for length in 503, 504, 505, 1015, 1016, 1017:  # around the end of a frame
@@ -113,14 +113,14 @@ def test_a_job_on_accelerators_opens_no_mesh_of_sockets(tmp_path):
 
     def job(world):
         communicators, calls = calls_of(Wires, "_connect"), calls_of(GlooLink, "_start")
-        world_group().all_gather_object("counted", "the same")
+        current_mesh().all.all_gather_object("counted", "the same")
         assert sum(verb == "send" for _, verb, *_ in calls) == rounds
         model, optimizer = sharded(small_model(), stage=2)
         train(model, optimizer, [world.rank], steps=2)
         sw.save(tmp_path / "run", model, optimizer)
         sw.load(tmp_path / "run", model, optimizer)
         count = connections() - 2 * (size - 1) * len(communicators)  # those stand in for NCCL's
-        world_group().all_gather_object("counted")
+        current_mesh().all.all_gather_object("counted")
         total = torch.ones(1, device="cpu")
         dist.all_reduce(total)  # torch's own group connects when it must
         return count, total.item(), "TORCH_GLOO_LAZY_INIT" in os.environ
@@ -133,8 +133,8 @@ def test_a_job_on_accelerators_opens_no_mesh_of_sockets(tmp_path):
 def test_host_tensors_connect_the_other_pairs_when_they_first_travel():
     def job(world):
         before, whole = connections(), torch.empty(6)
-        world_group().all_gather_object("counted")
-        world_group().all_gather("ranks", whole, torch.tensor([float(world.rank)])).wait()
+        current_mesh().all.all_gather_object("counted")
+        current_mesh().all.all_gather("ranks", whole, torch.tensor([float(world.rank)])).wait()
         return connections() - before, whole.tolist()
 
     assert run_ranks(6, job, transport="gloo") == [(1, [0, 1, 2, 3, 4, 5])] * 6
@@ -142,7 +142,7 @@ def test_host_tensors_connect_the_other_pairs_when_they_first_travel():
 
 def test_a_rank_that_differs_is_named_to_ranks_that_it_never_talks_to():
     def job(world):
-        world_group().all_gather_object("save" if world.rank == 4 else "step")
+        current_mesh().all.all_gather_object("save" if world.rank == 4 else "step")
 
     for outcome in rank_outcomes(6, job, transport="gloo"):
         text = message(outcome, sw.DivergenceError)
@@ -153,12 +153,12 @@ def test_a_rank_that_differs_is_named_to_ranks_that_it_never_talks_to():
 @pytest.mark.parametrize("fault", ["dies", "is late"])
 def test_ranks_that_only_pass_messages_on_are_not_blamed(fault):
     def job(world):
-        world_group().all_gather_object("start")
+        current_mesh().all.all_gather_object("start")
         if world.rank == 4:
             die() if fault == "dies" else time.sleep(60)
         if fault == "is late":
-            world_group()._channel.timeout = supervision._watchdog._timeout = 2
-        world_group().all_gather_object("step")
+            current_mesh().all._channel.timeout = supervision._watchdog._timeout = 2
+        current_mesh().all.all_gather_object("step")
 
     for rank, outcome in enumerate(rank_outcomes(6, job, transport="gloo")):
         if rank != 4:
@@ -170,8 +170,8 @@ def test_a_broken_link_ends_the_waits_of_distant_ranks_in_the_background():
     """The watchdog leaves a background save alone unless a rank was killed."""
 
     def job(world):
-        group = background_group()
-        world_group().all_gather_object("start")
+        group = current_mesh().background()
+        current_mesh().all.all_gather_object("start")
         if world.rank == 4:
             return group._channel.link.interrupt()
         with ThreadPoolExecutor(1, "shardwise-test") as pool:

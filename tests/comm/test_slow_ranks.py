@@ -11,7 +11,7 @@ import pytest
 
 import shardwise as sw
 from shardwise._comm.watchdog import activity, supervision, watchdog
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from tests.comm.faults import (
     after_two_steps,
     gather_at,
@@ -29,7 +29,7 @@ from tests.support.training import assert_same_weights, one_process, sharded, sm
 
 def shorten_timeout(seconds):
     """After init, which a loaded machine might not finish in time."""
-    world_group()._channel.timeout = supervision._watchdog._timeout = seconds
+    current_mesh().all._channel.timeout = supervision._watchdog._timeout = seconds
 
 
 def resume_when(log, process):
@@ -44,7 +44,7 @@ def test_a_late_rank_is_named_once_and_training_goes_on(stopped, tmp_path):
         log_to(log)
         model, optimizer = sharded(small_model(), stage=2)
         train(model, optimizer, [world.rank], steps=2)
-        first = psutil.Process(world_group().all_gather_object("ready", os.getpid())[0])
+        first = psutil.Process(current_mesh().all.all_gather_object("ready", os.getpid())[0])
         hurry()
         watchdog.WARNING_SECONDS, before = 0.1, activity.seconds_waited()
         if world.rank == 0:
@@ -54,10 +54,10 @@ def test_a_late_rank_is_named_once_and_training_goes_on(stopped, tmp_path):
         elif stopped:
             wait_until(lambda: log.read_text() or first.status() == psutil.STATUS_STOPPED)
             resume_when(log, first)
-        world_group().all_gather_object("together again")
+        current_mesh().all.all_gather_object("together again")
         watchdog.WARNING_SECONDS = 30
         assert (
-            max(world_group().all_gather_object("compare", activity.seconds_waited() - before))
+            max(current_mesh().all.all_gather_object("compare", activity.seconds_waited() - before))
             >= 0.1
         )
         train(model, optimizer, [world.rank], steps=1, first_step=2)
@@ -93,8 +93,8 @@ def test_without_watchdogs_the_timeout_still_names_the_rank(tmp_path):
         if rank == 1:
             del socket.create_connection
         sw.init(device="cpu")
-        world_group()._channel.timeout = 0.1
-        return None if rank else world_group().all_gather_object("alone")
+        current_mesh().all._channel.timeout = 0.1
+        return None if rank else current_mesh().all.all_gather_object("alone")
 
     assert "waited 0.1 s for rank 1" in message(rank_outcomes(2, job, transport=None)[0])
     assert (tmp_path / "log").read_text().count("watchdogs cannot reach each other") == 1

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.world import data_group
+from shardwise._comm.world import current_mesh
 from tests.support.ranks import rank_outcomes, run_ranks
 from tests.support.training import assert_same_weights, one_process, sharded, small_model, train
 
@@ -40,7 +40,7 @@ def check_collectives(group, length, dtype, device="cpu"):
 
 def use_the_backend():
     """The accelerator's path, over Gloo's own collectives."""
-    group = data_group()
+    group = current_mesh().sharding()
     group._host = group._accelerator
 
 
@@ -52,12 +52,15 @@ def test_collectives(transport, size):
         if transport == "backend":
             use_the_backend()
         for length in 0, 5, SEVERAL_CHUNKS:
-            check_collectives(data_group(), length, torch.float32)
+            check_collectives(current_mesh().sharding(), length, torch.float32)
         with torch.inference_mode():
             for dtype in torch.bfloat16, torch.complex64:
-                check_collectives(data_group(), 7, dtype)
+                check_collectives(current_mesh().sharding(), 7, dtype)
         long_notes = [bytes([rank]) * 900 * rank for rank in range(size)]
-        assert data_group().all_gather_object("notes", long_notes[world.rank]) == long_notes
+        assert (
+            current_mesh().sharding().all_gather_object("notes", long_notes[world.rank])
+            == long_notes
+        )
 
     run_ranks(size, job, transport=transport.replace("backend", "gloo"))
 
@@ -82,7 +85,9 @@ def test_gloo_serves_and_says_so_once_if_one_rank_cannot_share_memory(caplog):
             del os.memfd_create
         with caplog.at_level(logging.WARNING):
             train_at_both_stages(sw.init(device="cpu"))
-        return data_group().shares_memory, caplog.text.count("Shared memory is not available")
+        return current_mesh().sharding().shares_memory, caplog.text.count(
+            "Shared memory is not available"
+        )
 
     assert run_ranks(2, job, transport=None) == [(False, 1), (False, 0)]
 
@@ -102,7 +107,7 @@ def test_a_killed_rank_is_named(transport):
 
 def test_ranks_in_different_operations_are_told_so():
     for outcome in rank_outcomes(
-        2, lambda world: data_group().all_gather_object(f"call {world.rank}")
+        2, lambda world: current_mesh().sharding().all_gather_object(f"call {world.rank}")
     ):
         assert isinstance(outcome, sw.DivergenceError)
         assert "rank 1: call 1" in str(outcome)

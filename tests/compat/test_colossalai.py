@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from shardwise._comm.world import tensor_group
+from shardwise._comm.world import current_mesh
 from shardwise.compat import colossalai
 from shardwise.compat.colossalai import (
     ColoInitContext,
@@ -67,9 +67,9 @@ def train_beside_a_reference(rank, size, make_model, dims):
             optimizer.zero_grad()
             losses.append(each(**batch)["loss"])
             optimizer.backward(losses[-1])
-            before = tensor_group(size).collectives
+            before = current_mesh().tensor(size).collectives
             optimizer.step()
-            assert tensor_group(size).collectives == before
+            assert current_mesh().tensor(size).collectives == before
         if plain:
             close = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-5)
             close(*losses)

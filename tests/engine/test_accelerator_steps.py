@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from shardwise._comm.world import data_group
+from shardwise._comm.world import current_mesh
 from shardwise._torch.autograd import AfterBackward
 from tests import simulated
 from tests.simulated.communicator import Collective
@@ -130,9 +130,9 @@ def test_a_pass_has_failed_even_while_a_devices_thread_still_holds_it():
 
 def exchanges_in(step):
     for index in range(4):
-        before = data_group().exchanges
+        before = current_mesh().sharding().exchanges
         step(index)
-    return data_group().exchanges - before
+    return current_mesh().sharding().exchanges - before
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise._comm.watchdog import interruption
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from shardwise._torch import collectives
 from tests import simulated
 from tests.comm.faults import die
@@ -48,23 +48,23 @@ def run(case, world):
     model(torch.ones(2, 5, device=world.device)).sum().backward()
     optimizer.step()
     total, ones = (torch.ones(4, device=world.device) for _ in range(2))
-    world_group().all_reduce("connect", total, ones).wait()
+    current_mesh().all.all_reduce("connect", total, ones).wait()
     assert total.sum().item() == 8
-    world_group().all_gather_object("ready")
+    current_mesh().all.all_gather_object("ready")
 
     if case == "finishes":
         return
     if case == "killed":
         if world.rank == 1:
             die()
-        world_group().all_reduce("lonely", total, ones).wait()
+        current_mesh().all.all_reduce("lonely", total, ones).wait()
         total.sum().item()
-        world_group().all_gather_object("next")
+        current_mesh().all.all_gather_object("next")
     if world.rank == (0 if case == "outlives" else 1):
-        world_group().all_reduce("lonely", total, ones)
+        current_mesh().all.all_reduce("lonely", total, ones)
     if world.rank == 0:
         if case != "outlives":
-            world_group().all_gather_object("next")
+            current_mesh().all.all_gather_object("next")
         return
     if case == "exits":
         sys.exit(3)

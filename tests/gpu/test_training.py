@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._comm.world import data_group
+from shardwise._comm.world import current_mesh
 from tests.comm.test_transports import check_collectives
 from tests.params.checks import case
 from tests.scenarios.cases import SCENARIOS
@@ -48,7 +48,7 @@ def test_collectives(on_ranks):
         dtypes = torch.float32, torch.bfloat16, torch.complex64
         for length, dtype in itertools.product((0, 5, 600_001), dtypes):
             with case((length, dtype)):
-                check_collectives(data_group(), length, dtype, world.device)
+                check_collectives(current_mesh().sharding(), length, dtype, world.device)
 
     on_ranks(job)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from shardwise._comm.world import data_group
+from shardwise._comm.world import current_mesh
 from tests.params.checks import all_partitioned, assert_same_bits, case, on_both_paths, refused
 from tests.support.ranks import run_ranks
 from tests.support.training import (
@@ -144,7 +144,7 @@ def test_cast_call_and_then_shard_at_every_stage(transport):
 def test_shard_sends_only_what_changes_owner(size, replicas):
     def job(rank):
         world = sw.init(device="cpu", shared_memory=False, replicas=replicas)
-        groups = {data_group(), data_group().with_replicas}
+        groups = {current_mesh().sharding(), current_mesh().sharding().with_replicas}
         for stage in 3, 2:
             with sw.sharded_init():
                 model = small_model(seed=rank)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise._comm.world import tensor_group
+from shardwise._comm.world import current_mesh
 from shardwise._tensor.parameter import split_of
 from shardwise._torch.tensors import leaves
 from tests.tensor.checks import assert_close, assert_same_model, in_one_group, with_splits
@@ -282,10 +282,10 @@ def an_interrupted_forward_leaves_no_trace(world):
 
 def one_rank_trains_a_reference_alone(world):
     model, plain = pair()
-    before = tensor_group().collectives
+    before = current_mesh().tensor().collectives
     if world.is_main:
         train(plain, torch.optim.AdamW)
-    assert tensor_group().collectives == before
+    assert current_mesh().tensor().collectives == before
     backward(model)
 
 
@@ -307,7 +307,9 @@ def random_numbers_do_not_drift(world):
             else partial(checkpoint, use_reentrant=reentrant)
         )
         output = backward(model, body=partial(body, call=call)).detach()
-        assert all(torch.equal(each, output) for each in tensor_group().stack("outputs", output))
+        assert all(
+            torch.equal(each, output) for each in current_mesh().tensor().stack("outputs", output)
+        )
         grads.append([param.grad for param in model.parameters()])
         assert_close(grads[-1], grads[0])
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise._comm.world import tensor_group
+from shardwise._comm.world import current_mesh
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.modules import look_inside
 from tests.tensor.checks import assert_close, assert_same_model, in_one_group
@@ -43,7 +43,7 @@ def test_automatic_plans(size, families):
 
 def counted(world, family):
     """What one more block costs, by the group's own count, is what the report says."""
-    group, totals = tensor_group(), []
+    group, totals = current_mesh().tensor(), []
     kind, options = FAMILIES[family]
     for blocks in (1, 2):
         model = kind(kind.config_class(**options | {"num_hidden_layers": blocks}))
@@ -70,7 +70,7 @@ def checkpointing_with_dropout(world):
         model(**batch_for(model, 0), use_cache=False).loss.backward()
         assert_same_model(model, models[0], tolerance=1e-6)
     grad = model.transformer.wpe.weight.grad
-    assert torch.equal(*tensor_group().stack("gradients", grad))
+    assert torch.equal(*current_mesh().tensor().stack("gradients", grad))
 
 
 def torchs_own_transformer(world):

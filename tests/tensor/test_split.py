@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise._comm.world import tensor_group
+from shardwise._comm.world import current_mesh
 from shardwise._layout.ownership import Ownership
 from shardwise._tensor.split import Split
 from tests.support.ranks import run_ranks
@@ -84,7 +84,7 @@ def test_a_large_tensor_is_joined_in_rounds():
         sw.init(tensor_parallel=3, device="cpu")
         whole = torch.arange(7 * 13 * 5003 * 11, dtype=torch.int32).view(7, 13, 5003, 11)
         runs = [(0, 1000), (1, 3), (0, 4000)]  # the last rank has no part
-        split = Split(tensor_group(), 2, Ownership.of(runs))
+        split = Split(current_mesh().tensor(), 2, Ownership.of(runs))
         before = split.group.collectives
         assert torch.equal(split.join(split.take(whole), "join"), whole)
         return split.group.collectives - before

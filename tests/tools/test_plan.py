@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import BertForMaskedLM, GPT2LMHeadModel, LlamaForCausalLM, MixtralForCausalLM
 
 import shardwise as sw
-from shardwise._comm.world import tensor_group
+from shardwise._comm.world import current_mesh
 from tests.support.ranks import run_ranks
 from tests.support.training import INPUTS, small_model
 
@@ -119,7 +119,7 @@ def test_split_ranks_hold_and_send_what_the_plan_says():
         model = llama()
         sw.tensor_parallel(model)
         optimizer = sw.shard(model, torch.optim.AdamW(model.parameters()), stage=2)
-        return second_step(model, optimizer, tensor_group())
+        return second_step(model, optimizer, current_mesh().tensor())
 
     real = run_ranks(2, job, transport=None, timeout=400)[0]
     plan = sw.plan(llama(), 2, example_inputs=BATCH, compute_dtype=None, tensor_parallel=2)

@@ -20,7 +20,7 @@ from shardwise._checkpoint.safetensors_files import Spec
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import PathLike, explaining_os_errors, locate
 from shardwise._comm.agreement import digest, require_same
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from shardwise._log import warn_once
 from shardwise._params.access import exact_dtype, whole_values
 from shardwise._params.init.meta import share_initial_values
@@ -38,7 +38,7 @@ def export(path: PathLike, model: nn.Module, *, dtype: torch.dtype | None = None
     Args:
         dtype: For floating-point tensors. By default, weights that have fp32 masters are fp32.
     """
-    group = world_group()
+    group = current_mesh().all
     together = functools.partial(stage, group, "export", f"export to {path}")
     with together("Check the state_dict() methods of the model."):
         state = ModelState(model)

@@ -13,7 +13,7 @@ from shardwise._checkpoint.export_plan import STEMS, steps_of
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.recipe import DIFFUSERS, recipe_for
 from shardwise._checkpoint.stages import stage
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from shardwise._errors import CheckpointError
 from shardwise._torch.checkpoint import without_compile_wrappers
 
@@ -32,7 +32,7 @@ def load_converted(folder: Path, model: nn.Module) -> bool:
     shapes = {n: tuple(entries[n].shape) for n in recipe.names if isinstance(entries[n], Tensor)}
     steps = steps_of(recipe, shapes)
     with contextlib.ExitStack() as stack:
-        with stage(world_group(), "load", f"read {folder}", "Use an earlier checkpoint."):
+        with stage(current_mesh().all, "load", f"read {folder}", "Use an earlier checkpoint."):
             file_of = _opened(folder, STEMS[recipe.library], stack)
             misfit = _misfit(steps, shapes, file_of)
             if misfit and not file_of.keys() <= entries.keys():  # else they are the model's names

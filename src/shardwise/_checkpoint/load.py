@@ -23,7 +23,7 @@ from shardwise._checkpoint.runs import note_time
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._comm.group import Group
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine.model_hooks import before_load
 from shardwise._errors import CheckpointError
 from shardwise._log import warn
@@ -50,7 +50,7 @@ def load(
             stand in the result in place of their states.
         strict: If False, load what fits and log the rest.
     """
-    world, group = init(), world_group()
+    world, group = init(), current_mesh().all
     remedy = "Check the state_dict() methods of the model and the optimizer."
     with stage(group, "load", "prepare to load", remedy):
         finish_background_save()

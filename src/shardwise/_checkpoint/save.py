@@ -21,7 +21,7 @@ from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import LocalPath, PathLike, locate
 from shardwise._checkpoint.writer import Writer
 from shardwise._comm.agreement import require_same
-from shardwise._comm.world import background_group, init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine.checks.unsharded import compare_before_saving
 from shardwise._engine.checks.untracked_edits import compare_whole_weights
 from shardwise._memory.buffers import allocate
@@ -49,7 +49,7 @@ def save(
             the parent folder that it saved or descends from, with names that differ from this
             one's only in their numbers.
     """
-    world, group = init(), world_group()
+    world, group = init(), current_mesh().all
     share_initial_values("save", model if isinstance(model, nn.Module) else ())
     remedy = "Check the state_dict() methods of the model, the optimizer and extra."
     with stage(group, "save", "collect what to save", remedy):
@@ -87,7 +87,7 @@ def save(
         was_empty = False
         with contextlib.suppress(OSError):  # the thread will meet it too, and report it
             was_empty = group.rank == 0 and not folder.listing()
-    own_group = background_group()  # training goes on in the usual one
+    own_group = current_mesh().background()  # training goes on in the usual one
 
     def write() -> None:
         Writer(own_group, folder, was_empty).write(copies, values | own_values, manifest, keep)

@@ -18,6 +18,7 @@ from shardwise._comm.launcher import check_connections, making_groups, spread_ov
 from shardwise._comm.replicated_group import ReplicatedGroup
 from shardwise._comm.stopping import StopDecision
 from shardwise._comm.watchdog import supervision
+from shardwise._errors import ArgumentError, ShardwiseError
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class World:
         return self.rank == 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Mesh:
     world: World
     replicas: int
@@ -71,7 +72,7 @@ class Mesh:
                 device = spread_over_devices(device, device_is_guess, everyone.rank, share)
                 self.world = replace(self.world, device=device)
         self._speed_up(everyone)
-        tensor = self.neighbours(self.world.tensor_size) if self.world.tensor_size > 1 else None
+        tensor = self.tensor() if self.world.tensor_size > 1 else None
         self.stop = StopDecision(everyone, tensor, self.sharding().with_replicas)
         loader_workers.prepare()
 
@@ -85,10 +86,40 @@ class Mesh:
             self.groups[process_group] = self._speed_up(Group(process_group, self.timeout))
         return self.groups[process_group]
 
-    def neighbours(self, size: int) -> Group:
+    @property
+    def all(self) -> Group:
+        return self.of(self.default_group)
+
+    def tensor(self, size: int | None = None) -> Group:
+        """The ranks that split a tensor; by default as many as `init` was told."""
+        size = self.world.tensor_size if size is None else size
+        require_divisor(size, self.world.size)
         return self.of(self._line(1, size))
 
-    def sharding(self) -> Group:
+    def batch(self) -> Group:
+        """The ranks with other batches, whose gradients are averaged with this one's."""
+        if self.shards_over_others:
+            raise ShardwiseError(
+                "An optimizer here averages over a process_group of its own, and not over all data "
+                "ranks. Add up the counts in that group yourself, with "
+                "torch.distributed.all_reduce."
+            )
+        return self.sharding().with_replicas
+
+    def holders(self, group: Group) -> Group:
+        """The ranks that hold one model between them, if `group` shards its local tensors."""
+        return self.all if self.world.tensor_size > 1 else group
+
+    def sharding(self, process_group: dist.ProcessGroup | None = None) -> Group:
+        """The ranks to shard over: the mesh's own, or those of a user's process group."""
+        if process_group is not None:
+            if not isinstance(process_group, dist.ProcessGroup):
+                raise ArgumentError(
+                    "process_group must be a torch process group that includes this rank, "
+                    f"not {process_group!r}."
+                )
+            self.shards_over_others |= process_group.size() != self.world.data_size
+            return self.of(process_group)
         stride, size = self.world.tensor_size, self.world.data_size
         everyone = self.of(self._line(stride, size))
         if self.replicas == 1:
@@ -128,3 +159,11 @@ class Mesh:
         if self.shared_memory and group.size > 1 and self.world.device.type == "cpu":
             group.use_shared_memory()
         return group
+
+
+def require_divisor(tensor_size: object, ranks: int) -> None:
+    if type(tensor_size) is not int or tensor_size < 1 or ranks % tensor_size:
+        raise ArgumentError(
+            f"A tensor-parallel group of {tensor_size!r} ranks does not fit a job of {ranks}. "
+            "Choose a divisor of the number of ranks, or launch more of them with torchrun."
+        )

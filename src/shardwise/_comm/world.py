@@ -12,9 +12,8 @@ import torch.distributed as dist
 
 from shardwise._comm import stopping
 from shardwise._comm.cluster import adopt_task
-from shardwise._comm.group import Group
 from shardwise._comm.launcher import is_guess, resolve_device, start_default_group
-from shardwise._comm.mesh import Mesh
+from shardwise._comm.mesh import Mesh, require_divisor
 from shardwise._comm.mesh import World as World
 from shardwise._comm.watchdog import supervision
 from shardwise._errors import ArgumentError, ShardwiseError
@@ -31,18 +30,18 @@ _DESTROYED = (
 )
 
 
-_membership: Mesh | None = None
+_mesh: Mesh | None = None
 
 
 def _current() -> Mesh | None:
-    global _membership
-    if _membership and _membership.default_group is not dist.group.WORLD:
-        if not _membership.forked:
-            _membership.close(_DESTROYED)
-        _membership = None
-    if _membership and _membership.forked:
+    global _mesh
+    if _mesh and _mesh.default_group is not dist.group.WORLD:
+        if not _mesh.forked:
+            _mesh.close(_DESTROYED)
+        _mesh = None
+    if _mesh and _mesh.forked:
         raise ShardwiseError(_FORKED)
-    return _membership
+    return _mesh
 
 
 def _once(join: Callable[Arguments, World]) -> Callable[Arguments, World]:
@@ -92,7 +91,7 @@ def init(
         timeout: Seconds that a rank waits for another before it raises.
         shared_memory: Whether CPU ranks of one host may communicate through shared memory.
     """
-    global _membership
+    global _mesh
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise ArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if not dist.is_initialized():
@@ -102,7 +101,7 @@ def init(
         torch.accelerator.set_device_index(chosen.index)
     made_default_group = not dist.is_initialized()
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if made_default_group else dist.get_world_size()
-    _require_divisor(tensor_parallel, ranks)
+    require_divisor(tensor_parallel, ranks)
     if type(replicas) is not int or replicas < 1 or ranks // tensor_parallel % replicas:
         raise ArgumentError(
             f"replicas={replicas!r} does not fit a job of {ranks // tensor_parallel} data-parallel "
@@ -115,71 +114,18 @@ def init(
     data_rank, tensor_rank = divmod(rank, tensor_parallel)
     data_size = size // tensor_parallel
     world = World(rank, size, chosen, data_rank, data_size, tensor_rank, tensor_parallel)
-    membership = Mesh(
-        world, replicas, default_group, made_default_group, timeout, bool(shared_memory)
-    )
-    membership.connect(is_guess(device))
-    _membership = membership
-    return membership.world
+    mesh = Mesh(world, replicas, default_group, made_default_group, timeout, bool(shared_memory))
+    mesh.connect(is_guess(device))
+    _mesh = mesh
+    return mesh.world
 
 
-def _require_divisor(tensor_size: object, ranks: int) -> None:
-    if type(tensor_size) is not int or tensor_size < 1 or ranks % tensor_size:
-        raise ArgumentError(
-            f"A tensor-parallel group of {tensor_size!r} ranks does not fit a job of {ranks}. "
-            "Choose a divisor of the number of ranks, or launch more of them with torchrun."
-        )
-
-
-def _joined(device: torch.device | None = None) -> Mesh:
+def current_mesh(device: torch.device | None = None) -> Mesh:
+    """For public entry points, which pass it down. A missing world is made on `device`."""
     if _current() is None:
         init(device=device)
-    assert _membership is not None
-    return _membership
-
-
-def world_group() -> Group:
-    membership = _joined()
-    return membership.of(membership.default_group)
-
-
-def data_group(
-    process_group: dist.ProcessGroup | None = None, device: torch.device | None = None
-) -> Group:
-    """The ranks to shard over. If there is no world yet, it is made on `device`."""
-    membership = _joined(device)
-    if process_group is None:
-        return membership.sharding()
-    if not isinstance(process_group, dist.ProcessGroup):
-        raise ArgumentError(
-            "process_group must be a torch process group that includes this rank, "
-            f"not {process_group!r}."
-        )
-    membership.shards_over_others |= process_group.size() != membership.world.data_size
-    return membership.of(process_group)
-
-
-def batch_group() -> Group:
-    """The ranks, of all replicas, whose gradients are averaged with this one's."""
-    if (membership := _joined()).shards_over_others:
-        raise ShardwiseError(
-            "An optimizer here averages over a process_group of its own, and not over all data "
-            "ranks. Add up the counts in that group yourself, with torch.distributed.all_reduce."
-        )
-    return membership.sharding().with_replicas
-
-
-def background_group() -> Group:
-    """All ranks again, for a thread that works while training goes on."""
-    return _joined().background()
-
-
-def tensor_group(size: int | None = None) -> Group:
-    """The ranks that split a tensor; by default as many as `init` was told."""
-    membership = _joined()
-    size = membership.world.tensor_size if size is None else size
-    _require_divisor(size, membership.world.size)
-    return membership.neighbours(size)
+    assert _mesh is not None
+    return _mesh
 
 
 def should_stop() -> bool:
@@ -188,32 +134,32 @@ def should_stop() -> bool:
     From the first call on, these signals no longer end the process. Every rank calls it at the
     same places. After an optimizer step it costs nothing, and elsewhere one small exchange.
     """
-    membership = _joined()
+    mesh = current_mesh()
     stopping.listen()
-    return membership.stop.decide()
+    return mesh.stop.decide()
 
 
 def stop_reason() -> str:
     """Like `should_stop()`, but it sets no handler, and gives a signal's name, a reason or ""."""
-    stop = _joined().stop
+    stop = current_mesh().stop
     return stop.reason if stop.decide() else ""
 
 
 def _disown_after_fork() -> None:
-    if _membership:
-        _membership.forked = True
-        for group in _membership.groups.values():
+    if _mesh:
+        _mesh.forked = True
+        for group in _mesh.groups.values():
             group.disown(_FORKED)
 
 
 @atexit.register
 def _leave() -> None:
-    if _membership and not _membership.forked:
-        current = _membership.default_group is dist.group.WORLD
+    if _mesh and not _mesh.forked:
+        current = _mesh.default_group is dist.group.WORLD
         try:
-            supervision.leave(owns_groups=current and _membership.made_default_group)
+            supervision.leave(owns_groups=current and _mesh.made_default_group)
         finally:
-            _membership.close("The process is exiting; call Shardwise before that.")
+            _mesh.close("The process is exiting; call Shardwise before that.")
 
 
 if hasattr(os, "register_at_fork"):

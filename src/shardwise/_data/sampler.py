@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from shardwise._comm.world import data_group, init
+from shardwise._comm.world import current_mesh, init
 from shardwise._errors import ArgumentError, CheckpointError, ShardwiseError
 from shardwise._log import warn_at_user_line
 from shardwise._torch.batches import Deliveries
@@ -85,7 +85,9 @@ class Sampler(DistributedSampler[int]):
         self._skipped: int | None = None  # an epoch before it, which `set_epoch` has asked for
         self._minds_fillers = False
         # The next meeting raises if the ranks differ in this.
-        data_group().note(f"Sampler({self._size} samples, {batch_size}, {shuffle=}, {seed=})")
+        current_mesh().sharding().note(
+            f"Sampler({self._size} samples, {batch_size}, {shuffle=}, {seed=})"
+        )
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch, wherever the position is."""

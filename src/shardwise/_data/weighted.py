@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.world import batch_group, init
+from shardwise._comm.world import current_mesh, init
 from shardwise._errors import ArgumentError
 from shardwise._grads.arrivals import EmptyBatch
 from shardwise._grads.join import followed
@@ -106,7 +106,7 @@ class _OwnCount:
 @followed
 def _sum_over_ranks(own: _OwnCount) -> Tensor:
     """On the device even for a number, since another rank's count may be a tensor."""
-    group = batch_group()
+    group = current_mesh().batch()
     value = torch.empty(1, dtype=own.dtype, device=init().device).fill_(own.value)
     if group.size == 1:
         return value[0]

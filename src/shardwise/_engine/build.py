@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
-from shardwise._comm.world import init, tensor_group, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine import model_hooks, precision
 from shardwise._engine.checks.per_rank_layers import PerRankLayers
 from shardwise._engine.engine import Engine
@@ -48,7 +48,7 @@ def assemble(
 ) -> Engine:
     """Without a device, the parameters stay where they are."""
     deferred_gather.wait_for_all()
-    peers = group if init().tensor_size == 1 else world_group()
+    peers = group if init().tensor_size == 1 else current_mesh().all
     with failing_together(peers, "shard"):
         settings.check()
         if building.construction():
@@ -98,7 +98,9 @@ def assemble(
 
     _retire_engines_of(managed)
     if init().tensor_size > 1:
-        adopt_first_ranks(tensor_group(), [*named, *(() if model is None else model.buffers())])
+        adopt_first_ranks(
+            current_mesh().tensor(), [*named, *(() if model is None else model.buffers())]
+        )
     if settings.stage == 3:
         buckets = placement.partition(
             [{param: managed[param] for param in plan.params} for plan in plans]
@@ -167,7 +169,7 @@ def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, obje
             compute_dtype=engine.settings.compute_dtype,
         )
         if init().tensor_size > 1:
-            adopt_first_ranks(tensor_group(), added)
+            adopt_first_ranks(current_mesh().tensor(), added)
         engine.add(placement.keep_whole(new))
         _link_split(added)
     adapter.add([sparam for param in _parts(added) if (sparam := stored_param(param))])

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._comm.agreement import failing_together
-from shardwise._comm.world import data_group
+from shardwise._comm.world import current_mesh
 from shardwise._engine import torch_clipping
 from shardwise._engine.build import add_group, assemble
 from shardwise._engine.engine import Engine
@@ -81,7 +81,9 @@ class ShardedOptimizer(Optimizer):
     def _shard(self, optimizer: Optimizer, settings: Settings, process_group: Any = None) -> None:
         first = next((param for group in optimizer.param_groups for param in group["params"]), None)
         device = first.device if first is not None and not first.is_meta else None
-        self._attach(assemble(data_group(process_group, device), None, settings, [optimizer]))
+        self._attach(
+            assemble(current_mesh(device).sharding(process_group), None, settings, [optimizer])
+        )
 
     @classmethod
     def _of(cls, engine: Engine) -> Self:

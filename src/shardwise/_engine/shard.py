@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardwise._comm.agreement import failing_together
-from shardwise._comm.world import data_group, init
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine.build import assemble
 from shardwise._engine.engine import Engine
 from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
@@ -81,7 +81,7 @@ def shard(  # type: ignore[misc]
         bucket_mb: The most that one collective moves, in MiB, unless one parameter is larger.
             If it is left out, an accelerator takes larger buckets: a whole unit at stage 3.
     """
-    device, group = init().device, data_group()
+    device, group = init().device, current_mesh().sharding()
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     optimizers = [] if optimizer is None else optimizers
     under_ddp = isinstance(model, DistributedDataParallel)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._memory.elements import checksum, dense_strides, in_memory_order
 from shardwise._params.build import current_values
@@ -270,7 +270,7 @@ def holders_of(params: Iterable[Tensor]) -> Group:
     params = list(params)
     sparam = next(filter(None, map(stored_param, params)), None)
     if sparam is None or any(map(split_of, params)) or init().tensor_size > 1:
-        return world_group()
+        return current_mesh().all
     return sparam.bucket.group.with_replicas
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._comm.agreement import require_same
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import checksum, in_memory_order
@@ -142,7 +142,7 @@ def _write_back(name: str, written: Mapping[Source, Tensor]) -> None:
         group, label = source.sparam.bucket.group, f"what `{name}` wrote to {source.label}"
         # Any rank's draw is as good as another's.
         if name in operators.RANDOM_FILLS or source.sparam.initialising:
-            holders = world_group() if init().tensor_size > 1 else group
+            holders = current_mesh().all if init().tensor_size > 1 else group
             holders.broadcast(label, in_memory_order(whole, source.sparam.strides), 0).wait()
             group.all_gather_object(label)
         elif group.with_replicas.size > 1:

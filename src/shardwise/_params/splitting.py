@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.agreement import failing_together, require_same
-from shardwise._comm.world import data_group, tensor_group
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
 from shardwise._params.build import adopt_first_ranks, current_values
@@ -31,7 +31,7 @@ def split(param: nn.Parameter, dim: int) -> None:
 
     It keeps its identity and its whole shape. The values of the group's first rank win.
     """
-    group = tensor_group()
+    group = current_mesh().tensor()
     with failing_together(group, "split"):
         require_splittable(param, "The parameter")
         dim = checked_dim(param, dim, "The parameter")
@@ -49,7 +49,7 @@ def tensor_parallel(
         example_inputs: A tensor, a tuple of arguments or a dict of keywords, of the same shapes
             on every rank. Hugging Face text and image models need none.
     """
-    group = tensor_group()
+    group = current_mesh().tensor()
     with failing_together(group, "tensor_parallel"):
         if not isinstance(model, nn.Module):
             raise ArgumentError(
@@ -148,5 +148,5 @@ def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = Spli
         unit.retire()
     make_split(param, part, how, guise)
     if sparam and unit:
-        building.partition(data_group(), part, sparam.name, sparam.guises)
+        building.partition(current_mesh().sharding(), part, sparam.name, sparam.guises)
     calls.install()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._comm.group import Group
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._params.init import building
 from shardwise._params.param import stored_param
@@ -157,7 +157,7 @@ def _share(purpose: str, targets: dict[Tensor, Tensor]) -> None:
         each for each in targets if local_param(each) is each and each.layout == torch.strided
     ]
     whole = [each for each in ordinary if not unit_of(each) and not is_held(each)]
-    if not whole or (group := world_group()).size == 1:
+    if not whole or (group := current_mesh().all).size == 1:
         return
     label = f"{purpose} after to_empty, which every rank must call"
     unfilled = group.all_gather_object(label, tuple(map(is_unfilled, whole))).distinct

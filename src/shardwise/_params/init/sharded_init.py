@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
 from shardwise._params.access import keep_ranks_in_step
 from shardwise._params.init import building
@@ -38,7 +38,9 @@ def constructing(dtype: torch.dtype | None, guises: Guises) -> Iterator[None]:
         raise ArgumentError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
     outer = building.construction()
     running = (
-        contextlib.nullcontext(outer) if outer else _running(building.Construction(world_group()))
+        contextlib.nullcontext(outer)
+        if outer
+        else _running(building.Construction(current_mesh().all))
     )
     with running as construction, construction.block(guises, dtype):
         yield

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._comm.world import data_group, init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine.engine import full_grad
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.shard import shard
@@ -92,7 +92,9 @@ def train_sharded(job: Job, shared_memory: bool, read_early: bool, progress: Pro
     if job.without:
         layers.watch(set(), job.without)
     recorder.train(job, [parts[world.data_rank] for parts in job.parts], extras, progress)
-    recorder.trace.shared_memory = world_group().shares_memory or data_group().shares_memory
+    recorder.trace.shared_memory = (
+        current_mesh().all.shares_memory or current_mesh().sharding().shares_memory
+    )
     return recorder.trace
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise._comm.world import init, tensor_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._errors import ArgumentError
 from shardwise.compat._arguments import ignore
 
@@ -44,7 +44,7 @@ def launch(
             "Call launch() once, before anything else that joins the ranks."
         )
     init(device=device)
-    tensor_group(1)  # now, so that one rank alone can ask a new parameter for its group
+    current_mesh().tensor(1)  # now, so that one rank alone can ask a new parameter for its group
     torch.manual_seed(seed)
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):

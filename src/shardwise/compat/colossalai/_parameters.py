@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
-from shardwise._comm.world import tensor_group
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
 from shardwise._log import warn_at_user_line
@@ -40,10 +40,10 @@ class ProcessGroup:
 
     def __post_init__(self) -> None:
         if self.tp_degree != 1:
-            tensor_group(self.tp_degree)
+            current_mesh().tensor(self.tp_degree)
 
     def tp_process_group(self) -> dist.ProcessGroup:
-        return tensor_group(self.tp_degree).process_group
+        return current_mesh().tensor(self.tp_degree).process_group
 
     def tp_local_rank(self) -> int:
         return dist.get_rank() % self.tp_degree if dist.is_initialized() else 0
@@ -104,7 +104,9 @@ class ColoParameter(ColoTensor, nn.Parameter):
         self.__class__ = nn.Parameter  # type: ignore[assignment]
         try:
             require_splittable(self, "The parameter")
-            how = Split(tensor_group(ranks), dim, Ownership.chunked(self.shape[dim], ranks))
+            how = Split(
+                current_mesh().tensor(ranks), dim, Ownership.chunked(self.shape[dim], ranks)
+            )
             split_as(self, how, _SplitColoParameter)
         finally:
             if not split_of(self):

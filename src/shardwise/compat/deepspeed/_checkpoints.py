@@ -12,7 +12,7 @@ from shardwise._checkpoint.save import save
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._comm.agreement import require_same
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._log import warn, warn_once
 from shardwise._params.access import whole_values
@@ -38,7 +38,10 @@ class Checkpointing(Job):
     ) -> bool:
         """Write the checkpoint `save_dir/tag`, and then the tag into `save_dir/latest`."""
         ignore("save_checkpoint", exclude_frozen_parameters=exclude_frozen_parameters)
-        group, name = world_group(), f"global_step{self.global_steps}" if tag is None else str(tag)
+        group, name = (
+            current_mesh().all,
+            f"global_step{self.global_steps}" if tag is None else str(tag),
+        )
         require_same(group, "save_checkpoint", [("the tag", name)], "Use one tag on every rank.")
         with stage(group, "save_checkpoint", "save", "Pass a folder, and a dict as client_state."):
             folder, extra = locate(save_dir), dict(client_state or {})
@@ -95,7 +98,9 @@ class Checkpointing(Job):
         for key, part in self._stateful().items():
             if wanted[key] and key in own:
                 remedy = "Use the one that was saved, or pass load_lr_scheduler_states=False."
-                with stage(world_group(), f"load {key}", f"restore the {key} from {path}", remedy):
+                with stage(
+                    current_mesh().all, f"load {key}", f"restore the {key} from {path}", remedy
+                ):
                     part.load_state_dict(own[key])
             elif wanted[key]:
                 warn(f"{path} holds no state of a {key}, so it starts anew.")
@@ -112,7 +117,7 @@ class Checkpointing(Job):
         if self.zero_optimization_stage() == 3 and self._config[_GATHER] is False:
             warn(f"The model was not saved, because {_GATHER} is false.")
             return False
-        group, state = world_group(), self.module.state_dict(keep_vars=True)
+        group, state = current_mesh().all, self.module.state_dict(keep_vars=True)
         with stage(group, "save_16bit_model", "save", "Pass a folder and a file name."):
             path = locate(save_dir) / save_filename
         if exclude_frozen_parameters:
@@ -131,7 +136,7 @@ class Checkpointing(Job):
 
 
 def _find(load_dir: PathLike, tag: object) -> Location | None:
-    group = world_group()
+    group = current_mesh().all
     with stage(group, "load_checkpoint", f"read {load_dir}", "Check its file `latest`."):
         folder = locate(load_dir)
         if tag is None and (folder / _LATEST).size() is not None:
@@ -149,7 +154,7 @@ def _find(load_dir: PathLike, tag: object) -> Location | None:
 
 def _write_on_main(path: Location, write: Callable[[IO[bytes]], object]) -> None:
     """A kill leaves the old file or the new one. No rank returns before it is there."""
-    group = world_group()
+    group = current_mesh().all
     with stage(group, "write a file", f"write {path}", "Choose another folder."):
         if group.rank == 0:
             path.parent.make_folder()

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.cluster import current_task
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine.optimizer import ShardedOptimizer
 from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError
@@ -56,7 +56,7 @@ def initialize(
         The engine, the optimizer, the loader and the scheduler; None for those that there are not.
     """
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    with failing_together(world_group(), "initialize"):
+    with failing_together(current_mesh().all, "initialize"):
         if not isinstance(model, nn.Module) or isinstance(model, DeepSpeedEngine):
             raise ArgumentError(f"Pass your nn.Module as model=, not a {type(model).__name__}.")
         if mpu is not None or mesh_param is not None:
@@ -76,7 +76,9 @@ def initialize(
         params = model.parameters() if model_parameters is None else model_parameters
         plain = _optimizer(settings, optimizer, list(params))
         scheduler = _scheduler(settings, lr_scheduler, plain)
-    require_same(world_group(), "configuration", facts, "Give every rank the same configuration.")
+    require_same(
+        current_mesh().all, "configuration", facts, "Give every rank the same configuration."
+    )
     settings.report_ignored()
     if plain is None:  # there is no state to offload
         options = {name: value for name, value in options.items() if "offload" not in name}

@@ -19,7 +19,7 @@ from shardwise._checkpoint.save import save
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.staging import new_staging_folder, publish
 from shardwise._checkpoint.storage import PathLike, locate
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, CheckpointError
 
 StateDict = dict[str, Any]
@@ -29,7 +29,7 @@ _REST = "lightning"  # the key in a folder's `extra`
 def together(doing: str, path: PathLike) -> contextlib.AbstractContextManager[None]:
     """For a step that may fail on one rank, while the others would wait."""
     remedy = "Check the path, and that the checkpoint holds only what can be pickled."
-    return stage(world_group(), f"{doing} a Lightning checkpoint", f"{doing} {path}", remedy)
+    return stage(current_mesh().all, f"{doing} a Lightning checkpoint", f"{doing} {path}", remedy)
 
 
 def is_folder(path: PathLike) -> bool:
@@ -48,7 +48,7 @@ def save_folder(
     path: PathLike, model: nn.Module, optimizers: Sequence[Optimizer], rest: StateDict
 ) -> None:
     """`rest` is pickled as Lightning would pickle it, since it may hold any hyperparameter."""
-    group, stream = world_group(), io.BytesIO()
+    group, stream = current_mesh().all, io.BytesIO()
     with together("save", path):
         torch.save(rest if group.rank == 0 else None, stream)
     # Rank 0's counts, as in a file.
@@ -63,7 +63,7 @@ def save_folder(
 @contextlib.contextmanager
 def _named_when_complete(path: PathLike) -> Iterator[PathLike]:
     """Lightning would resume from an interrupted `last.ckpt` or `hpc_ckpt_2.ckpt`."""
-    group, new = world_group(), None
+    group, new = current_mesh().all, None
     with together("save", path):
         if group.rank == 0 and not (final := Path(str(locate(path)))).exists():
             new = final

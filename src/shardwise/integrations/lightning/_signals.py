@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from shardwise._comm import loader_workers
 from shardwise._comm.stopping import request_stop
-from shardwise._comm.world import stop_reason, world_group
+from shardwise._comm.world import current_mesh, stop_reason
 
 
 def defer_signals(trainer: Trainer) -> None:
@@ -79,7 +79,7 @@ def _stop(trainer: Trainer) -> None:
     connector: Any = trainer._signal_connector
     if (number := _requeue_signal(trainer)) and stop_reason() == number.name:
         type(connector)._slurm_sigusr_handler_fn(connector, number, None)  # saves, and requeues
-        world_group().all_gather_object(
+        current_mesh().all.all_gather_object(
             "requeue"
         )  # a task that exits could end the job before scontrol runs
     connector.received_sigterm = True

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._checkpoint.storage import PathLike
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine.optimizer import sharded_form
 from shardwise._errors import CheckpointError, ShardwiseError
 from shardwise._log import warn_once
@@ -181,7 +181,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
         """Lightning repeats no sample here, so one rank can have a batch more than another."""
         units = (unit_of(local_param(param)) for param in self._module.parameters())
         if any(unit and unit.communicates for unit in units):
-            counts = world_group().all_gather_object(
+            counts = current_mesh().all.all_gather_object(
                 "predict", self._module.trainer.num_predict_batches
             )
             if any(theirs != counts[0] for theirs in counts):

@@ -13,7 +13,7 @@ from shardwise._checkpoint.parts import Part, is_first_holder
 from shardwise._checkpoint.values import decode
 from shardwise._comm.agreement import gather_values
 from shardwise._comm.signal_handlers import minding_signal_handlers
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine.optimizer import sharded_form
 from shardwise._memory.elements import dense_strides
 from shardwise._optim.plain_data import Unpacker
@@ -67,7 +67,7 @@ def _from_owners(adapter: OptimizerAdapter) -> StateDict:
     whole: dict[Tensor, StateDict] = {}
     for sparam in adapter.groups():
         own = entries_on_cpu(tables, sparam.key) if is_first_holder(sparam, None) else {}
-        by_rank = gather_values(world_group(), "gather optimizer state", own, 0)
+        by_rank = gather_values(current_mesh().all, "gather optimizer state", own, 0)
         whole[sparam.key] = next(filter(None, by_rank), {})
     return save_whole(adapter, whole) if init().is_main else {"state": {}, "param_groups": []}
 
@@ -78,7 +78,7 @@ def _joined(param: Tensor, share: StateDict) -> StateDict:
         if not isinstance(item, bytes):  # pickling a view would send all that is behind it
             parts = [Part(offsets, each.to("cpu", copy=True)) for offsets, each in item.parts]
             share[name] = item._replace(parts=parts)
-    by_rank = gather_values(world_group(), "gather optimizer state", share, 0)
+    by_rank = gather_values(current_mesh().all, "gather optimizer state", share, 0)
     share.clear()
     state: StateDict = {}
     for name, item in (entry for theirs in by_rank for entry in theirs.items()):

@@ -10,7 +10,7 @@ from accelerate.utils import gather_object, recursively_apply  # type: ignore[im
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._engine.optimizer import ShardedOptimizer
 from shardwise._errors import ArgumentError
 from shardwise._optim.swap import parameters
@@ -124,7 +124,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
         def gather(tensor: Tensor) -> Tensor:
             tensor = torch.atleast_1d(tensor)
-            rows = world_group().all_gather_object(
+            rows = current_mesh().all.all_gather_object(
                 "gather for metrics", len(tensor) if counts else 0
             )
             padded = tensor.new_zeros(max(*rows, 1), *tensor.shape[1:])

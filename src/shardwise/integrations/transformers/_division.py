@@ -11,7 +11,7 @@ from torch.utils.data import (
 )
 
 from shardwise._checkpoint.values import fingerprint
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._log import warn_at_user_line
 from shardwise.integrations.transformers._resuming import back_to_these_random_states
 
@@ -46,7 +46,7 @@ def warn_if_undivided(loader: Any) -> None:
         restore = back_to_these_random_states()
         first = len(loader), fingerprint(loader.dataset[0])
         restore()
-    if len(world_group().all_gather_object("compare loaders", first).distinct) == 1 and first:
+    if len(current_mesh().all.all_gather_object("compare loaders", first).distinct) == 1 and first:
         warn_at_user_line(
             "loader undivided",
             "get_train_dataloader gives every rank the whole dataset, so each sample is seen "

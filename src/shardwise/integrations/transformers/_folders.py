@@ -28,7 +28,7 @@ from shardwise._checkpoint.save import save
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.staging import publish, withdraw
 from shardwise._checkpoint.storage import locate, make_durable
-from shardwise._comm.world import world_group
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._log import warn
 from shardwise._optim.swap import parameters
@@ -42,7 +42,7 @@ _NAME = re.compile(rf"checkpoint-(\d+)({_REPLACED}[0-9a-f]{{16}})?")
 def together(doing: str) -> contextlib.AbstractContextManager[None]:
     """All ranks leave the block at once, and all raise if one does."""
     remedy = "Check that the folder can be read and written; earlier checkpoints are untouched."
-    return stage(world_group(), "trainer files", doing, remedy)
+    return stage(current_mesh().all, "trainer files", doing, remedy)
 
 
 def has_sharded_state(folder: Path) -> bool:

@@ -13,7 +13,7 @@ from transformers import trainer as stock
 
 from shardwise._checkpoint.export_reading import load_converted
 from shardwise._checkpoint.staging import new_staging_folder
-from shardwise._comm.world import init, should_stop, world_group
+from shardwise._comm.world import current_mesh, init, should_stop
 from shardwise._errors import ShardwiseError
 from shardwise.integrations.transformers import _folders
 from shardwise.integrations.transformers._division import warn_if_undivided
@@ -170,7 +170,7 @@ class PrivateOverrides(Sharding):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         run, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"
-        staging, is_main = new_staging_folder(world_group(), run), init().is_main
+        staging, is_main = new_staging_folder(current_mesh().all, run), init().is_main
         if not self.args.save_only_model:
             extra = {"scheduler": self.lr_scheduler}
             _folders.save_sharded_state(staging / name, self.model, self.optimizer, extra)
@@ -187,7 +187,7 @@ class PrivateOverrides(Sharding):
         if best_folder.name == name or best_folder.exists():
             best = str(best_folder)
         self.state.best_model_checkpoint = best
-        world_group().all_gather_object("written the checkpoint")
+        current_mesh().all.all_gather_object("written the checkpoint")
         with _folders.together(f"finish {run / name}"):
             if is_main:
                 self.state.save_to_json(str(staging / name / stock.TRAINER_STATE_NAME))

@@ -13,7 +13,7 @@ from transformers import trainer as stock
 from transformers.trainer_utils import has_length
 
 from shardwise._checkpoint.randomness import random_states, set_random_states
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._log import warn
 from shardwise.integrations.transformers import _folders
 from shardwise.integrations.transformers._loader import RankLoader
@@ -43,7 +43,7 @@ class Resuming(transformers.Trainer):
         with _folders.together("find the checkpoint to resume from"):
             if chosen is True and init().is_main:
                 chosen = _folders.newest_complete(Path(str(self.args.output_dir)))
-        folder = Path(world_group().all_gather_object("resume", str(chosen))[0])
+        folder = Path(current_mesh().all.all_gather_object("resume", str(chosen))[0])
         with _folders.together(f"resume from {folder}"):
             is_sharded, self._resumed = _folders.has_sharded_state(folder), Position.read(folder)
         if not is_sharded and (folder / stock.OPTIMIZER_NAME).exists():
@@ -108,7 +108,7 @@ class Resuming(transformers.Trainer):
         """Has all ranks draw one order, and that of the earlier run. Returns its generator."""
         self._restore_random_once()
         own = torch.get_rng_state()
-        first = world_group().all_gather_object(
+        first = current_mesh().all.all_gather_object(
             "start an epoch", own.numpy().tobytes() if init().is_main else 0
         )
         generator, skip, resumed = first[0].hex(), 0, self._resumed

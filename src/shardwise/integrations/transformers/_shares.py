@@ -17,7 +17,7 @@ import transformers
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardwise._comm.world import init, world_group
+from shardwise._comm.world import current_mesh, init
 from shardwise._log import warn_once
 from shardwise.integrations.transformers._patching import replaced
 
@@ -92,7 +92,7 @@ class Shares:
             real = [batch for batch, size in zip(batches, sizes, strict=True) if size]
             own_items = self._count_items(real)
         note = sizes, labels, 0.0 if own_items is None else float(own_items)
-        notes = world_group().all_gather_object(f"divide {len(batches)} batches", note)[
+        notes = current_mesh().all.all_gather_object(f"divide {len(batches)} batches", note)[
             :: world.tensor_size
         ]
         all_items = sum(theirs for _, _, theirs in notes)
