@@ -4,7 +4,9 @@ Ranks are numbered by replica, then by slice, then by tensor part. So the groups
 are neighbours, which a launcher puts on one host.
 """
 
+import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
@@ -51,6 +53,8 @@ class Mesh:
     stop: StopDecision = field(init=False)
     groups: dict[dist.ProcessGroup | str, Group] = field(default_factory=dict)
     _lines: dict[tuple[int, int], dist.ProcessGroup] = field(default_factory=dict)
+    _undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _installed: set[object] = field(default_factory=set)
 
     def connect(self, device_is_guess: bool) -> None:
         """All at once, so that later one group can start working without the others."""
@@ -77,9 +81,20 @@ class Mesh:
         loader_workers.prepare()
 
     def close(self, reason: str) -> None:
-        for group in self.groups.values():
-            group.close(reason)
-        supervision.stop()
+        with self._undo:
+            for group in self.groups.values():
+                group.close(reason)
+            supervision.stop()
+
+    def on_close(self, undo: Callable[[], object]) -> None:
+        """Call `undo` when the world ends: the latest first, and even if another one raises."""
+        self._undo.callback(undo)
+
+    def install_once(self, key: object, install: Callable[[], Callable[[], object]]) -> None:
+        """Call `install` once for each key in this world. It returns what undoes it at the end."""
+        if key not in self._installed:
+            self.on_close(install())
+            self._installed.add(key)
 
     def of(self, process_group: dist.ProcessGroup) -> Group:
         if process_group not in self.groups:
