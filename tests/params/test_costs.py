@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise._params.bucket import Bucket
+from shardwise._params.param import Bucket
 from tests.params.checks import case, on_both_paths
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights, batch, sgd, small_model

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.runtime import runtime
 from tests.params.checks import all_partitioned, case, on_both_paths
 from tests.support.ranks import run_ranks
 from tests.support.training import (
@@ -93,7 +93,7 @@ def test_submodules_open_nothing_inside_their_block_and_work_on_their_own(transp
     def job(world):
         (model, _), plain, inputs = sharded(build()), build(), batch(world.rank)[0]
         depths = []
-        model[0][0][0].register_forward_pre_hook(lambda *_: depths.append(len(runtime._open)))
+        model[0][0][0].register_forward_pre_hook(lambda *_: depths.append(len(runtime._scopes)))
         with torch.no_grad():
             for name in "", "0.0", "0.0.0", "":
                 with case(name):

@@ -28,7 +28,7 @@ from shardwise._engine.model_hooks import before_load
 from shardwise._errors import CheckpointError
 from shardwise._log import warn
 from shardwise._params.init.meta import give_memory
-from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import finish_writes
 
 _MOST_LISTED = 8
@@ -68,9 +68,9 @@ def load(
     with stage(group, "load: extra", f"restore extra from {folder}", remedy):
         own.restore_objects()
 
-    runtime.close_all()
+    runtime.reshard_all()
     before_load(state.model)
-    give_memory(state.model, world.device, partition_over=group)
+    give_memory(state.model, world.device, shard_over=current_mesh())
     remedy = "The model is partly loaded; load a checkpoint again before using it."
     with stage(group, "load: weights", f"load the weights from {folder}", remedy):
         written = weights.fill()

@@ -6,8 +6,7 @@ from torch import Tensor
 from shardwise._checkpoint.model_state import EDITED, UNSAVED_BUFFERS, ModelState, is_blank
 from shardwise._checkpoint.parts import Key, parts_of
 from shardwise._checkpoint.reader import Reader
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import by_bucket, sharded_param
+from shardwise._params.param import Bucket, by_bucket, mark_written, sharded_param
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.checkpoint import without_compile_wrappers
 
@@ -63,7 +62,7 @@ class ModelLoad:
         buckets = by_bucket([sparam for sparam in sparams.values() if sparam])
         for bucket, members in buckets.items():
             bucket.before_update()
-            if bucket.engine() and any(sparam.key.requires_grad for sparam in members):
+            if bucket.owner() and any(sparam.key.requires_grad for sparam in members):
                 bucket.ensure_master()  # it may have been frozen when it was sharded
         for tensor, sparam in sparams.items():
             if (
@@ -83,7 +82,7 @@ class ModelLoad:
                     sparam.bucket.store.copy(sparam.in_shard(sparam.bucket.shard), local)
                 elif sparam.bucket.has_master:
                     sparam.in_shard(sparam.bucket.shard).copy_(local)
-                sparam.mark_written()
+                mark_written([sparam])
         return list(buckets)
 
     def restore_others(self) -> None:

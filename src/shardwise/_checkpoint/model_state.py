@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, whole_item
 from shardwise._checkpoint.values import encode
 from shardwise._errors import ArgumentError, CheckpointError
-from shardwise._params.access import is_held
 from shardwise._params.init.meta import is_unfilled
 from shardwise._params.param import sharded_param
 from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3.placeholder import PlaceholderData
+from shardwise._params.stage3.runtime import runtime
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
 
@@ -45,7 +45,7 @@ class ModelState:
             if id(value) not in own:
                 self.others[name] = raw_name, value
                 continue
-            if is_held(value):
+            if id(value) in runtime.gathered:
                 raise CheckpointError(
                     f"{name} is inside a `gathered` block. Leave the block first."
                 )

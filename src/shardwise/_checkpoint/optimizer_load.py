@@ -21,13 +21,13 @@ from shardwise._checkpoint.optimizer_wrappers import Wrapper
 from shardwise._checkpoint.parts import Key, parts_of
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import fingerprint
+from shardwise._memory.elements import master_dtype
 from shardwise._optim.captured_state import Captured, placed, restore
 from shardwise._optim.offload import stow
 from shardwise._optim.plain_data import Unpacker, packages_of
 from shardwise._optim.state_tables import forget, missing_tables
 from shardwise._optim.strategies import ElementwiseUpdate, has_elements
 from shardwise._optim.swap import family, parameters, swap_in_masters
-from shardwise._params.bucket import master_dtype
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._tensor.tensor import wrap
 from shardwise._torch.checkpoint import without_compile_wrappers

@@ -17,7 +17,7 @@ from shardwise._checkpoint.optimizer_wrappers import Wrapper, rules_behind
 from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, whole_item
 from shardwise._checkpoint.values import encode
 from shardwise._errors import ArgumentError, CheckpointError
-from shardwise._memory.elements import dense_strides
+from shardwise._memory.elements import dense_strides, master_dtype
 from shardwise._offload.store import Store
 from shardwise._optim.captured_state import Captured, capture
 from shardwise._optim.plain_data import Packer, packages_of
@@ -28,7 +28,6 @@ from shardwise._optim.strategies import (
     has_elements,
 )
 from shardwise._optim.swap import family, parameters
-from shardwise._params.bucket import master_dtype
 from shardwise._params.param import ShardedParam, sharded_param, stored_param
 from shardwise._tensor.parameter import split_of
 from shardwise._tensor.tensor import SplitTensor

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from shardwise._engine.engine import engines_of
 from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
 from shardwise._optim.captured_state import detached_from_tables, keeping_containers
 from shardwise._optim.state_tables import hidden
 from shardwise._optim.swap import family, parameters
 from shardwise._optim.updater import OptimizerAdapter
-from shardwise._params.param import sharded_param
 
 
 def rules_behind(optimizer: Optimizer) -> list[OptimizerAdapter]:
@@ -24,8 +24,7 @@ def rules_behind(optimizer: Optimizer) -> list[OptimizerAdapter]:
     engines = [sharded._engine for each in members if (sharded := sharded_form(each))]
     groups = {id(group): group for each in members for group in each.param_groups}
     params = (param for group in groups.values() for param in group["params"])
-    sparams = (sparam for param in params if (sparam := sharded_param(param)))
-    engines += [engine for sparam in sparams if (engine := sparam.bucket.engine())]
+    engines += engines_of(params)
     adapters = []
     for engine in dict.fromkeys(engines):
         engine.require_current()

@@ -15,7 +15,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.world import current_mesh, init
 from shardwise._engine import model_hooks, precision
 from shardwise._engine.checks.per_rank_layers import PerRankLayers
-from shardwise._engine.engine import Engine
+from shardwise._engine.engine import Engine, engines_of
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._grads import cpu_direct
 from shardwise._log import warn_once
@@ -30,8 +30,8 @@ from shardwise._params.init.meta import give_memory
 from shardwise._params.param import sharded_param, stored_param
 from shardwise._params.replicated import deferred_gather
 from shardwise._params.selection import Named, check_views, is_ordinary, shardable
-from shardwise._params.stage3 import runtime
 from shardwise._params.stage3.discovery import UnitChoice, UnitPlan, plan_units
+from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
 from shardwise._settings import Settings
 from shardwise._tensor.parameter import SplitParameter, local_param
@@ -81,7 +81,8 @@ def assemble(
         if model is not None and settings.compute_dtype:
             kept = set(map(local_param, precision.kept_as_they_are(model)))
         placement = Placement(
-            group,
+            current_mesh(),
+            lambda _: group,
             device,
             settings.bucket_size(group.uses_backend(device)),
             dtype_of=lambda param: _compute_dtype(
@@ -102,13 +103,13 @@ def assemble(
             current_mesh().tensor(), [*named, *(() if model is None else model.buffers())]
         )
     if settings.stage == 3:
-        buckets = placement.partition(
+        buckets = placement.shard(
             [{param: managed[param] for param in plan.params} for plan in plans]
         )
         if settings.compute_dtype is None:
             precision.advise_against_autocast(buckets)
     else:
-        buckets = placement.keep_whole(managed)
+        buckets = placement.replicate(managed)
     gathers = any((unit := unit_of(param)) and unit.communicates for param in managed)
     engine = Engine(group, settings, adapters, gathers)
     if model is not None and engine.gradients.model_collectives:
@@ -160,7 +161,8 @@ def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, obje
         buckets = engine.gradients.buckets
         device = buckets[0].device if buckets else common_device(new)
         placement = Placement(
-            group,
+            current_mesh(),
+            lambda _: group,
             device,
             engine.settings.bucket_size(group.uses_backend(device)),
             dtype_of=lambda param: _compute_dtype(param, engine.settings.compute_dtype),
@@ -170,7 +172,7 @@ def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, obje
         )
         if init().tensor_size > 1:
             adopt_first_ranks(current_mesh().tensor(), added)
-        engine.add(placement.keep_whole(new))
+        engine.add(placement.replicate(new))
         _link_split(added)
     adapter.add([sparam for param in _parts(added) if (sparam := stored_param(param))])
 
@@ -197,9 +199,8 @@ def _needs_master(param: nn.Parameter) -> bool:
 
 
 def _retire_engines_of(params: Iterable[nn.Parameter]) -> None:
-    for param in params:
-        if (sparam := stored_param(param)) and (engine := sparam.bucket.engine()):
-            engine.retire()
+    for engine in engines_of(params):
+        engine.retire()
 
 
 @torch.no_grad()

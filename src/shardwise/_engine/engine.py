@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -27,11 +27,17 @@ from shardwise._memory.buffer_pool import buffer_pool
 from shardwise._memory.elements import checksum
 from shardwise._optim.in_backward import UpdateInBackward, refusal
 from shardwise._optim.updater import OptimizerAdapter, Options, offload_stats
-from shardwise._params.access import anything_held, is_held, require_parameter
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import ShardedParam, mark_written, sharded_param, stored_param
+from shardwise._params.access import require_parameter
+from shardwise._params.param import (
+    Bucket,
+    ParamState,
+    ShardedParam,
+    mark_written,
+    sharded_param,
+    stored_param,
+)
 from shardwise._params.replicated.bucket import ReplicatedBucket, all_gather_edits, finalize_edits
-from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import finish_writes
 from shardwise._settings import Settings
 from shardwise._tensor.parameter import local_param, split_of
@@ -91,6 +97,10 @@ class Engine:
         return [adapter for adapter in self._adapters if not adapter.is_discarded]
 
     @property
+    def trains(self) -> bool:
+        return bool(self.adapters)
+
+    @property
     def reduces(self) -> bool:
         """Whether gradients are averaged with other ranks', and kept for a step."""
         keeps = isinstance(self.gradients, Reducer) and not self.settings.step_in_backward
@@ -110,7 +120,7 @@ class Engine:
 
     def add(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
-            bucket.engine = weakref.ref(self)
+            bucket.owner = weakref.ref(self)
         self.gradients.add(buckets)
 
     def retire(self) -> None:
@@ -118,11 +128,7 @@ class Engine:
             self.gradients.unhook()
             self.retired = True
             for bucket in self.gradients.buckets:
-                bucket.engine = lambda: None
-
-    def backward_passed(self, unit: Sequence[Bucket]) -> None:
-        assert isinstance(self.gradients, Reducer)
-        self.gradients.backward_passed(unit)
+                bucket.owner = bucket.listener = lambda: None
 
     # The step.
 
@@ -131,7 +137,7 @@ class Engine:
     def step(self, adapters: list[OptimizerAdapter]) -> None:
         buckets = self.gradients.buckets
         if isinstance(self.gradients, UpdateInBackward):  # unused since backward updated them
-            buckets = [bucket for bucket in buckets if not bucket.sparams[0].deferred]
+            buckets = [bucket for bucket in buckets if not bucket.in_flight]
         self._meet_to_update("step", adapters, buckets)
         finalize_edits(self)
         for check in self.checks:
@@ -160,7 +166,7 @@ class Engine:
         self, purpose: str, adapters: list[OptimizerAdapter], buckets: list[Bucket]
     ) -> None:
         self.require_current()
-        runtime.close_all()
+        runtime.reshard_all()
         self._groups = {}  # an update that raised has left them behind
         self.prepare(buckets)
         touched, self._edited = self._edited, set()
@@ -233,8 +239,8 @@ class Engine:
 
     def prepare(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
-            for sparam in bucket.sparams if anything_held() else ():
-                if is_held(sparam.key):
+            for sparam in bucket.sparams if runtime.gathered else ():
+                if sparam.state is ParamState.GATHERED:
                     raise ShardwiseError(
                         f"{sparam.name} is inside a `gathered` block. Step after the block."
                     )
@@ -393,12 +399,15 @@ class Engine:
         }
 
 
+def engine_of(bucket: Bucket) -> Engine | None:
+    return owner if isinstance(owner := bucket.owner(), Engine) else None
+
+
 def engines_of(params: Iterable[Tensor]) -> Iterator[Engine]:
     """Each once, in the order of the parameters."""
     seen = set()
-    for param in params:
-        sparam = sharded_param(param)
-        if sparam and (engine := sparam.bucket.engine()) and engine not in seen:
+    for sparam in filter(None, map(sharded_param, params)):
+        if (engine := engine_of(sparam.bucket)) and engine not in seen:
             seen.add(engine)
             yield engine
 
@@ -410,7 +419,7 @@ def full_grad(param: Tensor) -> Tensor | None:
         part = full_grad(local_param(param))
         return None if part is None else split.join(part, "read a split gradient")
     sparam = stored_param(param)
-    engine: Engine | None = sparam.bucket.engine() if sparam else None
+    engine = engine_of(sparam.bucket) if sparam else None
     if sparam is None or engine is None:
         return None if param.grad is None else param.grad.detach().clone()
     return engine.whole_gradient(sparam)

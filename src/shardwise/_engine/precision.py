@@ -15,8 +15,7 @@ from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._log import warn_at_user_line
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import stored_param
+from shardwise._params.param import Bucket, stored_param
 from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._tensor.parameter import local_param
 from shardwise._torch.autograd import in_function_transform

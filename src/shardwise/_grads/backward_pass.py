@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shardwise._comm.replies import Replies
 from shardwise._comm.transport import Work
-from shardwise._params.bucket import Bucket
+from shardwise._params.param import Bucket
 from shardwise._torch.autograd import AfterBackward
 from shardwise._torch.profiling import named_range
 

@@ -87,9 +87,8 @@ _HOOKS = Hooks("shardwise.direct", _enter, _leave)
 
 
 def _reducer_of(sparam: ShardedParam) -> Reducer | None:
-    engine = sparam.bucket.engine()
-    gradients = engine.gradients if engine and sparam.active else None
-    return gradients if isinstance(gradients, Reducer) else None
+    listener = sparam.bucket.listener() if sparam.active else None
+    return listener if isinstance(listener, Reducer) else None
 
 
 def _eligible(weight: Tensor, inputs: Tensor) -> ShardedParam | None:

@@ -14,8 +14,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.replies import Replies
 from shardwise._errors import DivergenceError
 from shardwise._grads.order import ModelCollectives, Phase
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import Bucket, ShardedParam
 from shardwise._torch.tensors import multiply_all
 
 

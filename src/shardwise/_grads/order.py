@@ -39,8 +39,7 @@ from torch import nn
 
 from shardwise._comm.group import Group
 from shardwise._comm.replies import Replies
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import Bucket, ShardedParam
 from shardwise._torch.collectives import collectives_issued, process_groups
 from shardwise._torch.communicators import is_twin
 

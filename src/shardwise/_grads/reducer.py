@@ -28,9 +28,9 @@ from shardwise._grads.gradients import Gradients
 from shardwise._grads.join import Join
 from shardwise._grads.order import ModelCollectives, Phase, Routine, Schedule
 from shardwise._grads.user_hooks import GradientHooks
-from shardwise._params.bucket import Bucket, sum_dtype
-from shardwise._params.masters import clock
-from shardwise._params.param import ShardedParam, by_bucket
+from shardwise._memory.elements import sum_dtype
+from shardwise._params.masters import history
+from shardwise._params.param import Bucket, ShardedParam, by_bucket
 from shardwise._torch.autograd import AfterBackward, backward_number, in_backward
 from shardwise._torch.tensors import ignoring_subclasses
 
@@ -115,7 +115,7 @@ class Reducer(Gradients):
         self._routine.enabled = all(bucket.on_accelerator for bucket in self.buckets)
         self._batch_limit = min(_BATCH_ELEMENTS, largest // 2)
         for bucket in buckets:
-            self._staged[bucket] = set()
+            self._staged[bucket], bucket.listener = set(), weakref.ref(self)
             for sparam in bucket.sparams:
                 if self.dtype_of(bucket) != bucket.dtype:
                     sparam.param.grad_dtype = None
@@ -169,7 +169,7 @@ class Reducer(Gradients):
 
     @torch.no_grad()
     def backward_passed(self, unit: Sequence[Bucket]) -> None:
-        """See `BackwardProgress`. Under `autograd.grad` no pass is running."""
+        """See `BackwardListener`. Under `autograd.grad` no pass is running."""
         running = self._pass
         if running is None or not running.accumulating or running.cut_short:
             return
@@ -199,7 +199,7 @@ class Reducer(Gradients):
         self._reconcile()
         if self._users_hooks:
             self._users_hooks.look_at(self.params)
-        clock.passes += 1
+        history.passes += 1
         self.passes += 1
         self._pass = BackwardPass(self, reduces, self._state())
         self._pass.expected = self._routine.expects_backward

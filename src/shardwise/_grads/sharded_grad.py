@@ -20,8 +20,8 @@ from shardwise._grads.join import followed
 from shardwise._grads.norms import combine_norms, local_norms
 from shardwise._memory.elements import dense_strides
 from shardwise._params import fallback
+from shardwise._params.fallback import cut_operand, describe_operands
 from shardwise._params.param import ShardedParam
-from shardwise._params.stage3.edits import cut_operand, describe_operands
 from shardwise._torch import tensors
 from shardwise._torch.autograd import in_backward, never_compiled
 from shardwise._torch.geometry import Geometry
@@ -213,7 +213,7 @@ def _view(func: Operator, args: Any, kwargs: Any) -> Any:
 @followed
 def _values(handle: ShardedGrad, name: str) -> Tensor:
     operand = fallback.Operand(handle.share, handle.geometry)
-    return fallback.stand_in(operand, fallback.gather(name, [operand]))
+    return fallback.as_operand(operand, fallback.gather(name, [operand]))
 
 
 @followed

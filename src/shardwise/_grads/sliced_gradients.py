@@ -18,8 +18,7 @@ from shardwise._grads.sharded_grad import ShardedGrad, Share, held_elsewhere
 from shardwise._grads.storing import add_gradient, store_in_bucket
 from shardwise._log import warn_once
 from shardwise._memory.buffers import ShardWithRoom
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import Bucket, ShardedParam
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.tensors import ignoring_subclasses, multiply_all
 

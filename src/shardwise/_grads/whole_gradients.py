@@ -19,8 +19,7 @@ from shardwise._grads.order import Schedule
 from shardwise._grads.reducer import Reducer
 from shardwise._grads.storing import store_all
 from shardwise._memory.elements import as_bytes, checksum
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import Bucket, ShardedParam
 from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import misses_views, version
 

@@ -54,3 +54,14 @@ def chunk_sums(tensor: Tensor) -> Tensor:
     weights = (weights * 0x9E3779B97F4A7C1) ^ (weights * weights * 0x2545F491) | 1
     sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(_CHECKSUM_CHUNK)]
     return torch.stack(sums)
+
+
+def master_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which small updates still add up."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def sum_dtype(dtype: torch.dtype, reduce_dtype: torch.dtype | None) -> torch.dtype:
+    """In which the gradients of such weights are summed and kept."""
+    usual = master_dtype(dtype)
+    return reduce_dtype or usual if usual.is_floating_point else usual

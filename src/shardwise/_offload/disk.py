@@ -227,6 +227,9 @@ class DiskStore(Store):
     def write_behind(self, tensors: Iterable[Tensor]) -> None:
         self._writes.start(stretches(tensors))
 
+    def evict(self, tensor: Tensor) -> None:
+        page_out(tensor)
+
     def flush(self) -> None:
         shortage, self._shortage = self._shortage, None
         with failing_together(self._peers, "offload"):

@@ -68,5 +68,8 @@ class Store:
     def write_behind(self, tensors: Iterable[Tensor]) -> None:
         """Wait for the previous write, and start taking these out of RAM."""
 
+    def evict(self, tensor: Tensor) -> None:
+        """Take it out of RAM now."""
+
     def flush(self) -> None:
         """End a step or a load. Every rank calls it."""

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from shardwise._errors import ArgumentError
 from shardwise._grads.gradients import Gradients
 from shardwise._memory.buffers import allocate
+from shardwise._memory.elements import master_dtype
 from shardwise._optim.strategies import ElementwiseUpdate, Window
-from shardwise._params.bucket import master_dtype
 from shardwise._params.param import ShardedParam
 from shardwise.functional._fused_adam import AdamOptions, adam_update, supports
 

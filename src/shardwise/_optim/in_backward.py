@@ -21,10 +21,8 @@ from shardwise._grads.backward_pass import BackwardPass
 from shardwise._grads.order import Schedule
 from shardwise._grads.sliced_gradients import ShardedGradients
 from shardwise._log import warn_at_user_line
-from shardwise._optim.strategies import ElementwiseUpdate
 from shardwise._optim.updater import OptimizerAdapter
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import ShardedParam, by_bucket, mark_written
+from shardwise._params.param import Bucket, ShardedParam, by_bucket, mark_written
 from shardwise._torch.autograd import in_backward
 
 
@@ -137,9 +135,7 @@ class UpdateInBackward(ShardedGradients):
         part = self._slices.pop(bucket)
         this = weakref.proxy(self)  # a pass that raises keeps its reductions
         # Whole tensors move to their owners, so all ranks must update the same ones together.
-        alone = all(
-            isinstance(adapter.strategy, ElementwiseUpdate) for adapter in self._updater.adapters
-        )
+        alone = all(adapter.is_elementwise for adapter in self._updater.adapters)
         if alone and bucket.on_accelerator and bucket not in self._sent:
             self._sent[bucket] = staged
             return Then(reduction, lambda: this._apply_own(bucket, part, staged))

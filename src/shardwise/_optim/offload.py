@@ -17,6 +17,7 @@ from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError
 from shardwise._layout.buckets import aligned, pack
 from shardwise._log import warn_once
+from shardwise._memory.elements import master_dtype
 from shardwise._offload.disk import DiskStore
 from shardwise._offload.store import Store
 from shardwise._optim.strategies import (
@@ -28,7 +29,6 @@ from shardwise._optim.strategies import (
     has_elements,
 )
 from shardwise._optim.swap import family
-from shardwise._params.bucket import master_dtype
 from shardwise._params.build import Placement
 from shardwise._params.param import ShardedParam
 from shardwise._settings import Settings
@@ -283,7 +283,7 @@ def reserve_room(
     for param in filter(placement.is_trained, params):
         dtype = placement.dtype_of(param)
         has_master = master_dtype(dtype) != dtype or (store.apart and param.requires_grad)
-        share = param.shape.numel() * master_dtype(dtype).itemsize // placement.group.size
+        share = param.shape.numel() * master_dtype(dtype).itemsize // placement.group_of(param).size
         total += (counts.get(param, 0) + has_master) * (share + 2 * mmap.PAGESIZE)
     store.reserve(total)  # also nothing, which shows whether the folder can be written
 

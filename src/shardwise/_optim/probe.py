@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from shardwise._errors import CheckpointError, ShardwiseError
 from shardwise._log import warn_once
+from shardwise._memory.elements import master_dtype
 from shardwise._optim.captured_state import capture, restore
 from shardwise._optim.noise import seeded
 from shardwise._optim.plain_data import Packer, Unpacker, packages_of, through_a_file
 from shardwise._optim.state_tables import forget, watch_counters
 from shardwise._optim.swap import REDIRECTED, family, parameters, swap_data, swap_params
-from shardwise._params.bucket import master_dtype
 from shardwise._params.selection import is_ordinary
 from shardwise._tensor.parameter import local_param
 from shardwise._torch.optim import collectives_in, plain_attributes, unhooked_step

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._errors import ShardwiseError
-from shardwise._params.bucket import master_dtype
+from shardwise._memory.elements import master_dtype
 from shardwise._params.param import ShardedParam, sharded_param
 from shardwise._torch.tensors import flatten_as_defaultdict
 

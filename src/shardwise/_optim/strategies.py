@@ -11,10 +11,10 @@ from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._layout.owners import assign_owners
+from shardwise._memory.elements import master_dtype
 from shardwise._optim.state_view import COUNTERS
 from shardwise._optim.swap import gradients_hidden, swap_data
-from shardwise._params.bucket import Bucket, master_dtype
-from shardwise._params.param import ShardedParam, by_bucket
+from shardwise._params.param import Bucket, ShardedParam, by_bucket
 from shardwise._torch.tensors import copy_all, map_only
 
 State = dict[str, Any]

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._memory.elements import master_dtype
 from shardwise._optim.state_view import plain_tables
 from shardwise._params.access import is_sharded
-from shardwise._params.bucket import master_dtype
 from shardwise._params.param import sharded_param
 from shardwise._torch.identity import exchange
 from shardwise._torch.optim import without_step_hooks
+from shardwise._torch.subclasses import in_classes
 from shardwise._torch.tensors import ignoring_subclasses, leaves
 
 REWRITING = ("train", "eval")  # methods of schedule-free optimizers, which change the weights
@@ -99,16 +100,15 @@ def _rekey(optimizer: Optimizer, keys: Mapping[Tensor, Tensor]) -> None:
 @contextlib.contextmanager
 def swap_data(param: Tensor, data: Tensor, grad: Tensor | None) -> Iterator[None]:
     """Make the parameter object an ordinary one over other data for a while."""
-    guise = type(param)
+    is_parameter = isinstance(param, nn.Parameter)
     with ignoring_subclasses():
         other = nn.Parameter(data, param.requires_grad)
     other.grad = grad
     exchange(param, other)
-    param.__class__ = nn.Parameter if isinstance(param, nn.Parameter) else guise
     try:
-        yield
+        with in_classes([param], {type(param): nn.Parameter} if is_parameter else {}):
+            yield
     finally:
-        param.__class__ = guise
         exchange(param, other)
 
 

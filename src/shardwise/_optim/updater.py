@@ -15,6 +15,7 @@ from shardwise._comm.group import Group
 from shardwise._errors import ShardwiseError
 from shardwise._grads.gradients import Gradients
 from shardwise._log import warn_once
+from shardwise._memory.elements import master_dtype
 from shardwise._offload.store import HOST, Store
 from shardwise._optim.captured_state import placed
 from shardwise._optim.functional_step import FunctionalStep
@@ -39,8 +40,7 @@ from shardwise._optim.strategies import (
     scaled,
 )
 from shardwise._optim.swap import family, parameters, swap_params
-from shardwise._params.bucket import Bucket, master_dtype
-from shardwise._params.param import ShardedParam, by_bucket, sharded_param
+from shardwise._params.param import Bucket, ShardedParam, by_bucket, sharded_param
 from shardwise._settings import Settings
 from shardwise._tensor.parameter import split_of
 from shardwise._tensor.tensor import SplitTensor, whole_of
@@ -77,6 +77,7 @@ class OptimizerAdapter:
         elementwise = (
             self._functional.is_built_in if self._functional else type(optimizer) in _ELEMENTWISE
         )
+        self.is_elementwise = elementwise  # then it needs no other rank's elements
         self.strategy = self._choose_strategy(elementwise, loads)
         self._added: set[ShardedParam] = set()
         self._stepped: set[ShardedParam] = set()

@@ -1,1 +1,1 @@
-"""Where weights live: whole on every rank, or partitioned and gathered for use."""
+"""Where weights live: whole on every rank, or sharded and gathered for use."""

@@ -1,7 +1,4 @@
-"""Makes parameters whole for the length of a block.
-
-Looking at sharded weights.
-"""
+"""Reading and editing sharded weights: `gathered`, `full_state_dict` and `local_shard`."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,44 +10,46 @@ from torch import Tensor, nn
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
-from shardwise._comm.world import current_mesh, init
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._memory.elements import checksum, dense_strides, in_memory_order
 from shardwise._params.build import current_values
 from shardwise._params.init import building
 from shardwise._params.init.meta import share_initial_values
-from shardwise._params.param import by_bucket, sharded_param, stored_param
+from shardwise._params.param import (
+    ParamState,
+    by_bucket,
+    mark_written,
+    sharded_param,
+    sharded_params,
+    stored_param,
+    stored_tensors,
+)
 from shardwise._params.selection import Named, is_ordinary
 from shardwise._params.stage3.placeholder import PlaceholderData
+from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import ShardedBucket, finish_writes, unit_of
 from shardwise._tensor.parameter import SplitParameter, local_param, show_split, split_of
-from shardwise._torch.tensors import write_data
+from shardwise._torch.subclasses import set_class
+from shardwise._torch.tensors import map_inside
 
 
 @dataclass
 class _Hold:
-    """A parameter inside one or more blocks."""
+    """A parameter inside one or more `gathered` blocks."""
 
     param: nn.Parameter
     name: str
-    guise: type[nn.Parameter]  # the class that a split parameter returns to
+    kind: type[nn.Parameter]  # the class that a split parameter returns to
     modifiers: list[int | None] = field(default_factory=list)  # of those blocks, outermost first
-    checksum: int = 0  # of the values that need no modifier
+    checksum: int = 0  # of the values, for the blocks without a modifier
 
     @property
     def modifier(self) -> int | None:
         return next((rank for rank in reversed(self.modifiers) if rank is not None), None)
 
 
-_holds: dict[int, _Hold] = {}
-
-
-def is_held(param: Tensor) -> bool:
-    return id(param) in _holds
-
-
-def anything_held() -> bool:
-    return bool(_holds)
+_holds: dict[int, _Hold] = runtime.gathered
 
 
 class _UnlessGathered:
@@ -83,16 +82,12 @@ def gathered(
     """
     named = parameters_in(what)
     group = holders_of(named)
-    require_same(
-        group,
-        "gathered",
-        [("modifier_rank", repr(modifier_rank))]
-        + [
-            (f"gathered parameter {i}", f"{name} {tuple(p.shape)}")
-            for i, (p, name) in enumerate(named.items())
-        ],
-        "Every rank must enter the same `gathered` block.",
-    )
+    facts = [("modifier_rank", repr(modifier_rank))]
+    facts += [
+        (f"gathered parameter {i}", f"{name} {tuple(p.shape)}")
+        for i, (p, name) in enumerate(named.items())
+    ]
+    require_same(group, "gathered", facts, "Every rank must enter the same `gathered` block.")
     if modifier_rank is not None and (
         type(modifier_rank) is not int or not 0 <= modifier_rank < group.size
     ):
@@ -100,10 +95,10 @@ def gathered(
             f"modifier_rank must be None or a rank below {group.size}, not {modifier_rank!r}."
         )
     share_initial_values("gathered", what if isinstance(what, nn.Module) else named)
-    if modifier_rank is not None:  # this block's last word must not erase an outer block's edits
-        _conclude(group, [_holds[id(param)] for param in named if is_held(param)])
+    if modifier_rank is not None:  # broadcast an outer block's edits first
+        _broadcast_edits(group, [_holds[id(param)] for param in named if id(param) in _holds])
     holds = [_holds.get(id(p)) or _Hold(p, name, type(p)) for p, name in named.items()]
-    _make_whole([param for param in named if not is_held(param)])
+    _make_whole([param for param in named if id(param) not in _holds])
     _holds.update({id(hold.param): hold for hold in holds})
     for hold in holds:
         if modifier_rank is None and not hold.modifiers:
@@ -111,27 +106,29 @@ def gathered(
         hold.modifiers.append(modifier_rank)
     try:
         yield
-        _conclude(group, holds)
+        _broadcast_edits(group, holds)
     finally:
         for hold in holds:
             _release(hold)
 
 
 def parameters_in(what: object) -> Named:
-    if isinstance(what, nn.Module):
-        return {
-            param: name
-            for name, param in what.named_parameters()
-            if is_ordinary(local_param(param))
-        }
-    items = list(what) if isinstance(what, Iterable) and not isinstance(what, Tensor) else [what]
     named: Named = {}
+    if isinstance(what, nn.Module):
+        for name, param in what.named_parameters():
+            stored = stored_tensors(param)
+            if is_ordinary(local_param(param)):
+                named[param] = name
+            elif all(map(stored_param, stored)):
+                named |= parameters_in(stored)
+        return named
+    items = list(what) if isinstance(what, Iterable) and not isinstance(what, Tensor) else [what]
     for item in items:
         if isinstance(item, nn.Module):
             named |= parameters_in(item)
         elif isinstance(item, nn.Parameter) or (isinstance(item, Tensor) and stored_param(item)):
-            sparam = stored_param(item)
-            named[item] = sparam.name if sparam else "a parameter"  # type: ignore[index]
+            sparams = [] if split_of(item) else sharded_params([item])
+            named |= {each.param: each.name for each in sparams} or {item: "a parameter"}  # type: ignore[dict-item]
         elif item is not None:  # as the bias of a layer without one
             raise ArgumentError(
                 f"gathered() takes a module, a parameter or an iterable of parameters, not "
@@ -142,42 +139,37 @@ def parameters_in(what: object) -> Named:
 
 def _make_whole(params: list[nn.Parameter]) -> None:
     if construction := building.construction():
-        construction.partition(params)
-    sparams = [
-        sparam
-        for part in map(local_param, params)
-        if unit_of(part) and (sparam := stored_param(part))
-    ]
-    # Read all before showing any, so that an error leaves nothing half done.
-    values = {
-        b: (members, b.read(members, exact=False)) for b, members in by_bucket(sparams).items()
-    }
-    for bucket, (members, tensors) in values.items():
-        assert isinstance(bucket, ShardedBucket)
-        for sparam, value in zip(members, tensors, strict=True):
-            bucket.unit.show_gathered(sparam, value)
+        construction.shard(params)
+    # Read all before changing any, so that an error leaves nothing half done.
+    values: list[Any] = []
+    for bucket, sparams in by_bucket(sharded_params(params)).items():
+        bucket.wait_for_weights()
+        wholes = [None] * len(sparams) if bucket.is_replicated else bucket.read(sparams, False)
+        values += zip(sparams, wholes, strict=True)
+    for sparam, whole in values:
+        sparam.set_state(ParamState.GATHERED, whole)
     for param in params:
         if split := split_of(param):
             whole = split.join(local_param(param).detach(), "gather a split parameter")
-            param.__class__ = nn.Parameter
-            write_data(param, whole)
+            set_class(param, nn.Parameter, whole)
 
 
 def _release(hold: _Hold) -> None:
     hold.modifiers.pop()
-    if not hold.modifiers:
-        del _holds[id(hold.param)]
-        if split_of(hold.param):
-            show_split(hold.param, hold.guise)
-        sparam, unit = sharded_param(hold.param), unit_of(local_param(hold.param))
-        if sparam and unit:
-            sparam.gathered = False
-            sparam.note_version()
-            unit.show(sparam)
+    if hold.modifiers:
+        return
+    del _holds[id(hold.param)]
+    if split_of(hold.param):
+        show_split(hold.param, hold.kind)
+    if (sparam := sharded_param(hold.param)) and isinstance(sparam.bucket, ShardedBucket):
+        sparam.note_version()
+        sparam.bucket.unit.take(sparam)
+    elif sparam and sparam.state is ParamState.GATHERED:
+        sparam.set_state(ParamState.REPLICATED)
 
 
 @torch.no_grad()
-def _conclude(group: Group, holds: list[_Hold]) -> None:
+def _broadcast_edits(group: Group, holds: list[_Hold]) -> None:
     """Spread each modifier's edits, and refuse the edits that have none."""
     with failing_together(group, "leave gathered"):
         for hold in holds:
@@ -186,24 +178,24 @@ def _conclude(group: Group, holds: list[_Hold]) -> None:
     for hold in holds:
         if (modifier := hold.modifier) is None:
             continue
-        param, split = local_param(hold.param), split_of(hold.param)
-        sparam, unit = stored_param(param), unit_of(param)
-        value = _broadcast(group, hold, modifier)
+        value, split = _broadcast(group, hold, modifier), split_of(hold.param)
         if None in hold.modifiers:
             hold.checksum = checksum(value)
         if split:
-            value = param.detach().copy_(split.take(value))
-        if sparam and unit and unit.loose and not split:  # it may have a new shape
-            building.partition(group, param, sparam.name, sparam.guises, modifier)
-            sparam, unit = stored_param(param), unit_of(param)
-            assert sparam
-            assert unit
-            unit.show_gathered(sparam, value)
-        elif sparam and isinstance(bucket := sparam.bucket, ShardedBucket):
+            value = local_param(hold.param).detach().copy_(split.take(value))
+        if not (sparam := sharded_param(hold.param)):
+            continue
+        if not isinstance(bucket := sparam.bucket, ShardedBucket):
+            continue
+        if bucket.unit.from_construction and not split:  # it may have a new shape
+            building.shard_alone(
+                bucket.mesh, group, sparam.param, sparam.name, sparam.classes, modifier
+            ).set_state(ParamState.GATHERED, value)
+        else:
             if bucket not in written:
                 written[bucket] = bucket.before_update()
             bucket.write(sparam, value)
-            sparam.mark_written()
+            mark_written([sparam])
     finish_writes(list(written))
 
 
@@ -214,10 +206,12 @@ def _check(hold: _Hold) -> None:
             f"{hold.name} was edited inside gathered() without a modifier_rank. Pass "
             "modifier_rank=k to make rank k's edits everyone's."
         )
-    resizable = sparam is None or (unit is not None and unit.loose)
-    required = None if sparam is None or resizable else (sparam.shape, sparam.bucket.dtype)
+    required = None
     if split := split_of(param):
-        required = torch.Size(split.whole_shape(local_param(param).shape)), local_param(param).dtype
+        local = local_param(param)
+        required = torch.Size(split.whole_shape(local.shape)), local.dtype
+    elif sparam and not (unit and unit.from_construction):
+        required = sparam.shape, sparam.bucket.dtype
     if required not in (None, (param.shape, param.dtype)):
         raise ShardwiseError(
             f"{hold.name} changed its shape or dtype after it was sharded or split. Do that first."
@@ -233,69 +227,69 @@ def _broadcast(group: Group, hold: _Hold, source: int) -> Tensor:
     return value.copy_(flat.as_strided(value.shape, strides, flat.storage_offset()))
 
 
-def require_parameter(function: str, value: object) -> None:
+def require_parameter(function: str, value: object) -> Tensor:
+    """The parameter; a value of a state dict stands for its own."""
     if not isinstance(value, Tensor):
         several = isinstance(value, nn.Module | Iterable) and not isinstance(value, str)
         raise ArgumentError(
             f"{function}() takes one parameter, not {type(value).__name__}. "
             + ("Call it for each of model.parameters()." if several else "Pass, say, layer.weight.")
         )
-
-
-def _parameter(function: str, value: Tensor) -> Tensor:
-    """The values of a state dict stand for their parameters."""
-    require_parameter(function, value)
     return value.origin if isinstance(value, PlaceholderData) else value
 
 
 def is_sharded(param: Tensor | None) -> bool:
-    """Whether this rank holds only a part: of a split or stage-3 parameter, outside `gathered`."""
+    """Whether this rank holds only a shard: of a split or stage-3 parameter, outside `gathered`."""
     if param is None:  # as the bias of a layer without one
         return False
-    param = _parameter("is_sharded", param)
-    sparam = stored_param(param)
-    partitioned = sparam is not None and unit_of(param) is not None and not sparam.gathered
-    return partitioned or isinstance(param, SplitParameter)
+    param = require_parameter("is_sharded", param)
+    states = {sparam.state for sparam in sharded_params([param])}
+    return isinstance(param, SplitParameter) or bool(
+        states & {ParamState.SHARDED, ParamState.UNSHARDED}
+    )
 
 
 def local_shard(param: Tensor) -> Tensor:
-    """What this rank holds of a parameter, for reading. It is flat if that is partitioned."""
-    part: Tensor = local_param(_parameter("local_shard", param))
-    sparam = stored_param(part)
-    return sparam.in_shard(sparam.bucket.shard) if sparam and unit_of(part) else part.detach()
+    """What this rank holds of a parameter, for reading. At stage 3 it is flat."""
+    local: Tensor = local_param(require_parameter("local_shard", param))
+    if (sparam := stored_param(local)) and not sparam.bucket.is_replicated:
+        return sparam.in_shard(sparam.bucket.shard)
+    return local.detach()
 
 
 def holders_of(params: Iterable[Tensor]) -> Group:
     """The ranks that must come together to make these whole."""
     params = list(params)
-    sparam = next(filter(None, map(stored_param, params)), None)
-    if sparam is None or any(map(split_of, params)) or init().tensor_size > 1:
+    if any(map(split_of, params)) or not (sparams := sharded_params(params)):
         return current_mesh().all
-    return sparam.bucket.group.with_replicas
+    bucket = sparams[0].bucket
+    return bucket.mesh.holders(bucket.group.with_replicas)
 
 
 def exact_dtype(tensor: Tensor) -> torch.dtype:
     sparam = sharded_param(tensor)
-    return sparam.bucket.master.dtype if sparam and not sparam.gathered else tensor.dtype
+    return sparam.bucket.master.dtype if sparam and not sparam.is_copy else tensor.dtype
 
 
 def whole_values(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Each tensor with a whole and exact copy, a bucket at a time. Every rank runs through it."""
-    waiting = by_bucket([sparam for tensor in tensors if (sparam := sharded_param(tensor))])
+    waiting = by_bucket(sharded_params(tensors))
     read: dict[Tensor, Tensor] = {}
+
+    def whole(stored: Tensor) -> Tensor:
+        if (sparam := stored_param(stored)) is None or sparam.is_copy:
+            return stored.detach().clone()
+        if sparam.bucket in waiting:
+            params = [each.param for each in waiting.pop(sparam.bucket)]
+            read.update(zip(params, current_values(params), strict=True))
+        return read.pop(stored)
+
     for tensor in tensors:
-        part = local_param(tensor)
-        sparam = stored_param(part)
-        if sparam is None or sparam.gathered or (part is not tensor and not is_sharded(tensor)):
-            value = (part if is_sharded(tensor) else tensor).detach().clone()
-        else:
-            if sparam.bucket in waiting:
-                params = [each.param for each in waiting.pop(sparam.bucket)]
-                read.update(zip(params, current_values(params), strict=True))
-            value = read.pop(part)
         if isinstance(tensor, SplitParameter):
-            value = tensor.sharding.join(value, "read a split parameter")
-        yield tensor, value
+            yield tensor, tensor.sharding.join(whole(tensor.part), "read a split parameter")
+        else:
+            is_wrapper = not split_of(tensor) and sharded_params([tensor])
+            yield tensor, map_inside(whole, tensor) if is_wrapper else whole(tensor)
 
 
 def full_state_dict(model: nn.Module, *, main_only: bool = False) -> dict[str, Any]:
@@ -312,9 +306,9 @@ def full_state_dict(model: nn.Module, *, main_only: bool = False) -> dict[str, A
         raise ArgumentError(f"main_only must be True or False, not {main_only!r}.")
     state = model.state_dict(keep_vars=True)
     tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-    parted = [tensor for tensor in tensors.values() if stored_param(tensor) or split_of(tensor)]
-    group = holders_of(parted)
-    if parted:
+    spread = [each for each in tensors.values() if split_of(each) or sharded_params([each])]
+    group = holders_of(spread)
+    if spread:
         shapes = [
             (name, f"shape {tuple(t.shape)}") for name, t in state.items() if id(t) in tensors
         ]

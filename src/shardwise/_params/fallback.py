@@ -3,8 +3,8 @@
 Note [Gathering for one operator]
 Weights, gradients and views of either all come here. Each is replaced by a private whole copy, or
 by the same view of one. A write is known from the operator's name or schema, or from the copy's
-version, and the ranks compare the result before each stores its shard of it. They meet on the host
-first: on an accelerator, a gather that only some ranks issue would be paired with another one.
+version, and the ranks compare the result before each stores its shard of it. They exchange on the
+host first: on an accelerator, a gather that only some ranks issue would be paired with another one.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,11 +15,9 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._comm.agreement import require_same
-from shardwise._comm.world import current_mesh, init
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import checksum, in_memory_order
-from shardwise._offload.disk import page_out
 from shardwise._params.param import ShardedParam
 from shardwise._torch.calls import is_collective, written_by_schema
 from shardwise._torch.geometry import Geometry, honouring_view_bits
@@ -49,7 +47,7 @@ class Operand(NamedTuple):
 
 
 class ShardedValues(Tensor):
-    """A gradient handle, as far as this layer needs to know it."""
+    """A sharded gradient, as far as this layer needs to know it."""
 
     @property
     def label(self) -> str:
@@ -60,7 +58,7 @@ class ShardedValues(Tensor):
         raise NotImplementedError
 
     def local_for(self, sparam: ShardedParam) -> Tensor:
-        """The elements that meet this rank's piece of a parameter. Every rank calls it."""
+        """The elements that meet a parameter's local shard. Every rank calls it."""
         raise NotImplementedError
 
 
@@ -74,7 +72,7 @@ def gather(name: str, operands: Iterable[Operand]) -> dict[Source, Tensor]:
     return {source: _assemble(name, source, shard) for source, shard in shards.items()}
 
 
-def stand_in(operand: Operand, wholes: Mapping[Source, Tensor]) -> Tensor:
+def as_operand(operand: Operand, wholes: Mapping[Source, Tensor]) -> Tensor:
     whole = wholes[operand.source]
     return whole if operand.geometry is None else operand.geometry.view_of(whole)
 
@@ -101,7 +99,7 @@ def call_on_gathered(
             "shardwise.full_grad(param)."
         )
     wholes = gather(name, operands.values())
-    copies = {key: stand_in(operand, wholes) for key, operand in operands.items()}
+    copies = {key: as_operand(operand, wholes) for key, operand in operands.items()}
     before = {key: (write_counter(copy), Geometry.of(copy)) for key, copy in copies.items()}
     memory = {source: whole.detach() for source, whole in wholes.items()}  # `set_` leaves these
     whole_args, whole_kwargs = map_only(Tensor, lambda t: copies.get(id(t), t), (args, kwargs))
@@ -137,12 +135,12 @@ def read_only(result: Any) -> Any:
 
 @torch.no_grad()
 def _write_back(name: str, written: Mapping[Source, Tensor]) -> None:
-    """The meeting also keeps a rank from writing shared memory that another still reads."""
+    """The exchange also keeps a rank from writing shared memory that another still reads."""
     for source, whole in written.items():
         group, label = source.sparam.bucket.group, f"what `{name}` wrote to {source.label}"
         # Any rank's draw is as good as another's.
         if name in operators.RANDOM_FILLS or source.sparam.initialising:
-            holders = current_mesh().all if init().tensor_size > 1 else group
+            holders = source.sparam.bucket.mesh.holders(group)
             holders.broadcast(label, in_memory_order(whole, source.sparam.strides), 0).wait()
             group.all_gather_object(label)
         elif group.with_replicas.size > 1:
@@ -164,14 +162,14 @@ def _assemble(name: str, source: Source, shard: Tensor) -> Tensor:
     with torch.inference_mode(False):
         padded = shard.new_zeros(max(1, *lengths))
         padded[: len(shard)] = shard
-        page_out(shard)
+        sparam.bucket.done_with(shard)
         stacked = group.stack(f"gather {source.label}", padded)
         whole = torch.empty_strided(
             sparam.shape, sparam.strides, dtype=shard.dtype, device=shard.device
         )
-        parts = [row[:length] for row, length in zip(stacked, lengths, strict=True) if length]
-        if parts:
-            torch.cat(parts, out=whole.as_strided((sparam.shape.numel(),), (1,)))
+        shards = [row[:length] for row, length in zip(stacked, lengths, strict=True) if length]
+        if shards:
+            torch.cat(shards, out=whole.as_strided((sparam.shape.numel(),), (1,)))
     if group.size > 1:
         _note_cost(name, source, stacked.nbytes)
     return whole
@@ -188,3 +186,31 @@ def _note_cost(name: str, source: Source, nbytes: int) -> None:
             "element-wise operators gather nothing, and `with shardwise.gathered(module):` "
             "gathers once for many reads.",
         )
+
+
+def describe_operands(operands: object) -> str:
+    """Equal on two ranks only if the operands are."""
+
+    def describe(operand: object) -> str:
+        if isinstance(operand, ShardedValues):
+            return operand.label
+        if isinstance(operand, Tensor):
+            return f"a tensor with checksum {checksum(operand)}"
+        return operand.name if isinstance(operand, ShardedParam) else repr(operand)
+
+    return ", ".join(map(describe, leaves(operands))) or "nothing"
+
+
+def cut_operand(sparam: ShardedParam, operand: Tensor) -> Tensor:
+    """The elements of an operand that meet the local shard."""
+    if isinstance(operand, ShardedValues):
+        return operand.local_for(sparam)
+    if operand.dim() == 0:
+        return operand
+    try:
+        return sparam.cut(operand.to_dense()).to(sparam.bucket.device)
+    except RuntimeError:
+        raise ShardwiseError(
+            f"A tensor of shape {tuple(operand.shape)} does not broadcast to {sparam.name}, which "
+            f"has shape {tuple(sparam.shape)}. Pass the whole tensor, not one rank's shard."
+        ) from None

@@ -21,10 +21,9 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._log import warn_at_user_line
-from shardwise._offload.disk import page_out
+from shardwise._memory.elements import master_dtype
 from shardwise._offload.store import HOST
-from shardwise._params.bucket import Bucket, master_dtype
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import Bucket, ShardedParam
 from shardwise._torch.calls import converting_a_module
 from shardwise._torch.fake import faking
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only
@@ -36,7 +35,7 @@ _MOST_PASSES = 8  # with updates by hand and no step
 
 class _Backup(NamedTuple):
     master: Tensor
-    shown: Tensor | None  # see `ShardedParam.shown`
+    rounded: Tensor | None  # see `ShardedParam.rounded`
 
 
 @dataclass
@@ -60,20 +59,31 @@ class Edits:
     is_only_changed: bool = False
 
 
-@dataclass
-class _Clock:
-    steps: int = 0  # of all engines
-    passes: int = 0  # backward
+class _History:
+    """What has happened since the last steps, of all engines."""
+
+    def __init__(self) -> None:
+        self.steps = self.passes = 0  # optimizer steps; backward passes
+        self.edits: weakref.WeakKeyDictionary[ShardedParam, Edits] = weakref.WeakKeyDictionary()
+        # Stale buckets that no optimizer steps. Their parameters are kept alive until a step, since
+        # the ranks would not all collect them at the same time.
+        self.untrained: dict[Bucket, list[Tensor]] = {}
 
 
-clock = _Clock()
-_edits: weakref.WeakKeyDictionary[ShardedParam, Edits] = weakref.WeakKeyDictionary()
-# With their parameters, until a step: the ranks would not all collect those at the same time.
-untrained_edited: dict[Bucket, list[Tensor]] = {}
+history = _History()
 
 
 def edits_of(sparam: ShardedParam) -> Edits:
-    return _edits.get(sparam) or _edits.setdefault(sparam, Edits())
+    return history.edits.get(sparam) or history.edits.setdefault(sparam, Edits())
+
+
+def merge(master: Tensor, rounded: Tensor, before: Tensor | None = None) -> Tensor:
+    """An edit to rounded weights replaces the elements that it changed, and no others."""
+    rounded = rounded.to(master.device)
+    if master.dtype == rounded.dtype:
+        return rounded
+    before = master.to(rounded.dtype) if before is None else before.to(master.device)
+    return torch.where(rounded == before, master, rounded)
 
 
 def is_rounded(bucket: Bucket) -> bool:
@@ -111,15 +121,15 @@ def is_updated_by_hand(sparam: ShardedParam, name: str) -> bool:
     """Whether updates by `name`, of which this is one, take the place of an optimizer's steps."""
     edits = edits_of(sparam)
     edits.nudges.add(name)
-    edits.passes += edits.last_pass != clock.passes
-    edits.last_pass = clock.passes
+    edits.passes += edits.last_pass != history.passes
+    edits.last_pass = history.passes
     is_undone = edits.nudges == {"add_", "sub_"}  # a perturbation
     return edits.passes > _MOST_PASSES and sparam.param.requires_grad and not is_undone
 
 
 @torch.no_grad()
 def change(sparam: ShardedParam, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    """Run `func` on this rank's piece of the master. The operands are cut like that piece."""
+    """Run `func` on the master's local shard. The operands are cut like that shard."""
     master = sparam.in_shard(sparam.bucket.master)
     exact = master.to(master_dtype(master.dtype))
 
@@ -129,16 +139,16 @@ def change(sparam: ShardedParam, func: Callable[..., Any], args: Any, kwargs: An
 
     args, kwargs = map_only(Tensor, fit, (args, kwargs))
     func(exact, *args, **kwargs)
-    page_out(master if exact is master else master.copy_(exact))
+    sparam.bucket.done_with(master if exact is master else master.copy_(exact))
 
 
 @torch.no_grad()
 def overwrite(sparam: ShardedParam, values: Tensor, exact: Tensor | None = None) -> None:
-    """Take this rank's piece of new values. If they are another weight's, `exact` is its master."""
+    """Take the local shard of new values. If they are another weight's, `exact` is its master."""
     bucket = sparam.bucket
     master = sparam.in_shard(bucket.master)
     if not is_rounded(bucket):
-        page_out(master.copy_(values if exact is None else exact))
+        bucket.write_master(sparam, values if exact is None else exact)
         return
     edits = edits_of(sparam)
     is_computed = exact is None and edits.read_as == values.dtype
@@ -148,24 +158,28 @@ def overwrite(sparam: ShardedParam, values: Tensor, exact: Tensor | None = None)
         return
     values = values.to(master.device)
 
-    def shows_values(state: _Backup) -> bool:
-        return same(values, state.master.to(bucket.dtype) if state.shown is None else state.shown)
+    def matches(state: _Backup) -> bool:
+        return same(
+            values, state.master.to(bucket.dtype) if state.rounded is None else state.rounded
+        )
 
     # After a change too small to show, a mask or a clamp would look like a swap back.
     is_first = edits.changes and edits.overwrites == 1
-    if is_computed and is_first and shows_values(_Backup(master, sparam.shown)):
+    if is_computed and is_first and matches(_Backup(master, sparam.rounded)):
         return
     for index, backup in reversed(list(enumerate(edits.backups))):
-        if shows_values(backup):
-            page_out(master.copy_(backup.master))
+        if matches(backup):
+            bucket.write_master(sparam, backup.master)
             del edits.backups[index:]
             edits.passes = 0
             return
     _back_up(sparam, on_host=not edits.is_swapped)
     if is_computed or (exact is None and values.dtype == bucket.dtype):
-        shown = master.to(bucket.dtype) if sparam.shown is None else sparam.shown.to(master.device)
-        exact = torch.where(values == shown, master, values)
-    page_out(master.copy_(values if exact is None else exact))
+        seen = (
+            master.to(bucket.dtype) if sparam.rounded is None else sparam.rounded.to(master.device)
+        )
+        exact = torch.where(values == seen, master, values)
+    bucket.write_master(sparam, values if exact is None else exact)
 
 
 def note_overwrite(sparam: ShardedParam, dtype: torch.dtype, is_weight: bool) -> None:
@@ -211,39 +225,39 @@ def _back_up(sparam: ShardedParam, on_host: bool) -> None:
         copy = bucket.store.copy_of(master)
     else:
         copy = master.to(HOST if on_host else master.device, copy=True)
-    edits_of(sparam).backups[1:] = [_Backup(copy, sparam.shown)]
+    edits_of(sparam).backups[1:] = [_Backup(copy, sparam.rounded)]
 
 
 def mark_stale(bucket: Bucket) -> None:
     """See Note [Editing whole weights]."""
     bucket.is_stale = True
-    if not trainer_of(bucket) and bucket not in untrained_edited:
-        untrained_edited[bucket] = [sparam.param for sparam in bucket.sparams if sparam.active]
+    if not trainer_of(bucket) and bucket not in history.untrained:
+        history.untrained[bucket] = [sparam.param for sparam in bucket.sparams if sparam.active]
 
 
 def trainer_of(bucket: Bucket) -> object:
     """The engine that steps it, if any. Other weights go by the steps of every engine."""
-    engine = bucket.engine()
-    return engine if engine and engine.adapters else None
+    owner = bucket.owner()
+    return owner if owner and owner.trains else None
 
 
 def begin_step(engine: object) -> None:
     """The edits since the last step are final."""
-    clock.steps += 1
-    for sparam, edits in list(_edits.items()) if _edits else ():
+    history.steps += 1
+    for sparam, edits in list(history.edits.items()) if history.edits else ():
         if trainer_of(sparam.bucket) not in (None, engine):
             continue
-        del _edits[sparam]
+        del history.edits[sparam]
         if not sparam.active or not (edits.changes or edits.overwrites or edits.unseen):
             continue
         is_trained = trainer_of(sparam.bucket) and sparam.param.requires_grad
         lossy = (edits.unseen and not is_trained) or (edits.overwrites == 1 and edits.is_rounded)
-        _edits[sparam] = Edits(
+        history.edits[sparam] = Edits(
             lossy_steps=edits.lossy_steps + 1 if lossy else 0,
             is_swapped=bool(edits.overwrites),
             is_only_changed=not edits.overwrites,
         )
-        if _edits[sparam].lossy_steps >= HABIT:
+        if history.edits[sparam].lossy_steps >= HABIT:
             warn_of_rounding(sparam.name, sparam.bucket.dtype)
 
 

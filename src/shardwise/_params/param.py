@@ -1,66 +1,127 @@
-"""What Shardwise knows about one parameter."""
+"""A sharded parameter, its state, and the flat bucket that holds its elements.
 
+A bucket is parameters of one dtype end to end, cut into one equal shard for each rank. A
+parameter's local shard is those of its elements that fall into this rank's shard; it may be empty.
+"""
+
+import abc
+import enum
 import functools
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.transport import Work
-from shardwise._layout.buckets import ShardRange
-from shardwise._memory.elements import dense_strides, in_memory_order
+from shardwise._layout.buckets import BucketLayout, ShardRange
+from shardwise._memory.buffers import allocate
+from shardwise._memory.elements import (
+    dense_strides,
+    in_memory_order,
+    master_dtype,
+    with_own_storage,
+)
+from shardwise._offload.store import HOST, Store
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._tensor.split import Split
-from shardwise._torch.tensors import ignoring_subclasses, version
+from shardwise._torch.subclasses import set_class
+from shardwise._torch.tensors import flatten_subclass, ignoring_subclasses, version, zero_all
 from shardwise._torch.unreadable import unreadable
 
-if TYPE_CHECKING:
-    from shardwise._params.bucket import Bucket
-    from shardwise._params.stage3.unsharded import Guises
 
-_registry: dict[int, "ShardedParam"] = {}
+class ParamState(enum.StrEnum):
+    """What the parameter object holds now. Only `ShardedParam.set_state` changes it."""
+
+    DETACHED = enum.auto()  # in no bucket: not yet, or no longer
+    BUILDING = enum.auto()  # whole, until its initialisers have run inside `sharded_init`
+    REPLICATED = enum.auto()  # stages 1 and 2: a view of the whole bucket
+    IN_FLIGHT = enum.auto()  # the same, while the parameter all-gather still writes there
+    SHARDED = enum.auto()  # stage 3: a placeholder
+    UNSHARDED = enum.auto()  # stage 3: a view of the all-gathered bucket, during forward
+    GATHERED = enum.auto()  # whole and editable, inside a `gathered` block
+
+
+@dataclass(frozen=True)
+class ParamClasses:
+    """The Python class of a parameter in each state. A class intercepts what its state forbids."""
+
+    detached: type[nn.Parameter] = nn.Parameter
+    building: type[nn.Parameter] = nn.Parameter
+    replicated: type[nn.Parameter] = nn.Parameter
+    in_flight: type[nn.Parameter] = nn.Parameter
+    sharded: type[nn.Parameter] = nn.Parameter
+    unsharded: type[nn.Parameter] = nn.Parameter
+    gathered: type[nn.Parameter] = nn.Parameter
+    enroll: Callable[[nn.Parameter], object] = lambda _: None  # told of each new parameter
+
+
+_PLAIN = ParamClasses()
+_UNPLACED = frozenset({ParamState.DETACHED, ParamState.BUILDING})
+_registry: dict[int, "ShardedParam"] = {}  # those in a bucket, by the `id` of the parameter
 
 
 class ShardedParam:
-    """A parameter's place in a bucket. It lives beside the parameter and does not keep it alive."""
+    """One dense tensor's place in a bucket. It does not keep the tensor alive."""
 
     bucket: "Bucket"
-    index: int  # among the bucket's slots
+    index: int  # among the bucket's parameters
     start: int  # in the whole bucket
-    local: ShardRange  # this rank's
-    guises: "Guises"  # only in a unit
+    local: ShardRange  # of this rank's local shard
 
-    def __init__(self, param: nn.Parameter, name: str) -> None:
-        earlier = stored_param(param)
-        self.name = name
+    def __init__(self, param: nn.Parameter, name: str, classes: ParamClasses = _PLAIN) -> None:
+        self.name, self.state, self.classes = name, ParamState.DETACHED, classes
         with ignoring_subclasses():
             self.shape = param.shape
-        self.numel = self.shape.numel()
-        same_shape = earlier and earlier.shape == self.shape
+        self.numel, earlier = self.shape.numel(), stored_param(param)
         self.strides: tuple[int, ...] = (
-            earlier.strides if earlier and same_shape else dense_strides(param)
+            earlier.strides if earlier and earlier.shape == self.shape else dense_strides(param)
         )
-        self.active = False  # until registered, and once the parameter is gone or has moved on
+        self.split: Split | None = None  # if it is the local tensor of a split parameter
+        self._key = self._param = weakref.ref(param, functools.partial(_drop, _registry, id(param)))
+        # What has happened to it:
         self.generation = 0  # counts the writes that make an earlier forward pass stale
         self.assignments = 0  # to `.data`, which earlier views do not follow
         self.seen_version = 0
         self.data_escaped = False  # writes through `.data` leave no trace in the version
-        self.known_version = -1  # after the last edit that a whole 16-bit weight saw coming
-        self.shown: Tensor | None = None  # its piece as the model sees it, if the master is ahead
-        self.last_sum = ""  # the operator that last changed it without a master
+        self.data_aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.known_version = -1  # after the last edit that was repeated on the master
+        self.rounded: Tensor | None = None  # the model's local shard, if the master is ahead
         self.initialising = False  # see Note [`to_empty` after `shard`]
-        self.gathered = False  # whole inside a `gathered` block
-        self.saved = False  # for backward, since its unit was last opened
+        self.saved = False  # for backward, since it was last unsharded
         self.module_called = False  # since the last step; see Note [Waiting at first use]
-        self.deferred: Work | None = None  # the all-gather that its next use must wait for
-        self.stand_ins: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self.split: Split | None = None
-        self._key: weakref.ref[nn.Parameter] | None = None
-        self._param = weakref.ref(param, functools.partial(_drop, _registry, id(param)))
+        self.last_sum = ""  # the operator that last changed it without a master
+
+    def set_state(self, state: ParamState, data: Tensor | None = None) -> None:
+        """Give the parameter the class of this state, and `data` as its memory."""
+        param, enters = self.param, self.state in _UNPLACED and state not in _UNPLACED
+        if enters or (state in _UNPLACED and self.active):
+            _drop(_registry, id(param))
+        self.state = state
+        set_class(param, getattr(self.classes, state), data)
+        if enters:
+            _registry[id(param)] = self
+            self.note_version()
+
+    def set_classes(self, classes: ParamClasses) -> None:
+        self.classes = classes
+        self.set_state(self.state)
+
+    @property
+    def active(self) -> bool:
+        """Whether the parameter is alive, and in this bucket."""
+        return self.state not in _UNPLACED
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the parameter holds newer values than its bucket: stage 3, in `gathered`."""
+        return self.state is ParamState.GATHERED and not self.bucket.is_replicated
 
     @property
     def param(self) -> nn.Parameter:
@@ -68,13 +129,14 @@ class ShardedParam:
         assert param is not None
         return param
 
-    def store_for(self, split_param: nn.Parameter) -> None:
-        self._key, self.split = weakref.ref(split_param), split_of(split_param)
+    def store_for(self, outer: nn.Parameter) -> None:
+        """This tensor is what `outer` is stored in; see `stored_tensors`."""
+        self._key, self.split = weakref.ref(outer), split_of(outer)
 
     @property
     def key(self) -> nn.Parameter:
-        """What the model and the optimizer hold: `param`, or the split parameter around it."""
-        key = self._key() if self._key else self.param
+        """What the model and the optimizer hold: `param`, or the parameter around it."""
+        key = self._key()
         assert key is not None
         return key
 
@@ -87,35 +149,20 @@ class ShardedParam:
         """The true shape, so that code which only asks for it works, over a single element."""
         return unreadable(self.shape, self.bucket.dtype, self.bucket.device)
 
-    def register(self) -> None:
-        self.unregister()
-        _registry[id(self.param)], self.active = self, True
-        self.note_version()
-
-    def unregister(self) -> None:
-        _drop(_registry, id(self.param))
-
     def note_version(self) -> None:
         with ignoring_subclasses():
             self.seen_version = version(self.param)
-
-    def was_edited(self) -> bool:
-        with ignoring_subclasses():
-            return version(self.param) != self.seen_version
-
-    def mark_written(self) -> None:
-        mark_written([self])
 
     def in_bucket(self, whole: Tensor) -> Tensor:
         """The parameter-shaped view of a buffer laid out like the whole bucket."""
         return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.start)
 
-    def in_shard(self, part: Tensor) -> Tensor:
-        """This rank's piece of a buffer laid out like its slice."""
-        return part[self.local.in_shard : self.local.in_shard + self.local.length]
+    def in_shard(self, shard: Tensor) -> Tensor:
+        """The local shard in a buffer laid out like this rank's shard of the bucket."""
+        return shard[self.local.in_shard : self.local.in_shard + self.local.length]
 
     def cut(self, tensor: Tensor) -> Tensor:
-        """This rank's piece of a tensor that broadcasts to the parameter's shape."""
+        """The local shard of a tensor that broadcasts to the parameter's shape."""
         flat = in_memory_order(tensor.expand(self.shape), self.strides)
         return flat[self.local.in_tensor : self.local.in_tensor + self.local.length]
 
@@ -127,31 +174,52 @@ class ShardedParam:
         )
 
 
-def _drop(sparams: dict[int, ShardedParam], key: int, dead_reference: object = None) -> None:
+def _drop(registry: dict[int, ShardedParam], key: int, dead_reference: object = None) -> None:
     """It is given the table, since it may run when the interpreter has cleared this module."""
-    if sparam := sparams.pop(key, None):
-        sparam.active = False
+    if sparam := registry.pop(key, None):
+        sparam.state = type(sparam.state).DETACHED
         sparam.bucket.free_if_unused(param_died=dead_reference is not None)
 
 
+def stored_tensors(param: Tensor) -> list[nn.Parameter]:
+    """The dense parameters in which one is stored. Each is sharded as a `ShardedParam`.
+
+    That is the parameter itself, the local tensor of a split one, or the inner parameters of a
+    wrapper subclass, such as a quantised weight's codes and scales.
+    """
+    inner = list(flat[0].values()) if (flat := flatten_subclass(param)) else []
+    is_wrapper = inner and all(isinstance(each, nn.Parameter) for each in inner)
+    return inner if is_wrapper else [local_param(param)]
+
+
+def stored_param(tensor: Tensor) -> ShardedParam | None:
+    """Of this very tensor."""
+    return _registry.get(id(tensor))
+
+
+def sharded_param(param: Tensor) -> ShardedParam | None:
+    """Of a parameter as the model holds it: for a split one, that of its local tensor."""
+    return _registry.get(id(local_param(param)))
+
+
+def sharded_params(params: Iterable[Tensor]) -> list[ShardedParam]:
+    """Of all the tensors in which these are stored."""
+    return [each for p in params for t in stored_tensors(p) if (each := _registry.get(id(t)))]
+
+
 def edited_among(sparams: Iterable[ShardedParam]) -> list[ShardedParam]:
-    """`was_edited` for many, at a fraction of the cost."""
     with ignoring_subclasses():
-        return [sparam for sparam in sparams if version(sparam.param) != sparam.seen_version]
+        return [each for each in sparams if version(each.param) != each.seen_version]
 
 
 def mark_written(sparams: Collection[ShardedParam]) -> None:
-    """Tell autograd of a write that went through the slices."""
+    """Tell autograd of a write that went through the shards."""
     params = [sparam.param for sparam in sparams]
     with ignoring_subclasses():
         torch.autograd.graph.increment_version(params)
         for sparam, param in zip(sparams, params, strict=True):
             sparam.generation += 1
             sparam.seen_version = version(param)
-
-
-def stored_param(tensor: Tensor) -> ShardedParam | None:
-    return _registry.get(id(tensor))
 
 
 def by_bucket(sparams: Iterable[ShardedParam]) -> "dict[Bucket, list[ShardedParam]]":
@@ -161,5 +229,140 @@ def by_bucket(sparams: Iterable[ShardedParam]) -> "dict[Bucket, list[ShardedPara
     return buckets
 
 
-def sharded_param(param: Tensor) -> ShardedParam | None:
-    return _registry.get(id(local_param(param)))
+class BucketOwner(Protocol):
+    @property
+    def trains(self) -> bool: ...
+
+
+class BackwardListener(Protocol):
+    def backward_passed(self, unit: "Sequence[Bucket]") -> None:
+        """Backward has left these buckets behind, at the same point on every rank."""
+
+
+class Bucket(abc.ABC):
+    """Subclasses differ in where the other ranks' shards are when the model needs them."""
+
+    is_replicated = False  # stages 1 and 2
+    shard: Tensor  # this rank's, in the dtype that the model computes in
+    master: Tensor  # what is updated: `shard`, unless that is 16-bit or the update is offloaded
+    store: Store | None = None  # where an offloaded master lives
+    rounds = False  # `compute_dtype` chose its dtype, so frozen weights too may need a master
+    edited_by_hand = False  # which is why it has a master
+    is_stale = False  # the master is ahead of the weights; see Note [Editing whole weights]
+    in_flight: Work | None = None  # see Note [Waiting at first use]
+    _FREED = torch.empty(0)
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        group: Group,
+        sparams: list[ShardedParam],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """`group` shards it, and `group.with_replicas` averages its gradients."""
+        self.mesh, self.group = mesh, group
+        self.sparams, self.dtype, self.device = sparams, dtype, device
+        self.layout = BucketLayout([sparam.numel for sparam in sparams], group.size)
+        self._padding = self.layout.padding()
+        self.on_accelerator = group.uses_backend(device)  # or on a stand-in for one
+        more = f" and {len(sparams) - 1} more" if len(sparams) > 1 else ""
+        self.label = f"{sparams[0].name}{more} [{group.next_serial()}]"
+        # Weak references: the engine, and the reducer of the gradients.
+        self.owner: Callable[[], BucketOwner | None] = lambda: None
+        self.listener: Callable[[], BackwardListener | None] = lambda: None
+        for index, sparam in enumerate(sparams):
+            sparam.bucket, sparam.index, sparam.start = self, index, self.layout.starts[index]
+            sparam.local = self.layout.shard_range(index, group.rank)
+
+    @abc.abstractmethod
+    def fill(self, shard: Tensor, whole: Tensor | None = None) -> None:
+        """Take the parameters, and this rank's shard of their values in the master's dtype."""
+
+    @abc.abstractmethod
+    def read(self, sparams: list[ShardedParam], exact: bool) -> list[Tensor]:
+        """Whole copies of parameters; from the master if `exact`. Every rank calls it."""
+
+    @abc.abstractmethod
+    def before_update(self) -> list[ShardedParam]:
+        """Make the master current and safe to write. Returns what the user has edited."""
+
+    @abc.abstractmethod
+    def all_gather_params(self) -> Work | None:
+        """Start making a changed `shard` known to the other ranks."""
+
+    @abc.abstractmethod
+    def free_if_unused(self, param_died: bool) -> None:
+        """The last parameter to leave drops the memory, which would else wait for the collector."""
+
+    def edited(self) -> list[ShardedParam]:
+        """What `before_update` would return now, or more. It changes nothing."""
+        return edited_among(self.sparams)
+
+    def defer(self, work: Work) -> bool:
+        """Take on waiting for the parameter all-gather when the weights are next used, if safe."""
+        return False
+
+    def wait_for_weights(self) -> None:
+        if self.in_flight:
+            self.in_flight.wait()
+
+    @property
+    def has_master(self) -> bool:
+        return self.master is not self.shard
+
+    @property
+    def update_device(self) -> torch.device:
+        return HOST if self.store else self.device
+
+    def ensure_master(self) -> None:
+        wanted = master_dtype(self.dtype) != self.dtype or (self.store and self.store.apart)
+        if wanted and not self.has_master:
+            self._set_master(self.shard)
+
+    def _set_master(self, values: Tensor) -> None:
+        dtype, store = master_dtype(self.dtype), self.store
+        self.master = store.copy_of(values, dtype) if store else self.new_shard(dtype).copy_(values)
+
+    def master_shard(self, sparam: ShardedParam) -> Tensor:
+        """A parameter's local shard, from the master. For reading only."""
+        return sparam.in_shard(self.master)
+
+    def write_master(self, sparam: ShardedParam, values: Tensor) -> None:
+        self.done_with(sparam.in_shard(self.master).copy_(values))
+
+    def round_master(self, sparam: ShardedParam) -> None:
+        """Bring the model's local shard up to date with the master."""
+        if self.has_master:
+            sparam.in_shard(self.shard).copy_(master := sparam.in_shard(self.master))
+            self.done_with(master)
+
+    def done_with(self, tensor: Tensor) -> None:
+        """If it is offloaded to disk, it need not stay in RAM."""
+        if self.store:
+            self.store.evict(tensor)
+
+    def new_whole(self, dtype: torch.dtype) -> Tensor:
+        return allocate(self.layout.size, dtype, self.device)
+
+    def new_gradient(self, dtype: torch.dtype) -> Tensor:
+        """A whole buffer to reduce. NCCL's check for NaN reads the padding too."""
+        whole = self.new_whole(dtype)
+        if self.on_accelerator:
+            zero_all([whole[gap.start : gap.stop] for gap in self._padding])
+        return whole
+
+    def new_shard(self, dtype: torch.dtype) -> Tensor:
+        return allocate(self.layout.shard_size, dtype, self.device)
+
+    def own_shard(self, whole: Tensor) -> Tensor:
+        return whole.view(self.group.size, -1)[self.group.rank]
+
+    def assemble(self, what: str, shard: Tensor, sparams: list[ShardedParam]) -> list[Tensor]:
+        """Whole tensors, all-gathered from buffers laid out like the ranks' shards."""
+        whole = self.new_whole(shard.dtype)
+        self.group.all_gather(f"{what} {self.label}", whole, shard.to(self.device)).wait()
+        self.done_with(shard)
+        if len(self.sparams) == 1:
+            return [with_own_storage(whole, 0, each.shape, each.strides) for each in sparams]
+        return [sparam.in_bucket(whole).clone() for sparam in sparams]

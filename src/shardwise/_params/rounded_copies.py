@@ -7,7 +7,7 @@ which only later edits read. A copy that is never edited costs nothing.
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _operators as operators
+from shardwise._memory.elements import master_dtype
 from shardwise._params import masters
-from shardwise._params.bucket import master_dtype, merge
+from shardwise._params.masters import merge
 from shardwise._torch.autograd import in_function_transform, never_compiled
 from shardwise._torch.compiler import (
     compiled_only_inline,
@@ -25,7 +26,13 @@ from shardwise._torch.compiler import (
     not_compiled_alone,
     trace_as_ordinary,
 )
-from shardwise._torch.subclasses import Comparable, GivesPlainParameters, as_new_parameter
+from shardwise._torch.subclasses import (
+    Comparable,
+    GivesPlainParameters,
+    as_new_parameter,
+    in_classes,
+    set_class,
+)
 from shardwise._torch.tensors import (
     called_by_parameter_constructor,
     ignoring_subclasses,
@@ -76,19 +83,6 @@ def casting_operands(func: Function) -> Function:
     return call
 
 
-@contextlib.contextmanager
-def in_classes(tensors: list[Tensor], classes: dict[type, type]) -> Iterator[None]:
-    """Takes our classes off. Unlike `ignoring_subclasses`, it leaves other classes their say."""
-    ours = [(each, type(each)) for each in tensors if type(each) in classes]
-    for each, kind in ours:
-        each.__class__ = classes[kind]
-    try:
-        yield
-    finally:
-        for each, kind in ours:
-            each.__class__ = kind
-
-
 @compiled_only_inline
 def _call(cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
@@ -122,11 +116,11 @@ def _note_read(name: str, args: Any, result: object) -> None:
     shapes = masters.computes_from(name, result)
     for each in leaves(args):
         if type(each) in _ORDINARY and (tensor := plain(each)).shape in shapes:
-            _habits.setdefault(tensor.untyped_storage(), _Habit()).nudged_at = masters.clock.steps
+            _habits.setdefault(tensor.untyped_storage(), _Habit()).nudged_at = masters.history.steps
 
 
 def _note_overwrite(target: Tensor, source: object) -> _Habit | None:
-    tensor, now = plain(target), masters.clock.steps
+    tensor, now = plain(target), masters.history.steps
     if habit := _habits.get(tensor.untyped_storage()):
         is_computed = type(source) is Tensor and source.dtype == tensor.dtype
         lossy = is_computed and habit.written_at < habit.nudged_at == now and tensor.itemsize < 4
@@ -209,7 +203,7 @@ def as_copy(tensor: Tensor) -> Tensor:
     is_rounded = type(tensor) is Tensor and master_dtype(tensor.dtype) != tensor.dtype
     if is_rounded and not compiler_at_work():
         trace_as_ordinary(_Copy)
-        tensor.__class__ = RoundedCopy
+        set_class(tensor, RoundedCopy)
     return tensor
 
 
@@ -217,5 +211,5 @@ def copied_parameter(param: Tensor) -> nn.Parameter:
     twin = nn.Parameter(plain(param).clone(), param.requires_grad)
     if type(twin) is nn.Parameter and master_dtype(twin.dtype) != twin.dtype:
         trace_as_ordinary(_Copy)
-        twin.__class__ = CopiedParameter
+        set_class(twin, CopiedParameter)
     return twin

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
-from shardwise._params.init.building import is_waiting
+from shardwise._params.init.building import is_building
 from shardwise._params.param import stored_param
 from shardwise._params.replicated.rounded import RoundedParameter
 from shardwise._params.rounded_copies import CopiedParameter
@@ -23,7 +23,7 @@ Kind = TypeVar("Kind", bound=torch.Tensor)
 
 def is_ordinary(param: torch.Tensor) -> bool:
     known = type(param) in (nn.Parameter, RoundedParameter, CopiedParameter, torch.Tensor)
-    known = known or bool(stored_param(param)) or is_waiting(param) or is_fake(param)
+    known = known or bool(stored_param(param)) or is_building(param) or is_fake(param)
     return known and param.layout == torch.strided and not param.is_quantized
 
 
@@ -39,14 +39,14 @@ def shardable(named: Named) -> Named:
             if param.requires_grad:
                 raise ShardwiseError(
                     f"{name} is a trainable {type(param).__name__} with layout {param.layout}, "
-                    "which Shardwise cannot slice. Freeze it, or make it a dense nn.Parameter."
+                    "which Shardwise cannot shard. Freeze it, or make it a dense nn.Parameter."
                 )
         elif param.is_meta:
             raise ShardwiseError(
                 f"{name} is on the meta device and has no values. Build the model inside "
                 "`with shardwise.sharded_init():` instead."
             )
-        elif (sparam := stored_param(param)) and sparam.gathered:
+        elif (sparam := stored_param(param)) and sparam.is_copy:
             raise ShardwiseError(f"{name} is inside a `gathered` block. Shard it after the block.")
         elif param.is_floating_point() or param.is_complex():
             keep_fake(param)

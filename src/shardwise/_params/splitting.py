@@ -1,4 +1,4 @@
-"""`split` and `tensor_parallel`: turn parameters, whole or partitioned, into split ones."""
+"""`split` and `tensor_parallel`: turn parameters, whole or sharded, into split ones."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
 from shardwise._params.build import adopt_first_ranks, current_values
 from shardwise._params.init import building
-from shardwise._params.param import stored_param
+from shardwise._params.param import ParamState, stored_param
 from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._params.stage3.unit import unit_of
@@ -111,7 +111,7 @@ def require_splittable(param: object, name: str) -> None:
     if split_of(param):
         raise ShardwiseError(f"{name} is split already. Split each parameter, tied or not, once.")
     sparam, unit = stored_param(param), unit_of(param)
-    if sparam and (sparam.gathered or not (unit and unit.loose)):
+    if sparam and (sparam.is_copy or not (unit and unit.from_construction)):
         raise ShardwiseError(
             f"{name} is sharded already. Split before `shard`, and outside `gathered`."
         )
@@ -124,29 +124,31 @@ def require_splittable(param: object, name: str) -> None:
         raise ShardwiseError(f"{name} has gradient hooks. Register them after splitting it.")
 
 
-def split_as(param: nn.Parameter, how: Split, guise: type[SplitParameter] = SplitParameter) -> None:
+def split_as(param: nn.Parameter, how: Split, kind: type[SplitParameter] = SplitParameter) -> None:
     group = how.group
     facts = [("the parameter to split", f"{tuple(param.shape)} of {param.dtype} along {how.dim}")]
     require_same(
         group, "split", facts, "Split the same parameters, in the same order, on every rank."
     )
     if construction := building.construction():
-        construction.partition([param])
+        construction.shard([param])
     sparam, unit = stored_param(param), unit_of(param)
     with torch.no_grad():
         (whole,) = current_values([param])
-        if not unit:  # partitioned values are the same everywhere
+        if not unit:  # sharded values are the same everywhere
             whole = whole.contiguous()
             whole = whole if group.rank == 0 else torch.empty_like(whole)
             group.broadcast("start a split parameter", whole.view(-1), 0).wait()
-        part = nn.Parameter(
+        local = nn.Parameter(
             how.take(whole).clone(memory_format=torch.contiguous_format), param.requires_grad
         )
     del whole
     if sparam and unit:
-        sparam.unregister()
+        sparam.set_state(ParamState.DETACHED)
         unit.retire()
-    make_split(param, part, how, guise)
+    make_split(param, local, how, kind)
     if sparam and unit:
-        building.partition(current_mesh().sharding(), part, sparam.name, sparam.guises)
+        building.shard_alone(
+            sparam.bucket.mesh, sparam.bucket.mesh.sharding(), local, sparam.name, sparam.classes
+        )
     calls.install()

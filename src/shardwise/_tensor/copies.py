@@ -11,7 +11,8 @@ from shardwise._tensor.tensor import Function, SplitTensor
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
 from shardwise._torch.observation import write_counter
-from shardwise._torch.tensors import leaves, plain_views_in
+from shardwise._torch.subclasses import GuardedView, in_classes
+from shardwise._torch.tensors import leaves
 
 
 class Gathered:
@@ -28,7 +29,7 @@ class Gathered:
 
 
 @compiled_only_inline
-class GatheredCopy(Tensor):
+class GatheredCopy(GuardedView):
     """In one process it would be a view of the tensor that is split here."""
 
     origin: Gathered
@@ -51,32 +52,24 @@ class GatheredCopy(Tensor):
             )
         # Disabling subclasses instead would also hide the split tensors from a backward pass.
         origins = {key: vars(copy).pop("origin") for key, copy in copies.items()}
-        for copy in copies.values():
-            copy.__class__ = Tensor  # type: ignore[assignment]
         try:
-            result = func(*args, **kwargs)
-            for target in written_by(name, args, kwargs):
-                if id(target) in origins:
-                    origins[id(target)].write_back()
+            with in_classes(copies.values(), {cls: Tensor}):
+                result = func(*args, **kwargs)
+                for target in written_by(name, args, kwargs):
+                    if id(target) in origins:
+                        origins[id(target)].write_back()
         finally:
             for key, copy in copies.items():
-                copy.origin, copy.__class__ = origins[key], cls
+                copy.origin = origins[key]
         if name not in operators.METADATA:
             guard_copies(result, list(origins.values()))
         return result
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().clone().__reduce_ex__(protocol)
-
 
 def guard_copies(result: object, origins: list[Gathered]) -> None:
+    hide_from_compiler(GatheredCopy)
     for origin in origins:
-        for view in plain_views_in(result, origin.whole):
-            hide_from_compiler(GatheredCopy)
-            vars(view)["origin"], view.__class__ = origin, GatheredCopy
+        GatheredCopy.guard(result, origin.whole, origin=origin)
 
 
 def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

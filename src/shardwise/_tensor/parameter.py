@@ -15,7 +15,8 @@ from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor, part_of, placeholder, wrap
 from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
 from shardwise._torch.observation import read_grad, write_grad
-from shardwise._torch.tensors import ignoring_subclasses, write_data
+from shardwise._torch.subclasses import set_class
+from shardwise._torch.tensors import ignoring_subclasses
 
 
 @compiled_only_inline
@@ -68,10 +69,10 @@ class SplitParameter(SplitTensor, nn.Parameter):
 
 
 def make_split(
-    param: nn.Parameter, part: nn.Parameter, split: Split, guise: type[SplitParameter]
+    param: nn.Parameter, part: nn.Parameter, split: Split, kind: type[SplitParameter]
 ) -> None:
     """Turn the object `param` into the split parameter over `part`."""
-    param.__class__ = nn.Parameter
+    set_class(param, nn.Parameter)
     if param.grad is not None:
         part.grad, param.grad = split.take(param.grad).clone(), None
     if "sharding" not in vars(param):
@@ -79,22 +80,19 @@ def make_split(
         vars(param)["passing_on"] = param.register_post_accumulate_grad_hook(_pass_gradient_on)
         param.requires_grad_(part.requires_grad)
     vars(param).update(part=part, sharding=split)
-    show_split(param, guise)
-    hide_from_compiler(guise, SplitTensor)
+    show_split(param, kind)
+    hide_from_compiler(kind, SplitTensor)
 
 
-def show_split(param: nn.Parameter, guise: type[nn.Parameter]) -> None:
-    param.__class__ = nn.Parameter
-    write_data(param, placeholder(vars(param)["part"], vars(param)["sharding"]))
-    param.__class__ = guise
+def show_split(param: nn.Parameter, kind: type[nn.Parameter]) -> None:
+    set_class(param, kind, placeholder(vars(param)["part"], vars(param)["sharding"]))
 
 
 def make_whole(param: SplitParameter) -> None:
     """Undo `make_split`. Every rank of the group calls it."""
     split, part = vars(param).pop("sharding"), vars(param).pop("part")
-    param.__class__ = nn.Parameter  # type: ignore[assignment]
     vars(param).pop("passing_on").remove()
-    write_data(param, split.join(part.detach(), "undo a split"))
+    set_class(param, nn.Parameter, split.join(part.detach(), "undo a split"))
     param.grad = None if part.grad is None else split.join(part.grad, "undo a split")
 
 

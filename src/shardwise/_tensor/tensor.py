@@ -23,6 +23,7 @@ from shardwise._tensor.split import Split
 from shardwise._torch import tensors
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.observation import keeping_version, write_counter
+from shardwise._torch.subclasses import set_class
 from shardwise._torch.tensors import ignoring_subclasses
 from shardwise._torch.unreadable import unreadable
 
@@ -178,7 +179,7 @@ def wrap(local: Tensor, split: Split) -> SplitTensor:
         _FromPart.apply(None, local, split) if tracked(local) else placeholder(local, split)
     )
     tensor.bridge, tensor.part, tensor.sharding = tensor.grad_fn, local, split
-    tensor.__class__ = SplitTensor
+    set_class(tensor, SplitTensor)
     return tensor  # type: ignore[no-any-return]
 
 

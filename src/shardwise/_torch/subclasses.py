@@ -1,16 +1,63 @@
-"""Where torch treats a tensor differently only because it is of a subclass."""
+"""Changing a tensor's class, and where torch treats one differently only for being a subclass."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import _ParameterMeta  # type: ignore[attr-defined]
 
-from shardwise._torch.tensors import ignoring_subclasses
+from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.tensors import ignoring_subclasses, plain_views_in, write_data
 
 _libraries: list[torch.library.Library] = []  # the registrations last as long as these objects
+
+
+def set_class(tensor: Tensor, cls: type, data: Tensor | None = None) -> None:
+    """Change an object's class, and with `data` its memory. It keeps its identity and hooks."""
+    if data is not None:
+        tensor.__class__ = nn.Parameter  # or the present class would take the assignment
+        write_data(tensor, data)
+    tensor.__class__ = cls
+
+
+@contextlib.contextmanager
+def in_classes(tensors: Iterable[Tensor], classes: Mapping[type, type]) -> Iterator[None]:
+    """Swaps these classes. Unlike `ignoring_subclasses`, it lets other subclasses intercept."""
+    swapped = [(each, type(each)) for each in tensors if type(each) in classes]
+    for each, kind in swapped:
+        set_class(each, classes[kind])
+    try:
+        yield
+    finally:
+        for each, kind in swapped:
+            set_class(each, kind)
+
+
+@compiled_only_inline
+class GuardedView(Tensor):
+    """A view of a gathered tensor. A subclass sees to it that writes reach the shards."""
+
+    @classmethod
+    def guard(cls, result: object, source: Tensor, span: range | None = None, **notes: Any) -> None:
+        """Give this class to the views of `source` in a result, if they begin in `span` (bytes)."""
+        for view in plain_views_in(result, source):
+            if span is None or view.storage_offset() * view.itemsize in span:
+                vars(view).update(notes)
+                set_class(view, cls)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+
+class CopiedAsPlain(nn.Parameter):
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
 
 
 class Comparable(_ParameterMeta):  # type: ignore[misc]
@@ -34,14 +81,14 @@ class GivesPlainParameters(Tensor):
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
         if value:
-            self.__class__ = nn.Parameter  # type: ignore[assignment]
+            set_class(self, nn.Parameter)
 
 
 def as_new_parameter(tensor: GivesPlainParameters) -> Tensor:
     """What `detach` returns to `nn.Parameter(tensor)`."""
     with ignoring_subclasses():
         alias = Tensor.detach(tensor)
-    alias.__class__ = type(tensor)
+    set_class(alias, type(tensor))
     return alias
 
 

@@ -19,8 +19,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.replies import Replies
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import as_bytes, checksum, chunk_sums
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import ShardedParam, sharded_param
+from shardwise._params.param import Bucket, ShardedParam, sharded_param
 from shardwise._params.replicated.bucket import ReplicatedBucket
 from shardwise._params.rounded_copies import plain
 from shardwise._torch.tensors import norms
@@ -161,8 +160,7 @@ def compare_whole_weights(named: Mapping[Tensor, list[str]]) -> None:
         if (sparam := sharded_param(param)) and isinstance(sparam.bucket, ReplicatedBucket):
             group = sparam.bucket.group.with_replicas
             if group.size > 1 and not group.is_fake:
-                if sparam.deferred:
-                    sparam.deferred.wait()
+                sparam.bucket.wait_for_weights()
                 groups.setdefault(group, {})[name] = _as_numbers(plain(sparam.param))
     for group, weights in groups.items():
         sums = [chunk_sums(weight).sum() for weight in weights.values()]

@@ -1,4 +1,4 @@
-"""Parameters that are partitioned one by one as a model is built, before `shard` groups them."""
+"""Parameters that are sharded one by one, as a model is built or copied, before `shard`."""
 
 import contextlib
 import copy
@@ -7,113 +7,138 @@ import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
 from shardwise._memory.buffers import return_to_system
 from shardwise._memory.elements import in_memory_order
-from shardwise._params.param import ShardedParam, stored_param
-from shardwise._params.stage3.unit import ShardedBucket, Unit, unit_of
-from shardwise._params.stage3.unsharded import Guises
-from shardwise._torch.tensors import is_aliased, write_data
+from shardwise._params.param import ParamClasses, ParamState, ShardedParam, stored_param
+from shardwise._params.stage3.unit import MappedBucket, ShardedBucket, Unit, unit_of
+from shardwise._torch.tensors import is_aliased
 
-# A layer sets up its weight and its bias together.
-_KEPT_WHOLE = 2
-
-_thread = threading.local()
+_KEPT_WHOLE = 2  # a layer sets up its weight and its bias together
 
 
-def _install(
-    param: nn.Parameter, sparam: ShardedParam, bucket: ShardedBucket, guises: Guises
-) -> None:
-    earlier = unit_of(param)
+def _install(sparam: ShardedParam, bucket: ShardedBucket) -> ShardedParam:
+    earlier = unit_of(sparam.param)
     bucket.master = bucket.shard
-    Unit([bucket], guises, loose=True)
-    bucket.take_parameters()
+    Unit([bucket], from_construction=True).take(sparam)
     if earlier:
         earlier.retire()
+    return sparam
 
 
-def partition(
-    group: Group, param: nn.Parameter, name: str, guises: Guises, source: int = 0
-) -> None:
-    """Hand out the slices of one rank's values of a parameter that is whole now."""
-    sparam = ShardedParam(param, name)
-    bucket = ShardedBucket(group, [sparam], param.dtype, param.device)
-    bucket.shard = bucket.new_shard(param.dtype)
-    bucket.shard[sparam.local.length :].zero_()
+def shard_alone(
+    mesh: Mesh, group: Group, param: nn.Parameter, name: str, classes: ParamClasses, source: int = 0
+) -> ShardedParam:
+    """Scatter one rank's values of a parameter that is whole now, as a unit of its own."""
+    sparam = ShardedParam(param, name, classes)
+    bucket = ShardedBucket(mesh, group, [sparam], param.dtype, param.device)
+    bucket.shard, length = bucket.new_shard(param.dtype), sparam.local.length
+    bucket.shard[length:].zero_()
     sent = in_memory_order(param.detach(), sparam.strides)
     if group.rank == source:
         sent_sizes = [bucket.layout.shard_range(0, rank).length for rank in range(group.size)]
     else:
         sent, sent_sizes = sent[:0], [0] * group.size
-    received_sizes = [sparam.local.length if rank == source else 0 for rank in range(group.size)]
+    received_sizes = [length if rank == source else 0 for rank in range(group.size)]
     label = f"partition {name} {tuple(sparam.shape)} {param.dtype}"
     group.all_to_all(label, sparam.in_shard(bucket.shard), sent, received_sizes, sent_sizes).wait()
-    _install(param, sparam, bucket, guises)
+    return _install(sparam, bucket)
 
 
 def converted(
     source: ShardedParam, dtype: torch.dtype, device: torch.device, into: nn.Parameter | None = None
 ) -> nn.Parameter:
-    """A partitioned copy of a loose parameter, made without communication."""
+    """A sharded copy of such a parameter, made without communication."""
+    old = source.bucket
     # Not made from the placeholder, whose version counter it would share with all other copies.
-    param = nn.Parameter(source.bucket.shard.new_empty(0), False) if into is None else into
-    sparam = ShardedParam(param, source.name)
-    sparam.shape, sparam.strides = source.shape, source.strides
-    bucket = ShardedBucket(source.bucket.group, [sparam], dtype, device)
-    bucket.shard = bucket.new_shard(dtype).copy_(source.bucket.shard)
-    _install(param, sparam, bucket, source.guises)
+    param = nn.Parameter(old.shard.new_empty(0), False) if into is None else into
+    sparam = ShardedParam(param, source.name, (stored_param(param) or source).classes)
+    sparam.shape, sparam.strides, sparam.numel = source.shape, source.strides, source.numel
+    bucket = ShardedBucket(old.mesh, old.group, [sparam], dtype, device)
+    bucket.shard = bucket.new_shard(dtype).copy_(old.shard)
+    _install(sparam, bucket)
     return param
 
 
 def copied(source: ShardedParam, memo: dict[int, Any]) -> nn.Parameter:
-    """`deepcopy` of a loose parameter."""
-    param = source.param
-    twin = converted(source, param.dtype, param.device)
+    """`deepcopy` of a stage-3 parameter: each rank copies its shards, and nothing is gathered."""
+    param, unit = source.param, unit_of(source.param)
+    assert unit is not None
+    if unit.from_construction:
+        twin = converted(source, param.dtype, param.device)
+        if running := construction():
+            running.blocks[-1].made.append(weakref.ref(twin))
+    else:  # the unit is copied once, and those of its parameters that nobody asks for are dropped
+        if id(unit) not in memo:
+            memo[id(unit)] = _copy_unit(unit, memo)
+        twin = memo[id(param)] = memo[id(unit)][source]
     twin.requires_grad = param.requires_grad
     vars(twin).update(copy.deepcopy(vars(param), memo))
-    source.guises.enroll(twin)
-    if running := construction():
-        running.blocks[-1].made.append(weakref.ref(twin))
+    source.classes.enroll(twin)
     return twin
+
+
+def _copy_unit(unit: Unit, memo: dict[int, Any]) -> dict[ShardedParam, nn.Parameter]:
+    """With the same layout, so that edits which combine the two work on their shards."""
+    unit.buckets[0].group.all_gather_object(f"deepcopy of {unit.buckets[0].label}")
+    twins: dict[ShardedParam, nn.Parameter] = {}
+    buckets = []
+    for old in unit.buckets:
+        sparams = []
+        for each in old.sparams:
+            twins[each] = nn.Parameter(each.placeholder.data, requires_grad=False)
+            sparams.append(ShardedParam(twins[each], each.name, each.classes))
+            sparams[-1].strides = each.strides
+        buckets.append(new := type(old)(old.mesh, old.group, sparams, old.dtype, old.device))
+        new.rounds = old.rounds
+        if old.master.dtype != old.dtype:
+            new.store = old.store  # an offloaded master stays off the device
+        if isinstance(old, MappedBucket) and isinstance(new, MappedBucket):
+            # One region for all units, since each costs descriptors. Unused pages are free.
+            if id(old.region) not in memo:
+                memo[id(old.region)] = old.group.new_region(old.region.nbytes)
+            new.region, new.offset = memo[id(old.region)], old.offset
+    Unit(buckets).autocast_advice = unit.autocast_advice
+    for old, new in zip(unit.buckets, buckets, strict=True):
+        old.check_for_lost_writes()
+        new.fill(old.shard if old.master.dtype == old.dtype else old.master)
+    for group in dict.fromkeys(each.group for each in buckets if isinstance(each, MappedBucket)):
+        group.all_gather_object("publish weights")
+    return twins
 
 
 @dataclass
 class _Block:
     """One `sharded_init`."""
 
-    guises: Guises
+    classes: ParamClasses
     dtype: torch.dtype | None
     made: list[weakref.ref[nn.Parameter]] = field(default_factory=list)
 
 
-class _Waiting(NamedTuple):
-    param: weakref.ref[nn.Parameter]
-    name: str
-    guises: Guises
-
-
 class Construction:
-    """Keeps the latest parameters whole and partitions the rest.
+    """Keeps the latest parameters whole, and shards the rest.
 
     Every rank runs the same initialisers on whole tensors, and rank 0's values are the ones
     kept. So the weights do not depend on the number of ranks.
     """
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
         self.blocks: list[_Block] = []
         self.made_on_meta: list[weakref.ref[nn.Module]] = []
-        self._whole: dict[int, _Waiting] = {}
+        self._queue: dict[int, tuple[weakref.ref[nn.Parameter], ShardedParam]] = {}  # BUILDING
 
     @contextlib.contextmanager
-    def block(self, guises: Guises, dtype: torch.dtype | None) -> Iterator[None]:
+    def block(self, classes: ParamClasses, dtype: torch.dtype | None) -> Iterator[None]:
         """The innermost block with a dtype casts a parameter, after all its initialisers."""
-        block = _Block(guises, dtype)
+        block = _Block(classes, dtype)
         self.blocks.append(block)
         try:
             yield
@@ -131,84 +156,81 @@ class Construction:
         return dtypes[-1] if dtypes and param.is_floating_point() else param.dtype
 
     def add(self, param: nn.Parameter, name: str) -> None:
-        block, earlier = self.blocks[-1], self._whole.pop(id(param), None)
+        block, earlier = self.blocks[-1], self._queue.pop(id(param), None)
         self._make_room(_KEPT_WHOLE - 1)
-        if earlier and earlier.param() is param:
-            self._keep_whole(param, name, earlier.guises)
+        if earlier and earlier[0]() is param:
+            self._keep_whole(ShardedParam(param, name, earlier[1].classes))
         else:
-            block.guises.enroll(param)
+            block.classes.enroll(param)
             block.made.append(weakref.ref(param))
-            self._keep_whole(param, name, block.guises)
+            self._keep_whole(ShardedParam(param, name, block.classes))
 
     def make_whole(self, sparams: list[ShardedParam]) -> None:
+        """For an initialiser that comes late."""
         sparams = list(dict.fromkeys(sparams))
         self._make_room(max(0, _KEPT_WHOLE - len(sparams)))
         for sparam in sparams:
-            param, unit = sparam.param, unit_of(sparam.param)
+            unit = unit_of(sparam.param)
             assert unit is not None
-            (value,) = sparam.bucket.read([sparam], exact=True)
-            sparam.unregister()
+            self._keep_whole(sparam, sparam.bucket.read([sparam], exact=True)[0])
             unit.retire()
-            self._keep_whole(param, sparam.name, sparam.guises)
-            write_data(param, value)
 
-    def is_waiting(self, param: Tensor) -> bool:
-        return id(param) in self._whole and self._whole[id(param)].param() is param
+    def is_building(self, param: Tensor) -> bool:
+        return id(param) in self._queue and self._queue[id(param)][0]() is param
 
-    def waiting(self) -> list[nn.Parameter]:
+    def building(self) -> list[nn.Parameter]:
         """The parameters that are still whole, oldest first."""
         params = []
-        for key, entry in list(self._whole.items()):
-            if (param := entry.param()) is None:
-                del self._whole[key]
+        for key, (reference, _) in list(self._queue.items()):
+            if (param := reference()) is None:
+                del self._queue[key]
             elif param.is_meta:
                 self._let_go(param)
             else:
                 params.append(param)
         return params
 
-    def partition(self, params: list[nn.Parameter]) -> None:
-        for param in filter(self.is_waiting, params):
-            _, name, guises = self._let_go(param)
-            nbytes = param.nbytes
-            partition(self.group, param, name, guises)
+    def shard(self, params: list[nn.Parameter]) -> None:
+        for param in filter(self.is_building, params):
+            sparam, nbytes = self._let_go(param), param.nbytes
+            shard_alone(self.mesh, self.mesh.all, param, sparam.name, sparam.classes)
             return_to_system(nbytes)
 
     def close(self) -> None:
         """What is still whole stays so, as plain parameters."""
-        for param in self.waiting():
+        for param in self.building():
             self._let_go(param)
 
-    def _keep_whole(self, param: nn.Parameter, name: str, guises: Guises) -> None:
-        self._whole[id(param)] = entry = _Waiting(weakref.ref(param), name, guises)
-        param.__class__ = guises.waiting
+    def _keep_whole(self, sparam: ShardedParam, values: Tensor | None = None) -> None:
+        param = sparam.param
+        self._queue[id(param)] = weakref.ref(param), sparam
+        sparam.set_state(ParamState.BUILDING, values)
         # No registration hook sees a copy. A subclass could, but nn.Parameter() refuses those.
-        vars(param)["__deepcopy__"] = functools.partial(self._copy, entry)
+        vars(param)["__deepcopy__"] = functools.partial(self._copy, sparam)
 
-    def _let_go(self, param: nn.Parameter) -> _Waiting:
-        param.__class__ = nn.Parameter
+    def _let_go(self, param: nn.Parameter) -> ShardedParam:
+        _, sparam = self._queue.pop(id(param))
+        sparam.set_state(ParamState.DETACHED)
         vars(param).pop("__deepcopy__", None)
-        return self._whole.pop(id(param))
+        return sparam
 
-    def _copy(self, entry: _Waiting, _memo: object) -> nn.Parameter:
-        source = entry.param()
-        assert source is not None
-        twin = nn.Parameter(source.detach().clone(), source.requires_grad)
-        self.add(twin, entry.name)
+    def _copy(self, source: ShardedParam, _memo: object) -> nn.Parameter:
+        twin = nn.Parameter(source.param.detach().clone(), source.param.requires_grad)
+        self.add(twin, source.name)
         return twin
 
     def _make_room(self, keep: int) -> None:
-        waiting = self.waiting()
-        older = waiting[: max(0, len(waiting) - keep)]
-        self.partition([param for param in older if not _may_be_written_elsewhere(param)])
+        whole = self.building()
+        older = whole[: max(0, len(whole) - keep)]
+        self.shard([param for param in older if not _may_be_written_elsewhere(param)])
 
 
 def _cast(param: nn.Parameter, dtype: torch.dtype) -> None:
     if param.is_floating_point() and param.dtype != dtype:
         sparam, unit = stored_param(param), unit_of(param)
-        if sparam is None or sparam.gathered:
+        if sparam is None or sparam.is_copy:
             param.data = param.data.to(dtype)
-        elif unit and unit.loose:
+        elif unit and unit.from_construction:
             converted(sparam, dtype, param.device, into=param)
 
 
@@ -217,15 +239,17 @@ def _may_be_written_elsewhere(param: nn.Parameter) -> bool:
     return param.untyped_storage().nbytes() == param.nbytes and is_aliased(param)
 
 
+class _Thread(threading.local):
+    construction: Construction | None = None
+
+
+this_thread = _Thread()
+
+
 def construction() -> Construction | None:
-    """The one that is running on this thread."""
-    return getattr(_thread, "construction", None)
+    return this_thread.construction
 
 
-def is_waiting(param: Tensor) -> bool:
+def is_building(param: Tensor) -> bool:
     running = construction()
-    return running is not None and running.is_waiting(param)
-
-
-def set_construction(running: Construction | None) -> None:
-    _thread.construction = running
+    return running is not None and running.is_building(param)

@@ -3,7 +3,7 @@
 Note [`to_empty` after `shard`]
 `shard` has given such a model its memory, so `to_empty` has nothing left to do, and would only take
 the tensors out of their places. It does say that the program goes on to initialise them, perhaps
-with another seed on each rank. So rank 0's values win: those of a partitioned weight at each write,
+with another seed on each rank. So rank 0's values win: those of a sharded weight at each write,
 and the others whenever all ranks read them, for the last time at the first forward pass.
 """
 
@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._params.init import building
 from shardwise._params.param import stored_param
-from shardwise._params.stage3 import runtime
-from shardwise._params.stage3.placeholder import GUISES
+from shardwise._params.stage3.placeholder import CLASSES
+from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
 from shardwise._tensor.parameter import local_param
 from shardwise._torch.autograd import never_compiled
@@ -47,12 +47,10 @@ class _Emptied:
 _models = WeakIdKeyDictionary()  # an `_Emptied` for each module of such a model
 
 
-def give_memory(
-    model: nn.Module, device: torch.device, partition_over: Group | None = None
-) -> None:
+def give_memory(model: nn.Module, device: torch.device, shard_over: Mesh | None = None) -> None:
     """Replace meta tensors in place, keeping their identity.
 
-    Without a group the parameters only get a shape, and `shard` must place them next.
+    Without a mesh the parameters only get a shape, and `shard` must place them next.
     """
     named = [*model.named_parameters(), *model.named_buffers()]
     on_meta = [
@@ -60,20 +58,20 @@ def give_memory(
         for name, tensor in named
         if tensor.is_meta and type(tensor) in (nn.Parameter, Tensor)
     ]
-    partitions = partition_over is not None and partition_over.size > 1
+    shards = shard_over is not None and shard_over.all.size > 1
     for name, tensor in on_meta:
         is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
         filler = torch.nan if tensor.is_floating_point() else 0
         data = torch.full((), filler, dtype=tensor.dtype, device=device).expand(tensor.shape)
-        if not is_weight or (partition_over and not partitions):
+        if not is_weight or (shard_over and not shards):
             data = data.clone(memory_format=torch.contiguous_format)
         blank = (
             nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
         )
         vars(blank).update(vars(tensor))
         torch.utils.swap_tensors(tensor, blank)
-        if partition_over and partitions and isinstance(tensor, nn.Parameter) and is_weight:
-            building.partition(partition_over, tensor, name, GUISES)
+        if shard_over and shards and isinstance(tensor, nn.Parameter) and is_weight:
+            building.shard_alone(shard_over, shard_over.all, tensor, name, CLASSES)
         if tensor.numel():  # nothing would ever write to an empty one
             _blank[tensor] = name, _writes(tensor)
     emptied = _Emptied(weakref.ref(model), device)
@@ -83,7 +81,7 @@ def give_memory(
         elif module in _models:  # a checkpoint is being loaded, with each rank's own buffers
             _set_initialising(module, False)
     for module in model.modules() if on_meta else ():
-        if partitions:
+        if shards:
             runtime.watch(module)
         # The model checks all, since a module's tensors can be used without calling the module.
         if _unfilled(module, recurse=False):
@@ -151,12 +149,10 @@ def _pending(modules: Iterable[nn.Module]) -> list[Tensor]:
 @torch.no_grad()
 def _share(purpose: str, targets: dict[Tensor, Tensor]) -> None:
     """Each tensor has a target that takes rank 0's values: itself, or a copy of it."""
-    from shardwise._params.access import is_held  # which imports this module
-
     ordinary = [
         each for each in targets if local_param(each) is each and each.layout == torch.strided
     ]
-    whole = [each for each in ordinary if not unit_of(each) and not is_held(each)]
+    whole = [each for each in ordinary if not unit_of(each) and id(each) not in runtime.gathered]
     if not whole or (group := current_mesh().all).size == 1:
         return
     label = f"{purpose} after to_empty, which every rank must call"

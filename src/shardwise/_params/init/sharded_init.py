@@ -13,36 +13,33 @@ from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
 from shardwise._params.access import keep_ranks_in_step
 from shardwise._params.init import building
-from shardwise._params.param import stored_param
+from shardwise._params.param import ParamClasses, stored_param
 from shardwise._params.selection import is_ordinary, overlapping
-from shardwise._params.stage3 import runtime
-from shardwise._params.stage3.placeholder import GUISES, PlaceholderData
-from shardwise._params.stage3.unsharded import Guises
+from shardwise._params.stage3.placeholder import CLASSES, PlaceholderData
+from shardwise._params.stage3.runtime import runtime
 from shardwise._torch.fake import keep_fake
 
 
 def sharded_init(*, dtype: torch.dtype | None = None) -> contextlib.AbstractContextManager[None]:
-    """Partition each floating-point parameter as it is made. Every rank runs the same block.
+    """Shard each floating-point parameter as it is made. Every rank runs the same block.
 
     The weights have the bits of ordinary construction on rank 0.
 
     Args:
         dtype: Cast these parameters to it when the block ends.
     """
-    return constructing(dtype, GUISES)
+    return constructing(dtype, CLASSES)
 
 
 @contextlib.contextmanager
-def constructing(dtype: torch.dtype | None, guises: Guises) -> Iterator[None]:
+def constructing(dtype: torch.dtype | None, classes: ParamClasses) -> Iterator[None]:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ArgumentError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
     outer = building.construction()
     running = (
-        contextlib.nullcontext(outer)
-        if outer
-        else _running(building.Construction(current_mesh().all))
+        contextlib.nullcontext(outer) if outer else _running(building.Construction(current_mesh()))
     )
-    with running as construction, construction.block(guises, dtype):
+    with running as construction, construction.block(classes, dtype):
         yield
         # `to_empty` and some loaders give them parameters without calling any hook.
         for ref in construction.made_on_meta:
@@ -59,7 +56,7 @@ def adopt(module: nn.Module) -> None:
 
 def _adopt_parameters(module: nn.Module) -> None:
     for name, param in module.named_parameters(recurse=False):
-        if not param.is_meta and not building.is_waiting(param):
+        if not param.is_meta and not building.is_building(param):
             _on_parameter(module, name, param)
 
 
@@ -70,16 +67,16 @@ def _running(construction: building.Construction) -> Iterator[building.Construct
         module_hooks.register_module_module_registration_hook(_on_module),
         _loading_one_by_one(),
     ):
-        building.set_construction(construction)
+        building.this_thread.construction = construction
         try:
             # After an exception the ranks may be in different places, so the rest stays whole.
             yield construction
-            waiting = construction.waiting()
-            # Partitioning would untie these; `shard` explains that to the user.
-            tied = {id(param) for pair in overlapping(waiting) for param in pair}
-            construction.partition([param for param in waiting if id(param) not in tied])
+            whole = construction.building()
+            # Sharding would untie these; `shard` explains that to the user.
+            tied = {id(param) for pair in overlapping(whole) for param in pair}
+            construction.shard([param for param in whole if id(param) not in tied])
         finally:
-            building.set_construction(None)
+            building.this_thread.construction = None
             construction.close()
 
 
@@ -88,7 +85,7 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> n
         return None
     if isinstance(param, PlaceholderData):  # nn.Parameter(other.weight.data)
         param = nn.Parameter(param.detach()[...], param.requires_grad)
-    known = is_ordinary(param) or type(param) is construction.blocks[-1].guises.waiting
+    known = is_ordinary(param) or type(param) is construction.blocks[-1].classes.building
     if stored_param(param):
         runtime.watch(module)
     elif known and (param.is_floating_point() or param.is_complex()):
@@ -104,7 +101,7 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> n
 def _on_module(parent: nn.Module, *_: object) -> None:
     if construction := building.construction():
         runtime.watch(parent)
-        keep_ranks_in_step([parent], construction.group.size > 1)
+        keep_ranks_in_step([parent], construction.mesh.all.size > 1)
 
 
 @contextlib.contextmanager

@@ -4,24 +4,23 @@ import weakref
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Work
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import with_own_storage
-from shardwise._offload.disk import page_out
 from shardwise._params import masters
-from shardwise._params.bucket import Bucket, merge
-from shardwise._params.param import ShardedParam, edited_among
+from shardwise._params.masters import merge
+from shardwise._params.param import Bucket, ParamClasses, ParamState, ShardedParam, edited_among
 from shardwise._params.replicated.deferred_gather import (
     AwaitedParameter,
     DeferredGather,
     WatchedView,
     can_defer,
 )
-from shardwise._params.replicated.rounded import RoundedParameter, absorb, notice_unseen
+from shardwise._params.replicated.rounded import ROUNDED, absorb, notice_unseen
 from shardwise._params.rounded_copies import plain
 from shardwise._params.stage3.unit import finish_writes
 from shardwise._torch.tensors import is_aliased, move_to_own_memory, write_data
@@ -29,33 +28,30 @@ from shardwise._torch.tensors import is_aliased, move_to_own_memory, write_data
 _buckets: "weakref.WeakSet[ReplicatedBucket]" = weakref.WeakSet()
 
 
-class _AwaitedRounded(AwaitedParameter, RoundedParameter):
-    pass
+_PLAIN = ParamClasses(in_flight=AwaitedParameter)
 
 
 class ReplicatedBucket(Bucket):
-    def fill(self, part: Tensor, whole: Tensor | None = None) -> None:
+    is_replicated = True
+
+    def fill(self, shard: Tensor, whole: Tensor | None = None) -> None:
         self._whole = self.new_whole(self.dtype) if whole is None else whole.to(self.dtype)
-        self.shard = self.own_shard(self._whole)
+        self.master = self.shard = self.own_shard(self._whole)
         if whole is None:
-            self.shard.copy_(part)
+            self.shard.copy_(shard)
             finish_writes([self])
-        self._fill_master(part)
+        if shard.dtype != self.dtype:
+            self._set_master(shard)
         self._views: dict[ShardedParam, Tensor] = {}
         self._watched: dict[ShardedParam, WatchedView] = {}
         _buckets.add(self)
         for sparam in self.sparams:
-            sparam.param.__class__ = RoundedParameter if self._notices_edits else nn.Parameter
-            write_data(sparam.param, self._new_view(sparam))
-            sparam.register()
+            sparam.classes = ROUNDED if self.has_master or masters.is_rounded(self) else _PLAIN
+            sparam.set_state(ParamState.REPLICATED, self._new_view(sparam))
 
     @property
     def weights(self) -> Tensor:
         return self._whole
-
-    @property
-    def _notices_edits(self) -> bool:
-        return self.has_master or masters.is_rounded(self)
 
     def _new_view(self, sparam: ShardedParam) -> Tensor:
         self._watched.pop(sparam, None)
@@ -67,28 +63,26 @@ class ReplicatedBucket(Bucket):
     def free_if_unused(self, param_died: bool) -> None:
         if not any(sparam.active for sparam in self.sparams):
             self._whole = self.shard = self.master = self._FREED
-            self._views, self._watched, self.store = {}, {}, None
-            for sparam in self.sparams:
-                sparam.deferred = None
+            self._views, self._watched, self.store, self.in_flight = {}, {}, None, None
 
     def ensure_master(self) -> None:
         had_master = self.has_master
         super().ensure_master()
         if self.has_master and not had_master:
             for sparam in self.sparams:
-                if sparam.active and not isinstance(sparam.param, RoundedParameter):
-                    sparam.param.__class__ = RoundedParameter
+                if sparam.active and sparam.classes is _PLAIN:
+                    sparam.set_classes(ROUNDED)
                 absorb(sparam)  # its `.data` may have been replaced
 
     def read(self, sparams: list[ShardedParam], exact: bool) -> list[Tensor]:
-        self._wait_for_weights()
+        self.wait_for_weights()
         if not (exact and self.has_master):
             return [plain(sparam.param).clone() for sparam in sparams]
         if self.is_stale:
-            part = self.master.clone()
+            shard = self.master.clone()
             for sparam in sparams:
-                sparam.in_shard(part).copy_(self.master_shard(sparam))
-            return self.assemble("read", part, sparams)
+                sparam.in_shard(shard).copy_(self.master_shard(sparam))
+            return self.assemble("read", shard, sparams)
         wholes = self.assemble("read", self.master, sparams)
         return [
             merge(each, plain(sparam.param)) for sparam, each in zip(sparams, wholes, strict=True)
@@ -96,16 +90,16 @@ class ReplicatedBucket(Bucket):
 
     def master_shard(self, sparam: ShardedParam) -> Tensor:
         exact = super().master_shard(sparam)
-        if self.has_master and not (sparam.data_escaped or sparam.was_edited()):
+        if self.has_master and not (sparam.data_escaped or edited_among([sparam])):
             return exact
         merged = merge(
-            exact, sparam.cut(plain(sparam.param)), sparam.shown
+            exact, sparam.cut(plain(sparam.param)), sparam.rounded
         )  # it may have been replaced
-        page_out(exact)
+        self.done_with(exact)
         return merged
 
     def edited(self) -> list[ShardedParam]:
-        self._wait_for_weights()
+        self.wait_for_weights()
         written = set(edited_among(self.sparams))
         address, itemsize = self._whole.data_ptr(), self._whole.itemsize
         return [
@@ -118,7 +112,7 @@ class ReplicatedBucket(Bucket):
 
     def before_update(self) -> list[ShardedParam]:
         edited = self.edited()
-        notice_unseen([sparam for sparam in edited if sparam.was_edited()])
+        notice_unseen(edited_among(edited))
         for sparam in edited:
             view = self._views[sparam]
             # `share_memory_()` moves a view's storage out of the bucket.
@@ -130,9 +124,9 @@ class ReplicatedBucket(Bucket):
         if self.has_master:
             for sparam in {*edited, *(each for each in self.sparams if each.data_escaped)}:
                 master, rounded = sparam.in_shard(self.master), sparam.in_shard(self.shard)
-                page_out(master.copy_(merge(master, rounded, sparam.shown)))
-                if sparam.shown is not None:
-                    sparam.shown = rounded.clone()
+                self.write_master(sparam, merge(master, rounded, sparam.rounded))
+                if sparam.rounded is not None:
+                    sparam.rounded = rounded.clone()
         return edited
 
     def _reattach(self, sparam: ShardedParam, view: Tensor) -> None:
@@ -174,14 +168,12 @@ class ReplicatedBucket(Bucket):
 
     def _round_masters(self) -> None:
         self.is_stale = False
-        masters.untrained_edited.pop(self, None)
+        masters.history.untrained.pop(self, None)
         for sparam, view in self._views.items():
-            if sparam.shown is not None:
-                master = sparam.in_shard(self.master)
-                sparam.in_shard(self.shard).copy_(master)
-                page_out(master)
+            if sparam.rounded is not None:
+                self.round_master(sparam)
                 if not sparam.active or plain(sparam.param).is_set_to(view):
-                    sparam.shown = None
+                    sparam.rounded = None
 
     def defer(self, work: Work) -> bool:
         """See Note [Waiting at first use]."""
@@ -192,13 +184,8 @@ class ReplicatedBucket(Bucket):
                 self._watched[sparam] = WatchedView(view)
             if not self._watched[sparam].is_only_in(sparam.param):
                 return False
-        guise = _AwaitedRounded if self._notices_edits else AwaitedParameter
-        DeferredGather(work, self._watched, guise)
+        DeferredGather(self, work, self._watched)
         return True
-
-    def _wait_for_weights(self) -> None:
-        if deferred := self.sparams[0].deferred:
-            deferred.wait()
 
 
 def finalize_edits(engine: object) -> None:
@@ -211,8 +198,8 @@ def finalize_edits(engine: object) -> None:
 
 def all_gather_edits(group: Group, buckets: Iterable[Bucket]) -> None:
     """Call it after an update, for the edited weights that it left alone. Every rank calls it."""
-    untrained = dict(masters.untrained_edited)
-    masters.untrained_edited.clear()
+    untrained = dict(masters.history.untrained)
+    masters.history.untrained.clear()
     candidates = [*buckets, *(each for each in untrained if each.group is group)]
     if behind := [each for each in dict.fromkeys(candidates) if each.is_stale]:
         for sparam in (sparam for bucket in behind for sparam in bucket.sparams):

@@ -11,7 +11,7 @@ a CUDA graph has captured a module or `torch.compile` has been at work.
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,18 +19,17 @@ from torch import Tensor, nn
 from shardwise import _operators as operators
 from shardwise._comm.transport import Work
 from shardwise._log import warn_once
-from shardwise._params.param import ShardedParam, stored_param
-from shardwise._params.stage3.unsharded import CopiedAsPlain
+from shardwise._params.param import Bucket, ParamState, ShardedParam, stored_param
 from shardwise._torch.compiler import before_compiling, compiled_only_inline
 from shardwise._torch.fake import faking
 from shardwise._torch.hooks import Hooks
+from shardwise._torch.subclasses import CopiedAsPlain
 from shardwise._torch.tensors import (
     called_by_parameter_constructor,
     ignoring_subclasses,
     is_aliased,
     leaves,
     own_parameters,
-    write_data,
 )
 from shardwise._torch.unreadable import not_reporting, reporting
 
@@ -72,40 +71,32 @@ class WatchedView:
 
 
 class DeferredGather:
-    """An all-gather in flight, for as long as its parameters are not used."""
+    """A bucket's parameter all-gather, in flight for as long as its parameters are not used."""
 
+    pending: ClassVar["weakref.WeakSet[DeferredGather]"] = weakref.WeakSet()
     given_up = False
 
-    def __init__(
-        self, work: Work, views: dict[ShardedParam, WatchedView], guise: type[AwaitedParameter]
-    ) -> None:
-        self._work: Work | None = work
-        self._device = next(iter(views)).bucket.device
-        self._stream = _current_stream(self._device)
-        self._before = {sparam: (type(sparam.param), view.plain) for sparam, view in views.items()}
+    def __init__(self, bucket: Bucket, work: Work, views: dict[ShardedParam, WatchedView]) -> None:
+        self._bucket, self._work, self._views = bucket, work, dict(views)
+        self._stream = _current_stream(bucket.device)
         with not_reporting():
             for sparam, view in views.items():
-                write_data(sparam.param, view.watched)
-                sparam.deferred, sparam.param.__class__ = self, guise
-        _in_flight.add(self)
+                sparam.set_state(ParamState.IN_FLIGHT, view.watched)
+        bucket.in_flight = self
+        self.pending.add(self)
 
     def wait(self) -> None:
-        if (work := self._work) is None:
+        if self not in self.pending:
             return
-        self._work = None
-        _in_flight.discard(self)
+        self.pending.discard(self)
+        self._bucket.in_flight = None
         with not_reporting():
-            for sparam, (kind, plain) in self._before.items():
-                sparam.deferred = None
-                if sparam.active:
-                    sparam.param.__class__ = kind
-                    write_data(sparam.param, plain)
-        work.wait()
-        if self._stream and self._stream != (now := _current_stream(self._device)):
+            for sparam, view in self._views.items():
+                if sparam.state is ParamState.IN_FLIGHT:
+                    sparam.set_state(ParamState.REPLICATED, view.plain)
+        self._work.wait()
+        if self._stream and self._stream != (now := _current_stream(self._bucket.device)):
             self._stream.wait_stream(now)  # the first use was on a stream of the user's
-
-
-_in_flight: weakref.WeakSet[DeferredGather] = weakref.WeakSet()
 
 
 def can_defer(sparams: list[ShardedParam]) -> bool:
@@ -118,7 +109,7 @@ def can_defer(sparams: list[ShardedParam]) -> bool:
 
 
 def wait_for_all() -> None:
-    for gather in list(_in_flight):
+    for gather in list(DeferredGather.pending):
         gather.wait()
 
 
@@ -156,8 +147,8 @@ def _current_stream(device: torch.device) -> Any:
 
 
 def _wait_for(param: Tensor) -> None:
-    if (sparam := stored_param(param)) and sparam.deferred:
-        sparam.deferred.wait()
+    if sparam := stored_param(param):
+        sparam.bucket.wait_for_weights()
 
 
 @compiled_only_inline
@@ -167,8 +158,7 @@ def _before_forward(module: nn.Module, _args: object) -> None:
     sparams = [sparam for param in own_parameters(module) if (sparam := stored_param(param))]
     for sparam in sparams:
         sparam.module_called = True
-        if sparam.deferred:
-            sparam.deferred.wait()
+        sparam.bucket.wait_for_weights()
     if sparams:
         _give_up_if_capturing(sparams[0].bucket.device)
 

@@ -1,8 +1,8 @@
-"""Stages 1 and 2: a weight whose master lies elsewhere, and which repeats its edits there.
+"""Stages 1 and 2: a weight with a separate master, and which repeats its edits there.
 
 Note [Editing whole weights]
 An edit never communicates, since one rank may make it alone, to evaluate or to export. It runs on
-the whole 16-bit weight as usual, and again on this rank's piece of the master. The two may then
+the whole 16-bit weight as usual, and again on the master's local shard. The two may then
 differ by a rounding, until the next step rounds the masters and all-gathers them.
 
 A parameter sees edits through its methods and its `.data`, which costs forward nothing. Functions
@@ -14,6 +14,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,21 +22,24 @@ from torch import Tensor, nn
 
 from shardwise import _operators as operators
 from shardwise._log import warn_at_user_line
-from shardwise._offload.disk import page_out
 from shardwise._params import masters
-from shardwise._params.bucket import merge
-from shardwise._params.fallback import ShardedValues
-from shardwise._params.param import ShardedParam, stored_param
+from shardwise._params.fallback import ShardedValues, cut_operand
+from shardwise._params.masters import merge
+from shardwise._params.param import (
+    ParamClasses,
+    ParamState,
+    ShardedParam,
+    edited_among,
+    stored_param,
+)
+from shardwise._params.replicated.deferred_gather import AwaitedParameter
 from shardwise._params.rounded_copies import (
     as_copy,
     casting_operands,
     copied_parameter,
-    in_classes,
     is_same_view,
     plain,
 )
-from shardwise._params.stage3.edits import cut_operand
-from shardwise._params.stage3.unsharded import CopiedAsPlain
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.compiler import (
     compiled_only_inline,
@@ -45,7 +49,14 @@ from shardwise._torch.compiler import (
     trace_as_ordinary,
     under_compiler,
 )
-from shardwise._torch.subclasses import Comparable, GivesPlainParameters, as_new_parameter
+from shardwise._torch.subclasses import (
+    Comparable,
+    CopiedAsPlain,
+    GivesPlainParameters,
+    as_new_parameter,
+    in_classes,
+    set_class,
+)
 from shardwise._torch.tensors import (
     called_by_parameter_constructor,
     ignoring_subclasses,
@@ -146,6 +157,16 @@ class WatchedParameter(RoundedParameter):
     __torch_function__: Any = classmethod(_watch)
 
 
+class _AwaitedRounded(AwaitedParameter, RoundedParameter):
+    pass
+
+
+ROUNDED = ParamClasses(
+    replicated=RoundedParameter, in_flight=_AwaitedRounded, gathered=RoundedParameter
+)
+_WATCHED = replace(ROUNDED, replicated=WatchedParameter, gathered=WatchedParameter)
+
+
 class RoundedData(GivesPlainParameters, metaclass=Comparable):
     """`param.data` or `param.detach()`. What is computed from it is an ordinary tensor."""
 
@@ -181,13 +202,13 @@ _UNWATCHED: dict[type, type] = {WatchedParameter: RoundedParameter, RoundedData:
 def _alias(tensor: Tensor, sparam: ShardedParam | None) -> Tensor:
     if sparam and type(tensor) is Tensor and masters.is_rounded(sparam.bucket):
         trace_as_ordinary(RoundedData)
-        tensor.__class__ = RoundedData
+        set_class(tensor, RoundedData)
         vars(tensor)["sparam"] = weakref.ref(sparam)
     return tensor
 
 
 def _sparam(tensor: object) -> ShardedParam | None:
-    """That of the weight whose present values these are."""
+    """The sharded parameter whose current values the tensor holds."""
     if isinstance(tensor, RoundedParameter):
         return stored_param(tensor)
     if type(tensor) is not RoundedData or (sparam := tensor.sparam()) is None:
@@ -206,11 +227,11 @@ def _fits(value: Tensor, sparam: ShardedParam) -> bool:
 
 
 def _tensors(*operands: object) -> list[Tensor]:
-    """No all-gather is writing to them, which would also change their class."""
+    """The tensors among them, once any all-gather that writes to them has ended."""
     tensors = [leaf for leaf in leaves(operands) if isinstance(leaf, Tensor)]
     for sparam in map(stored_param, tensors):
-        if sparam and sparam.deferred:
-            sparam.deferred.wait()
+        if sparam:
+            sparam.bucket.wait_for_weights()
     return tensors
 
 
@@ -257,7 +278,7 @@ def _edit(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if repeat:
             repeat()
             if sparam.bucket.is_stale:
-                sparam.shown = sparam.cut(plain(sparam.param)).clone()
+                sparam.rounded = sparam.cut(plain(sparam.param)).clone()
         sparam.known_version = version(plain(sparam.param))
     return result
 
@@ -283,14 +304,12 @@ def _prepare(
     sparam: ShardedParam, func: Function, name: str, args: Any, kwargs: dict[str, Any]
 ) -> Callable[[], None] | None:
     """Returns what repeats the edit on the master, if that is needed and can be done."""
-    from shardwise._params.access import is_held  # which imports this module
-
     bucket, tensors = sparam.bucket, _tensors(args, kwargs)
     if not masters.is_rounded(bucket) or not operators.is_elementwise(name):
         return None
     if name == "copy_":
         return _prepare_overwrite(sparam, tensors[0]) if tensors else None
-    if is_held(sparam.key):  # the other ranks get the result, and not the edit
+    if sparam.state is ParamState.GATHERED:  # the other ranks get the result, and not the edit
         return None
     absorb(sparam)
     masters.before_change(sparam, name, args, kwargs)
@@ -341,11 +360,15 @@ def _master_shard(sparam: ShardedParam, operand: Tensor) -> Tensor:
 @torch.no_grad()
 def absorb(sparam: ShardedParam) -> None:
     """Bring the edits that were not repeated into the master."""
-    if sparam.active and sparam.bucket.has_master and (sparam.data_escaped or sparam.was_edited()):
+    if (
+        sparam.active
+        and sparam.bucket.has_master
+        and (sparam.data_escaped or edited_among([sparam]))
+    ):
         master, rounded = sparam.in_shard(sparam.bucket.master), sparam.cut(plain(sparam.param))
-        page_out(master.copy_(merge(master, rounded, sparam.shown)))
-        if sparam.shown is not None:
-            sparam.shown = rounded.clone()
+        sparam.bucket.write_master(sparam, merge(master, rounded, sparam.rounded))
+        if sparam.rounded is not None:
+            sparam.rounded = rounded.clone()
 
 
 def notice_unseen(edited: list[ShardedParam]) -> None:
@@ -364,4 +387,4 @@ def _start_watching(sparam: ShardedParam) -> None:
         return  # edits in compiled code cannot be watched, and a new class would compile it again
     if type(sparam.param) is RoundedParameter:
         trace_as_ordinary(WatchedParameter)
-        sparam.param.__class__ = WatchedParameter
+        sparam.set_classes(_WATCHED)

@@ -1,4 +1,4 @@
-"""A parameter while it is partitioned. Each use reaches its slices or gathers it."""
+"""A stage-3 parameter while it is sharded. Each use reaches its shards or gathers it."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,11 +12,12 @@ from shardwise._errors import ShardwiseError
 from shardwise._params.fallback import ShardedValues
 from shardwise._params.init import building
 from shardwise._params.masters import can_assign, is_rounded
-from shardwise._params.param import ShardedParam, stored_param
+from shardwise._params.param import ParamClasses, ShardedParam, stored_param
 from shardwise._params.rounded_copies import as_copy, casting_operands
-from shardwise._params.stage3 import copying, edits, runtime, views
+from shardwise._params.stage3 import views
+from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
-from shardwise._params.stage3.unsharded import Guises
+from shardwise._params.stage3.unsharded import UnshardedParameter
 from shardwise._torch.autograd import accumulator, never_compiled
 from shardwise._torch.calls import converting_a_module
 from shardwise._torch.compiler import break_graph, compiled_only_inline, hide_from_compiler
@@ -35,8 +36,8 @@ Function = Callable[..., Any]
 
 
 @compiled_only_inline
-class _Partitioned(Tensor):
-    """What a partitioned parameter and its `.data` have in common."""
+class _Sharded(Tensor):
+    """What a sharded parameter and its `.data` have in common."""
 
     @classmethod
     def __torch_function__(
@@ -56,14 +57,14 @@ class _Partitioned(Tensor):
     def detach(self) -> Tensor:
         _stay_out_of_graph()
         origin = _origin(self)
-        if not isinstance(origin, _Partitioned):
+        if not isinstance(origin, _Sharded):
             return origin.detach()
         if origin is self and called_by_parameter_constructor():
             return _new_parameter(self)
         hide_from_compiler(PlaceholderData)
         alias = as_leaf(PlaceholderData, _sparam(self).placeholder)
         alias.origin = origin
-        _sparam(self).stand_ins[id(alias)] = alias
+        _sparam(self).data_aliases[id(alias)] = alias
         return alias
 
     @property
@@ -76,7 +77,7 @@ class _Partitioned(Tensor):
             _assign(self, value)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        if not isinstance(_origin(self), _Partitioned):
+        if not isinstance(_origin(self), _Sharded):
             return repr(self.detach())
         sparam = _sparam(self)
         group = sparam.bucket.group
@@ -90,37 +91,37 @@ class _Partitioned(Tensor):
         return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if isinstance(_origin(self), _Partitioned):
+        if isinstance(_origin(self), _Sharded):
             raise _refusal("Pickling", self)
         return self.detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if isinstance(self, PlaceholderData):  # as in a state dict, whose copy is often pickled
             return self.detach().clone()
-        return (building if _is_loose(self) else copying).copied(_sparam(self), memo)  # type: ignore[no-any-return]
+        return building.copied(_sparam(self), memo)
 
     def __create_write_items__(self, *_: object) -> NoReturn:
         """`dcp.save` asks this. Each rank would go on to gather other weights than the others."""
         raise _refusal("`dcp.save`", self)
 
 
-class Placeholder(_Partitioned, nn.Parameter):
+class Placeholder(_Sharded, nn.Parameter):
     """Has the parameter's shape, dtype and identity, and none of its values."""
 
 
-class PlaceholderData(_Partitioned):
+class PlaceholderData(_Sharded):
     """`param.data` or `param.detach()`: stands for the parameter, so that no write is lost."""
 
     origin: Tensor
 
 
-GUISES = Guises(Placeholder)
+CLASSES = ParamClasses(sharded=Placeholder, unsharded=UnshardedParameter)
 
 
 def _stay_out_of_graph() -> None:
     if torch.compiler.is_compiling():
         break_graph(
-            "Compiled code uses a partitioned parameter away from its module, which gathers it, so "
+            "Compiled code uses a sharded parameter away from its module, which gathers it, so "
             "fullgraph=True cannot cover it. Leave out fullgraph=True, or compile only the blocks."
         )
 
@@ -135,9 +136,9 @@ def _sparam(tensor: Tensor) -> ShardedParam:
     return sparam
 
 
-def _is_loose(tensor: Tensor) -> bool:
+def _from_construction(tensor: Tensor) -> bool:
     unit = unit_of(_origin(tensor))
-    return unit is not None and unit.loose
+    return unit is not None and unit.from_construction
 
 
 @never_compiled
@@ -148,7 +149,7 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     if call := operators.in_place_form(name, args, kwargs, lambda a, b: _origin(a) is _origin(b)):
         (func, args, kwargs), name = call, f"{name}_"
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    ours = [tensor for tensor in tensors if isinstance(_origin(tensor), _Partitioned)]
+    ours = [tensor for tensor in tensors if isinstance(_origin(tensor), _Sharded)]
     if any(isinstance(tensor, PlaceholderData) and tensor.requires_grad for tensor in tensors):
         raise _refusal("Making a new parameter", next(t for t in tensors if _origin(t) is not t))
     if not ours:
@@ -156,7 +157,7 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     first = args[0] if args and args[0] is ours[0] else None
 
     if len(ours) == 1 and _needs_no_values(name, is_first=first is not None):
-        args, kwargs = map_only(_Partitioned, lambda tensor: _blank(tensor, name), (args, kwargs))
+        args, kwargs = map_only(_Sharded, lambda tensor: _blank(tensor, name), (args, kwargs))
         return func(*args, **kwargs)
     target = None
     if first is not None and name in operators.CONVERSIONS:
@@ -170,13 +171,17 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
         return first.requires_grad_(False)
 
     running = views.model_is_running()
-    if (construction := building.construction()) and not running and all(map(_is_loose, ours)):
+    if (
+        (construction := building.construction())
+        and not running
+        and all(map(_from_construction, ours))
+    ):
         construction.make_whole([_sparam(tensor) for tensor in ours])
         return _on_whole(func, args, kwargs)
     if running:
         return _in_units(func, args, kwargs, ours)
     writes = any(
-        isinstance(each, views.GatheredView) or isinstance(_origin(each), _Partitioned)
+        isinstance(each, views.GatheredView) or isinstance(_origin(each), _Sharded)
         for each in views.targets_of(func, args, kwargs)
     )
     if not writes and _is_differentiable(name, tensors):
@@ -193,7 +198,7 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     in_place = operators.writes_first_argument(name, kwargs)
     if first is not None and in_place and operators.is_elementwise(name):
         return _edit(func, name, args, kwargs)
-    if first is not None and target is not None and _is_loose(first):
+    if first is not None and target is not None and _from_construction(first):
         sparam = _sparam(first)
         if target.is_meta:
             return torch.empty_strided(
@@ -203,7 +208,9 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
             return building.converted(sparam, target.dtype, target.device).detach()
         (whole,) = sparam.bucket.read([sparam], exact=True)
         param = nn.Parameter(func(whole, *args[1:], **kwargs), requires_grad=False)
-        building.partition(sparam.bucket.group, param, sparam.name, sparam.guises)
+        building.shard_alone(
+            sparam.bucket.mesh, sparam.bucket.group, param, sparam.name, sparam.classes
+        )
         return param.detach()
     if first is not None and name == "detach":  # called as a function, as for a split parameter
         return first.detach()
@@ -216,7 +223,7 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
         func = casting_operands(func)
 
     def current(data: PlaceholderData) -> Tensor:
-        return data if isinstance(data.origin, _Partitioned) else data.origin.detach()
+        return data if isinstance(data.origin, _Sharded) else data.origin.detach()
 
     args, kwargs = map_only(PlaceholderData, current, (args, kwargs))
     return views.on_gathered(func, args, kwargs, {id(tensor): _sparam(tensor) for tensor in ours})
@@ -231,7 +238,7 @@ def _keeps_layout(tensor: Tensor, name: str, kwargs: dict[str, Any]) -> bool:
 def _new_parameter(tensor: Tensor) -> Tensor:
     """`nn.Parameter(tensor)`, which shares the values, as `weight_norm` has it."""
     construction = building.construction()
-    if construction is None or not _is_loose(tensor):
+    if construction is None or not _from_construction(tensor):
         raise _refusal("Making a new parameter", tensor)
     construction.make_whole([_sparam(tensor)])
     return as_leaf(type(tensor), read_data(tensor))
@@ -292,9 +299,9 @@ def _edit(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     def operand(tensor: Tensor) -> ShardedParam | Tensor:
         if isinstance(tensor, ShardedValues):
             tensor.finish_sync()
-        return _sparam(tensor) if isinstance(_origin(tensor), _Partitioned) else tensor.detach()
+        return _sparam(tensor) if isinstance(_origin(tensor), _Sharded) else tensor.detach()
 
-    edits.edit_slices(_sparam(target), func, name, *map_only(Tensor, operand, (args[1:], kwargs)))
+    views.edit_shards(_sparam(target), func, name, *map_only(Tensor, operand, (args[1:], kwargs)))
     return target
 
 
@@ -302,38 +309,42 @@ def _assign(target: Tensor, value: Tensor) -> None:
     """`target.data = value`, which is also how `Module.to` converts a parameter."""
     if isinstance(target, PlaceholderData):
         raise _refusal("Assigning to `.data.data`", target)
-    if not _is_loose(target) and called_by_to_empty():
-        return  # the values are to be replaced, and the slices already have their memory
-    if _is_loose(target) and isinstance(value, PlaceholderData) and _is_loose(value):
+    if not _from_construction(target) and called_by_to_empty():
+        return  # the values are to be replaced, and the shards already have their memory
+    if (
+        _from_construction(target)
+        and isinstance(value, PlaceholderData)
+        and _from_construction(value)
+    ):
         building.converted(_sparam(value), value.dtype, value.device, into=_sparam(target).param)
-    elif _is_loose(target) and (construction := building.construction()):
+    elif _from_construction(target) and (construction := building.construction()):
         construction.make_whole([_sparam(target)])
         target.data = value.detach()
     elif value.shape == target.shape and can_assign(_sparam(target), value.dtype):
-        _part_from_stand_ins(_sparam(target))
+        _detach_aliases(_sparam(target))
         target.detach().copy_(value.detach())
         _sparam(target).assignments += 1
     else:
         raise _refusal("Changing the shape or dtype", target)
 
 
-def _part_from_stand_ins(sparam: ShardedParam) -> None:
+def _detach_aliases(sparam: ShardedParam) -> None:
     """A `.data` taken before an assignment keeps the old values, as a backup relies on."""
-    held = list(sparam.stand_ins.values())
+    held = list(sparam.data_aliases.values())
     if any(sparam.bucket.group.all_gather_object(f"assign to {sparam.name}.data", bool(held))):
         (old,) = sparam.bucket.read([sparam], exact=False)
         for alias in held:
             vars(alias)["origin"] = old
             with ignoring_subclasses():
                 write_data(alias, old)  # for `other.data = alias`, which asks no class
-        sparam.stand_ins.clear()
+        sparam.data_aliases.clear()
 
 
 def _refusal(what: str, tensor: Tensor) -> ShardwiseError:
     sparam = stored_param(_origin(tensor))
     return ShardwiseError(
         f"{what} needs the whole of {sparam.name if sparam else 'a parameter'}, which is "
-        "partitioned across the ranks. Do it inside `with shardwise.gathered(param_or_module):` on "
+        "sharded across the ranks. Do it inside `with shardwise.gathered(param_or_module):` on "
         "every rank, with modifier_rank=0 to keep edits. shardwise.full_state_dict(model) copies "
         "all weights; to cast or move a model, do so before `shard`."
     )

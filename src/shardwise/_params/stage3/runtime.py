@@ -1,26 +1,25 @@
-"""Which units are gathered: those in use, the one before, and the one expected next.
-
-One more may stay if the same pass will come back to it, as it does to a tied embedding.
-
-Keeps a module's units whole for as long as its forward runs.
-"""
+"""When units are unsharded and resharded: around forward, ahead of use, and again in backward."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from shardwise._params.stage3 import managed
-from shardwise._params.stage3.prefetch import cache
-from shardwise._params.stage3.saved import BackwardProgress, Trace, WeightHooks
-from shardwise._params.stage3.unit import Unit
-from shardwise._torch.autograd import in_backward, innermost_saved_tensor_hooks
+from shardwise._params.param import ShardedParam
+from shardwise._params.stage3.managed import ManagedParams
+from shardwise._params.stage3.saved import WeightHooks
+from shardwise._params.stage3.unit import ForwardOrder, Position, Unit
+from shardwise._torch.autograd import AfterBackward, in_backward, innermost_saved_tensor_hooks
 from shardwise._torch.compiler import break_graph, compiled_only_inline, on_wrapping
 from shardwise._torch.hooks import Hooks
-from shardwise._torch.tensors import saved_tensor_hooks_allowed
+from shardwise._torch.tensors import saved_tensor_hooks_allowed, storage_id
 
+_AGAIN = "again"  # with a context, marks a use that another follows in the same pass
 _NOT_IN_ONE_GRAPH = (
     "At stage 3 a unit's weights are gathered outside of compiled code, so fullgraph=True cannot "
     "cover code that calls a unit. Compile each block instead, with `block.compile(fullgraph=True)`"
@@ -28,76 +27,265 @@ _NOT_IN_ONE_GRAPH = (
 )
 
 
-@dataclass
+class Prefetcher:
+    """Starts all-gathers, and keeps only the units in use, the one before and the next expected.
+
+    One more may stay if the same pass will come back to it, as it does to a tied embedding. All of
+    this follows from the sequence of requests alone; see Note [One order].
+    """
+
+    def __init__(self) -> None:
+        self._resident: dict[Unit, None] = {}
+        self._latest: Unit | None = None
+        self._context: object = None  # direction and previous unit: tells apart two uses of one
+        self._uses: dict[Unit, object] = {}  # in this pass, with the context of the latest
+        self._kept: Unit | None = None
+
+    def need(self, unit: Unit) -> None:
+        if not unit.communicates:
+            return
+        previous = self._latest
+        if unit is not previous:
+            if previous is not None:
+                previous.successors[self._context] = unit
+            self._latest, self._context = unit, (in_backward(), previous)
+            self._note_use(unit)
+        elif unit in self._resident:
+            return
+        expected = unit.successors.get(self._context)
+        self._evict(but=(previous, unit, expected, self._kept))
+        self._fetch(unit)
+        if expected and not expected.retired and not expected.in_gathered_block:
+            self._fetch(expected)
+
+    def _note_use(self, unit: Unit) -> None:
+        if unit in self._uses:
+            unit.successors[_AGAIN, self._uses[unit]] = unit
+        self._uses[unit] = self._context
+        if self._kept in (None, unit):
+            self._kept = unit.successors.get((_AGAIN, self._context))
+
+    def restart(self) -> None:
+        """A forward or backward pass begins, so nothing follows the latest unit."""
+        if self._latest is not None:
+            self._latest.successors[self._context] = None
+        if self._kept is not None:  # it was kept in vain
+            self._kept.successors.pop((_AGAIN, self._uses[self._kept]), None)
+        self._latest, self._kept, self._uses = None, None, {}
+
+    def await_backward(self) -> None:
+        """Forward has ended. If backward last began with its last unit, free what that evicts."""
+        if (latest := self._latest) and (expected := latest.successors.get((True, None))):
+            self._evict(but=(latest, expected))
+
+    def clear(self) -> None:
+        self.restart()
+        self._evict(but=())
+
+    def _fetch(self, unit: Unit) -> None:
+        self._resident[unit] = None
+        for bucket in unit.buckets:
+            bucket.start_gather()
+
+    def _evict(self, but: tuple[Unit | None, ...]) -> None:
+        for unit in [each for each in self._resident if not each.use_count and each not in but]:
+            del self._resident[unit]
+            for bucket in unit.buckets:
+                bucket.release()
+
+
+class _BackwardProgress:
+    """Tells reducers which units backward has left behind, so that they reduce-scatter them.
+
+    Autograd runs later operations first. Once it asks for a weight saved at some position, the
+    units first used after that position have their gradients. Every rank finds that out between the
+    same two gathers, which the arrival of gradients does not promise.
+    """
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self.end = AfterBackward(on_end)
+        self._remaining: dict[ForwardOrder, int] = {}
+        self._latest: Position | None = None
+
+    def reach(self, position: Position) -> None:
+        if position == self._latest:  # as for all but the first weight of a block
+            return
+        if self._latest is not None and self._latest.order is not position.order:
+            self._pass(self._latest.order, 0)
+        self._latest = position
+        self._pass(*position)
+
+    def _pass(self, order: ForwardOrder, used: int) -> None:
+        remaining = self._remaining.get(order, len(order.units))
+        self._remaining[order] = min(remaining, used)
+        for unit in reversed(order.units[used:remaining]):
+            if unit.communicates and (reducer := unit.buckets[0].listener()):
+                reducer.backward_passed(unit.buckets[::-1])
+
+
+@dataclass(eq=False)
 class _Scope:
+    """One module's forward, or one operator, with the units that it keeps unsharded."""
+
     owner: object
-    trace: Trace | None
-    pinned: list[Unit] = field(default_factory=list)
+    order: ForwardOrder | None  # None while backward recomputes
+    thread: int = field(default_factory=threading.get_ident)
+    units: list[Unit] = field(default_factory=list)
     hooks: WeightHooks | None = None
-    covered: list[nn.Module] = field(default_factory=list)  # see Note [Opening at the edge]
+    covered: list[nn.Module] = field(default_factory=list)  # see Note [Unsharding at the edge]
 
 
-_open: list[_Scope] = []
+class Runtime:
+    """Threads share its units and their order, and each has its own scopes."""
+
+    def __init__(self) -> None:
+        self.prefetcher, self.managed = Prefetcher(), ManagedParams()
+        self.gathered: dict[int, Any] = {}  # what `gathered` blocks hold, by `id`
+        self._scopes: list[_Scope] = []
+        self._in_use: dict[Unit, None] = {}
+        self._backward: _BackwardProgress | None = None
+
+    def watch(self, module: nn.Module) -> None:
+        """The hooks hold no state, so a copy of the module can keep them."""
+        self.managed.forget()
+        if not _HOOKS.are_on(module):
+            _HOOKS.add_to(module)
+        elif not self._scopes:
+            _HOOKS.take_over(module, _INSIDE)  # it was copied during a forward pass
+
+    def unwatch(self, module: nn.Module) -> None:
+        self.managed.forget()
+        _HOOKS.remove_from(module)
+
+    def add_needs(self, module: nn.Module, params: Iterable[nn.Parameter]) -> None:
+        """Keep the units of `params` unsharded throughout the module's forward."""
+        self.watch(module)
+        on_wrapping(_watch_wrapper)
+        self.managed.declare(module, params)
+        for scope in self._scopes:
+            if scope.owner is module:  # asked for by the forward pass itself
+                self._unshard(scope, self.managed.units_of(module))
+
+    def _innermost(self) -> _Scope | None:
+        thread = threading.get_ident()
+        return next((scope for scope in reversed(self._scopes) if scope.thread == thread), None)
+
+    def in_forward(self) -> bool:
+        """On this thread."""
+        return self._innermost() is not None
+
+    @contextlib.contextmanager
+    def using(self, units: Iterable[Unit]) -> Iterator[None]:
+        """A scope around one operator, for a parameter that is used away from its module."""
+        owner = object()
+        try:
+            self.enter(owner, units)
+            yield
+        finally:
+            self.leave(owner)
+
+    def reshard_all(self) -> None:
+        """Torch calls no forward hook after a KeyboardInterrupt, so scopes can be left over."""
+        while scope := self._innermost():
+            self.leave(scope.owner)
+        self.prefetcher.clear()
+
+    def enter(self, owner: object, units: Iterable[Unit]) -> _Scope:
+        if in_backward():
+            self._progress()
+            order = None
+        elif self._scopes:
+            order = self._scopes[-1].order
+        else:
+            order = ForwardOrder()
+            self.prefetcher.restart()
+        self._scopes.append(scope := _Scope(owner, order))
+        self._unshard(scope, units)
+        outer = innermost_saved_tensor_hooks()
+        if saved_tensor_hooks_allowed() and not WeightHooks.made(outer):
+            hooks = WeightHooks(self._param_under, functools.partial(self._regather, order), outer)
+            hooks.__enter__()
+            scope.hooks = hooks
+        return scope
+
+    def _unshard(self, scope: _Scope, units: Iterable[Unit]) -> None:
+        for unit in units:
+            if unit.use_count:
+                unit.use_count += 1
+            elif unit.in_gathered_block:
+                continue
+            else:
+                self.prefetcher.need(unit)
+                unit.unshard(for_module=isinstance(scope.owner, nn.Module))
+                self._in_use[unit] = None
+                if scope.order:
+                    scope.order.add(unit)
+                    unit.last_use = None if scope is self._scopes[0] else scope.order.now()
+            scope.units.append(unit)
+
+    def leave(self, owner: object) -> None:
+        if (scope := self._innermost()) is None or scope.owner is not owner:
+            return  # an earlier hook raised before the scope was entered
+        self._scopes.remove(scope)
+        for submodule in scope.covered:
+            _HOOKS.take_over(submodule, _INSIDE)
+        with contextlib.ExitStack() as closing:  # all of it, even if one step raises
+            # With gradients on, backward comes next and starts with the units that ran last.
+            if not self._scopes and not in_backward():
+                keeps, prefetcher = torch.is_grad_enabled(), self.prefetcher
+                closing.callback(prefetcher.await_backward if keeps else prefetcher.clear)
+            if scope.hooks:
+                closing.push(scope.hooks)
+            for unit in scope.units:
+                unit.use_count -= 1
+                if not unit.use_count:
+                    self._in_use.pop(unit, None)
+                    closing.callback(unit.reshard)
+
+    def _param_under(self, tensor: Tensor) -> ShardedParam | None:
+        storage = storage_id(tensor)
+        for unit in tuple(self._in_use):
+            if sparam := unit.param_under(tensor, storage):
+                return sparam
+        return None
+
+    def _regather(self, order: ForwardOrder | None, unit: Unit) -> Callable[[], None]:
+        """What backward calls when it needs a weight of this unit that is being saved now."""
+        return functools.partial(self._gather_saved, unit, order.now() if order else unit.last_use)
+
+    def _gather_saved(self, unit: Unit, position: Position | None) -> None:
+        progress = self._progress() if in_backward() else None
+        self.prefetcher.need(unit)
+        if progress and position:
+            progress.reach(position)
+
+    def _progress(self) -> _BackwardProgress:
+        if self._backward is None or self._backward.end.failed:
+            self._backward = _BackwardProgress(self._end_backward)
+            self.prefetcher.restart()
+        return self._backward
+
+    def _end_backward(self) -> None:
+        self._backward = None
+        self.prefetcher.clear()
 
 
-def watch(module: nn.Module) -> None:
-    """The hooks hold no state, so a copy of the module can keep them."""
-    managed.forget()
-    if not _HOOKS.are_on(module):
-        _HOOKS.add_to(module)
-    elif not _open:
-        _HOOKS.take_over(module, _INSIDE)  # it was copied during a forward pass
-
-
-def unwatch(module: nn.Module) -> None:
-    managed.forget()
-    _HOOKS.remove_from(module)
-
-
-def add_needs(module: nn.Module, params: Iterable[nn.Parameter]) -> None:
-    """Keep the units of `params` whole throughout the module's forward."""
-    watch(module)
-    on_wrapping(_watch_wrapper)
-    managed.declare(module, params)
-    for scope in _open:
-        if scope.owner is module:  # asked for by the forward pass itself
-            _pin(scope, managed.units_of(module))
+# One for the process, so that several models together stay within the same few units.
+runtime = Runtime()
 
 
 def _watch_wrapper(wrapper: nn.Module, module: nn.Module) -> None:
     if _HOOKS.are_on(module):
-        watch(wrapper)
-
-
-def in_forward() -> bool:
-    return bool(_open)
-
-
-@contextlib.contextmanager
-def using(units: Iterable[Unit]) -> Iterator[None]:
-    """A scope around one operator, for a parameter that is used away from its module."""
-    owner = object()
-    try:
-        _enter(owner, units)
-        yield
-    finally:
-        _leave(owner)
-
-
-def close_all() -> None:
-    """Torch calls no forward hook after a KeyboardInterrupt, so scopes can be left over."""
-    while _open:
-        _leave(_open[-1].owner)
-    cache.clear()
+        runtime.watch(wrapper)
 
 
 @compiled_only_inline
 def _before_forward(module: nn.Module, _args: object) -> None:
     if torch.compiler.is_compiling():
         break_graph(_NOT_IN_ONE_GRAPH)
-    scope = _enter(module, managed.units_of(module))
-    for reference in managed.reach_of(module).submodules:
-        if (submodule := reference()) is not None and _INSIDE.take_over(submodule, _HOOKS):
+    scope = runtime.enter(module, runtime.managed.units_of(module))
+    for submodule in runtime.managed.submodules_of(module):
+        if _INSIDE.take_over(submodule, _HOOKS):
             scope.covered.append(submodule)
 
 
@@ -105,76 +293,21 @@ def _before_forward(module: nn.Module, _args: object) -> None:
 def _after_forward(module: nn.Module, _args: object, _output: object) -> None:
     if torch.compiler.is_compiling():
         break_graph(_NOT_IN_ONE_GRAPH)
-    _leave(module)
+    runtime.leave(module)
 
 
 @compiled_only_inline
 def _before_inside(module: nn.Module, _args: object) -> None:
     # Activation checkpointing may have put its saved-tensor hooks on top of ours.
     if not torch.compiler.is_compiling() and not WeightHooks.made(innermost_saved_tensor_hooks()):
-        _enter(module, managed.units_of(module))
+        runtime.enter(module, runtime.managed.units_of(module))
 
 
 @compiled_only_inline
 def _after_inside(module: nn.Module, _args: object, _output: object) -> None:
     if not torch.compiler.is_compiling():
-        _leave(module)
+        runtime.leave(module)
 
 
 _HOOKS = Hooks("shardwise.scope", _before_forward, _after_forward, outermost=True)
 _INSIDE = Hooks(_HOOKS.key, _before_inside, _after_inside, outermost=True)
-
-
-def _enter(owner: object, units: Iterable[Unit]) -> _Scope:
-    if in_backward():
-        BackwardProgress.current()
-        trace = None
-    elif _open:
-        trace = _open[-1].trace
-    else:
-        trace = Trace()
-        cache.restart()
-    scope = _Scope(owner, trace)
-    _open.append(scope)
-    _pin(scope, units)
-    if saved_tensor_hooks_allowed() and not WeightHooks.made(
-        outer := innermost_saved_tensor_hooks()
-    ):
-        hooks = WeightHooks(trace, outer)
-        hooks.__enter__()
-        scope.hooks = hooks
-    return scope
-
-
-def _pin(scope: _Scope, units: Iterable[Unit]) -> None:
-    trace, nested = scope.trace, scope is not _open[0]
-    for unit in units:
-        if unit.pins:
-            unit.pins += 1
-        elif unit.in_gathered_block:
-            continue
-        else:
-            cache.need(unit)
-            unit.open(for_module=isinstance(scope.owner, nn.Module))
-            if trace:
-                trace.add(unit)
-                unit.last_use = trace.now() if nested else None
-        scope.pinned.append(unit)
-
-
-def _leave(owner: object) -> None:
-    if not _open or _open[-1].owner is not owner:
-        return  # an earlier hook raised before the scope was entered
-    scope = _open.pop()
-    for submodule in scope.covered:
-        _HOOKS.take_over(submodule, _INSIDE)
-    with contextlib.ExitStack() as closing:  # all of it, even if a part raises
-        # With gradients on, backward comes next and starts with the units that ran last.
-        if not _open and not in_backward():
-            closing.callback(cache.await_backward if torch.is_grad_enabled() else cache.clear)
-        if scope.hooks:
-            closing.push(scope.hooks)
-        for unit in scope.pinned:
-            unit.pins -= 1
-            if not unit.pins:
-                closing.callback(unit.close)

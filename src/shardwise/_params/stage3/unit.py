@@ -1,73 +1,70 @@
-"""Stage 3: a rank holds its slice of a bucket, and the whole only while it is in use.
+"""A unit: the sharded buckets that are all-gathered and freed together, like an FSDP module's.
 
 Note [Freeing by reference count]
-Releasing a bucket only drops our reference to the gathered buffer. Whatever still points into it
-(a view that a module kept, a tensor saved for a higher-order backward) keeps it alive and valid.
+Resharding only drops our reference to the all-gathered buffer. Whatever still points into it (a
+view that a module kept, a tensor saved for a higher-order backward) keeps it alive and valid.
 That costs memory in rare cases, where freeing the storage would crash.
-
-Partitioned parameters that are gathered and released together.
 """
 
 import bisect
 import mmap
 import weakref
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise._comm.agreement import require_same
-from shardwise._comm.group import Group
 from shardwise._comm.host.shared_region import SharedRegion
 from shardwise._comm.transport import Work
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 from shardwise._memory.elements import checksum
-from shardwise._offload.disk import page_out
 from shardwise._params import masters
-from shardwise._params.bucket import Bucket
-from shardwise._params.param import ShardedParam, edited_among, stored_param
-from shardwise._params.stage3.unseen_writes import UnseenWrites
-from shardwise._params.stage3.unsharded import Guises
+from shardwise._params.param import (
+    Bucket,
+    ParamState,
+    ShardedParam,
+    edited_among,
+    stored_param,
+)
+from shardwise._params.stage3.unsharded import UnseenWrites, UnshardedView
+from shardwise._torch.compiler import hide_from_compiler
 from shardwise._torch.profiling import named_range
-from shardwise._torch.tensors import ignoring_subclasses, storage_id, write_data
+from shardwise._torch.tensors import storage_id
+
+_FOLLOWING = frozenset({ParamState.SHARDED, ParamState.UNSHARDED})  # these change with their unit
 
 
 class ShardedBucket(Bucket):
-    unit: "Unit"
+    """A rank holds its shard, and the whole bucket only while it is in use."""
 
-    def __init__(
-        self, group: Group, sparams: list[ShardedParam], dtype: torch.dtype, device: torch.device
-    ) -> None:
-        super().__init__(group, sparams, dtype, device)
-        self._gathered: Tensor | None = None
-        self._work: Work | None = None
-        self._writes = 0
-        self._earlier: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
+    unit: "Unit"
+    _gathered: Tensor | None = None
+    _work: Work | None = None
+    _writes = 0
+    _earlier: Iterable[tuple[weakref.ref[torch.UntypedStorage], int]] = ()
 
     @property
     def communicates(self) -> bool:
         """Whether a gather is a collective."""
         return self.group.size > 1
 
-    def fill(self, part: Tensor, whole: Tensor | None = None) -> None:
-        self.shard = self._allocate_shard().copy_(part)
-        self._fill_master(part)
-        self.take_parameters()
-
-    def take_parameters(self) -> None:
+    def fill(self, shard: Tensor, whole: Tensor | None = None) -> None:
+        self.master = self.shard = self._allocate_shard().copy_(shard)
+        if shard.dtype != self.dtype:
+            self._set_master(shard)
         for sparam in self.sparams:
-            sparam.register()
-            self.unit.show(sparam)
+            self.unit.take(sparam)
 
     def _allocate_shard(self) -> Tensor:
         return self.new_shard(self.dtype)
 
     def free_if_unused(self, param_died: bool) -> None:
-        """A unit whose parameters have moved on is retired instead."""
-        buckets = self.unit.buckets
-        if param_died and not any(sparam.active for each in buckets for sparam in each.sparams):
-            for bucket in buckets:
+        """A unit whose parameters have moved to other buckets is retired instead."""
+        if param_died and self.unit.is_empty:
+            for bucket in self.unit.buckets:
                 bucket._free()
 
     def _free(self) -> None:
@@ -80,10 +77,10 @@ class ShardedBucket(Bucket):
             # Ranks collect garbage at different times, and must all make the same prefetch.
             shard = self.new_shard(self.dtype) if self.shard is self._FREED else self.shard
             with named_range("gather"):
-                label = f"gather {self.label}"
-                self._work = self.group.all_gather(label, self._gathered, shard)
+                self._work = self.group.all_gather(f"gather {self.label}", self._gathered, shard)
 
     def whole(self) -> Tensor:
+        """Waits for the all-gather, and starts it if no prefetch has."""
         if not self.communicates:
             return self.shard
         self.start_gather()
@@ -118,18 +115,12 @@ class ShardedBucket(Bucket):
         return self.assemble("read", self.master if exact else self.shard, sparams)
 
     def write(self, sparam: ShardedParam, value: Tensor) -> None:
-        """Store this rank's piece of an edited parameter."""
-        piece, shown = sparam.cut(value), sparam.in_shard(self.shard)
+        """Store the local shard of an edited parameter."""
+        new, old = sparam.cut(value), sparam.in_shard(self.shard)
         # A `gathered` block hands back all its weights, edited or not.
-        if not (self.has_master and piece.dtype == self.dtype and masters.same(piece, shown)):
-            masters.overwrite(sparam, piece)
+        if not (self.has_master and new.dtype == self.dtype and masters.same(new, old)):
+            masters.overwrite(sparam, new)
             self.round_master(sparam)
-
-    def round_master(self, sparam: ShardedParam) -> None:
-        if self.has_master:
-            master = sparam.in_shard(self.master)
-            sparam.in_shard(self.shard).copy_(master)
-            page_out(master)
 
     def before_update(self) -> list[ShardedParam]:
         self.check_for_lost_writes()
@@ -137,27 +128,25 @@ class ShardedBucket(Bucket):
         return []
 
     def all_gather_params(self) -> None:
-        self._writes += 1
+        self._writes += 1  # the next use gathers
 
     def check_for_lost_writes(self) -> None:
-        if self.unit.pins:
+        if self.unit.use_count:
             return
-        for sparam in edited_among(
-            each for each in self.sparams if each.active and not each.gathered
-        ):
+        for sparam in edited_among(each for each in self.sparams if each.state in _FOLLOWING):
             sparam.note_version()
             self.discard_local_writes()
             raise ShardwiseError(
-                f"A view of {sparam.name} was written after the parameter had been partitioned "
-                "again, so the write reached no slice. Edit it inside "
+                f"A view of {sparam.name} was written after the parameter had been sharded again, "
+                "so the write reached no shard. Edit it inside "
                 "`with shardwise.gathered(param, modifier_rank=0):`."
             )
 
 
 class MappedBucket(ShardedBucket):
-    """The slices lie side by side in the host's shared memory, so a gather is a mapping.
+    """The shards lie side by side in the host's shared memory, so a gather is a mapping.
 
-    A rank may write its slice only between two meetings, when no other is reading.
+    A rank may write its shard only between two host exchanges, when no other is reading.
     """
 
     region: SharedRegion
@@ -191,15 +180,8 @@ class MappedBucket(ShardedBucket):
         self.region.forget_private_writes(self.offset, self.nbytes)
 
 
-def map_buckets(group: Group, buckets: list[MappedBucket]) -> None:
-    region, offset = group.new_region(sum(bucket.nbytes for bucket in buckets)), 0
-    for bucket in buckets:
-        bucket.region, bucket.offset = region, offset
-        offset += bucket.nbytes
-
-
 def finish_writes(buckets: list[Bucket], may_defer: bool = False) -> None:
-    """From here on, every rank sees what each has written to its slices of these buckets."""
+    """From here on, every rank sees what each has written to its shards of these buckets."""
     with named_range("gather"):
         for bucket, work in [(bucket, bucket.all_gather_params()) for bucket in buckets]:
             if work is not None and not (may_defer and bucket.defer(work)):
@@ -208,99 +190,115 @@ def finish_writes(buckets: list[Bucket], may_defer: bool = False) -> None:
         group.all_gather_object("publish weights")
 
 
-# The buckets of open units, by the storage that their parameters now show.
-_open_buckets: dict[int | None, tuple[ShardedBucket, Tensor]] = {}
+class ForwardOrder:
+    """The units of one forward pass, in the order of their first use."""
+
+    def __init__(self) -> None:
+        self.units: list[Unit] = []
+        self._seen: set[Unit] = set()
+
+    def add(self, unit: "Unit") -> None:
+        if unit not in self._seen:
+            self._seen.add(unit)
+            self.units.append(unit)
+
+    def now(self) -> "Position":
+        return Position(self, len(self.units))
+
+
+class Position(NamedTuple):
+    order: ForwardOrder
+    units_used: int
 
 
 class Unit:
-    def __init__(self, buckets: list[ShardedBucket], guises: Guises, loose: bool = False) -> None:
-        """`guises` serves the parameters that bring none from an earlier unit."""
+    def __init__(self, buckets: list[ShardedBucket], from_construction: bool = False) -> None:
         self.buckets = buckets
-        self.loose = loose  # one parameter, partitioned as it was made and not yet given to `shard`
+        self.from_construction = from_construction  # one parameter, not yet given to `shard`
         self.communicates = buckets[0].communicates
-        self.pins = 0  # running modules that use it
+        self.use_count = 0  # running modules that need it
         self.retired = False
-        self.autocast_advice = ""  # logged if it is opened under autocast
-        self._storages: list[int | None] = []
+        self.autocast_advice = ""  # logged if it is unsharded under autocast
+        self.successors: dict[object, Unit | None] = {}  # the prefetcher's
+        self.last_use: Position | None = None  # in forward, for when backward recomputes it
+        self._wholes: dict[int | None, tuple[ShardedBucket, Tensor]] = {}  # by storage
         self._unseen = UnseenWrites()
-        self.successors: dict[object, Unit | None] = {}  # see `Prefetcher`
-        self.last_use: Any = None  # see `BackwardProgress`
         for bucket in buckets:
             bucket.unit = self
-            for sparam in bucket.sparams:
-                sparam.guises = getattr(stored_param(sparam.param), "guises", guises)
-                sparam.guises.tell_compiler()
+        # The compiler may trace unsharded parameters. It would take a placeholder for the values.
+        kinds = {sparam.classes.sharded for bucket in buckets for sparam in bucket.sparams}
+        hide_from_compiler(UnshardedView, *kinds)
+
+    def _following(self) -> list[ShardedParam]:
+        return [each for b in self.buckets for each in b.sparams if each.state in _FOLLOWING]
 
     @property
     def in_gathered_block(self) -> bool:
-        return not any(map(self._shown, self.buckets))
+        return not any(each.state in _FOLLOWING for b in self.buckets for each in b.sparams)
 
-    def open(self, for_module: bool) -> None:
+    @property
+    def is_empty(self) -> bool:
+        return not any(sparam.active for bucket in self.buckets for sparam in bucket.sparams)
+
+    def unshard(self, for_module: bool) -> None:
         if self.autocast_advice and torch.is_autocast_enabled(self.buckets[0].device.type):
             warn_once(self.autocast_advice)
         for bucket in self.buckets:
             bucket.check_for_lost_writes()
-        wholes = [bucket.whole() for bucket in self.buckets]
+        wholes = [(bucket, bucket.whole()) for bucket in self.buckets]
         if for_module:
-            self._unseen.begin(self.buckets, wholes)
-        self.pins = 1
-        with ignoring_subclasses():
-            for bucket, whole in zip(self.buckets, wholes, strict=True):
-                self._note_storage(bucket, whole)
-                for sparam in self._shown(bucket):
+            self._unseen.begin(wholes)
+        self.use_count, state = 1, ParamState.UNSHARDED
+        for bucket, whole in wholes:
+            self._wholes[storage_id(whole)] = bucket, whole
+            for sparam in bucket.sparams:
+                if sparam.state in _FOLLOWING:
                     sparam.saved = False
-                    _wear(sparam, sparam.guises.open, sparam.in_bucket(whole))
+                    sparam.set_state(state, sparam.in_bucket(whole))
 
-    def close(self) -> None:
-        self.pins = 0
-        shown = [sparam for bucket in self.buckets for sparam in self._shown(bucket)]
-        edited = {*edited_among(shown), *filter(self.was_replaced, shown)}
+    def reshard(self) -> None:
+        self.use_count, state, sparams = 0, ParamState.SHARDED, self._following()
+        edited = {*edited_among(sparams), *filter(self.was_replaced, sparams)}
         edited.update(self._unseen.end(counted=edited))
-        edits = {sparam: sparam.param.detach() for sparam in shown if sparam in edited}
-        while self._storages:
-            _open_buckets.pop(self._storages.pop(), None)
+        edits = {sparam: sparam.param.detach() for sparam in sparams if sparam in edited}
+        self._wholes = {}
         for sparam in edits:
             sparam.note_version()
-        with ignoring_subclasses():
-            for sparam in shown:
-                _wear(sparam, sparam.guises.partitioned, sparam.placeholder)
+        for sparam in sparams:
+            sparam.set_state(state, sparam.placeholder)
         if edits:
             self._keep(edits)
 
-    def was_replaced(self, sparam: ShardedParam) -> bool:
-        """Compiled code assigns `.data` past the setter, and need not count it as a write."""
-        return bool(self._storages) and storage_id(sparam.param) not in self._storages
-
-    def show(self, sparam: ShardedParam) -> None:
-        """Give a parameter that no `gathered` block holds the class and data that fit the unit."""
+    def take(self, sparam: ShardedParam) -> None:
+        """Put a parameter that is new, or leaves a `gathered` block, into the unit's state."""
         bucket = sparam.bucket
         assert isinstance(bucket, ShardedBucket)
-        guise, data = sparam.guises.partitioned, sparam.placeholder
-        if self.pins:
-            self._note_storage(bucket, whole := bucket.whole())
-            guise, data = sparam.guises.open, sparam.in_bucket(whole)
-        with ignoring_subclasses():
-            _wear(sparam, guise, data)
+        if self.use_count:
+            whole = bucket.whole()
+            self._wholes[storage_id(whole)] = bucket, whole
+            sparam.set_state(ParamState.UNSHARDED, sparam.in_bucket(whole))
+        else:
+            sparam.set_state(ParamState.SHARDED, sparam.placeholder)
 
-    def show_gathered(self, sparam: ShardedParam, value: Tensor) -> None:
-        sparam.gathered = True
-        with ignoring_subclasses():
-            _wear(sparam, sparam.guises.gathered, value)
+    def was_replaced(self, sparam: ShardedParam) -> bool:
+        """Compiled code assigns `.data` past the setter, and need not count it as a write."""
+        return bool(self._wholes) and storage_id(sparam.param) not in self._wholes
+
+    def param_under(self, tensor: Tensor, storage: int | None) -> ShardedParam | None:
+        """The unsharded parameter in whose memory the tensor begins."""
+        if storage not in self._wholes:
+            return None
+        bucket, whole = self._wholes[storage]
+        start = tensor.storage_offset() - whole.storage_offset()
+        sparam = bucket.sparams[bisect.bisect_right(bucket.layout.starts, start) - 1]
+        return sparam if sparam.active else None
 
     def retire(self) -> None:
-        """The parameters have moved on: free the slices now, not at the next collection."""
+        """The parameters have moved on: free the shards now, not at the next collection."""
         self.retired = True
         for bucket in self.buckets:
             bucket.release()
             del bucket.shard, bucket.master
-
-    def _note_storage(self, bucket: ShardedBucket, whole: Tensor) -> None:
-        self._storages.append(storage := storage_id(whole))
-        _open_buckets[storage] = bucket, whole
-
-    @staticmethod
-    def _shown(bucket: ShardedBucket) -> list[ShardedParam]:
-        return [sparam for sparam in bucket.sparams if sparam.active and not sparam.gathered]
 
     def _keep(self, edits: dict[ShardedParam, Tensor]) -> None:
         """Store what a forward pass wrote into its weights, as `max_norm` does."""
@@ -317,34 +315,14 @@ class Unit:
             )
             with torch.no_grad():
                 for bucket in self.buckets:
-                    for sparam in bucket.sparams:
-                        if sparam in edits:
-                            bucket.write(sparam, edits[sparam])
+                    for sparam in filter(edits.__contains__, bucket.sparams):
+                        bucket.write(sparam, edits[sparam])
             finish_writes(list(self.buckets))
         finally:
             for bucket in self.buckets:
                 bucket.discard_local_writes()
 
 
-def _wear(sparam: ShardedParam, guise: type[nn.Parameter], data: Tensor) -> None:
-    """Call it while ignoring subclasses, or the present guise would take the assignment."""
-    param = sparam.param
-    write_data(param, data)
-    param.__class__ = guise
-
-
 def unit_of(tensor: Tensor) -> Unit | None:
     sparam = stored_param(tensor)
     return sparam.bucket.unit if sparam and isinstance(sparam.bucket, ShardedBucket) else None
-
-
-def unsharded_param_under(tensor: Tensor) -> ShardedParam | None:
-    """The parameter of an open unit in whose memory the tensor begins."""
-    if (found := _open_buckets.get(storage_id(tensor))) is None:
-        return None
-    bucket, whole = found
-    start = tensor.storage_offset() - whole.storage_offset()
-    sparam = bucket.sparams[
-        bisect.bisect_right(bucket.sparams, start, key=lambda sparam: sparam.start) - 1
-    ]
-    return sparam if sparam.active else None

@@ -1,53 +1,64 @@
-"""The classes that a partitioned parameter takes in turn."""
+"""A stage-3 parameter while its module runs: whole, and watched for what forward writes to it.
+
+Such a write reaches only the all-gathered copy, so resharding must find it and store it. Most show
+in the version counter. NumPy, a kernel that is given a pointer, and the `.data` of some views leave
+no trace there, so values are compared in a unit's first passes, and from then on if they differ.
+"""
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._params.param import stored_param
+from shardwise._layout.buckets import aligned
+from shardwise._log import warn_at_user_line
+from shardwise._params.param import Bucket, ShardedParam, stored_param
 from shardwise._torch.compiler import (
     compiled_only_inline,
     compiler_at_work,
-    hide_from_compiler,
     not_compiled_alone,
 )
-from shardwise._torch.tensors import no_torch_function, share_storage, write_data
+from shardwise._torch.fake import faking
+from shardwise._torch.subclasses import CopiedAsPlain, GuardedView
+from shardwise._torch.tensors import no_torch_function, write_data
 
-_taken: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by `.data`
+
+def _data_aliases(tensor: Tensor) -> Any:
+    """The tensors that `.data` has returned, kept with the storage that they share."""
+    return vars(tensor.untyped_storage()).setdefault("aliases", weakref.WeakValueDictionary())
 
 
 @compiled_only_inline
 class _CountingWrites(Tensor):
-    """Writes through the real `.data` leave the version as it is, and would reach no slice."""
+    """Writes through the real `.data` leave the version as it is, and would reach no shard."""
 
     __torch_function__ = no_torch_function
 
     @property
     def data(self) -> Tensor:
         alias = self.detach()
-        if type(alias) is _OpenView:
-            _taken[id(alias)] = alias
+        if type(alias) is UnshardedView:
+            _data_aliases(alias)[id(alias)] = alias
         return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise ShardwiseError(
-                f"A partitioned parameter of shape {tuple(self.shape)} and {self.dtype} cannot "
+                f"A sharded parameter of shape {tuple(self.shape)} and {self.dtype} cannot "
                 "change either during forward. Resize and cast the model before `shard`."
             )
         if value.is_set_to(self):
             return
         sparam, values = stored_param(self), self.detach()
         too_late = sparam is not None and sparam.saved and not values.equal(value)
-        for alias in list(_taken.values()):
-            if alias is not self and alias.device == self.device and alias.is_set_to(self):
+        for alias in list(_data_aliases(self).values()):
+            if alias is not self and alias.is_set_to(self):
                 write_data(alias, values.clone())  # it keeps the old values, as in torch
         values.copy_(value)
         if sparam and too_late:
@@ -58,15 +69,12 @@ class _CountingWrites(Tensor):
             )
 
 
-class _OpenView(_CountingWrites):
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().clone().__reduce_ex__(protocol)
+class UnshardedView(_CountingWrites, GuardedView):
+    pass
 
 
 def _passing_on(name: str) -> object:
+    """A view method whose results count writes too."""
     member = getattr(Tensor, name)
     is_method = callable(member)
     take_view = member if is_method else member.__get__
@@ -78,9 +86,7 @@ def _passing_on(name: str) -> object:
             return found(*args, **kwargs) if is_method else found
         result = take_view(self, *args, **kwargs)
         if not compiler_at_work():
-            for view in result if isinstance(result, tuple) else (result,):
-                if type(view) is Tensor and share_storage(view, self):
-                    view.__class__ = _OpenView
+            UnshardedView.guard(result, self)
         return result
 
     return method if is_method else property(method)
@@ -90,23 +96,52 @@ for _name in (*operators.VIEWS, "detach"):
     setattr(_CountingWrites, _name, _passing_on(_name))
 
 
-class CopiedAsPlain(nn.Parameter):
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(self.detach().clone(), self.requires_grad)
-
-
 class UnshardedParameter(_CountingWrites, CopiedAsPlain):
-    """A partitioned parameter while its module runs: whole, and as fast as a plain one."""
+    """It has no `__torch_function__`, so operators are as fast as on a plain parameter."""
 
 
-@dataclass(frozen=True)
-class Guises:
-    partitioned: type[nn.Parameter]
-    open: type[nn.Parameter] = UnshardedParameter
-    gathered: type[nn.Parameter] = nn.Parameter
-    waiting: type[nn.Parameter] = nn.Parameter  # whole for now, while a model is being built
-    enroll: Callable[[nn.Parameter], object] = lambda _: None  # told of each new parameter
+_LATER_PASSES = frozenset(16**power for power in range(1, 6))  # few, since the host waits
 
-    def tell_compiler(self) -> None:
-        """It may trace open parameters. It would take a placeholder for the values."""
-        hide_from_compiler(self.partitioned, _OpenView)
+
+class UnseenWrites:
+    def __init__(self) -> None:
+        self._passes: Counter[bool] = Counter()  # with and without gradients
+        self._found = self._late = False
+        self._before: list[tuple[Bucket, Tensor, Tensor]] = []
+
+    def begin(self, wholes: Sequence[tuple[Bucket, Tensor]]) -> None:
+        training = torch.is_grad_enabled()
+        self._passes[training] += 1
+        self._late = self._passes[training] in _LATER_PASSES
+        if (self._found or self._late or self._passes[training] == 1) and not faking():
+            self._before = [(b, whole, _sums(b, whole)) for b, whole in wholes if not whole.is_meta]
+
+    def end(self, counted: set[ShardedParam]) -> list[ShardedParam]:
+        """The weights that have changed since `begin`, besides those whose writes were counted."""
+        before, self._before = self._before, []
+        changed = [
+            sparam
+            for bucket, whole, sums in before
+            for sparam, same in zip(
+                bucket.sparams, (_sums(bucket, whole) == sums).tolist(), strict=True
+            )
+            if not same and sparam not in counted
+        ]
+        if changed and self._late and not self._found:
+            warn_at_user_line(
+                "unseen write in forward",
+                f"Forward writes to {changed[0].name} in a way that torch does not count, such as "
+                "through NumPy or a pointer. From now on that is kept, but earlier writes may have "
+                "been lost. Write with torch's in-place operators.",
+                any_rank=True,
+            )
+        self._found = self._found or bool(changed)
+        return changed
+
+
+def _sums(bucket: Bucket, whole: Tensor) -> Tensor:
+    spans = (
+        whole[sparam.start : sparam.start + aligned(sparam.shape.numel())]
+        for sparam in bucket.sparams
+    )
+    return torch.stack([span.view(torch.int64).sum() for span in spans])

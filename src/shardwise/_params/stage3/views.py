@@ -1,4 +1,7 @@
-"""A partitioned weight as an operand that is gathered, and the views that outlive such a gather."""
+"""Operators on a sharded weight outside forward, and the views that outlive their gather.
+
+An element-wise edit runs on the shards. Any other operator gathers the weight.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,19 +11,26 @@ import torch
 from torch import Tensor
 
 from shardwise import _operators as operators
+from shardwise._comm.agreement import require_same
 from shardwise._errors import ShardwiseError
 from shardwise._params import fallback, masters
-from shardwise._params.fallback import Operand
-from shardwise._params.param import ShardedParam
+from shardwise._params.fallback import Operand, cut_operand, describe_operands
+from shardwise._params.param import ShardedParam, mark_written
 from shardwise._params.rounded_copies import as_copy
-from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import ShardedBucket, finish_writes
 from shardwise._tensor.copies import written_by
 from shardwise._torch.autograd import in_backward, in_custom_function, never_compiled
 from shardwise._torch.calls import is_collective, written_by_schema
 from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
 from shardwise._torch.geometry import Geometry
-from shardwise._torch.tensors import ignoring_subclasses, leaves, plain_views_in, write_data
+from shardwise._torch.subclasses import GuardedView, set_class
+from shardwise._torch.tensors import (
+    ignoring_subclasses,
+    leaves,
+    map_only,
+    write_data,
+)
 
 Function = Callable[..., Any]
 
@@ -47,13 +57,13 @@ class Weight:
     def store(self, whole: Tensor) -> None:
         self._bucket.before_update()
         self._bucket.write(self.sparam, whole)
-        self.sparam.mark_written()
+        mark_written([self.sparam])
         finish_writes([self._bucket])
 
 
 @compiled_only_inline
-class GatheredView(Tensor):
-    """Reads like any tensor. A write reaches the slices, and a stale view gathers again."""
+class GatheredView(GuardedView):
+    """Reads like any tensor. A write reaches the shards, and a stale view gathers again."""
 
     sparam: ShardedParam
     generation: int
@@ -76,9 +86,9 @@ class GatheredView(Tensor):
             with ignoring_subclasses():
                 return func(*args, **kwargs)
         if any(kind is not cls for kind in types):
-            return NotImplemented  # a partitioned parameter among the operands goes first
+            return NotImplemented  # a placeholder among the operands goes first
         if func.__name__ == "__set__" and name == "data":  # it stops being a view
-            args[0].__class__ = Tensor
+            set_class(args[0], Tensor)
             return func(*args)
         if is_collective(func) or any(isinstance(t, cls) for t in targets_of(func, args, kwargs)):
             return on_gathered(func, args, kwargs, {})
@@ -105,13 +115,10 @@ class GatheredView(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec else repr(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.is_stale:
             raise _outdated(self)
-        return self.detach().clone().__reduce_ex__(protocol)
+        return super().__reduce_ex__(protocol)
 
 
 def model_is_running() -> bool:
@@ -159,7 +166,7 @@ def on_gathered(
             masters.edits_of(sparam).unseen |= masters.is_rounded(sparam.bucket)
     for view in views:
         if not view.requires_grad:
-            _show(view, fallback.stand_in(operands[id(view)], wholes))
+            _repoint(view, fallback.as_operand(operands[id(view)], wholes))
     for source, whole in wholes.items():
         guard_views(result, source.sparam, whole, 0)
     return result
@@ -183,29 +190,22 @@ def refresh(name: str, tensors: list[Any]) -> None:
     if operands := [_operand(view) for view in stale]:
         wholes = fallback.gather(name, operands)
         for view, operand in zip(stale, operands, strict=True):
-            _show(view, fallback.stand_in(operand, wholes))
+            _repoint(view, fallback.as_operand(operand, wholes))
 
 
 def guard_views(result: object, sparam: ShardedParam, source: Tensor, start: int) -> None:
     """Mark the views of a weight that begins at byte `start` of the storage of `source`."""
     end = start + sparam.shape.numel() * sparam.bucket.dtype.itemsize
-    for view in plain_views_in(result, source):
-        if start <= view.storage_offset() * view.itemsize < end:  # its neighbours share the storage
-            hide_from_compiler(GatheredView)
-            view.__class__ = GatheredView
-            vars(view).update(
-                sparam=sparam,
-                generation=sparam.generation,
-                assignments=sparam.assignments,
-                start=start,
-            )
+    hide_from_compiler(GatheredView)
+    notes = {"generation": sparam.generation, "assignments": sparam.assignments, "start": start}
+    GatheredView.guard(result, source, range(start, end), sparam=sparam, **notes)
 
 
 def _can_gather(view: GatheredView) -> bool:
     """In torch, a view stays with the old values when `.data` is assigned."""
     sparam = view.sparam
-    in_slices = sparam.active and not sparam.gathered and not model_is_running()
-    return in_slices and view.assignments == sparam.assignments
+    in_shards = sparam.active and not sparam.is_copy and not model_is_running()
+    return in_shards and view.assignments == sparam.assignments
 
 
 def _operand(view: GatheredView) -> Operand:
@@ -213,7 +213,7 @@ def _operand(view: GatheredView) -> Operand:
         return Operand(Weight(view.sparam), Geometry.of(view, view.start))
 
 
-def _show(view: GatheredView, values: Tensor) -> None:
+def _repoint(view: GatheredView, values: Tensor) -> None:
     with ignoring_subclasses():
         write_data(view, values)
     view.generation, view.start = view.sparam.generation, 0
@@ -221,7 +221,7 @@ def _show(view: GatheredView, values: Tensor) -> None:
 
 def _out_of_reach(name: str, view: GatheredView) -> ShardwiseError:
     return ShardwiseError(
-        f"`{name}` could write to a view of {view.sparam.name}, and that would reach no slice. "
+        f"`{name}` could write to a view of {view.sparam.name}, and that would reach no shard. "
         "Take the view again, or do it inside `with shardwise.gathered(param, modifier_rank=0):`."
     )
 
@@ -231,3 +231,54 @@ def _outdated(view: GatheredView) -> ShardwiseError:
         f"This view of {view.sparam.name} was taken before the parameter changed. Take it again, "
         "or clone it to keep the old values."
     )
+
+
+def _first_ranks(sparam: ShardedParam, operand: Tensor) -> Tensor:
+    """See Note [`to_empty` after `shard`]."""
+    if type(operand) is not Tensor or operand.layout != torch.strided or sparam.split:
+        return operand
+    first = operand.clone(memory_format=torch.contiguous_format)
+    sparam.bucket.group.with_replicas.broadcast(
+        f"initialise {sparam.name}", first.view(-1), 0
+    ).wait()
+    return first
+
+
+@torch.no_grad()
+def edit_shards(
+    sparam: ShardedParam, func: Callable[..., Any], name: str, args: Any, kwargs: Any
+) -> None:
+    """Operands are ordinary values, or other sharded parameters."""
+    bucket = sparam.bucket
+    assert isinstance(bucket, ShardedBucket)
+    if sparam.initialising:
+        args, kwargs = map_only(Tensor, lambda each: _first_ranks(sparam, each), (args, kwargs))
+    # The exchange also keeps a rank from writing shared weights that another still reads.
+    require_same(
+        bucket.group,
+        f"{name} on {sparam.name}",
+        [(f"the operands of {name} on {sparam.name}", describe_operands((args, kwargs)))],
+        "Make the same edit on every rank, or make it on one inside "
+        "`with shardwise.gathered(param, modifier_rank=...):`.",
+    )
+
+    def local(operand: ShardedParam | Tensor) -> Tensor:
+        if isinstance(operand, Tensor):
+            return cut_operand(sparam, operand)
+        if operand.lies_like(sparam):
+            return operand.in_shard(operand.bucket.master)
+        return cut_operand(sparam, operand.bucket.read([operand], exact=True)[0])
+
+    source = args[0] if name == "copy_" and args else None
+    bucket.before_update()
+    if source is None:
+        masters.before_change(sparam, name, args, kwargs)
+        masters.change(sparam, func, *map_only((ShardedParam, Tensor), local, (args, kwargs)))
+    elif isinstance(source, ShardedParam):
+        exact = local(source)
+        masters.overwrite(sparam, exact.to(source.bucket.dtype), exact)
+    else:
+        masters.overwrite(sparam, local(source))
+    bucket.round_master(sparam)
+    mark_written([sparam])
+    finish_writes([bucket])

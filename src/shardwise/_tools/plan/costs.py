@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from shardwise._memory.elements import master_dtype
 from shardwise._offload.disk import DiskStore
-from shardwise._params.bucket import master_dtype
 from shardwise._tools.plan import replay
 from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit, is_sliced, lay_out
 from shardwise._tools.plan.report import Strategy

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shardwise._layout.buckets import BucketLayout, pack
-from shardwise._params.bucket import sum_dtype
+from shardwise._layout.buckets import BucketLayout
+from shardwise._memory.elements import sum_dtype
+from shardwise._params.build import group_into_buckets
 from shardwise._params.stage3.discovery import UnitPlan, plan_units
 from shardwise._settings import Settings
 from shardwise._tensor.parameter import local_param
@@ -59,15 +60,9 @@ def lay_out(
     plans = plan_units(model, None) if stage == 3 else [UnitPlan(list(model.parameters()), [])]
     units, bucket_size = [], Settings(stage).bucket_size(on_accelerator=not on_cpu)
     for plan in plans:
-        kinds: dict[tuple[torch.dtype, bool], list[nn.Parameter]] = {}
-        for param in filter(is_sliced, map(local_param, plan.params)):
-            kinds.setdefault((param.dtype, param.requires_grad), []).append(param)
-        buckets = []
-        for (dtype, _), params in kinds.items():
-            sizes = [param.numel() for param in params]
-            limit = bucket_size.limit(sum(sizes) * dtype.itemsize, one_unit=stage == 3)
-            for run in pack(sizes, limit // dtype.itemsize):
-                buckets.append(PlannedBucket(params[run.start : run.stop], ranks, reduce_dtype))
+        params = filter(is_sliced, map(local_param, plan.params))
+        runs = group_into_buckets(params, bucket_size, one_unit=stage == 3)
+        buckets = [PlannedBucket(run, ranks, reduce_dtype) for run in runs]
         if buckets:
             units.append(PlannedUnit(buckets, plan.modules))
     return units

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._params.bucket import master_dtype
+from shardwise._memory.elements import master_dtype
 from shardwise._tools.plan import choice, configuration
 from shardwise._tools.plan.costs import Job
 from shardwise._tools.plan.quantities import floating_dtype, memory_bytes, parameter_count, positive

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardwise._grads import backward_pass, cpu_direct
 from shardwise._memory.buffers import ROOM_BYTES
-from shardwise._params.stage3.prefetch import Prefetcher
+from shardwise._params.stage3.runtime import Prefetcher
 from shardwise._params.stage3.unit import Unit
 from shardwise._tensor.parameter import local_param
 from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit
@@ -31,7 +31,7 @@ class _Unit:
     communicates, retired, in_gathered_block = True, False, False
 
     def __init__(self, planned: PlannedUnit, log: _Log) -> None:
-        self.buckets, self.pins = [self], 0
+        self.buckets, self.use_count = [self], 0
         self._planned, self._log = planned, log
         self._held: list[Gather] = []
         self._successors: tuple[dict[object, object], ...] = {}, {}
@@ -75,13 +75,13 @@ def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
             if kind is Kind.BACKWARD:
                 cache.restart()
                 log.backward = True
-            elif kind is Kind.READ and subject in holding and not holding[subject].pins:
+            elif kind is Kind.READ and subject in holding and not holding[subject].use_count:
                 cache.need(cast(Unit, holding[subject]))
             elif kind in (Kind.ENTER, Kind.LEAVE):
                 for unit in needed_by(subject):
-                    if kind is Kind.ENTER and not unit.pins:
+                    if kind is Kind.ENTER and not unit.use_count:
                         cache.need(cast(Unit, unit))
-                    unit.pins += 1 if kind is Kind.ENTER else -1
+                    unit.use_count += 1 if kind is Kind.ENTER else -1
         cache.clear()
     return log.gathers
 

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from shardwise._errors import ArgumentError
 from shardwise._layout.owners import assign_owners
+from shardwise._memory.elements import master_dtype
 from shardwise._optim import updater
 from shardwise._optim.fused_step import wants_kernel
 from shardwise._optim.strategies import has_elements
-from shardwise._params.bucket import master_dtype
 from shardwise._tools.plan.configuration import describe
 from shardwise._tools.plan.layout import PlannedBucket
 from shardwise._tools.plan.shapes_only import ShapesOnly

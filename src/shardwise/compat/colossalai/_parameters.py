@@ -23,6 +23,7 @@ from shardwise._tensor.planning import checked_dim
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor
 from shardwise._torch.autograd import in_backward, never_compiled
+from shardwise._torch.subclasses import set_class
 from shardwise._torch.tensors import map_only, no_torch_function
 from shardwise.compat._arguments import ignore
 
@@ -101,7 +102,7 @@ class ColoParameter(ColoTensor, nn.Parameter):
         dim = checked_dim(self, dist_spec.dims[0], "The parameter")
         if isinstance(self, SplitParameter):  # a tied weight may be named twice
             make_whole(self)
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        set_class(self, nn.Parameter)
         try:
             require_splittable(self, "The parameter")
             how = Split(
@@ -110,7 +111,7 @@ class ColoParameter(ColoTensor, nn.Parameter):
             split_as(self, how, _SplitColoParameter)
         finally:
             if not split_of(self):
-                self.__class__ = ColoParameter
+                set_class(self, ColoParameter)
 
 
 def _shows_part() -> bool:
@@ -181,7 +182,7 @@ def ColoInitContext(
     def convert(module: nn.Module, _name: str, tensor: Tensor | None) -> None:
         modules[module] = None
         if type(tensor) is nn.Parameter:
-            tensor.__class__ = ColoParameter
+            set_class(tensor, ColoParameter)
 
     with (
         module_hooks.register_module_parameter_registration_hook(convert),

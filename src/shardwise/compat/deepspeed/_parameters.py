@@ -11,8 +11,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._params.access import local_shard
 from shardwise._params.init import building
+from shardwise._params.param import ParamClasses
 from shardwise._params.stage3.placeholder import Placeholder
-from shardwise._params.stage3.unsharded import CopiedAsPlain, Guises, UnshardedParameter
+from shardwise._params.stage3.unsharded import UnshardedParameter
+from shardwise._torch.subclasses import CopiedAsPlain
 from shardwise._torch.tensors import as_leaf, called_by_parameter_constructor, own_parameters
 
 
@@ -47,7 +49,7 @@ class _Described(nn.Parameter):
         """This rank's elements, for reading."""
         if (construction := building.construction()) is None:
             return local_shard(self)
-        construction.partition([self])
+        construction.shard([self])
         return local_shard(self).to(construction.final_dtype(self))
 
 
@@ -97,10 +99,10 @@ class _Gathered(_Described, CopiedAsPlain):
     pass
 
 
-GUISES = Guises(
-    _Partitioned,
-    _Open,
-    _Gathered,
-    waiting=_Waiting,
+CLASSES = ParamClasses(
+    sharded=_Partitioned,
+    unsharded=_Open,
+    gathered=_Gathered,
+    building=_Waiting,
     enroll=lambda param: _ids.setdefault(param, next(_next_id)),
 )

@@ -14,10 +14,10 @@ from shardwise._params.access import gathered, parameters_in
 from shardwise._params.init import building
 from shardwise._params.init.sharded_init import adopt, constructing
 from shardwise._params.param import stored_param
-from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.runtime import runtime
 from shardwise.compat._arguments import ignore
 from shardwise.compat.deepspeed._config import Config
-from shardwise.compat.deepspeed._parameters import GUISES, ZeroParamStatus
+from shardwise.compat.deepspeed._parameters import CLASSES, ZeroParamStatus
 from shardwise.compat.deepspeed._source import ConfigSource
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
@@ -90,7 +90,7 @@ class Init(_Reusable):
             settings.report_ignored()
         if dtype is None:
             dtype = torch.float16 if settings is None else settings.compute_dtype or torch.float32
-        super().__init__(lambda: constructing(dtype, GUISES))
+        super().__init__(lambda: constructing(dtype, CLASSES))
         if module is not None:
             if not isinstance(module, nn.Module):
                 raise ArgumentError(f"module must be an nn.Module, not {type(module).__name__}.")
@@ -109,7 +109,7 @@ class GatheredParameters(_Reusable):
         enabled: bool = True,
     ) -> None:
         listed = list(parameters_in(params)) if enabled else []
-        ours = any(stored_param(param) or building.is_waiting(param) for param in listed)
+        ours = any(stored_param(param) or building.is_building(param) for param in listed)
         super().__init__((lambda: gathered(listed, modifier_rank)) if ours else None)
         if fwd_module is not None:
             for param in listed:

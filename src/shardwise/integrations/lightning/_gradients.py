@@ -7,16 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._engine.engine import engines_of
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.scaler import GradScaler
 from shardwise._optim.swap import parameters
-from shardwise._params.param import sharded_param
 
 
 def accumulating(model: nn.Module, stage: int) -> contextlib.AbstractContextManager[None]:
     """Stages 2 and 3 go on reducing, since waiting would keep whole gradients."""
-    sparams = (sparam for param in model.parameters() if (sparam := sharded_param(param)))
-    if stage == 1 and (sparam := next(sparams, None)) and (engine := sparam.bucket.engine()):
+    if stage == 1 and (engine := next(engines_of(model.parameters()), None)):
         deferring: contextlib.AbstractContextManager[None] = engine.gradients.no_sync()
         return deferring
     return contextlib.nullcontext()

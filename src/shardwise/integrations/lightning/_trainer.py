@@ -22,7 +22,7 @@ from shardwise._optim.swap import REDIRECTED
 from shardwise._params.access import gathered
 from shardwise._params.param import stored_param
 from shardwise._params.selection import is_ordinary
-from shardwise._params.stage3 import runtime
+from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
 from shardwise._tensor.parameter import local_param
 from shardwise.integrations.lightning import _checkpoints as checkpoints
@@ -113,7 +113,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
         sparams = [
             stored_param(part) for part in parts if is_ordinary(part) and part.is_floating_point()
         ]
-        return bool(sparams) and all(sparam and sparam.bucket.engine() for sparam in sparams)
+        return bool(sparams) and all(sparam and sparam.bucket.owner() for sparam in sparams)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         self._module.zero_grad()  # or sharding again would make an earlier fit's gradients whole
