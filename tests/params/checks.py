@@ -1,4 +1,4 @@
-"""What the tests of partitioned parameters share."""
+"""What the tests of sharded parameters share."""
 
 import contextlib
 
@@ -24,7 +24,7 @@ def case(name):
         raise
 
 
-def all_partitioned(model):
+def all_sharded(model):
     return all(map(sw.is_sharded, model.parameters()))
 
 

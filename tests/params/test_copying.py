@@ -9,7 +9,7 @@ from torch.optim import swa_utils
 
 import shardwise as sw
 from shardwise._params.rounded_copies import RoundedCopy
-from tests.params.checks import all_partitioned, assert_same_bits, case, on_both_paths
+from tests.params.checks import all_sharded, assert_same_bits, case, on_both_paths
 from tests.support.ranks import run_ranks
 from tests.support.training import (
     assert_same_weights,
@@ -29,13 +29,13 @@ def test_a_copy_is_sharded_and_independent(transport):
         before = optimizer.stats()["bytes_sent"]
         twin = copy.deepcopy(model)
         assert optimizer.stats()["bytes_sent"] == before
-        assert all_partitioned(twin)
+        assert all_sharded(twin)
         train(model, optimizer, [world.rank])
         assert_same_bits(twin, small_model())
 
         whole = []
         twin[2].register_forward_pre_hook(
-            lambda *_: whole.append(["Partitioned" not in repr(twin[i].weight) for i in (0, 2, 4)])
+            lambda *_: whole.append(["Sharded" not in repr(twin[i].weight) for i in (0, 2, 4)])
         )
         assert torch.equal(loss_of(twin, [0]), loss_of(small_model(), [0]))
         assert whole[-1] == [False, True, False]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from tests.params.checks import all_partitioned, assert_same_bits, case, refused
+from tests.params.checks import all_sharded, assert_same_bits, case, refused
 from tests.support.comparison import compare, each_step
 from tests.support.ranks import rank_outcomes, run_ranks
 from tests.support.training import (
@@ -97,7 +97,7 @@ def test_reads_give_one_process_s_values(transport, size, mode):
                 with case(name), context():
                     got, expected = (read(pick(each[0].weight)) for each in (model, plain))
                     torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-6)
-        assert all_partitioned(model)
+        assert all_sharded(model)
         assert_same_bits(model, plain)
 
     run_ranks(size, job, transport=transport)

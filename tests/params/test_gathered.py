@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from tests.params.checks import all_partitioned, assert_same_bits, case, on_both_paths, refused
+from tests.params.checks import all_sharded, assert_same_bits, case, on_both_paths, refused
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights, loss_of, sgd, sharded, small_model, train
 
@@ -65,7 +65,7 @@ def test_mistakes_raise_on_every_rank_and_change_nothing(transport):
             pass
         with pytest.raises(sw.DivergenceError), sw.gathered(model[2 * world.rank]):
             pass
-        assert all_partitioned(model)
+        assert all_sharded(model)
         assert_same_bits(model, small_model())
 
     run_ranks(2, job, transport=transport)
@@ -91,7 +91,7 @@ def test_blocks_nest_also_while_a_model_is_built(transport):
         sharded(early)
         edit(early, world.rank)
         for model in early, late:
-            assert all_partitioned(model)
+            assert all_sharded(model)
             assert_same_bits(model, plain)
 
     run_ranks(2, job, transport=transport)

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 import shardwise as sw
-from tests.params.checks import all_partitioned, assert_same_bits, case, on_both_paths, refused
+from tests.params.checks import all_sharded, assert_same_bits, case, on_both_paths, refused
 from tests.params.families import FAMILIES, VOCABULARY, build, loss_of, sgd, train
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights
@@ -25,7 +25,7 @@ def test_a_family_is_built_sharded_and_trains_like_one_process(family, transport
         with sw.sharded_init():
             model = build(family, seed=world.rank)
         plain = build(family)
-        assert all_partitioned(model)
+        assert all_sharded(model)
         assert_same_bits(model, plain)
         if transport == "lazy":  # a layer that only some ranks drop is computed by all
             for each in model, plain:
@@ -92,7 +92,7 @@ def test_from_pretrained_with_tying_missing_heads_and_casts(transport, tmp_path)
                     model = kind.from_pretrained(tmp_path / family, **options)
                 torch.manual_seed(0)
                 plain = kind.from_pretrained(tmp_path / family, **options)
-                assert all_partitioned(model)
+                assert all_sharded(model)
                 assert (
                     dict(model.named_parameters()).keys() == dict(plain.named_parameters()).keys()
                 )

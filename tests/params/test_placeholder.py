@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise as sw
-from tests.params.checks import all_partitioned, assert_same_bits, on_both_paths, refused
+from shardwise._comm.world import current_mesh
+from tests.params.checks import all_sharded, assert_same_bits, on_both_paths, refused
 from tests.support.ranks import run_ranks
 from tests.support.training import (
     assert_same_gradients,
@@ -42,16 +43,23 @@ def each_case(cases, check):
 def test_looking_at_a_parameter_never_communicates(transport):
     def job(world):
         model, optimizer = sharded(small_model())
-        weight, before = model[0].weight, optimizer.stats()["collectives"]
+
+        def traffic():
+            return optimizer.stats()["collectives"], current_mesh().all.exchanges
+
+        weight, before = model[0].weight, traffic()
         assert isinstance(weight, nn.Parameter)
         assert (weight.shape, weight.numel(), weight.stride()) == ((37, 13), 481, (13, 1))
-        assert "Partitioned" in f"{weight} {weight.data!r} {model.state_dict()}"
+        assert "Sharded parameter" in f"{weight} {weight.data!r} {model.state_dict()}"
         assert "nan" not in f"{weight} {weight.data!r} {model.state_dict()}"
         assert torch.equal(torch.zeros_like(weight), torch.zeros(37, 13))
         assert torch.ones(1).double().to(weight).dtype == torch.float32
         assert model.to("cpu").float()[0].weight is weight
-        assert optimizer.stats()["collectives"] == before
-        return sw.local_shard(weight).clone()
+        shard = sw.local_shard(weight).clone()
+        assert traffic() == before
+        weight.tolist()  # which does communicate, in both ways
+        assert all(now > then for now, then in zip(traffic(), before, strict=True))
+        return shard
 
     pieces = run_ranks(3, job, transport=transport)
     assert torch.equal(torch.cat(pieces), small_model()[0].weight.flatten())
@@ -85,7 +93,7 @@ def test_uses_of_its_memory_raise_and_change_nothing(transport):
         model, plain = pair()
         with refused():
             use(model)
-        assert all_partitioned(model)
+        assert all_sharded(model)
         assert_same_bits(model, plain)
 
     run_ranks(2, lambda world: each_case(REFUSED, check), transport=transport)
@@ -224,7 +232,7 @@ def test_differentiable_uses_gather(transport):
             for rank in range(world.size):
                 (loss(plain, batch(rank)[0]) / world.size).backward()
             assert_same_gradients(model, plain)
-            assert all_partitioned(model)
+            assert all_sharded(model)
 
         each_case(LOSSES, check)
 

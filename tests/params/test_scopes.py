@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise._params.stage3.runtime import runtime
-from tests.params.checks import all_partitioned, case, on_both_paths
+from tests.params.checks import all_sharded, case, on_both_paths
 from tests.support.ranks import run_ranks
 from tests.support.training import (
     assert_same_gradients,
@@ -69,7 +69,7 @@ def test_training_goes_on_after_a_forward_pass_raised(transport):
                 with model[2].register_forward_pre_hook(fail), pytest.raises(error):
                     loss_of(model, [world.rank])
                 train(model, optimizer, [world.rank])
-                assert all_partitioned(model)
+                assert all_sharded(model)
                 assert_same_weights(model, one_process(world.size))
 
     run_ranks(2, job, transport=transport)
@@ -99,7 +99,7 @@ def test_submodules_open_nothing_inside_their_block_and_work_on_their_own(transp
                 with case(name):
                     actual, expected = (each.get_submodule(name)(inputs) for each in (model, plain))
                     assert torch.equal(actual, expected)
-                    assert all_partitioned(model)
+                    assert all_sharded(model)
         assert depths == [2, 1, 1, 2]  # the model and its block, or the module that was called
 
     run_ranks(2, job, transport=transport)

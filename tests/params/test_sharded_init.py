@@ -10,7 +10,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise._comm.world import current_mesh
-from tests.params.checks import all_partitioned, assert_same_bits, case, on_both_paths, refused
+from tests.params.checks import all_sharded, assert_same_bits, case, on_both_paths, refused
 from tests.support.ranks import run_ranks
 from tests.support.training import (
     assert_same_weights,
@@ -104,7 +104,7 @@ def test_it_starts_the_group_and_leaves_later_modules_alone():
                 plain_inner = nn.Linear(3, 5)
             outer = nn.Linear(3, 5)
             assert torch.tensor([3]).dtype == torch.int64
-        assert all(map(all_partitioned, (inner, plain_inner, outer)))
+        assert all(map(all_sharded, (inner, plain_inner, outer)))
         assert {param.dtype for param in inner.parameters()} == {torch.float16}
         assert plain_inner.weight.dtype == outer.weight.dtype == torch.float64
         assert all(type(param) is nn.Parameter for param in small_model().parameters())
@@ -132,7 +132,7 @@ def test_cast_call_and_then_shard_at_every_stage(transport):
             identities = list(map(id, model.parameters()))
             plain = small_model(dtype=torch.float64)
             assert torch.equal(loss_of(model.double().to("cpu"), [1]), loss_of(plain, [1]))
-            assert all_partitioned(model.float())
+            assert all_sharded(model.float())
             assert list(map(id, model.parameters())) == identities
             train(*sharded(model, stage=stage), [world.rank])
             assert_same_weights(model, one_process(world.size))
@@ -167,7 +167,7 @@ def test_another_memory_format_and_the_meta_device():
                 models.append(nn.Conv2d(3, 5, 3))
             models[-1].to(memory_format=torch.channels_last)
         model, plain = models
-        assert all_partitioned(model)
+        assert all_sharded(model)
         assert model.weight.stride() == plain.weight.stride()
         assert_same_bits(model, plain)
         assert type(model.to("meta").weight) is nn.Parameter

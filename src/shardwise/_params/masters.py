@@ -8,7 +8,7 @@ and an overwrite with exactly the values that the model saw then brings it back.
 these backups.
 
 A weight that is read, and then overwritten, was probably computed from its 16 bits. That loses
-small changes, which is reported once it has become a habit.
+small changes, which is reported once it has happened in several steps in a row.
 """
 
 import weakref
@@ -29,8 +29,8 @@ from shardwise._torch.fake import faking
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only
 
 _FILLS = ("zero_", "fill_", "constant_", "masked_fill_")
-HABIT = 3  # steps in a row
-_MOST_PASSES = 8  # with updates by hand and no step
+HABIT = 3  # lossy steps in a row that get a warning
+_MOST_PASSES = 8  # backward passes with updates by hand and no step, before a warning
 
 
 class _Backup(NamedTuple):
@@ -40,23 +40,23 @@ class _Backup(NamedTuple):
 
 @dataclass
 class Edits:
-    """Of one weight, between two steps."""
+    """The user's edits of one weight between two optimizer steps."""
 
     changes: int = 0  # by arithmetic in place
     overwrites: int = 0
     # Since the last edit, and outside forward:
     read_as: torch.dtype | None = None  # an overwrite in this dtype may be computed from it
-    was_nudged: bool = False  # the last operator to read it `can_nudge`
-    is_rounded: bool = False  # the last overwrite was such a result
-    nudges: set[str] = field(default_factory=set)  # those that have nudged it in place
+    was_nudged: bool = False  # the last operator to read it could be a small update (`can_nudge`)
+    is_rounded: bool = False  # the last overwrite came from such an update, made in 16 bits
+    nudges: set[str] = field(default_factory=set)  # the in-place operators of small updates
     passes: int = 0  # backward passes that were followed by an update
     last_pass: int = -1
     unseen: bool = False  # it was written in a way that could not be repeated on the master
     backups: list[_Backup] = field(default_factory=list)  # the first and the latest
     # From the steps before:
     lossy_steps: int = 0
-    is_swapped: bool = False
-    is_only_changed: bool = False
+    is_swapped: bool = False  # it was overwritten, as when an average is swapped in
+    is_only_changed: bool = False  # it was edited, and never overwritten
 
 
 class _History:
@@ -118,7 +118,7 @@ def before_change(sparam: ShardedParam, name: str, args: Any, kwargs: Any) -> No
 
 
 def is_updated_by_hand(sparam: ShardedParam, name: str) -> bool:
-    """Whether updates by `name`, of which this is one, take the place of an optimizer's steps."""
+    """Count one update by the operator `name`. True once such updates replace optimizer steps."""
     edits = edits_of(sparam)
     edits.nudges.add(name)
     edits.passes += edits.last_pass != history.passes
@@ -163,7 +163,7 @@ def overwrite(sparam: ShardedParam, values: Tensor, exact: Tensor | None = None)
             values, state.master.to(bucket.dtype) if state.rounded is None else state.rounded
         )
 
-    # After a change too small to show, a mask or a clamp would look like a swap back.
+    # After a change too small for 16 bits, a mask or a clamp would look like a swap back.
     is_first = edits.changes and edits.overwrites == 1
     if is_computed and is_first and matches(_Backup(master, sparam.rounded)):
         return
@@ -194,7 +194,7 @@ def note_overwrite(sparam: ShardedParam, dtype: torch.dtype, is_weight: bool) ->
 
 
 def computes_from(name: str, result: object) -> dict[torch.Size, torch.dtype]:
-    """The shapes of the weights whose next values `result` could be. Forward gives other shapes."""
+    """Shapes and dtypes of the results that could be written back to a weight as its new value."""
     stem = name.removeprefix("_foreach_")
     if stem == "clone" or operators.writes_first_argument(stem, {}):
         return {}
@@ -236,13 +236,13 @@ def mark_stale(bucket: Bucket) -> None:
 
 
 def trainer_of(bucket: Bucket) -> object:
-    """The engine that steps it, if any. Other weights go by the steps of every engine."""
+    """The engine that steps it, if any. For other weights, a step of any engine counts."""
     owner = bucket.owner()
     return owner if owner and owner.trains else None
 
 
 def begin_step(engine: object) -> None:
-    """The edits since the last step are final."""
+    """Drop the backups, and warn of weights that keep losing small updates."""
     history.steps += 1
     for sparam, edits in list(history.edits.items()) if history.edits else ():
         if trainer_of(sparam.bucket) not in (None, engine):

@@ -52,7 +52,7 @@ _masters, _habits = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 @dataclass
 class _Habit:
-    """Of updating a copy out of place. See Note [Edits and masters]."""
+    """Counts a copy's lossy updates out of place. See Note [Edits and masters]."""
 
     nudged_at: int = -1  # the step after which it was last read by an operator that `can_nudge`
     written_at: int = -1
@@ -162,7 +162,7 @@ def _edit(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _master_of(tensor: Tensor) -> Tensor:
-    """With whatever else has been written to the tensor since."""
+    """The copy's fp32 master, merged with whatever else has been written to the copy."""
     storage = tensor.untyped_storage()
     size = storage.nbytes() // tensor.itemsize
     if storage not in _masters or len(_masters[storage]) != size:

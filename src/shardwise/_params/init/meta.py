@@ -41,7 +41,7 @@ class _Emptied:
 
     model: weakref.ref[nn.Module]
     device: torch.device
-    is_pending: bool = False  # the ranks initialise it, and have yet to agree
+    is_pending: bool = False  # the ranks initialise it, and rank 0's values are not yet broadcast
 
 
 _models = WeakIdKeyDictionary()  # an `_Emptied` for each module of such a model
@@ -92,7 +92,7 @@ def give_memory(model: nn.Module, device: torch.device, shard_over: Mesh | None 
 
 @dataclass
 class _Listener:
-    """It follows the tensors in a module's attributes, so `deepcopy` has copied those first."""
+    """Hears of `to_empty`. It is a module's last attribute, so `deepcopy` copies tensors first."""
 
     module: nn.Module
 
@@ -133,7 +133,7 @@ def _finish_initialising(module: nn.Module) -> None:
 
 
 def share_initial_values(purpose: str, what: nn.Module | Iterable[Tensor]) -> None:
-    """Call it on every rank before reading. The program may go on initialising afterwards."""
+    """Broadcast rank 0's values before a read. The program may go on initialising afterwards."""
     if isinstance(what, nn.Module):
         tensors = _pending(what.modules()) if _models else []
     else:
@@ -148,7 +148,7 @@ def _pending(modules: Iterable[nn.Module]) -> list[Tensor]:
 
 @torch.no_grad()
 def _share(purpose: str, targets: dict[Tensor, Tensor]) -> None:
-    """Each tensor has a target that takes rank 0's values: itself, or a copy of it."""
+    """Broadcast each tensor into its target: itself, or a copy of it."""
     ordinary = [
         each for each in targets if local_param(each) is each and each.layout == torch.strided
     ]

@@ -149,7 +149,7 @@ class ReplicatedBucket(Bucket):
         write_data(sparam.param, view)
 
     def _leave_earlier_data(self, sparam: ShardedParam, view: Tensor) -> Tensor:
-        """The program holds the former `param.data`, which a step would not change."""
+        """The program still holds the former `param.data`, so that must keep its values."""
         if move_to_own_memory(view):
             return self._new_view(sparam)
         warn_at_user_line(
@@ -197,7 +197,7 @@ def finalize_edits(engine: object) -> None:
 
 
 def all_gather_edits(group: Group, buckets: Iterable[Bucket]) -> None:
-    """Call it after an update, for the edited weights that it left alone. Every rank calls it."""
+    """After an update, all-gather the edited weights that it did not step. Every rank calls it."""
     untrained = dict(masters.history.untrained)
     masters.history.untrained.clear()
     candidates = [*buckets, *(each for each in untrained if each.group is group)]

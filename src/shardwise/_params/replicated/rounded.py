@@ -6,8 +6,8 @@ the whole 16-bit weight as usual, and again on the master's local shard. The two
 differ by a rounding, until the next step rounds the masters and all-gathers them.
 
 A parameter sees edits through its methods and its `.data`, which costs forward nothing. Functions
-such as `torch._foreach_lerp_` get past those. A weight that shows such an edit at a step then
-changes its class, and looks at every operator.
+such as `torch._foreach_lerp_` get past those. If a step finds such an edit, the weight gets
+a class with `__torch_function__`, which sees every operator.
 """
 
 import copy
@@ -284,7 +284,7 @@ def _edit(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _one_by_one(func: Function, targets: Any, rest: Any) -> list[tuple[Tensor, Function, Any]]:
-    """Empty where the operands do not pair up with the targets, as a tensor of scalars does."""
+    """A foreach call as one call for each target. Empty if its operands cannot be divided."""
     lists = {index for index, arg in enumerate(rest) if isinstance(arg, list | tuple)}
     if any(len(rest[index]) != len(targets) for index in lists):
         return []
@@ -359,7 +359,7 @@ def _master_shard(sparam: ShardedParam, operand: Tensor) -> Tensor:
 
 @torch.no_grad()
 def absorb(sparam: ShardedParam) -> None:
-    """Bring the edits that were not repeated into the master."""
+    """Copy into the master those edits of the 16-bit weight that were not repeated on it."""
     if (
         sparam.active
         and sparam.bucket.has_master
@@ -372,7 +372,7 @@ def absorb(sparam: ShardedParam) -> None:
 
 
 def notice_unseen(edited: list[ShardedParam]) -> None:
-    """Call it at a step. An edit of a trained weight before the first is an initialiser's."""
+    """At a step, start watching weights whose edits we missed. Initialisers do not count."""
     for sparam in edited:
         now = version(plain(sparam.param))
         if now != sparam.known_version and masters.is_rounded(sparam.bucket):

@@ -1,4 +1,4 @@
-"""Finds the modules whose parameters are gathered together."""
+"""Finds the units: modules whose parameters are all-gathered together, as FSDP's wrap policy."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -94,31 +94,31 @@ def _resolve(model: nn.Module, choice: UnitChoice) -> set[nn.Module]:
     if isinstance(choice, type | str) or (isinstance(choice, nn.Module) and _can_run(choice)):
         choice = [choice]
     if isinstance(choice, Iterable):
-        rules = list(choice)
+        choices = list(choice)
     elif callable(choice):
         return _some({module for module in modules.values() if choice(module)}, choice)
     else:
-        rules = [choice]
+        choices = [choice]
 
-    def matches(rule: object, name: str, module: nn.Module) -> bool:
-        if isinstance(rule, type):
-            return isinstance(module, rule)
-        if isinstance(rule, nn.Module):
-            return _unwrapped(rule) is module
-        if isinstance(rule, str):
-            rule = without_compile_wrappers(f"{rule}.")[:-1]
-        return rule in (name, type(module).__name__)
+    def matches(wanted: object, name: str, module: nn.Module) -> bool:
+        if isinstance(wanted, type):
+            return isinstance(module, wanted)
+        if isinstance(wanted, nn.Module):
+            return _unwrapped(wanted) is module
+        if isinstance(wanted, str):
+            wanted = without_compile_wrappers(f"{wanted}.")[:-1]
+        return wanted in (name, type(module).__name__)
 
     chosen: set[nn.Module] = set()
-    for rule in rules:
-        chosen |= _some({m for name, m in modules.items() if matches(rule, name, m)}, rule)
+    for wanted in choices:
+        chosen |= _some({m for name, m in modules.items() if matches(wanted, name, m)}, wanted)
     return chosen
 
 
-def _some(modules: set[nn.Module], rule: object) -> set[nn.Module]:
+def _some(modules: set[nn.Module], wanted: object) -> set[nn.Module]:
     if not modules:
         raise ArgumentError(
-            f"units: {rule!r} matches no module of the model. Pass modules, their classes, their "
+            f"units: {wanted!r} matches no module of the model. Pass modules, their classes, their "
             "names or class names, or a function that says whether a module is a unit."
         )
     return modules

@@ -37,7 +37,7 @@ Function = Callable[..., Any]
 
 @compiled_only_inline
 class _Sharded(Tensor):
-    """What a sharded parameter and its `.data` have in common."""
+    """What a placeholder and its `.data` have in common."""
 
     @classmethod
     def __torch_function__(
@@ -82,7 +82,7 @@ class _Sharded(Tensor):
         sparam = _sparam(self)
         group = sparam.bucket.group
         return (
-            f"Partitioned parameter(shape={tuple(sparam.shape)}, dtype={self.dtype}, "
+            f"Sharded parameter(shape={tuple(sparam.shape)}, dtype={self.dtype}, "
             f"device={self.device}, requires_grad={self.requires_grad}; rank "
             f"{group.rank} of {group.size} holds {sparam.local.length} elements)"
         )
@@ -245,7 +245,7 @@ def _new_parameter(tensor: Tensor) -> Tensor:
 
 
 def _edge(param: Tensor) -> GradientEdge:
-    """Names the parameter to autograd without being a use of it."""
+    """Names the parameter in autograd's `inputs=` without gathering it."""
     if not param.requires_grad:
         raise ShardwiseError(
             f"{_sparam(param).name} does not require grad; leave it out of `inputs`."

@@ -202,7 +202,7 @@ def guard_views(result: object, sparam: ShardedParam, source: Tensor, start: int
 
 
 def _can_gather(view: GatheredView) -> bool:
-    """In torch, a view stays with the old values when `.data` is assigned."""
+    """Not after an assignment to `.data`: in torch, a view then keeps the old values."""
     sparam = view.sparam
     in_shards = sparam.active and not sparam.is_copy and not model_is_running()
     return in_shards and view.assignments == sparam.assignments
@@ -233,7 +233,7 @@ def _outdated(view: GatheredView) -> ShardwiseError:
     )
 
 
-def _first_ranks(sparam: ShardedParam, operand: Tensor) -> Tensor:
+def _from_first_rank(sparam: ShardedParam, operand: Tensor) -> Tensor:
     """See Note [`to_empty` after `shard`]."""
     if type(operand) is not Tensor or operand.layout != torch.strided or sparam.split:
         return operand
@@ -252,7 +252,7 @@ def edit_shards(
     bucket = sparam.bucket
     assert isinstance(bucket, ShardedBucket)
     if sparam.initialising:
-        args, kwargs = map_only(Tensor, lambda each: _first_ranks(sparam, each), (args, kwargs))
+        args, kwargs = map_only(Tensor, lambda each: _from_first_rank(sparam, each), (args, kwargs))
     # The exchange also keeps a rank from writing shared weights that another still reads.
     require_same(
         bucket.group,
