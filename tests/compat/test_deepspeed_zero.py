@@ -11,7 +11,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.compat.deepspeed import zero
-from tests.params.checks import all_partitioned, assert_same_bits, on_both_paths, refused
+from tests.params.checks import all_sharded, assert_same_bits, on_both_paths, refused
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights, one_process, sharded, small_model, train
 
@@ -148,7 +148,7 @@ def test_arguments_are_honoured_refused_or_logged(tmp_path, caplog):
             model = small_model()
         assert not sw.is_sharded(model[0].weight)
         zero.Init(module=model)
-        assert all_partitioned(model)
+        assert all_sharded(model)
         assert_same_bits(model, small_model().half())
         for name in "mpu", "zero_quantized_weights":
             with refused(name):
