@@ -42,7 +42,7 @@ def main(args: argparse.Namespace) -> None:
     train_blocks, held_out = split_blocks(tokens, args.context, world.data_size if earlier else 1)
 
     torch.manual_seed(0)
-    # At stage 3 each weight is partitioned as it is loaded, so no rank ever holds the model.
+    # At stage 3 each weight is sharded as it is loaded, so no rank ever holds the model.
     with sw.sharded_init() if args.stage == 3 else contextlib.nullcontext():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
@@ -95,7 +95,7 @@ def main(args: argparse.Namespace) -> None:
     memory = describe_memory(model, optimizer)
     sw.export(folder / "model", model)
 
-    # Every rank takes part in evaluation and generation: a forward pass may need its slices.
+    # Every rank takes part in evaluation and generation: a forward pass may need its shards.
     loss_after = evaluate(model, held_out, world)
     prose = max(held_out, key=lambda block: sum(map(str.isalpha, tokenizer.decode(block))))
     sample = generate(model, prose[None].to(world.device))

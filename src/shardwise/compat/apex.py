@@ -8,21 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._engine import fused_adam
-from shardwise._engine.optimizer import Params, build
-from shardwise._errors import ArgumentError
-from shardwise._optim.swap import parameters as parameters_of
-from shardwise.compat._arguments import ignore
+import shardwise
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError, ignore
 
 __all__ = ["DistributedFusedAdam"]
 
 
-class DistributedFusedAdam(fused_adam.DistributedFusedAdam):
+class DistributedFusedAdam(shardwise.DistributedFusedAdam):
     """Takes Apex's arguments, in Apex's order. See `shardwise.DistributedFusedAdam`."""
 
     def __init__(
         self,
-        params: Params,
+        params: api.Params,
         lr: float = 1e-3,
         bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -50,8 +48,8 @@ class DistributedFusedAdam(fused_adam.DistributedFusedAdam):
         nccl_ub: bool = False,
         capturable: bool = False,
     ) -> None:
-        listing = build(torch.optim.Optimizer, params, {"defaults": {}})
-        weights = parameters_of(listing)
+        listing = api.build(torch.optim.Optimizer, params, {"defaults": {}})
+        weights = api.parameters(listing)
         dtypes = {weight.dtype for weight in weights}
         rounds = param_sync_dtype is not None and any(
             torch.promote_types(each, param_sync_dtype) != param_sync_dtype for each in dtypes
@@ -107,8 +105,7 @@ class DistributedFusedAdam(fused_adam.DistributedFusedAdam):
 
     def grad_sync(self) -> None:
         """Reduce whatever `no_sync` has left unreduced. Every rank calls it."""
-        self._engine.require_current()
-        self._engine.gradients.finish_sync("grad_sync")
+        api.finish_gradient_sync(self, "grad_sync")
 
     def grad_norm(
         self,
@@ -123,7 +120,7 @@ class DistributedFusedAdam(fused_adam.DistributedFusedAdam):
         chosen = [parameters] if isinstance(parameters, Tensor) else list(parameters or ())
         if not chosen:
             return self.clip_grad_norm_(math.inf, norm_type)
-        if not set(chosen) <= set(parameters_of(self)):
+        if not set(chosen) <= set(api.parameters(self)):
             raise ArgumentError("`parameters` must belong to this optimizer. Pass only its own.")
         self.grad_sync()
         grads = [param.grad for param in chosen if param.grad is not None]
@@ -136,5 +133,5 @@ class DistributedFusedAdam(fused_adam.DistributedFusedAdam):
         if parameters is None:
             return self.clip_grad_norm_(max_norm, norm_type)
         norm = self.grad_norm(parameters, norm_type)
-        torch.nn.utils.clip_grads_with_norm_(parameters_of(self), max_norm, norm)
+        torch.nn.utils.clip_grads_with_norm_(api.parameters(self), max_norm, norm)
         return norm

@@ -7,13 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise import functional
-from shardwise._engine.optimizer import Params, ShardedOptimizer, build
-from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._optim.state_dict import StateDict, gather_whole, load_whole, save_whole
-from shardwise._settings import Settings
-from shardwise.compat._arguments import ignore
-from shardwise.functional._registry import RULES as functional_optim_map
+import shardwise
+from shardwise import ShardedOptimizer, ShardwiseError
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError, ignore
 
 __all__ = [
     "ZeroRedundancyOptimizer",
@@ -22,16 +19,19 @@ __all__ = [
     "register_functional_optim",
 ]
 
+functional_optim_map = api.RULES
+
 
 def register_functional_optim(key: Hashable, optim: type[Any]) -> None:
     """As in torch, a key that is taken keeps its rule; `functional.register` replaces it."""
     if key not in functional_optim_map:
-        functional.register(key, optim)
+        shardwise.functional.register(key, optim)
 
 
 def as_functional_optim(optim_cls: Hashable, *args: Any, **kwargs: Any) -> Any:
     """The rule registered for `optim_cls`, with no parameters, for use through `step_param`."""
-    return functional.create(optim_cls, [], *args, **kwargs | {"_allow_empty_param_list": True})
+    kwargs["_allow_empty_param_list"] = True
+    return shardwise.functional.create(optim_cls, [], *args, **kwargs)
 
 
 class ZeroRedundancyOptimizer(ShardedOptimizer):
@@ -39,7 +39,7 @@ class ZeroRedundancyOptimizer(ShardedOptimizer):
 
     def __init__(
         self,
-        params: Params,
+        params: api.Params,
         optimizer_class: Callable[..., Optimizer],
         process_group: dist.ProcessGroup | None = None,
         parameters_as_bucket_view: bool = False,
@@ -53,37 +53,30 @@ class ZeroRedundancyOptimizer(ShardedOptimizer):
             )
         ignore("ZeroRedundancyOptimizer", parameters_as_bucket_view=parameters_as_bucket_view)
         self._consolidated: dict[Tensor, dict[str, Any]] | None = None
-        self.optim = build(optimizer_class, params, defaults)
-        self._shard(self.optim, Settings(stage=1, average_gradients=False), process_group)
-        self.rank, self.world_size = self._engine.group.rank, self._engine.group.size
+        self.optim = api.build(optimizer_class, params, defaults)
+        self.rank, self.world_size = api.shard_state_only(self, self.optim, process_group)
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """`kwargs` go to the `step` of the optimizer's class."""
-        (rule,) = self._engine.adapters
-        self._consolidated, rule.step_options = None, kwargs
-        try:
-            return self._step(closure)
-        finally:
-            rule.step_options = {}
+        self._consolidated = None
+        return api.step_with(self, closure, kwargs)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Gather the whole state on rank `to` of the process group. Every rank calls it."""
-        self._engine.require_current()
-        self._consolidated = gather_whole(self._engine.group, self._engine.adapters[0], to)
+        self._consolidated = api.gather_state(self, to)
 
-    def state_dict(self) -> StateDict:
+    def state_dict(self) -> api.StateDict:
         """What the plain optimizer's `state_dict` would return, with CPU tensors."""
         if self._consolidated is None:
             raise ShardwiseError(
                 "The optimizer state has not been consolidated on this rank since it last changed. "
                 f"Call consolidate_state_dict(to={self.rank}) on every rank first."
             )
-        return save_whole(self._engine.adapters[0], self._consolidated)
+        return api.plain_state_dict(self, self._consolidated)
 
-    def load_state_dict(self, state_dict: StateDict) -> None:
+    def load_state_dict(self, state_dict: api.StateDict) -> None:
         """Load a plain optimizer's whole state, saved by any number of ranks."""
-        self._engine.require_current()
-        load_whole(self._engine.adapters[0], state_dict)
+        api.load_plain_state_dict(self, state_dict)
         self._consolidated = None
 
     def join_hook(self, **_options: object) -> NoReturn:

@@ -11,17 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from shardwise._comm.agreement import failing_together, require_same
-from shardwise._comm.cluster import current_task
-from shardwise._comm.world import current_mesh, init
-from shardwise._engine.optimizer import ShardedOptimizer
-from shardwise._engine.shard import shard
-from shardwise._errors import ArgumentError
-from shardwise._log import warn_once
-from shardwise.compat._arguments import ignore
+from shardwise import ShardedOptimizer, init, shard
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError, current_mesh, ignore, warn_once
 from shardwise.compat.deepspeed._config import Config
-from shardwise.compat.deepspeed._engine import DeepSpeedEngine
-from shardwise.compat.deepspeed._job import local_rank, require_dataset
+from shardwise.compat.deepspeed._engine import DeepSpeedEngine, require_dataset
 from shardwise.compat.deepspeed._source import ConfigSource
 
 _USUAL_PORT = 29500
@@ -56,7 +50,8 @@ def initialize(
         The engine, the optimizer, the loader and the scheduler; None for those that there are not.
     """
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    with failing_together(current_mesh().all, "initialize"):
+    mesh = current_mesh()
+    with api.failing_together(mesh.all, "initialize"):
         if not isinstance(model, nn.Module) or isinstance(model, DeepSpeedEngine):
             raise ArgumentError(f"Pass your nn.Module as model=, not a {type(model).__name__}.")
         if mpu is not None or mesh_param is not None:
@@ -69,16 +64,14 @@ def initialize(
         settings = Config(_source(args, config_params if config is None else config))
         settings.require_filled()
         facts = [
-            ("the batch sizes", str(settings.batch_sizes(init().data_size))),
+            ("the batch sizes", str(settings.batch_sizes(mesh.world.data_size))),
             ("gradient_clipping", str(settings["gradient_clipping"])),
         ]
         options = settings.shard_options()
         params = model.parameters() if model_parameters is None else model_parameters
         plain = _optimizer(settings, optimizer, list(params))
         scheduler = _scheduler(settings, lr_scheduler, plain)
-    require_same(
-        current_mesh().all, "configuration", facts, "Give every rank the same configuration."
-    )
+    api.require_same(mesh.all, "configuration", facts, "Give every rank the same configuration.")
     settings.report_ignored()
     if plain is None:  # there is no state to offload
         options = {name: value for name, value in options.items() if "offload" not in name}
@@ -87,7 +80,7 @@ def initialize(
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     if hasattr(args, "local_rank"):
-        args.local_rank = local_rank()
+        args.local_rank = engine.local_rank
     return engine, engine.optimizer, engine.training_dataloader, scheduler
 
 
@@ -161,7 +154,7 @@ def init_distributed(
     ignore(
         "The DeepSpeed adapter",
         dist_backend=dist_backend is not None and dist_backend not in dist.get_backend_config(),
-        auto_mpi_discovery=not auto_mpi_discovery and current_task() is not None,
+        auto_mpi_discovery=not auto_mpi_discovery and api.current_task() is not None,
         distributed_port=distributed_port not in (_USUAL_PORT, port),
     )
 

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from shardwise.compat.deepspeed import _optimizers, _schedulers
+from shardwise.compat.deepspeed import _optim
 from shardwise.compat.deepspeed._kinds import (
     FLAG,
     TEXT,
@@ -121,8 +121,8 @@ SCHEMA: Schema = {
     "managed_gradient_accumulation": FLAG,
     "gradient_clipping": number(0),
     "dataloader_drop_last": FLAG,
-    "optimizer": Built(_optimizers.schema_of),
-    "scheduler": Built(_schedulers.schema_of),
+    "optimizer": Built(_optim.optimizer_schema),
+    "scheduler": Built(_optim.scheduler_schema),
     "fp16": {
         "enabled": FLAG,
         "loss_scale": number(0),

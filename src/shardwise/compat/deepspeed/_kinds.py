@@ -1,6 +1,7 @@
 """The kinds of entry in a configuration, and the values that each takes."""
 
 import difflib
+import inspect
 import math
 import numbers
 import os
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise._errors import ArgumentError
+from shardwise._adapter_api import ArgumentError
 
 AUTO = "auto"
 
@@ -136,3 +137,28 @@ TEXT = Value(
     "a string",
     lambda value: os.fspath(value) or None if isinstance(value, str | os.PathLike) else None,
 )
+
+
+_NUMBER = either(integer(-(2**53), 2**53), number())
+_NUMBERS = either(_NUMBER, several(_NUMBER))
+_ANY = Value(
+    "a number, a list of numbers, true or false",
+    lambda value: value if isinstance(value, bool) else _NUMBERS.convert(value),
+)
+
+
+def parameters_of(constructor: Callable[..., object]) -> dict[str, Value]:
+    """A torch class's schema: all arguments but the first, the parameters or the optimizer."""
+    _, *parameters = inspect.signature(constructor).parameters.values()
+    return {each.name: _kind_of(each) for each in parameters}
+
+
+def _kind_of(parameter: inspect.Parameter) -> Value:
+    match parameter.default:
+        case bool():
+            return FLAG
+        case str():
+            return TEXT
+        case tuple() as default:
+            return several(number(), len(default))
+    return _ANY

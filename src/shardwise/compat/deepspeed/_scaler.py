@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.world import init
-from shardwise._engine.scaler import GradScaler
-from shardwise._errors import ShardwiseError
+from shardwise import GradScaler, ShardwiseError, init
 from shardwise.compat.deepspeed._config import Config
 
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise import ShardwiseError
+from shardwise._adapter_api import ArgumentError
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 

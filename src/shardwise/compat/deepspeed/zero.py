@@ -1,26 +1,116 @@
-"""`deepspeed.zero`: build a partitioned model, and gather its parameters."""
+"""`deepspeed.zero`: build a sharded model, and gather its parameters."""
 
 import contextlib
+import enum
+import inspect
+import itertools
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._comm.world import init
-from shardwise._errors import ArgumentError
-from shardwise._params.access import gathered, parameters_in
-from shardwise._params.init import building
-from shardwise._params.init.sharded_init import adopt, constructing
-from shardwise._params.param import stored_param
-from shardwise._params.stage3.runtime import runtime
-from shardwise.compat._arguments import ignore
+from shardwise import _adapter_api as api
+from shardwise import gathered, init
+from shardwise._adapter_api import ArgumentError, ignore
 from shardwise.compat.deepspeed._config import Config
-from shardwise.compat.deepspeed._parameters import CLASSES, ZeroParamStatus
 from shardwise.compat.deepspeed._source import ConfigSource
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
+
+
+class ZeroParamStatus(enum.Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3  # never shown: a prefetch is not visible on the parameter
+
+
+# Not an attribute, so that a copy or a pickle of a parameter does not inherit its `ds_id`.
+_ids = WeakIdKeyDictionary()
+_next_id = itertools.count()
+
+
+class _ZeroParameter(nn.Parameter):
+    """A parameter of `Init`, with the `ds_*` attributes. It has a subclass for each state."""
+
+    ds_status = ZeroParamStatus.AVAILABLE
+
+    @property
+    def ds_id(self) -> int:
+        return int(_ids[self])
+
+    @property
+    def ds_shape(self) -> torch.Size:
+        return self.shape
+
+    @property
+    def ds_numel(self) -> int:
+        return self.shape.numel()
+
+    @property
+    def ds_tensor(self) -> Tensor:
+        """This rank's shard, for reading."""
+        return api.final_local_shard(self)
+
+
+class _NotAvailable(_ZeroParameter):
+    ds_status = ZeroParamStatus.NOT_AVAILABLE
+
+    def numel(self) -> int:
+        """1, as scripts expect; the true size for torch, Shardwise and the module's constructor."""
+        frame = inspect.currentframe()
+        caller = frame.f_back if frame else None
+        package = caller.f_globals.get("__name__", "").partition(".")[0] if caller else ""
+        if package in ("torch", "shardwise") or _is_being_made(self, caller):
+            return self.ds_numel
+        return 1
+
+    nelement = numel
+
+
+def _is_being_made(param: nn.Parameter, frame: FrameType | None) -> bool:
+    while frame and api.in_sharded_init():
+        code = frame.f_code
+        if code.co_name == "__init__" and code.co_argcount:
+            module = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(module, nn.Module) and any(
+                p is param for p in api.own_parameters(module)
+            ):
+                return True
+        frame = frame.f_back
+    return False
+
+
+class _Building(_NotAvailable):
+    """Looks sharded, but stays whole until its initialisers have run."""
+
+    def detach(self) -> Tensor:
+        values = super().detach()
+        return api.as_leaf(_Building, values) if api.called_by_parameter_constructor() else values
+
+
+class _Sharded(_NotAvailable, api.Placeholder):
+    pass
+
+
+class _Unsharded(_ZeroParameter, api.UnshardedParameter):
+    pass
+
+
+class _Gathered(_ZeroParameter, api.CopiedAsPlain):
+    pass
+
+
+_CLASSES = api.ParamClasses(
+    sharded=_Sharded,
+    unsharded=_Unsharded,
+    gathered=_Gathered,
+    building=_Building,
+    enroll=lambda param: _ids.setdefault(param, next(_next_id)),
+)
 
 
 class _Reusable(contextlib.ContextDecorator):
@@ -42,7 +132,7 @@ class _Reusable(contextlib.ContextDecorator):
 class Init(_Reusable):
     """`shardwise.sharded_init` with DeepSpeed's arguments and `ds_*` attributes.
 
-    The dtype is `dtype`, else the configuration's, else fp16. A `module` is partitioned at once.
+    The dtype is `dtype`, else the configuration's, else fp16. A `module` is sharded at once.
     """
 
     def __init__(
@@ -90,12 +180,12 @@ class Init(_Reusable):
             settings.report_ignored()
         if dtype is None:
             dtype = torch.float16 if settings is None else settings.compute_dtype or torch.float32
-        super().__init__(lambda: constructing(dtype, CLASSES))
+        super().__init__(lambda: api.constructing(dtype, _CLASSES))
         if module is not None:
             if not isinstance(module, nn.Module):
                 raise ArgumentError(f"module must be an nn.Module, not {type(module).__name__}.")
             with self:
-                adopt(module)
+                api.adopt(module)
 
 
 class GatheredParameters(_Reusable):
@@ -108,8 +198,8 @@ class GatheredParameters(_Reusable):
         fwd_module: nn.Module | None = None,
         enabled: bool = True,
     ) -> None:
-        listed = list(parameters_in(params)) if enabled else []
-        ours = any(stored_param(param) or building.is_building(param) for param in listed)
+        listed = list(api.parameters_in(params)) if enabled else []
+        ours = any(map(api.is_managed, listed))
         super().__init__((lambda: gathered(listed, modifier_rank)) if ours else None)
         if fwd_module is not None:
             for param in listed:
@@ -117,13 +207,13 @@ class GatheredParameters(_Reusable):
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Keep `parameter` whole throughout the forward pass of `module`."""
+    """Keep `parameter` unsharded throughout the forward pass of `module`."""
     if not isinstance(module, nn.Module) or not isinstance(parameter, nn.Parameter):
         raise ArgumentError(
             "register_external_parameter() takes an nn.Module and an nn.Parameter, not "
             f"{type(module).__name__} and {type(parameter).__name__}."
         )
-    runtime.add_needs(module, [parameter])
+    api.unshard_during_forward(module, parameter)
 
 
 def _is_subgroup(group: dist.ProcessGroup | None) -> bool:
@@ -133,6 +223,6 @@ def _is_subgroup(group: dist.ProcessGroup | None) -> bool:
 def _refuse(**given: object) -> None:
     for name in filter(given.get, given):
         raise ArgumentError(
-            f"zero.Init does not support this {name}: Shardwise partitions unquantised weights "
+            f"zero.Init does not support this {name}: Shardwise shards unquantised weights "
             "over all ranks. Leave it out."
         )

@@ -1,7 +1,9 @@
 """The strategy for Lightning Fabric."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -10,12 +12,12 @@ from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._errors import ArgumentError, CheckpointError
+from shardwise import CheckpointError
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError
 from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
-from shardwise.integrations.lightning._cluster import FindsTasks
-from shardwise.integrations.lightning._options import Options, sampler_options
-from shardwise.integrations.lightning._teams import Teams
+from shardwise.integrations.lightning._options import FindsTasks, Options, sampler_options
 from shardwise.integrations.lightning._whole_state import (
     load_optimizer_state,
     whole_optimizer_state,
@@ -43,7 +45,7 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
         self._options = Options(stage, state_dict_type, options, "precision")
         super().__init__(**self._options.for_lightning)
         self._backward_sync_control = _Accumulation(stage)
-        self._teams = Teams(self._options)
+        self._setups = _Setups(self._options)
 
     def __repr__(self) -> str:
         # Trainer quotes this when it refuses the strategy.
@@ -56,7 +58,7 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._options.join(self.root_device, self.world_size)
+        self._options.init_world(self.root_device, self.world_size)
         gradients.use_our_scaler(self.precision, self.root_device)
 
     @property
@@ -76,13 +78,13 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
     ) -> tuple[nn.Module, list[Optimizer], Any]:
         self._options.split(module)
-        return module, self._teams.add(module, optimizers), scheduler
+        return module, self._setups.add(module, optimizers), scheduler
 
     def setup_module(self, module: nn.Module) -> Any:
         return self.setup_module_and_optimizers(module, [])[0]
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        return self._teams.add(None, [optimizer])[0]
+        return self._setups.add(None, [optimizer])[0]
 
     # Clipping.
 
@@ -115,7 +117,7 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
         for key, value in state.items():
             if isinstance(value, dict) and {"shardwise", "param_groups"} <= value.keys():
                 raise CheckpointError(
-                    f"state[{key!r}] is only this rank's part of an optimizer's state. Pass the "
+                    f"state[{key!r}] is only this rank's shard of an optimizer's state. Pass the "
                     "optimizer itself to fabric.save, not its state_dict()."
                 )
         if not self._options.saves_folders:
@@ -124,31 +126,28 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
                 super().save_checkpoint(path, whole, storage_options, filter)
             return
         checkpoints.require_plain_io(path, self.checkpoint_io, storage_options)
-        large = _large(state)
-        if not large.keys().isdisjoint(filter or ()):
+        sharded = _sharded_in(state)
+        if not sharded.keys().isdisjoint(filter or ()):
             raise ArgumentError(
                 "A sharded checkpoint holds all of a module or optimizer. To filter one, use "
                 "state_dict_type='full'."
             )
-        rest = state | dict.fromkeys(large, _IN_FOLDER)
+        rest = state | dict.fromkeys(sharded, _IN_FOLDER)
         rest = self._convert_stateful_objects_in_state(rest, filter or {})
-        checkpoints.save_folder(path, *_model_and_optimizers(large), rest)
+        checkpoints.save_folder(path, *_model_and_optimizers(sharded), rest)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> State:
         is_folder = checkpoints.is_folder(path)
+        read = checkpoints.read_rest if is_folder else self.checkpoint_io.load_checkpoint
         if isinstance(state, nn.Module | Optimizer):  # `load_raw`
             if is_folder:
                 checkpoints.load_folder(path, *_model_and_optimizers({"": state}), strict)
             else:
-                saved = self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
-                self._restore(state, saved, strict)
+                self._restore(state, read(path, weights_only=weights_only), strict)
             return {}
-        if is_folder:
-            saved = checkpoints.read_rest(path, weights_only)
-        else:
-            saved = self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+        saved = read(path, weights_only=weights_only)
         state = state or {}
         if strict and (missing := [key for key in state if key not in saved]):
             raise _MissingKeyError(
@@ -156,12 +155,12 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
             )
         wanted = {key: value for key, value in state.items() if key in saved}
         if is_folder:
-            if large := _large(wanted):
-                checkpoints.load_folder(path, *_model_and_optimizers(large), strict)
+            if sharded := _sharded_in(wanted):
+                checkpoints.load_folder(path, *_model_and_optimizers(sharded), strict)
             saved = {key: value for key, value in saved.items() if not _is_in_folder(value)}
         for key, value in wanted.items():
             if isinstance(value, Optimizer):
-                self._teams.note_use(value)
+                self._setups.note_use(value)
             if key in saved and hasattr(value, "load_state_dict"):
                 self._restore(value, saved.pop(key), strict)
             elif key in saved:
@@ -172,7 +171,7 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
         if isinstance(target, nn.Module):
             self.load_module_state_dict(target, saved, strict)
         elif isinstance(target, Optimizer):
-            self._teams.note_use(target)
+            self._setups.note_use(target)
             load_optimizer_state(target, saved)
         else:
             target.load_state_dict(saved)
@@ -188,7 +187,7 @@ def _whole(value: object) -> object:
     return whole_optimizer_state(value) if isinstance(value, Optimizer) else value
 
 
-def _large(state: State) -> State:
+def _sharded_in(state: State) -> State:
     return {key: value for key, value in state.items() if isinstance(value, nn.Module | Optimizer)}
 
 
@@ -196,9 +195,9 @@ def _is_in_folder(value: object) -> bool:
     return isinstance(value, str) and value == _IN_FOLDER
 
 
-def _model_and_optimizers(large: State) -> tuple[nn.Module, list[Optimizer]]:
-    modules = {key: value for key, value in large.items() if isinstance(value, nn.Module)}
-    optimizers = [large[key] for key in sorted(large.keys() - modules.keys())]
+def _model_and_optimizers(sharded: State) -> tuple[nn.Module, list[Optimizer]]:
+    modules = {key: value for key, value in sharded.items() if isinstance(value, nn.Module)}
+    optimizers = [sharded[key] for key in sorted(sharded.keys() - modules.keys())]
     if optimizers and not modules:
         raise ArgumentError(
             "A sharded checkpoint keeps an optimizer's state under its parameters' names. Put "
@@ -206,3 +205,83 @@ def _model_and_optimizers(large: State) -> tuple[nn.Module, list[Optimizer]]:
         )
     model = next(iter(modules.values())) if len(modules) == 1 else nn.ModuleDict(modules)
     return model, optimizers
+
+
+@dataclass
+class _Unused:
+    """An optimizer that has not stepped since it was sharded, and how it was before."""
+
+    optimizer: Optimizer
+    attributes: dict[str, Any]
+    state: dict[Tensor, Any]
+
+    def restore(self) -> None:
+        vars(self.optimizer).clear()
+        vars(self.optimizer).update(self.attributes)
+        self.optimizer.state.clear()
+        self.optimizer.state.update(self.state)
+
+
+class _Setups:
+    """Fabric sets up modules and optimizers one by one, but `shard` needs them together.
+
+    So all that share parameters are sharded again whenever one is added.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        self._unused: list[_Unused] = []
+
+    def add(self, module: nn.Module | None, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+        """Returns the optimizers for Fabric to wrap."""
+        if module is not None:
+            self._modules[module] = None
+        taken = _ids([param for each in optimizers for param in api.parameters(each)])
+        # An earlier optimizer of the same parameters is replaced, and says so if it is stepped.
+        self._unused = [each for each in self._unused if taken.isdisjoint(_held(each.optimizer))]
+        modules, earlier = self._connected_to(
+            taken | (_held(module) if module is not None else set())
+        )
+        for each in earlier:
+            each.restore()
+        added = [_Unused(each, dict(vars(each)), dict(each.state)) for each in optimizers]
+        together = [each.optimizer for each in (*earlier, *added)]
+        self._options.shard(modules[0] if len(modules) == 1 else nn.ModuleList(modules), together)
+
+        trainable = [
+            param for each in modules for param in each.parameters() if param.requires_grad
+        ]
+        self._unused += added
+        for optimizer in optimizers:
+            optimizer.register_step_pre_hook(lambda stepped, *_: self.note_use(stepped))
+        # Fabric's wrapper bypasses all but the methods of a class, so it is best given ours. That
+        # stands for all connected optimizers, so this must be the only one there will be.
+        if len(together) == len(optimizers) == 1 and taken >= _ids(trainable):
+            return [api.sharded_form(optimizers[0]) or optimizers[0]]
+        return list(optimizers)
+
+    def _connected_to(self, params: set[int]) -> tuple[list[nn.Module], list[_Unused]]:
+        while True:
+            modules = [each for each in self._modules if params & _held(each)]
+            earlier = [each for each in self._unused if params & _held(each.optimizer)]
+            members: list[nn.Module | Optimizer] = [*modules, *(each.optimizer for each in earlier)]
+            if (reached := params.union(*map(_held, members))) == params:
+                return modules, earlier
+            params = reached
+
+    def note_use(self, optimizer: Optimizer) -> None:
+        """Its state is now sharded, so it cannot be sharded again with a later optimizer."""
+        if self._unused:
+            used = api.sharded_form(optimizer)
+            self._unused = [e for e in self._unused if api.sharded_form(e.optimizer) is not used]
+
+
+def _ids(params: Sequence[Tensor]) -> set[int]:
+    return set(map(id, params))
+
+
+def _held(holder: nn.Module | Optimizer) -> set[int]:
+    return _ids(
+        list(holder.parameters()) if isinstance(holder, nn.Module) else api.parameters(holder)
+    )

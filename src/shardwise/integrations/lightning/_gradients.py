@@ -7,25 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._engine.engine import engines_of
-from shardwise._engine.optimizer import sharded_form
-from shardwise._engine.scaler import GradScaler
-from shardwise._optim.swap import parameters
+from shardwise import GradScaler
+from shardwise import _adapter_api as api
 
 
 def accumulating(model: nn.Module, stage: int) -> contextlib.AbstractContextManager[None]:
     """Stages 2 and 3 go on reducing, since waiting would keep whole gradients."""
-    if stage == 1 and (engine := next(engines_of(model.parameters()), None)):
-        deferring: contextlib.AbstractContextManager[None] = engine.gradients.no_sync()
-        return deferring
-    return contextlib.nullcontext()
+    return api.no_sync(model) if stage == 1 else contextlib.nullcontext()
 
 
 def clip_by_norm(
     optimizer: Optimizer, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
     """Over this optimizer's parameters only."""
-    sharded = sharded_form(optimizer)
+    sharded = api.sharded_form(optimizer)
     if sharded and len(sharded.param_groups) == len(optimizer.param_groups):
         return sharded.clip_grad_norm_(max_norm, norm_type, error_if_nonfinite)
     params = _with_complete_gradients(optimizer)
@@ -38,14 +33,14 @@ def clip_by_value(optimizer: Optimizer, limit: float) -> None:
 
 
 def _with_complete_gradients(optimizer: Optimizer) -> list[Tensor]:
-    if sharded := sharded_form(optimizer):
+    if sharded := api.sharded_form(optimizer):
         # Clips nothing. It reduces what is still local, and refuses step_in_backward.
         sharded.clip_grad_norm_(math.inf)
-    return [param for param in parameters(optimizer) if param.grad is not None]
+    return [param for param in api.parameters(optimizer) if param.grad is not None]
 
 
 def use_our_scaler(precision: object, device: torch.device) -> None:
-    """Ours unscales as the update reads, and skips a step on all ranks or on none."""
+    """Ours unscales inside the update, and skips a step on all ranks or on none."""
     theirs = getattr(precision, "scaler", None)
     if type(theirs) is torch.amp.GradScaler and theirs.is_enabled():
         ours = vars(precision)["scaler"] = GradScaler(device)

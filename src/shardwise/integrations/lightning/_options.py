@@ -1,33 +1,25 @@
-"""A strategy's options, and the calls of `init` and `shard` that they stand for."""
+"""What both strategies share in setting up: their options, `init`, `shard` and the launcher."""
 
 import contextlib
 import difflib
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._comm.world import init
-from shardwise._engine.shard import shard
-from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._log import warn_once
-from shardwise._params.init.sharded_init import sharded_init
-from shardwise._params.splitting import tensor_parallel
-from shardwise._settings import Settings
-from shardwise._tensor.example import example_call
-from shardwise._tensor.parameter import split_of
-from shardwise._torch.tensors import map_only
-from shardwise.integrations._forwarding import (
-    options_of,
-    shard_for_evaluation,
-    take,
-    without_offload,
-)
+from shardwise import ShardwiseError, init, shard, sharded_init, tensor_parallel
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError, warn_once
 
-_LIGHTNINGS = (
+_OF_LIGHTNING = (
     "accelerator",
     "parallel_devices",
     "cluster_environment",
@@ -41,7 +33,7 @@ class Options:
         self, stage: int, state_dict_type: str, given: dict[str, Any], precision_name: str
     ) -> None:
         """`precision_name` is the keyword by which the base strategy takes its plug-in."""
-        Settings(stage).check()
+        api.check_stage(stage)
         if state_dict_type not in ("full", "sharded"):
             raise ArgumentError(
                 f"state_dict_type must be 'full' or 'sharded', not {state_dict_type!r}."
@@ -49,10 +41,10 @@ class Options:
         self.stage, self.saves_folders = stage, state_dict_type == "sharded"
         self._has_split = False
         rest = dict(given)
-        of_base, of_shard = [*_LIGHTNINGS, precision_name], options_of(shard)
-        of_init = [name for name in options_of(init) if name != "device"]
-        self.for_lightning, self._for_init = take(of_base, rest), take(of_init, rest)
-        self._for_shard = take(of_shard, rest) | {"stage": stage}
+        of_base, of_shard = [*_OF_LIGHTNING, precision_name], api.SHARD_OPTIONS
+        of_init = [name for name in api.INIT_OPTIONS if name != "device"]
+        self.for_lightning, self._for_init = api.take(of_base, rest), api.take(of_init, rest)
+        self._for_shard = api.take(of_shard, rest) | {"stage": stage}
         if rest:
             name, known = next(iter(rest)), [*of_shard, *of_init, "state_dict_type", *of_base]
             close = difflib.get_close_matches(name, known, n=1)
@@ -63,7 +55,7 @@ class Options:
         if isinstance(timeout, int | float):
             self.for_lightning["timeout"] = timedelta(seconds=timeout)
 
-    def join(self, device: torch.device, ranks: int) -> None:
+    def init_world(self, device: torch.device, ranks: int) -> None:
         """Adopt the process group that Lightning has made, or has found."""
         world = init(device=device, **self._for_init)
         if world.size != ranks:
@@ -81,7 +73,7 @@ class Options:
         """Apply tensor parallelism if it is asked for, unless the user has."""
         if init().tensor_size == 1:
             return
-        if not any(map(split_of, model.parameters())):
+        if not api.any_split(model.parameters()):
             traceable = _outermost_traceable(model)
             problem = (
                 f"Tensor parallelism needs to know the inputs of {type(model).__name__}. Give it "
@@ -101,7 +93,7 @@ class Options:
         if optimizers:
             shard(model, list(optimizers), **self._for_shard)
         else:
-            shard_for_evaluation(model, without_offload(self._for_shard))
+            api.shard_for_evaluation(model, api.without_offload(self._for_shard))
 
 
 def sampler_options() -> dict[str, Any]:
@@ -116,13 +108,48 @@ def _example_inputs(module: nn.Module) -> object:
     if like is None:
         return inputs
     device, dtype = like.device, like.dtype
-    return map_only(
+    return api.map_only(
         Tensor, lambda each: each.to(device, dtype if each.is_floating_point() else None), inputs
     )
 
 
 def _outermost_traceable(module: nn.Module) -> list[nn.Module]:
-    if example_call(module, None) is not None:
+    if api.has_example_inputs(module):
         return [module]
     inside = (each for child in module.children() for each in _outermost_traceable(child))
     return list(dict.fromkeys(inside))
+
+
+class _TaskEnvironment(TorchElasticEnvironment):
+    def __init__(self, task: api.Task) -> None:
+        if "LOCAL_RANK" not in os.environ:
+            raise ShardwiseError(
+                f"Lightning needs a task's rank within its host, which this {task.launcher} does "
+                "not give. Set LOCAL_RANK in every task, or launch with torchrun."
+            )
+        self._node = task.rank // (task.local_size or 1)
+
+    def node_rank(self) -> int:
+        return self._node
+
+
+class FindsTasks:
+    """Makes a strategy see `mpirun` and `srun` tasks that Lightning would take for whole jobs."""
+
+    _environment: ClusterEnvironment | None = None
+
+    @property
+    def cluster_environment(self) -> ClusterEnvironment | None:
+        return self._environment
+
+    @cluster_environment.setter
+    def cluster_environment(self, environment: ClusterEnvironment | None) -> None:
+        self._environment = environment
+        if (task := api.current_task()) is None or task.size == 1:
+            return
+        # It sees MPI only with mpi4py, and in an allocation takes mpirun's daemons for the tasks.
+        mistaken = type(environment) is SLURMEnvironment and task.launcher != "srun"
+        if mistaken or type(environment) is LightningEnvironment:
+            api.adopt_task()
+            if os.environ["WORLD_SIZE"] != "1":
+                self._environment = _TaskEnvironment(task)

@@ -13,9 +13,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from shardwise._comm import loader_workers
-from shardwise._comm.stopping import request_stop
-from shardwise._comm.world import current_mesh, stop_reason
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import current_mesh
 
 
 def defer_signals(trainer: Trainer) -> None:
@@ -28,7 +27,7 @@ def defer_signals(trainer: Trainer) -> None:
     loop.epoch_loop.on_advance_end = functools.partial(_end_batch, trainer)
     loop.epoch_loop._broadcast_sigterm_tensor = _nothing  # it waits for the device at each batch
     if trainer.state.fn == TrainerFn.FITTING:
-        loader_workers.shelter()
+        api.shelter()
 
 
 def _nothing() -> None:
@@ -36,7 +35,7 @@ def _nothing() -> None:
 
 
 def _note_signal(number: int, _frame: object) -> None:
-    request_stop(signal.Signals(number).name)
+    api.request_stop(signal.Signals(number).name)
 
 
 def _note_sigterm(trainer: Trainer, number: signal.Signals, frame: object) -> None:
@@ -51,13 +50,15 @@ def _end_batch(trainer: Trainer, *args: Any) -> None:
     loop = trainer.fit_loop.epoch_loop
     type(loop).on_advance_end(loop, *args)
     # A checkpoint holds neither gradients nor the metrics that the end of the epoch needs.
-    if not (loop._should_accumulate() or loop._num_ready_batches_reached()) and _is_asked(trainer):
+    if not (loop._should_accumulate() or loop._num_ready_batches_reached()) and _stop_is_requested(
+        trainer
+    ):
         _stop(trainer)
 
 
 def _end_epoch(trainer: Trainer) -> None:
     type(trainer.fit_loop).on_advance_end(trainer.fit_loop)
-    if _is_asked(trainer):
+    if _stop_is_requested(trainer):
         # With max_steps, a resumed run would otherwise begin with an epoch of no batches.
         trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
         _stop(trainer)
@@ -70,17 +71,19 @@ def _requeue_signal(trainer: Trainer) -> signal.Signals | None:
     return None
 
 
-def _is_asked(trainer: Trainer) -> bool:
-    """Any other reason is that of the program's own `should_stop()`, and is left to it."""
-    return stop_reason() in (signal.SIGTERM.name, (_requeue_signal(trainer) or signal.SIGTERM).name)
+def _stop_is_requested(trainer: Trainer) -> bool:
+    """Only by Lightning's signals. Other reasons are left to the program's `should_stop()`."""
+    return api.stop_reason() in (
+        signal.SIGTERM.name,
+        (_requeue_signal(trainer) or signal.SIGTERM).name,
+    )
 
 
 def _stop(trainer: Trainer) -> None:
     connector: Any = trainer._signal_connector
-    if (number := _requeue_signal(trainer)) and stop_reason() == number.name:
+    if (number := _requeue_signal(trainer)) and api.stop_reason() == number.name:
         type(connector)._slurm_sigusr_handler_fn(connector, number, None)  # saves, and requeues
-        current_mesh().all.all_gather_object(
-            "requeue"
-        )  # a task that exits could end the job before scontrol runs
+        # A task that exits could end the job before scontrol runs.
+        current_mesh().all.all_gather_object("requeue")
     connector.received_sigterm = True
     raise SIGTERMException

@@ -1,7 +1,7 @@
 """The strategy for Lightning's `Trainer`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,26 +10,17 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
-from shardwise._checkpoint.storage import PathLike
-from shardwise._comm.world import current_mesh, init
-from shardwise._engine.optimizer import sharded_form
-from shardwise._errors import CheckpointError, ShardwiseError
-from shardwise._log import warn_once
-from shardwise._optim.swap import REDIRECTED
-from shardwise._params.access import gathered
-from shardwise._params.param import stored_param
-from shardwise._params.selection import is_ordinary
-from shardwise._params.stage3.runtime import runtime
-from shardwise._params.stage3.unit import unit_of
-from shardwise._tensor.parameter import local_param
+from shardwise import CheckpointError, ShardwiseError, gathered, init
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import current_mesh, warn_once
 from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
-from shardwise.integrations.lightning._cluster import FindsTasks
-from shardwise.integrations.lightning._metrics import count_each_batch_once
-from shardwise.integrations.lightning._options import Options, sampler_options
+from shardwise.integrations.lightning._options import FindsTasks, Options, sampler_options
 from shardwise.integrations.lightning._signals import defer_signals
 from shardwise.integrations.lightning._whole_state import (
     load_optimizer_state,
@@ -44,9 +35,9 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
     """Shards a `LightningModule` and its optimizers. It starts its ranks as `"ddp"` does.
 
     Args:
-        stage: What is divided: optimizer state (1), also gradients (2), also weights (3).
+        stage: What is sharded: optimizer state (1), also gradients (2), also weights (3).
         state_dict_type: "full" saves Lightning's usual file, which rank 0 puts together.
-            "sharded" saves a folder, to which each rank writes its share.
+            "sharded" saves a folder, to which each rank writes its shards.
         options: Those of `shardwise.shard` and `shardwise.init`.
     """
 
@@ -70,7 +61,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
 
     def stats(self) -> dict[str, float]:
         """`ShardedOptimizer.stats()` for all the optimizers together."""
-        if (sharded := next(filter(None, map(sharded_form, self.optimizers)), None)) is None:
+        if (sharded := next(filter(None, map(api.sharded_form, self.optimizers)), None)) is None:
             raise ShardwiseError("There is no optimizer yet. Call stats() during or after fit().")
         return dict(sharded.stats())
 
@@ -78,7 +69,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._options.join(self.root_device, self.world_size)
+        self._options.init_world(self.root_device, self.world_size)
         if (step := init().tensor_size) > 1 and self._data_group is None:
             columns = [list(range(first, self.world_size, step)) for first in range(step)]
             self._data_group, _ = dist.new_subgroups_by_enumeration(columns)
@@ -101,19 +92,12 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
             self._layer_sync.apply(model)
         self.precision_plugin.convert_module(model)
         self._options.split(model)
-        count_each_batch_once(model)
+        _count_each_batch_once(model)
         if fitting:
             self.setup_optimizers(trainer)
-        elif not self._is_sharded():
+        elif not api.is_all_sharded(self._module):
             self._options.shard(model, [])
         self.setup_precision_plugin()
-
-    def _is_sharded(self) -> bool:
-        parts = map(local_param, self._module.parameters())
-        sparams = [
-            stored_param(part) for part in parts if is_ordinary(part) and part.is_floating_point()
-        ]
-        return bool(sparams) and all(sparam and sparam.bucket.owner() for sparam in sparams)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         self._module.zero_grad()  # or sharding again would make an earlier fit's gradients whole
@@ -135,10 +119,10 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
                 vars(plugin)[name] = ours
 
     def _redirect_wrappers(self) -> None:
-        """`self.optimizers()` would otherwise run the plain class's methods on partial state."""
+        """`self.optimizers()` would otherwise run the plain class's methods on sharded state."""
         for wrapper in self._lightning_optimizers:
-            own = vars(wrapper.optimizer)
-            vars(wrapper).update({n: own[n] for n in REDIRECTED if n in own and n != "step"})
+            methods = api.redirected_methods(wrapper.optimizer)
+            vars(wrapper).update({name: each for name, each in methods.items() if name != "step"})
 
     def teardown(self) -> None:
         """The model stays sharded and on its device, where it can go on running."""
@@ -155,11 +139,9 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
         with gradients.accumulating(self._module, self._options.stage):
             yield
 
-    @contextlib.contextmanager
-    def _as_forward(self, wanted: bool = True) -> Iterator[None]:
-        """A step takes the place of `forward`, so it too may read any partitioned weight."""
-        with runtime.using([]) if wanted and self._options.stage == 3 else contextlib.nullcontext():
-            yield
+    def _as_forward(self, wanted: bool = True) -> contextlib.AbstractContextManager[object]:
+        """A step takes the place of `forward`, so it too may read any sharded weight."""
+        return api.as_forward() if wanted and self._options.stage == 3 else contextlib.nullcontext()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._as_forward(self._module.automatic_optimization):  # else it also runs backward
@@ -179,11 +161,9 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
 
     def on_predict_start(self) -> None:
         """Lightning repeats no sample here, so one rank can have a batch more than another."""
-        units = (unit_of(local_param(param)) for param in self._module.parameters())
-        if any(unit and unit.communicates for unit in units):
-            counts = current_mesh().all.all_gather_object(
-                "predict", self._module.trainer.num_predict_batches
-            )
+        if api.forward_all_gathers(self._module):
+            batches = self._module.trainer.num_predict_batches
+            counts = current_mesh().all.all_gather_object("predict", batches)
             if any(theirs != counts[0] for theirs in counts):
                 warn_once(
                     "The ranks have different numbers of batches to predict, so each holds the "
@@ -240,7 +220,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        path: PathLike = checkpoint_path
+        path: api.PathLike = checkpoint_path
         if checkpoints.is_folder(path):
             return checkpoints.read_rest(path, weights_only) | {_FOLDER: path}
         return super().load_checkpoint(checkpoint_path, weights_only)
@@ -260,3 +240,16 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
             self.load_model_state_dict(checkpoint, strict)  # Lightning's cast lost the low bits
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             load_optimizer_state(optimizer, saved)
+
+
+def _count_each_batch_once(model: nn.Module) -> None:
+    """Or torchmetrics would count a tensor-parallel group's batch once for each of its ranks."""
+    if init().tensor_size > 1:
+        for metric in model.modules():
+            if isinstance(metric, Metric) and not (metric.process_group or metric.dist_sync_fn):
+                # Not a process group, which would keep the metric from being copied.
+                metric.dist_sync_fn = _from_data_ranks
+
+
+def _from_data_ranks(state: Tensor, group: Any = None) -> list[Tensor]:
+    return gather_all_tensors(state, group)[:: init().tensor_size]

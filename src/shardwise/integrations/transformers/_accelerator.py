@@ -10,20 +10,11 @@ from accelerate.utils import gather_object, recursively_apply  # type: ignore[im
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._comm.world import current_mesh, init
-from shardwise._engine.optimizer import ShardedOptimizer
-from shardwise._errors import ArgumentError
-from shardwise._optim.swap import parameters
-from shardwise._torch.checkpoint import without_wrappers
-from shardwise._torch.tensors import leaves
-from shardwise.integrations.transformers._division import warn_if_divided_twice
-from shardwise.integrations.transformers._loader import RankLoader
-from shardwise.integrations.transformers._patching import replaced
-
-
-def has_engine(model: nn.Module) -> bool:
-    """Whether it has been through `shard`."""
-    return "no_sync" in vars(without_wrappers(model))
+from shardwise import ShardedOptimizer, init
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError, current_mesh
+from shardwise.integrations.transformers._loader import RankLoader, warn_if_divided_twice
+from shardwise.integrations.transformers._private import replaced
 
 
 class ShardedAccelerator(Accelerator):  # type: ignore[misc]
@@ -36,7 +27,9 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        if has_engine(model):  # autocast and compilation, but no DDP wrapper and no move
+        if api.went_through_shard(
+            model
+        ):  # autocast and compilation, but no DDP wrapper and no move
             device_placement, evaluation_mode = False, True
         return super().prepare_model(model, device_placement, evaluation_mode)
 
@@ -58,7 +51,11 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
     def no_sync(self, model: nn.Module) -> Any:
         """Only stage 1 defers its reductions, since its gradients are whole in any case."""
-        if self.sharded and self.sharded._engine.settings.stage > 1 and has_engine(model):
+        if (
+            self.sharded
+            and api.settings_of(self.sharded).stage > 1
+            and api.went_through_shard(model)
+        ):
             return contextlib.nullcontext()
         return super().no_sync(model)
 
@@ -70,11 +67,11 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         self, parameters_to_clip: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor | None:
         sharded, chosen = self.sharded, list(parameters_to_clip)
-        if sharded and sharded._engine.settings.step_in_backward:
+        if sharded and api.settings_of(sharded).step_in_backward:
             return None
         if sharded and self.scaler:
             self.scaler.unscale_(sharded)
-        if sharded and _trained(chosen) == _trained(parameters(sharded)):
+        if sharded and _trained(chosen) == _trained(api.parameters(sharded)):
             return sharded.clip_grad_norm_(max_norm, norm_type)
         return nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
 
@@ -118,22 +115,24 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Every sample once, though the ranks' batches differ in size or are the same batch."""
-        counts = self.own_samples != 0 and init().tensor_rank == 0
-        if use_gather_object or not all(isinstance(each, Tensor) for each in leaves(input_data)):
+        mesh = current_mesh()
+        counts = self.own_samples != 0 and mesh.world.tensor_rank == 0
+        if use_gather_object or not all(
+            isinstance(each, Tensor) for each in api.leaves(input_data)
+        ):
             return gather_object(input_data if counts else [])
 
         def gather(tensor: Tensor) -> Tensor:
             tensor = torch.atleast_1d(tensor)
-            rows = current_mesh().all.all_gather_object(
-                "gather for metrics", len(tensor) if counts else 0
-            )
+            own = len(tensor) if counts else 0
+            rows = mesh.all.all_gather_object("gather for metrics", own)
             padded = tensor.new_zeros(max(*rows, 1), *tensor.shape[1:])
             if counts:
                 padded[: len(tensor)] = tensor
-            parts = self.gather(padded).chunk(len(rows))
-            return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
+            by_rank = self.gather(padded).chunk(len(rows))
+            return torch.cat([each[:count] for each, count in zip(by_rank, rows, strict=True)])
 
-        return input_data if init().size == 1 else recursively_apply(gather, input_data)
+        return input_data if mesh.world.size == 1 else recursively_apply(gather, input_data)
 
 
 def _trained(params: Iterable[Tensor]) -> set[int]:

@@ -1,53 +1,86 @@
 """The Trainer's `checkpoint-N` folders.
 
 Each holds what the stock Trainer's `save_model` writes and, beside that, the files of a Shardwise
-checkpoint. It is written in a staging folder and gets its place once it is complete.
+checkpoint. It is written in a staging folder and is renamed once it is complete.
 """
 
 import contextlib
+import dataclasses
 import json
+import math
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from shardwise._checkpoint.commit import found_altered
-from shardwise._checkpoint.folder import SET_ASIDE, lost_manifest, survey
-from shardwise._checkpoint.load import load
-from shardwise._checkpoint.model_state import MODEL, ModelState
-from shardwise._checkpoint.reader import Reader
-from shardwise._checkpoint.recipe import recipe_for
-from shardwise._checkpoint.runs import pass_over
-from shardwise._checkpoint.save import save
-from shardwise._checkpoint.stages import stage
-from shardwise._checkpoint.staging import publish, withdraw
-from shardwise._checkpoint.storage import locate, make_durable
-from shardwise._comm.world import current_mesh
-from shardwise._errors import ArgumentError, CheckpointError
-from shardwise._log import warn
-from shardwise._optim.swap import parameters
-from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
-from shardwise.integrations.transformers._position import Position
+from shardwise import CheckpointError, load, save
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError, current_mesh
 
 _REPLACED = "-replaced-"  # a sound checkpoint, until the new one of its step is in place
+_POSITION = "data_position.json"
+_MARKS = [TRAINER_STATE_NAME]  # the files by which the stock Trainer knows a checkpoint
 _NAME = re.compile(rf"checkpoint-(\d+)({_REPLACED}[0-9a-f]{{16}})?")
+
+
+@dataclasses.dataclass
+class Position:
+    """How far a run has come in its data, in samples, so that it fits any number of ranks."""
+
+    step: int
+    global_batch: int
+    has_optimizer: bool
+    epoch: int | None = None  # None if the loader was not ours
+    samples: int = 0  # of that epoch
+    generator: str = ""  # torch's state when the epoch's order was drawn, in hex
+
+    def write(self, folder: Path) -> None:
+        (folder / _POSITION).write_text(json.dumps(vars(self), indent=2), "utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Position | None":
+        """None for a checkpoint of the stock Trainer."""
+        path = folder / _POSITION
+        try:
+            return cls(**json.loads(path.read_text("utf-8"))) if path.exists() else None
+        except (OSError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"{path} is damaged ({error}). Resume from an earlier checkpoint."
+            ) from error
+
+    def totals(
+        self, steps_left: int, steps_per_epoch: int, max_steps: int, fixed_steps: bool
+    ) -> tuple[int, int]:
+        """The epochs and steps of the whole run, whose earlier steps may have had another size.
+
+        `steps_left` are those of the current epoch. `max_steps` is that of an unbroken run.
+        """
+        assert self.epoch is not None
+        extra_steps = self.step - ((self.epoch + 1) * steps_per_epoch - steps_left)
+        if not fixed_steps:
+            max_steps += extra_steps
+        return math.ceil((max_steps - extra_steps) / steps_per_epoch), max_steps
 
 
 def together(doing: str) -> contextlib.AbstractContextManager[None]:
     """All ranks leave the block at once, and all raise if one does."""
     remedy = "Check that the folder can be read and written; earlier checkpoints are untouched."
-    return stage(current_mesh().all, "trainer files", doing, remedy)
+    return api.io_step(current_mesh().all, "trainer files", doing, remedy)
 
 
 def has_sharded_state(folder: Path) -> bool:
     """False with `save_only_model`, and for the stock Trainer's. Raises if it is incomplete."""
-    saves = survey(locate(folder))  # first, since it gets past a miss that NFS has cached
+    return api.has_checkpoint(folder, lambda: _expects_sharded_state(folder))
+
+
+def _expects_sharded_state(folder: Path) -> bool:
     try:
         json.loads((folder / TRAINER_STATE_NAME).read_bytes())
     except (OSError, ValueError) as error:
@@ -55,10 +88,8 @@ def has_sharded_state(folder: Path) -> bool:
             f"{folder} is not a complete checkpoint of a Trainer ({error}). Pass an earlier one, "
             "or resume_from_checkpoint=True for the newest that is."
         ) from error
-    position, current = Position.read(folder), saves.require_current()
-    if position and position.has_optimizer and not current:
-        raise lost_manifest(folder)
-    return current is not None
+    position = Position.read(folder)
+    return bool(position and position.has_optimizer)
 
 
 def newest_complete(run: Path) -> Path:
@@ -68,7 +99,7 @@ def newest_complete(run: Path) -> Path:
         try:
             has_sharded_state(folder)
         except CheckpointError as error:
-            pass_over(error)
+            api.pass_over(error)
         else:
             return folder
     raise ArgumentError(
@@ -79,46 +110,24 @@ def newest_complete(run: Path) -> Path:
 
 def commit(staged: Path, final: Path) -> None:
     for path in (*staged.rglob("*"), staged):
-        make_durable(path)
+        api.make_durable(path)
     replaced = final.with_name(f"{final.name}{_REPLACED}{secrets.token_hex(8)}")
-    if damage := _damage_in(final):
-        _set_aside(final, damage)
-    elif final.exists():
-        withdraw(final, replaced, [TRAINER_STATE_NAME])
-    publish(staged, final, [TRAINER_STATE_NAME])
+    if not api.set_aside_if_damaged(final, has_sharded_state, _MARKS) and final.exists():
+        api.withdraw(final, replaced, _MARKS)
+    api.publish(staged, final, _MARKS)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def spare_damaged(run: Path) -> None:
-    """From the stock rotation, which would delete them, and count them as ones to resume from."""
+def set_aside_damaged(run: Path) -> None:
+    """Set damaged ones aside: the stock rotation would delete them, or count them as sound."""
     for folder in sorted(run.iterdir()):
-        has_data = _NAME.fullmatch(folder.name) and any(folder.glob("shardwise-*.distcp"))
-        if has_data and (damage := _damage_in(folder)):
-            _set_aside(folder, damage)
-
-
-def _set_aside(folder: Path, damage: str) -> None:
-    aside = folder.with_name(f"{SET_ASIDE}{secrets.token_hex(8)}")
-    withdraw(folder, aside, [TRAINER_STATE_NAME])
-    warn(f"{folder} held a damaged checkpoint, which is set aside in {aside}. {damage}")
-
-
-def _damage_in(folder: Path) -> str:
-    if not (saves := survey(locate(folder))).listing:
-        return ""
-    if any((saves.path, save_id) in found_altered for save_id in saves.saves):
-        return "Its checksums did not match."
-    try:
-        has_sharded_state(folder)
-    except CheckpointError as error:
-        return str(error)
-    return ""
+        if _NAME.fullmatch(folder.name) and any(folder.glob("shardwise-*.distcp")):
+            api.set_aside_if_damaged(folder, has_sharded_state, _MARKS)
 
 
 def save_sharded_state(folder: Path, model: nn.Module, optimizer: Optimizer, extra: Any) -> None:
     """Of a model with an adapter it leaves out the frozen base, as the stock Trainer does."""
-    recipe = recipe_for(ModelState(model))
-    with _frozen_only_if_in(set(recipe.names.values()), model, optimizer):
+    with api.without_frozen_base(model, optimizer, api.exported_names(model)):
         save(folder, model, optimizer, extra=extra)
 
 
@@ -126,30 +135,36 @@ def load_sharded_state(
     folder: Path, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None
 ) -> None:
     with together(f"read {folder}"):
-        saved = set(map(str, Reader(folder).children((MODEL,))))
-    with _frozen_only_if_in(saved, model, optimizer):
+        saved = api.saved_names(folder)
+    with api.without_frozen_base(model, optimizer, saved):
         load(folder, model, optimizer, extra=extra)
 
 
-@contextlib.contextmanager
-def _frozen_only_if_in(
-    names: set[str], model: nn.Module, optimizer: Optimizer | None
-) -> Iterator[None]:
-    """Hides the other frozen parameters of a model with an adapter from its state dict."""
-    model = without_wrappers(model)
-    if not recipe_for(ModelState(model)).is_adapter:
-        yield
-        return
-    named = list(model.named_parameters(remove_duplicate=False))
-    kept = set(map(id, parameters(optimizer) if optimizer else ()))
-    kept |= {
-        id(p) for name, p in named if p.requires_grad or without_compile_wrappers(name) in names
-    }
+def save_all_but_weights(trainer: Any, model: nn.Module, folder: Path) -> None:
+    """Before the export, since saving a model's code adds to its configuration."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = getattr(model, "config", None)
+    if not hasattr(model, "peft_config"):
+        for owner in filter(_has_own_code, (model, config)):
+            custom_object_save(owner, folder, config)
+    processor = trainer.processing_class
+    if processor is None:
+        processor = getattr(trainer.data_collator, "tokenizer", None)
+    if processor is not None:
+        processor.save_pretrained(folder)
+    torch.save(trainer.args, folder / TRAINING_ARGS_NAME)
 
-    def hide(_module: nn.Module, state: dict[str, Any], *_: object) -> None:
-        for name, param in named:
-            if id(param) not in kept:
-                state.pop(name, None)
 
-    with model.register_state_dict_post_hook(hide):
-        yield
+def _has_own_code(model_or_config: object) -> bool:
+    """Whether `from_pretrained` needs its Python files, as with `trust_remote_code`."""
+    return getattr(type(model_or_config), "_auto_class", None) is not None
+
+
+def upload(folder: Path, place: api.Location) -> None:
+    place.make_folder()
+    for path in folder.iterdir():
+        if path.is_dir():
+            upload(path, place / path.name)
+        else:
+            with (place / path.name).replacing() as file:
+                file.write(path.read_bytes())

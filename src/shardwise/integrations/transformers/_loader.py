@@ -1,4 +1,4 @@
-"""Deals the batches of one process's data loader out to the data ranks.
+"""Divides the batches of a single-process data loader among the data-parallel ranks.
 
 Note [No sample twice]
 A turn is one batch for each data rank; together they are the batch of one process. Where the last
@@ -17,12 +17,22 @@ import torch
 from accelerate import data_loader  # type: ignore[import-untyped]
 from accelerate.state import GradientState  # type: ignore[import-untyped]
 from accelerate.utils import broadcast_object_list, send_to_device  # type: ignore[import-untyped]
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 from transformers.trainer_pt_utils import LengthGroupedSampler, find_batch_size
 
-from shardwise._comm.world import World
+from shardwise import World
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import current_mesh
 
 _BATCHING = {"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+_UNDIVIDED = RandomSampler, SequentialSampler
 
 
 class _Turn(NamedTuple):
@@ -171,3 +181,39 @@ class RankLoader(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
         read = turns if self._world.is_main else iter(())
         while turn := broadcast_object_list([next(read, None)])[0]:
             yield turn
+
+
+def _sampler_of(loader: DataLoader[Any]) -> object:
+    batches = loader.batch_sampler
+    if batches is None:
+        return loader.sampler
+    return batches.sampler if type(batches) is BatchSampler else batches
+
+
+def warn_if_divided_twice(loader: DataLoader[Any]) -> None:
+    sampler = _sampler_of(loader)
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        api.warn_at_user_line(
+            "loader divided twice",
+            f"This loader's {type(sampler).__name__} divides the data among the ranks, and "
+            "accelerator.prepare divides it again, so most samples are never seen. Give prepare a "
+            "loader over all the data.",
+        )
+
+
+def warn_if_undivided(loader: Any) -> None:
+    """For a training loader that is not ours. Every rank calls it."""
+    mesh, first = current_mesh(), None
+    if mesh.world.data_size == 1:
+        return
+    # Each rank may have a dataset of its own, so the ranks compare what theirs begin with.
+    if type(loader) is DataLoader and type(_sampler_of(loader)) in _UNDIVIDED and len(loader):
+        restore = api.random_state_restorer()
+        first = len(loader), api.fingerprint(loader.dataset[0])
+        restore()
+    if len(mesh.all.all_gather_object("compare loaders", first).distinct) == 1 and first:
+        api.warn_at_user_line(
+            "loader undivided",
+            "get_train_dataloader gives every rank the whole dataset, so each sample is seen "
+            f"{mesh.world.data_size} times an epoch. Return self.accelerator.prepare(loader).",
+        )

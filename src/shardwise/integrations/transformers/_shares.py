@@ -9,7 +9,7 @@ does if s is the share of what it averages over: labels for a model's own loss, 
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,8 @@ import transformers
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardwise._comm.world import current_mesh, init
-from shardwise._log import warn_once
-from shardwise.integrations.transformers._patching import replaced
+from shardwise._adapter_api import current_mesh, warn_once
+from shardwise.integrations.transformers._private import replaced
 
 _IGNORED_LABEL = -100
 _UNKNOWN_MEAN = (
@@ -51,10 +50,10 @@ class _Share(NamedTuple):
 class Shares:
     """Wraps a trainer's steps, for one epoch or one evaluation."""
 
-    def __init__(
-        self, trainer: Any, count_items: Callable[[list[Any]], Any], shifts_labels: bool
-    ) -> None:
-        self._trainer, self._count_items, self._shifts_labels = trainer, count_items, shifts_labels
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._shifts_labels = getattr(trainer, "_loss_shifts_labels", False)
+        self._mesh = current_mesh()
         self._across_ranks = trainer.args.average_tokens_across_devices
         stock = transformers.Trainer.compute_loss
         self._is_overridden = getattr(trainer.compute_loss, "__func__", None) is not stock
@@ -64,6 +63,9 @@ class Shares:
         self._waiting: deque[_Share] = deque()
         self._in_training: _Share | None = None
         self.in_evaluation: _Share | None = None
+
+    def _count_items(self, batches: list[Any]) -> Any:
+        return self._trainer._get_num_items_in_batch(batches, self._trainer.args.device)
 
     def _locally(self) -> contextlib.AbstractContextManager[None]:
         """The stock methods then neither add up counts nor scale the loss."""
@@ -81,7 +83,7 @@ class Shares:
 
     def _divide(self, batches: list[Any], samples: list[int | None], items: Any) -> list[_Share]:
         """`items` is this rank's count over all the batches, or None."""
-        world = init()
+        world = self._mesh.world
         sizes = [
             (find_batch_size(batch) or 1) if count is None else count  # type: ignore[no-untyped-call]
             for batch, count in zip(batches, samples, strict=True)
@@ -92,9 +94,8 @@ class Shares:
             real = [batch for batch, size in zip(batches, sizes, strict=True) if size]
             own_items = self._count_items(real)
         note = sizes, labels, 0.0 if own_items is None else float(own_items)
-        notes = current_mesh().all.all_gather_object(f"divide {len(batches)} batches", note)[
-            :: world.tensor_size
-        ]
+        by_rank = self._mesh.all.all_gather_object(f"divide {len(batches)} batches", note)
+        notes = by_rank[:: world.tensor_size]
         all_items = sum(theirs for _, _, theirs in notes)
 
         shares = []
@@ -115,7 +116,9 @@ class Shares:
     @property
     def is_repeat(self) -> bool:
         """Whether another rank counts the current batch."""
-        return init().tensor_rank > 0 or bool(self._in_training and self._in_training.is_filler)
+        return self._mesh.world.tensor_rank > 0 or bool(
+            self._in_training and self._in_training.is_filler
+        )
 
     def training(self) -> contextlib.AbstractContextManager[None]:
         trainer, accelerator = self._trainer, self._trainer.accelerator
@@ -144,7 +147,7 @@ class Shares:
                 replaced(accelerator, loss_weight=share.weight, weighed=False),
             ):
                 loss = train(model, inputs, share.items)
-                if not accelerator.weighed and init().data_size > 1:
+                if not accelerator.weighed and self._mesh.world.data_size > 1:
                     warn_once(_UNWEIGHED)
             return share.weighted(loss)
 
@@ -167,7 +170,7 @@ class Shares:
             if loss is not None:
                 loss = accelerator.gather(share.weighted(loss.float())).mean()
                 is_short = accelerator.gradient_state.end_of_dataloader and not weighs_alike
-                full = trainer.args.eval_batch_size * init().data_size
+                full = trainer.args.eval_batch_size * self._mesh.world.data_size
                 losses.append(loss.repeat(share.all_samples if is_short else full))
             return loss, *outputs
 

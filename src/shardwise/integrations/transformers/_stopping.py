@@ -9,9 +9,8 @@ from typing import Any
 import transformers
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from shardwise._comm.loader_workers import STOP_SIGNALS
-from shardwise._comm.stopping import listen
-from shardwise._comm.world import should_stop
+from shardwise import _adapter_api as api
+from shardwise import should_stop
 
 
 class StopOnSignal(transformers.TrainerCallback):
@@ -28,8 +27,8 @@ class StopOnSignal(transformers.TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.has_stopped = self.is_saved = self._cut_short = False
-        self._earlier = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-        listen()
+        self._earlier = {number: signal.getsignal(number) for number in api.STOP_SIGNALS}
+        api.listen()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.is_saved = False

@@ -1,4 +1,4 @@
-"""The Trainer's options, and its public methods that change."""
+"""The Trainer: its options, and every method of the stock one that it overrides."""
 
 import os
 import tempfile
@@ -7,40 +7,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+import transformers
+from accelerate.utils import send_to_device  # type: ignore[import-untyped]
+from torch import Tensor, nn
 from transformers import trainer as stock
-from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.trainer_utils import has_length
 
-from shardwise._checkpoint.export import export
-from shardwise._checkpoint.location import Location
-from shardwise._checkpoint.model_state import ModelState
-from shardwise._checkpoint.recipe import recipe_for
-from shardwise._checkpoint.storage import LocalPath, locate
-from shardwise._comm.world import init
-from shardwise._engine.optimizer import sharded_form
-from shardwise._engine.scaler import GradScaler
-from shardwise._engine.shard import shard
-from shardwise._errors import ArgumentError
-from shardwise._log import warn_once
-from shardwise._params.access import gathered
-from shardwise._settings import Settings
-from shardwise._torch.checkpoint import without_wrappers
+import shardwise as sw
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError, current_mesh, warn_once
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._scaler import LossScaler
-from shardwise.integrations._forwarding import options_of, take
-from shardwise.integrations.transformers import _deepspeed, _folders, _private
+from shardwise.integrations.transformers import _arguments, _folders, _private
 from shardwise.integrations.transformers._accelerator import ShardedAccelerator
-from shardwise.integrations.transformers._arguments import (
-    find_other_tasks,
-    join_world,
-    refuse_conflicts,
-)
-from shardwise.integrations.transformers._patching import replaced
+from shardwise.integrations.transformers._loader import RankLoader
+from shardwise.integrations.transformers._private import replaced
+from shardwise.integrations.transformers._resuming import Resumption
+from shardwise.integrations.transformers._shares import Shares
 from shardwise.integrations.transformers._stopping import StopOnSignal
 
 
-class TrainerMixin(_private.PrivateOverrides):
+def _nothing(*_: object, **__: object) -> None:
+    pass
+
+
+class TrainerMixin(_private.StockTrainer):
     """Shards a subclass of `transformers.Trainer`: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
 
     Besides that class's arguments it takes, by keyword, the options of `shard` (`stage`,
@@ -57,40 +49,29 @@ class TrainerMixin(_private.PrivateOverrides):
         **kwargs: Any,
     ) -> None:
         _private.require_known_version()
-        self._shard_options = self._given_options = take(options_of(shard), kwargs)
-        self._init_options = take(options_of(init), kwargs)
-        Settings(self._shard_options.get("stage", 3)).check()
+        self._shard_options = self._given_options = api.take(api.SHARD_OPTIONS, kwargs)
+        self._init_options = api.take(api.INIT_OPTIONS, kwargs)
+        api.check_stage(self._shard_options.get("stage", 3))
         self._deepspeed_source = deepspeed
         self._config: Config | None = None
         self._configured_scheduler: Any = None
+        self._saved_dtype: torch.dtype | None = None  # the weights' own, if they came in only one
+        self._resumption = Resumption()
+        self._shares: Shares | None = None
+        self._stopping: StopOnSignal | None = None
         super().__init__(*args, **kwargs)
         if self.args.enable_jit_checkpoint:
             self._stopping = StopOnSignal()
             self._stopping.replace_stock_callback(self)
-        self._refuse_settings_given_twice()
+        _arguments.refuse_given_twice(self, self._shard_options, self._config)
 
-    def _refuse_settings_given_twice(self) -> None:
-        if sharded_form(self.optimizer) and self._shard_options:
-            raise ArgumentError(
-                f"The optimizer is sharded already, so {', '.join(self._shard_options)} cannot "
-                "apply. Leave out the call of shard(), or the Trainer's options."
-            )
-        given = {
-            "optimizer": self.optimizer or self.optimizer_cls_and_kwargs,
-            "scheduler": self.lr_scheduler,
-        }
-        for section, own in given.items():
-            if own and self._config and f"{section}.type" in self._config:
-                raise ArgumentError(
-                    f"The Trainer got its own {section}, and the DeepSpeed configuration has one "
-                    "too. Remove one of them."
-                )
+    # Setting up.
 
     def create_accelerator_and_postprocess(self) -> None:
         args: Any = self.args
-        find_other_tasks(args)
-        refuse_conflicts(args, self.model, self._given_options)
-        world = join_world(args, self._init_options)
+        _arguments.find_other_tasks(args)
+        _arguments.refuse_conflicts(args, self.model, self._given_options)
+        world = _arguments.init_world(args, self._init_options)
         if args.deepspeed_plugin:  # DeepSpeed is installed, and the stock arguments engaged it
             args.deepspeed_plugin = None
             unset_hf_deepspeed_config()  # type: ignore[no-untyped-call]
@@ -99,8 +80,8 @@ class TrainerMixin(_private.PrivateOverrides):
             args.use_cpu, args.dataloader_pin_memory = True, False
             _private.set_up_devices_again(args)
         if source := self._deepspeed_source or args.deepspeed:
-            self._config = _deepspeed.filled_from(args, Config(source), world.data_size)
-            self._shard_options = _deepspeed.merged_options(self._config, self._given_options)
+            self._config = _arguments.filled_from(args, Config(source), world.data_size)
+            self._shard_options = _arguments.merged_options(self._config, self._given_options)
             self._config.report_ignored()
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = ShardedAccelerator
@@ -108,7 +89,7 @@ class TrainerMixin(_private.PrivateOverrides):
         if self._config and self._config["fp16.enabled"]:
             self.accelerator.scaler = LossScaler(self._config)
         elif self.accelerator.scaler or self._shard_options.get("compute_dtype") == torch.float16:
-            self.accelerator.scaler = GradScaler()
+            self.accelerator.scaler = sw.GradScaler()
         elif args.fp16:
             warn_once(
                 "As in the stock Trainer, fp16=True does nothing on a CPU. Pass "
@@ -127,78 +108,234 @@ class TrainerMixin(_private.PrivateOverrides):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         is_open = self.lr_scheduler in (None, self._configured_scheduler)
         if self._config and "scheduler.type" in self._config and is_open:
-            config = _deepspeed.with_step_counts(self.args, self._config, num_training_steps)
+            config = _arguments.with_step_counts(self.args, self._config, num_training_steps)
             self._configured_scheduler = config.scheduler(optimizer or self.optimizer)
             self.lr_scheduler = self._configured_scheduler
         return super().create_scheduler(num_training_steps, optimizer)
 
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """`shard` moves the trained model, a unit at a time. Subclasses also move a teacher."""
+        if self.model is not None and model is not self.model:
+            is_beside_model = device == getattr(self.model, "device", None)
+            super()._move_model_to_device(model, self.args.device if is_beside_model else device)
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, *_: Any, **__: Any) -> nn.Module:
+        """Called once the optimizer exists, and before each evaluation."""
+        self._shard(training)
+        return model
+
+    def _shard(self, training: bool) -> None:
+        model, optimizer = api.without_wrappers(self.model), self.optimizer
+        stock_file = self._resumption.stock_optimizer
+        if sharded := api.sharded_form(optimizer):
+            if training and stock_file:
+                raise sw.CheckpointError(
+                    f"{stock_file} cannot be loaded into an optimizer that is sharded already. "
+                    "Resume with a new Trainer, before anything else."
+                )
+            self.optimizer = self.accelerator.sharded = sharded
+            return
+        if not api.went_through_shard(model):
+            tensors = filter(torch.is_tensor, model.state_dict(keep_vars=True).values())
+            dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+            self._saved_dtype = dtypes.pop() if len(dtypes) == 1 else None
+        elif not training:
+            return
+        if training:
+            self._resumption.load_stock_optimizer(optimizer)
+        if sw.init().tensor_size > 1 and not api.any_split(model.parameters()):
+            sw.tensor_parallel(model, example_inputs=self._example_inputs(model))
+        if training:
+            self.optimizer = sw.shard(model, optimizer, **self._shard_options)
+            self.accelerator.sharded = self.optimizer
+        else:
+            api.shard_for_evaluation(model, self._shard_options)
+
+    def _example_inputs(self, model: nn.Module) -> Any:
+        """A batch to trace, for a model that does not say what inputs it takes."""
+        if api.has_example_inputs(model) or not has_length(self.train_dataset):
+            return None
+        with api.same_random_state_after():
+            batch = next(iter(self.get_train_dataloader()))
+        return send_to_device(batch, next(model.parameters()).device)
+
+    # The training loop.
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._resumption, folder = Resumption(), None
+        if chosen := resume_from_checkpoint:
+            folder = str(self._resumption.find(chosen, Path(str(self.args.output_dir))))
+        return super().train(folder, *args, **kwargs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        values = super().set_initial_training_values(args, dataloader)
+        batch = self.get_total_train_batch_size(args)
+        return self._resumption.training_values(values, args, dataloader, batch)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if not isinstance(dataloader, RankLoader):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        if not self._resumption.resumed:  # the stock Trainer's checkpoints count only steps
+            size = dataloader.batch_size or self.args.train_batch_size
+            dataloader.start_next_pass(num_batches * size * sw.init().data_size)
+        return dataloader
+
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // init().tensor_size
+        return super().get_total_train_batch_size(args) // sw.init().tensor_size
 
     def floating_point_ops(self, inputs: Any) -> int:
         return 0 if self._shares and self._shares.is_repeat else super().floating_point_ops(inputs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        shares = self._new_shares()
+        shares = Shares(self)
         try:
             with replaced(self, _shares=shares), shares.evaluating():
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             self.gather_function = self._gather_for_metrics
 
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        if self._shares and (share := self._shares.in_evaluation):
+            return share.items
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    def _track_num_input_tokens(self, inputs: Mapping[str, Any]) -> None:
+        if self._shares and self._shares.is_repeat:
+            inputs = {
+                name: value[:0] if isinstance(value, Tensor) and value.dim() else value
+                for name, value in inputs.items()
+            }
+        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        compare = stock.compare_trainer_and_checkpoint_args  # type: ignore[attr-defined]
+        resumed = self._resumption.resumed
+
+        def compare_all_but_batch_size(arguments: Any, state: Any) -> None:
+            if resumed:  # only the global batch matters, and that has been compared
+                state.train_batch_size = arguments.train_batch_size
+            compare(arguments, state)  # type: ignore[no-untyped-call]
+
+        with replaced(stock, compare_trainer_and_checkpoint_args=compare_all_but_batch_size):
+            by_steps = super()._init_training_state(*args, **kwargs)
+        return (resumed.epoch or 0, 0) if resumed else by_steps
+
+    def _run_epoch(self, **loop: Any) -> None:  # type: ignore[override]
+        if self.state.global_step >= self.state.max_steps:  # resumed from the last checkpoint
+            self.control.should_training_stop = True
+            return
+        self._resumption.start_epoch(self, loop)
+        shares = Shares(self)
+        with replaced(self, _shares=shares), shares.training(), self.accelerator.scaling_steps():
+            super()._run_epoch(**loop)  # type: ignore[no-untyped-call]
+        if self._stopping and sw.should_stop():
+            self._stopping.has_stopped = self.control.should_training_stop = True
+            if not self._stopping.is_saved:
+                self._save_checkpoint(loop["model"], loop["trial"])
+                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        # The stock method takes the steps since the last log from this rank alone.
+        self._tr_loss = self.accelerator.gather(self._tr_loss).mean()
+        # With a limit of one it would keep the best checkpoint, and not that to resume from.
+        stopped = self._stopping and self._stopping.has_stopped
+        with replaced(self.args, save_total_limit=None if stopped else self.args.save_total_limit):
+            return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    # Saving.
+
     def save_model(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         """Write a folder for `from_pretrained`. Every rank calls it."""
         given = self.args.output_dir if output_dir is None else output_dir
-        folder = str(place := locate(str(given), resolve=False))
-        model = without_wrappers(self.model)
-        if (
-            self._has_own_way_to_save()
-            or (recipe := recipe_for(ModelState(model))).obstacle
-            or recipe.caveat
-        ):
-            if not isinstance(place, LocalPath):
+        folder = str(place := api.locate(str(given), resolve=False))
+        model = api.without_wrappers(self.model)
+        if type(self)._save is not transformers.Trainer._save or not api.can_export(model):
+            if not isinstance(place, api.LocalPath):
                 raise ArgumentError(
                     f"This model or Trainer saves in its own way, which cannot write to {place}. "
                     "Pass a local folder."
                 )
             warn_once("This model or Trainer saves in its own way, so each rank gathers the model.")
-            with gathered(model):
+            with sw.gathered(model):
                 super().save_model(folder, *args, **kwargs)
             return
         with _folders.together(f"save to {folder}"):
-            if self.args.should_save and isinstance(place, LocalPath):
-                self._save_all_but_weights(model, place.path)
+            if self.args.should_save and isinstance(place, api.LocalPath):
+                _folders.save_all_but_weights(self, model, place.path)
             elif self.args.should_save:
                 with tempfile.TemporaryDirectory() as local:
-                    self._save_all_but_weights(model, Path(local))
-                    _upload(Path(local), place)
-        export(folder, model, dtype=self._saved_dtype)
-        with self._without_writing_the_model():
+                    _folders.save_all_but_weights(self, model, Path(local))
+                    _folders.upload(Path(local), place)
+        sw.export(folder, model, dtype=self._saved_dtype)
+        with replaced(self, _save=_nothing):
             super().save_model(folder, *args, **kwargs)  # for the Hub, and for subclasses
 
-    def _save_all_but_weights(self, model: nn.Module, folder: Path) -> None:
-        """Before the export, since saving a model's code adds to its configuration."""
-        folder.mkdir(parents=True, exist_ok=True)
-        config = getattr(model, "config", None)
-        if not hasattr(model, "peft_config"):
-            for owner in filter(_private.has_own_code, (model, config)):
-                custom_object_save(owner, folder, config)
-        processor = self.processing_class
-        if processor is None:
-            processor = getattr(self.data_collator, "tokenizer", None)
-        if processor is not None:
-            processor.save_pretrained(folder)
-        torch.save(self.args, folder / stock.TRAINING_ARGS_NAME)
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        run, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"
+        mesh = current_mesh()
+        staging = api.new_staging_folder(mesh.all, run)
+        if not self.args.save_only_model:
+            extra = {"scheduler": self.lr_scheduler}
+            _folders.save_sharded_state(staging / name, self.model, self.optimizer, extra)
+        best = self.state.best_model_checkpoint
+        with replaced(
+            self,
+            _get_output_dir=lambda trial: str(staging),
+            _save_optimizer_and_scheduler=_nothing,
+            _save_rng_state=_nothing,
+            _push_from_checkpoint=_nothing,
+        ):
+            super()._save_checkpoint(model, trial)
+        best_folder = run / f"checkpoint-{self.state.best_global_step}"
+        if best_folder.name == name or best_folder.exists():
+            best = str(best_folder)
+        self.state.best_model_checkpoint = best
+        mesh.all.all_gather_object("written the checkpoint")
+        with _folders.together(f"finish {run / name}"):
+            if mesh.world.is_main:
+                self.state.save_to_json(str(staging / name / stock.TRAINER_STATE_NAME))
+                self._resumption.position(self).write(staging / name)
+                _folders.commit(staging / name, run / name)
+                if self.args.push_to_hub:
+                    self._push_from_checkpoint(str(run / name))
+                if self.args.save_total_limit:
+                    _folders.set_aside_damaged(run)
+                rotate = stock.rotate_checkpoints  # type: ignore[attr-defined]
+                rotate(str(run), self.args.save_total_limit, best, use_mtime=True)
 
+    # Loading.
 
-def _upload(folder: Path, place: Location) -> None:
-    place.make_folder()
-    for path in folder.iterdir():
-        if path.is_dir():
-            _upload(path, place / path.name)
-        else:
-            with (place / path.name).replacing() as file:
-                file.write(path.read_bytes())
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        """Sharded state is loaded later, once the model is sharded."""
+        folder, model = Path(resume_from_checkpoint), args[0] if args else kwargs.get("model")
+        if not _folders.has_sharded_state(folder) and not api.load_converted(
+            folder, self.model if model is None else model
+        ):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        if not _folders.has_sharded_state(folder := Path(checkpoint)):
+            self._resumption.load_stock_schedule(folder, self.optimizer, self.lr_scheduler)
+            return
+        extra = {"scheduler": self.lr_scheduler}
+        _folders.load_sharded_state(folder, self.model, self.optimizer, extra)
+        self._resumption.restore_random = api.random_state_restorer()
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        self._resumption.restore_random_once()
+        if checkpoint and not _folders.Position.read(Path(checkpoint)):
+            super()._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        folder = Path(str(self.state.best_model_checkpoint))
+        if _folders.has_sharded_state(folder):
+            restore = api.random_state_restorer()
+            _folders.load_sharded_state(folder, self.model)
+            restore()
+        elif not api.load_converted(folder, self.model):  # the stock method would skip such weights
+            super()._load_best_model()
 
 
 class Trainer(TrainerMixin):

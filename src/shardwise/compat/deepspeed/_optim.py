@@ -1,24 +1,92 @@
-"""The schedulers that a configuration can name: DeepSpeed's three warm-ups, and torch's."""
+"""The optimizers and schedulers that a configuration can name."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from shardwise._errors import ArgumentError
+from shardwise import _adapter_api as api
+from shardwise._adapter_api import ArgumentError
 from shardwise.compat.deepspeed._kinds import (
+    FLAG,
+    Ignored,
+    Refused,
     Schema,
     choice,
     either,
     integer,
     nearest,
     number,
+    parameters_of,
     several,
 )
-from shardwise.compat.deepspeed._signatures import parameters_of
+
+# DeepSpeed's Muon is not torch's: it has other options, and gives the vectors to Adam.
+_LACKING_OPTIMIZERS = ["Lamb", "Lion", "Muon", "MuAdam", "MuAdamW", "MuSGD"]
+_LACKING_OPTIMIZERS += ["OneBitAdam", "OneBitLamb", "ZeroOneAdam"]
+_OPTIMIZERS = {
+    name: each
+    for name, each in vars(torch.optim).items()
+    if isinstance(each, type) and Optimizer in each.__mro__[1:] and name not in _LACKING_OPTIMIZERS
+}
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+_OF_ADAM: Schema = {
+    "lr": number(0),
+    "betas": several(number(0), 2),
+    "eps": number(0),
+    "weight_decay": number(0),
+    **dict.fromkeys(["adam_w_mode", "bias_correction", "torch_adam", "amsgrad", "maximize"], FLAG),
+    **dict.fromkeys(["set_grad_none", "foreach", "fused"], Ignored()),
+    "fp32_optimizer_states": Refused("Remove it: optimizer state is fp32.", off=(True,)),
+}
+
+
+def _optimizer_class(name: str) -> type[Optimizer]:
+    closest = nearest(name, [*_OPTIMIZERS, *_LACKING_OPTIMIZERS])
+    if closest.lower() != name.lower():
+        raise ArgumentError(
+            f'optimizer.type is "{name:.100}", which is unknown. The nearest right name is '
+            f'"{closest}". Build any other optimizer yourself, and pass it as optimizer=.'
+        )
+    if closest in _LACKING_OPTIMIZERS:
+        raise ArgumentError(
+            f"optimizer.type {name} is not supported. Choose Adam, AdamW or another class of "
+            "torch.optim, or remove the section and pass an optimizer of your own as optimizer=."
+        )
+    return _OPTIMIZERS[closest]
+
+
+def optimizer_schema(name: str) -> Schema:
+    kind = _optimizer_class(name)
+    return {
+        **(_OF_ADAM if kind in _ADAMS else parameters_of(kind)),
+        "max_grad_norm": Refused("Set gradient_clipping instead.", off=(0,)),
+    }
+
+
+def make_optimizer(name: str, params: api.Params, options: dict[str, Any]) -> Optimizer:
+    kind: Any = _optimizer_class(name)
+    if kind not in _ADAMS:
+        optimizer: Optimizer = kind(params, **options)
+        return optimizer
+    decoupled = options.pop("adam_w_mode", True) or kind is torch.optim.AdamW
+    if not options.pop("torch_adam", False):
+        options.setdefault("weight_decay", 0.0)  # torch's AdamW would decay by 0.01
+    if options.pop("bias_correction", True):
+        return (torch.optim.AdamW if decoupled else torch.optim.Adam)(params, **options)
+    # The engine's kernel reads these two options, as it does for DistributedFusedAdam.
+    adam = torch.optim.Adam(params, **options)
+    own = {"adam_w_mode": decoupled, "bias_correction": False}
+    for group in (adam.defaults, *adam.param_groups):
+        group.update(own | group)
+    return adam
+
+
+# Schedulers: DeepSpeed's three warm-ups, and torch's.
 
 Rates = float | Sequence[float]
 
@@ -148,26 +216,26 @@ _SCHEMAS: dict[type[LRScheduler], Schema] = {
     WarmupDecayLR: {**_WARMUP, **_RATES, **_TOTAL},
     WarmupCosineLR: {**_WARMUP, **_RATIOS, **_TOTAL},
 }
-_CLASSES = {each.__name__: each for each in _SCHEMAS} | {
+_SCHEDULERS = {each.__name__: each for each in _SCHEMAS} | {
     name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"
 }
-_LACKING = ("OneCycle", "LRRangeTest", "ReduceLROnPlateau")
+_LACKING_SCHEDULERS = ("OneCycle", "LRRangeTest", "ReduceLROnPlateau")
 
 
-def schema_of(name: str) -> Schema:
-    if name in _LACKING:
+def scheduler_schema(name: str) -> Schema:
+    if name in _LACKING_SCHEDULERS:
         raise ArgumentError(
             f"scheduler.type {name} is not supported. Choose WarmupLR, WarmupDecayLR, "
             "WarmupCosineLR or a class of torch.optim.lr_scheduler, such as OneCycleLR."
         )
-    if name not in _CLASSES:
+    if name not in _SCHEDULERS:
         raise ArgumentError(
             f'scheduler.type is "{name:.100}", which is unknown. The nearest right name is '
-            f'"{nearest(name, _CLASSES)}".'
+            f'"{nearest(name, _SCHEDULERS)}".'
         )
-    return _SCHEMAS.get(_CLASSES[name]) or parameters_of(_CLASSES[name])
+    return _SCHEMAS.get(_SCHEDULERS[name]) or parameters_of(_SCHEDULERS[name])
 
 
-def make(name: str, optimizer: Optimizer, options: dict[str, Any]) -> LRScheduler:
-    scheduler: LRScheduler = _CLASSES[name](optimizer, **options)
+def make_scheduler(name: str, optimizer: Optimizer, options: dict[str, Any]) -> LRScheduler:
+    scheduler: LRScheduler = _SCHEDULERS[name](optimizer, **options)
     return scheduler
