@@ -42,7 +42,10 @@ def main() -> None:
     args = parser.parse_args()
 
     world, clock = sw.init(device="cpu", shared_memory=False), Clock()
-    recording = {activity.Ledger: ["issue"], activity.Wait: ["__init__", "__enter__", "__exit__"]}
+    recording = {
+        activity.CollectiveLog: ["issue"],
+        activity.Wait: ["__init__", "__enter__", "__exit__"],
+    }
     for owner, names in recording.items():
         for name in names:
             setattr(owner, name, clock.around(getattr(owner, name)))

@@ -9,14 +9,14 @@ import time
 import psutil
 
 import shardwise as sw
-from shardwise._comm.watchdog import interruption, watchdog
+from shardwise._comm.watchdog import exits, watchdog
 from tests.support.training import sharded, small_model, train
 
 
 def hurry():
     """Call in a rank. The time allowed for answers stays, since the machine may be loaded."""
-    watchdog.TICK_SECONDS, watchdog.STALL_SECONDS, watchdog.SETTLE_SECONDS = 0.02, 0.1, 0.5
-    interruption.GRACE_SECONDS = 0.2
+    watchdog.TICK_SECONDS, watchdog.STALL_SECONDS, watchdog.FINISH_SECONDS = 0.02, 0.1, 0.5
+    exits.GRACE_SECONDS = 0.2
 
 
 def after_two_steps(world, stage=2):

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._comm import group, launcher
+from shardwise._comm import backend, group, launcher
 from shardwise._comm.transport import Then
-from shardwise._comm.watchdog import interruption, watchdog, watched_transport
+from shardwise._comm.watchdog import exits, watchdog
 from shardwise._comm.world import current_mesh
+from shardwise._torch import collectives
 from tests.comm.faults import die, hurry, line_with, log_to, message, row, wait_until
 from tests.support.ranks import rank_outcomes, run_ranks
 
@@ -24,14 +25,14 @@ class Device:
     def __init__(self):
         self.finished = threading.Event()
         group.BackendTransport = lambda *_: self
-        watched_transport.new_marker = lambda _: self
-        interruption.abort_process_groups = lambda _: self.finished.set()
+        backend.new_marker = lambda _: self
+        collectives.abort_process_groups = lambda _: self.finished.set()
         sw.init(device="cpu")
         current_mesh().all._host = current_mesh().all._accelerator
         hurry()
         current_mesh().all.all_gather_object("ready")
 
-    def all_reduce(self, *_):
+    def issue(self, *_):
         return Then(None)
 
     def record(self):
@@ -56,7 +57,7 @@ def test_a_lost_rank_is_printed_before_the_communicators_are_aborted(tmp_path):
         device = Device()
         if rank == 1:
             die()
-        interruption.abort_process_groups = lambda _: log.read_text() and device.finished.set()
+        collectives.abort_process_groups = lambda _: log.read_text() and device.finished.set()
         device.sum("gradients")
         device.item()
 
@@ -78,7 +79,7 @@ def test_different_collectives_are_found_although_no_host_waits_for_them():
         assert "ran different collectives" in message(outcome, sw.DivergenceError)
 
 
-def test_an_extra_collective_against_a_meeting():
+def test_an_extra_collective_against_a_host_exchange():
     def job(rank):
         device = Device()
         if rank == 0:
@@ -115,7 +116,7 @@ def test_a_rank_that_exits_after_the_last_collective_is_not_lost():
         device.finished.set()
         if rank == 1:
             os._exit(0)
-        time.sleep(2 * watchdog.SETTLE_SECONDS + interruption.GRACE_SECONDS)
+        time.sleep(2 * watchdog.FINISH_SECONDS + exits.GRACE_SECONDS)
 
     assert rank_outcomes(2, job, transport=None)[0] is None
 

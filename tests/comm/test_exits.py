@@ -13,7 +13,6 @@ import gc, json, multiprocessing, os, signal, sys, threading, time
 import torch, torch.distributed as dist
 import shardwise as sw
 from shardwise._comm.watchdog import exits
-from shardwise._comm.watchdog import supervision
 from shardwise._comm.world import current_mesh
 
 def work(case, rank):
@@ -22,7 +21,7 @@ def work(case, rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     dist.init_process_group("gloo", store=dist.FileStore(case, 2), rank=rank, world_size=2)
     sw.init(device="cpu", shared_memory=False)
-    first = current_mesh().all.meet("ready", os.getpid())[0]
+    first = current_mesh().all.all_gather_object("ready", os.getpid())[0]
     if case == "finishes":
         return
     if case == "recovers":
@@ -31,10 +30,11 @@ def work(case, rank):
         except ValueError as error:
             sys.excepthook(*sys.exc_info())
             sys.last_value = error  # as pytest does
-        assert not supervision.has_failed() and exits.fatal_error() is None
+        assert not current_mesh().watchdog.has_failed and exits.fatal_error() is None
         return
     if rank == 0:
-        return dist.barrier() if case == "killed" else current_mesh().all.meet("next")
+        everyone = current_mesh().all
+        return dist.barrier() if case == "killed" else everyone.all_gather_object("next")
     if case == "interrupted":
         time.sleep(0.3)
         os.kill(first, signal.SIGINT)

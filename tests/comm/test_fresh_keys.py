@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.fresh_keys import fresh_keys
+from shardwise._comm.launcher import fresh_keys
 
 
 def test_each_attempt_gets_keys_of_its_own_whatever_an_earlier_one_left():

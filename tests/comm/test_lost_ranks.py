@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.watchdog import interruption, supervision, watchdog
+from shardwise._comm.watchdog import exits, watchdog
 from shardwise._comm.world import current_mesh
 from tests.comm.faults import (
     after_two_steps,
@@ -82,7 +82,9 @@ def test_an_exception_reaches_the_others_although_its_process_lingers():
             try:
                 raise ValueError("bad batch")
             except ValueError as error:
-                return supervision.say_farewell(error)  # as the hook does; see test_exits
+                return current_mesh().watchdog.report_exit(
+                    error
+                )  # as the hook does; see test_exits
         return train_on() if world.rank == 0 else time.sleep(100)
 
     waiting, _, sleeping = rank_outcomes(3, job)
@@ -122,9 +124,9 @@ def test_a_rank_that_has_exited_is_lost_only_once_it_is_awaited(tmp_path):
         log_to(tmp_path / "log")
         train_on = after_two_steps(world)
         if world.rank == 1:
-            supervision.say_farewell(None)
+            current_mesh().watchdog.report_exit(None)
             os._exit(0)
-        time.sleep(2 * watchdog.SETTLE_SECONDS)
+        time.sleep(2 * watchdog.FINISH_SECONDS)
         assert not (tmp_path / "log").read_text()
         with pytest.raises(sw.RankLostError, match=r"Rank 1 exited .* at step 2"):
             train_on()
@@ -140,7 +142,7 @@ def test_a_killed_rank_that_nobody_awaits_is_logged_once_and_stops_nobody(tmp_pa
         if world.rank == 0:
             die()
         wait_until((tmp_path / "log").read_text)
-        time.sleep(3 * interruption.GRACE_SECONDS)
+        time.sleep(3 * exits.GRACE_SECONDS)
 
     assert rank_outcomes(3, job)[1:] == [None, None]
     assert (tmp_path / "log").read_text().count("Rank 0 ended at step 2") == 1
@@ -157,14 +159,15 @@ def test_a_rank_that_destroys_its_group_early_is_lost():
 def test_a_rank_that_has_done_its_part_of_the_users_collective_may_leave():
     def job(world):
         hurry()
+        own = current_mesh().watchdog
         if world.rank == 2:
-            wait_until(lambda: supervision._watchdog._endings)
-            time.sleep(2 * watchdog.SETTLE_SECONDS + interruption.GRACE_SECONDS)
+            wait_until(lambda: own._endings)
+            time.sleep(2 * watchdog.FINISH_SECONDS + exits.GRACE_SECONDS)
         gathered = [torch.zeros(1) for _ in range(3)] if world.is_main else None
         dist.gather(torch.ones(1), gathered)
         if world.rank == 1:
             dist.destroy_process_group()
-        return supervision._watchdog.verdict
+        return own.verdict
 
     assert run_ranks(3, job) == [None] * 3
 
@@ -172,13 +175,17 @@ def test_a_rank_that_has_done_its_part_of_the_users_collective_may_leave():
 def test_a_wait_in_a_later_process_group_is_not_the_old_worlds_concern(tmp_path):
     def job(world):
         hurry()
-        dist.destroy_process_group()
-        wait_until(lambda: supervision._watchdog._endings)
+        old = current_mesh().watchdog
+        try:
+            raise ValueError("a pending exception keeps the watchdog running")
+        except ValueError:
+            dist.destroy_process_group()
+        wait_until(lambda: old._endings)
         store = dist.FileStore(str(tmp_path / "store"), 2)
         dist.init_process_group("gloo", store=store, rank=world.rank, world_size=2)
-        time.sleep(2 * watchdog.SETTLE_SECONDS * world.rank)
+        time.sleep(2 * watchdog.FINISH_SECONDS * world.rank)
         dist.barrier()
-        assert supervision._watchdog.verdict is None
+        assert old.verdict is None
         sw.init(device="cpu")
         return current_mesh().all.all_gather_object("again", world.rank)
 
@@ -189,7 +196,7 @@ def test_a_thread_that_cannot_be_interrupted_is_told_and_its_process_ends(tmp_pa
     def job(world):
         log_to(tmp_path / str(world.rank))
         hurry()
-        interruption.ABORT_SECONDS = 0.3
+        exits.ABORT_SECONDS = 0.3
         signal.signal(signal.SIGURG, signal.SIG_IGN)
         current_mesh().all.all_gather_object("ready")
         if world.rank == 1:
@@ -210,13 +217,13 @@ def test_a_background_save_outlives_an_exception(tmp_path):
         fsync = os.fsync
 
         def late(descriptor):
-            wait_until(lambda: supervision._watchdog.verdict)
+            wait_until(lambda: current_mesh().watchdog.verdict)
             fsync(descriptor)
 
         os.fsync = late
         handle = sw.save(tmp_path / "step", model, background=True)
         if world.rank == 1:
-            supervision.say_farewell(ValueError("bad batch"))
+            current_mesh().watchdog.report_exit(ValueError("bad batch"))
         else:
             with pytest.raises(sw.RankLostError, match="bad batch"):
                 time.sleep(100)
@@ -231,17 +238,17 @@ def test_the_watchdog_listens_on_no_port_and_a_fork_keeps_none_of_its_sockets():
         return [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
 
     def job(rank):
-        start, ports = supervision.start, []
+        start, ports = watchdog.Watchdog.start, []
 
         def counting(*args):
             ports.append(listening())
             start(*args)
             ports.append(listening())
 
-        supervision.start = counting
+        watchdog.Watchdog.start = counting
         sw.init(device="cpu")
         assert ports[0] == ports[1]
-        (link,) = supervision._watchdog.overlay._links.values()
+        (link,) = current_mesh().watchdog.overlay._links.values()
         descriptor = link.socket.fileno()
         if (child := os.fork()) == 0:
             with contextlib.suppress(OSError):

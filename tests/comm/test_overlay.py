@@ -9,11 +9,10 @@ import threading
 import pytest
 
 from shardwise import _source_line as source_line
-from shardwise._comm.watchdog import activity, diagnosis, neighbours
-from shardwise._comm.watchdog.census import Census
-from shardwise._comm.watchdog.observer import Observer
+from shardwise._comm import handshake
+from shardwise._comm.watchdog import activity, diagnosis
 from shardwise._comm.watchdog.overlay import CLOSED, Overlay
-from shardwise._comm.watchdog.status import Kind, Status, Waiting
+from shardwise._comm.watchdog.status import Kind, Observer, Status, StatusSnapshot, Waiting
 from tests.support.ranks import LOOPBACK_INTERFACE
 
 
@@ -21,7 +20,7 @@ def test_a_question_reaches_all_and_is_answered_without_the_first_host():
     size, dead = 24, range(8)
     sockets = [{} for _ in range(size)]
     for rank in range(size):
-        for other in neighbours.neighbours_of(rank, size) - sockets[rank].keys():
+        for other in handshake.neighbours_of(rank, size) - sockets[rank].keys():
             sockets[rank][other], sockets[other][rank] = socket.socketpair()
     overlays = [Overlay(rank, sockets[rank]) for rank in range(size)]
     for rank in dead:
@@ -44,7 +43,7 @@ def test_a_question_reaches_all_and_is_answered_without_the_first_host():
 
 
 def test_a_rank_of_1024_has_19_neighbours():
-    assert len(neighbours.neighbours_of(700, 1024)) == 19
+    assert len(handshake.neighbours_of(700, 1024)) == 19
 
 
 def test_callers_without_the_token_are_dropped(monkeypatch):
@@ -62,7 +61,7 @@ def test_callers_without_the_token_are_dropped(monkeypatch):
             barrier.wait()
             return shared
 
-        return neighbours.connect(rank, 2, share)[1 - rank]
+        return handshake.connect_neighbours(rank, 2, share)[1 - rank]
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         first, second = pool.map(connect, range(2))
@@ -71,13 +70,13 @@ def test_callers_without_the_token_are_dropped(monkeypatch):
         assert [stranger.recv(1) for stranger in strangers] == [b"", b""]
 
 
-def test_a_rank_that_takes_its_operation_back_as_it_is_asked_does_not_wait_for_itself(monkeypatch):
-    monkeypatch.setattr(activity, "ledgers", [])
-    ledger = activity.Ledger([0, 1], print)
-    with activity.Wait(ledger.issue("step")):
-        ledger.issued -= 1
-        status = Observer(0).status({}, [], None)
-    assert not Census(2, {0: status}).has_cycle(0)
+def test_a_rank_that_takes_its_operation_back_as_it_is_asked_does_not_wait_for_itself():
+    observer, log = Observer(0), activity.CollectiveLog("data", [0, 1], print)
+    observer.logs.append(log)
+    with activity.Wait(log.issue("step")):
+        log.issued -= 1
+        status = observer.status({}, [], None)
+    assert not StatusSnapshot(2, {0: status}).has_cycle(0)
 
 
 def test_no_garbage_is_collected_while_another_threads_frames_are_read():
@@ -97,11 +96,11 @@ def test_one_odd_rank_among_1024_is_found_and_shown_in_two_lines(stuck):
     }
     issued = {"data": 7, "world": 2 + stuck}
     statuses[700] = Status(700, 5, "train.py:11", [save] * stuck, issued, {}, [], None)
-    census = Census(1024, statuses)
-    assert census.has_cycle(1) == stuck
-    assert census.culprits([step]) == ([] if stuck else [700])
+    snapshot = StatusSnapshot(1024, statuses)
+    assert snapshot.has_cycle(1) == stuck
+    assert snapshot.culprits([step]) == ([] if stuck else [700])
     others, odd = (
-        " ".join(row.split()) for row in str(diagnosis.deadlock(census)).split("\n")[1:-1]
+        " ".join(row.split()) for row in str(diagnosis.deadlock(snapshot)).split("\n")[1:-1]
     )
     assert others == "ranks 0-699, 701-1023: step step 5 train.py:9"
     place = "save step 5 train.py:12" if stuck else "busy, not waiting step 5 train.py:11"

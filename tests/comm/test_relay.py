@@ -1,4 +1,4 @@
-"""A meeting's messages, bytes and sockets grow with the logarithm of the number of ranks."""
+"""A host exchange's messages, bytes and sockets grow with the logarithm of the number of ranks."""
 
 import math
 import os
@@ -13,9 +13,8 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise._comm.agreement import gather_values
-from shardwise._comm.host import relay
-from shardwise._comm.host.gloo_link import GlooLink
-from shardwise._comm.watchdog import supervision
+from shardwise._comm.handshake import neighbours_of
+from shardwise._comm.host.gloo_link import GlooLink, gather_by_tree, share_by_doubling
 from shardwise._comm.world import current_mesh
 from shardwise._torch import gloo
 from tests.comm.faults import die, message, row
@@ -43,7 +42,7 @@ def on_threads(size, job):
         results = list(pool.map(run, range(size)))
     assert all(wire.empty() for wire in wires.values())
     for rank, messages in enumerate(sent):
-        assert {to for to, _ in messages} <= relay.neighbours_of(rank, size)
+        assert {to for to, _ in messages} <= neighbours_of(rank, size)
     return results, sent
 
 
@@ -51,7 +50,9 @@ def on_threads(size, job):
 def test_every_rank_learns_every_message_in_order(kinds):
     for size in range(1, 20):
         said = [b"x" * (rank // 2 % kinds) for rank in range(size)]
-        replies, _ = on_threads(size, lambda r, f, said=said: relay.share(r, len(said), said[r], f))
+        replies, _ = on_threads(
+            size, lambda r, f, said=said: share_by_doubling(r, len(said), said[r], f)
+        )
         for each in replies:
             assert each == said
             assert each.distinct == list(dict.fromkeys(said))
@@ -61,7 +62,7 @@ def test_every_rank_learns_every_message_in_order(kinds):
 def test_rounds_and_bytes_are_logarithmic_and_one_odd_rank_is_known_to_all(size):
     usual, odd = b"u" * 200, b"o" * 200
     replies, sent = on_threads(
-        size, lambda rank, f: relay.share(rank, size, odd if rank == size - 2 else usual, f)
+        size, lambda rank, f: share_by_doubling(rank, size, odd if rank == size - 2 else usual, f)
     )
     assert {len(messages) for messages in sent} == {math.ceil(math.log2(size))}
     assert max(length for messages in sent for _, length in messages) < 2 * 200 + 60
@@ -72,7 +73,7 @@ def test_rounds_and_bytes_are_logarithmic_and_one_odd_rank_is_known_to_all(size)
 @pytest.mark.parametrize(("size", "to"), [(1, 0), (2, 1), (7, 0), (8, 5), (13, 12)])
 def test_a_gather_reaches_one_rank_through_its_neighbours(size, to):
     said = [b"%d" % rank for rank in range(size)]
-    results, _ = on_threads(size, lambda rank, f: relay.gather(rank, size, said[rank], to, f))
+    results, _ = on_threads(size, lambda rank, f: gather_by_tree(rank, size, said[rank], to, f))
     assert results == [said if rank == to else [] for rank in range(size)]
 
 
@@ -125,7 +126,7 @@ def test_a_job_on_accelerators_opens_no_mesh_of_sockets(tmp_path):
         dist.all_reduce(total)  # torch's own group connects when it must
         return count, total.item(), "TORCH_GLOO_LAZY_INIT" in os.environ
 
-    # Meetings, the watchdog, the two neighbours in torch's group, and the store.
+    # Host exchanges, the watchdog, the two neighbours in torch's group, and the store.
     expected = 2 * neighbours + 2 + 1, size, False
     assert run_ranks(size, job, transport="simulated", timeout=200) == [expected] * size
 
@@ -157,7 +158,7 @@ def test_ranks_that_only_pass_messages_on_are_not_blamed(fault):
         if world.rank == 4:
             die() if fault == "dies" else time.sleep(60)
         if fault == "is late":
-            current_mesh().all._channel.timeout = supervision._watchdog._timeout = 2
+            current_mesh().watchdog.timeout = 2
         current_mesh().all.all_gather_object("step")
 
     for rank, outcome in enumerate(rank_outcomes(6, job, transport="gloo")):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import shardwise as sw
-from shardwise._comm.watchdog import activity, supervision, watchdog
+from shardwise._comm.watchdog import activity, watchdog
 from shardwise._comm.world import current_mesh
 from tests.comm.faults import (
     after_two_steps,
@@ -29,7 +29,7 @@ from tests.support.training import assert_same_weights, one_process, sharded, sm
 
 def shorten_timeout(seconds):
     """After init, which a loaded machine might not finish in time."""
-    current_mesh().all._channel.timeout = supervision._watchdog._timeout = seconds
+    current_mesh().watchdog.timeout = seconds
 
 
 def resume_when(log, process):
@@ -93,7 +93,7 @@ def test_without_watchdogs_the_timeout_still_names_the_rank(tmp_path):
         if rank == 1:
             del socket.create_connection
         sw.init(device="cpu")
-        current_mesh().all._channel.timeout = 0.1
+        current_mesh().watchdog.timeout = 0.1
         return None if rank else current_mesh().all.all_gather_object("alone")
 
     assert "waited 0.1 s for rank 1" in message(rank_outcomes(2, job, transport=None)[0])

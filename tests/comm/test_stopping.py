@@ -24,9 +24,9 @@ from tests.support.training import loss_of, sharded, small_model
 def count_exchanges():
     labels, agree = [], Channel.agree
 
-    def counted(self, stamp, payload=None):
-        labels.append(stamp.label)
-        return agree(self, stamp, payload)
+    def counted(self, fingerprint, payload=None):
+        labels.append(fingerprint.label)
+        return agree(self, fingerprint, payload)
 
     Channel.agree = counted
     return labels

@@ -18,7 +18,7 @@ import torch._dynamo  # optimizers import it on first use
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.watchdog import interruption
+from shardwise._comm.watchdog import exits
 from shardwise._comm.world import current_mesh
 from shardwise._torch import collectives
 from tests import simulated
@@ -73,7 +73,7 @@ def run(case, world):
     if case == "stuck":  # as when NCCL's abort waits for a lock that the destroy holds
         collectives._abort = lambda *_: threading.Event().wait()
         type(dist.group.WORLD).shutdown = lambda _: threading.Event().wait()
-        interruption.LAST_ABORT_SECONDS = 1
+        exits.LAST_ABORT_SECONDS = 1
     try:
         raise ValueError("bad batch")
     finally:

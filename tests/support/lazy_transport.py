@@ -29,44 +29,53 @@ class LateWork:
             self.__init__(None, None, None, None, None)
 
 
-class LazyTransport(HostTransport):
+class LazyTransport:
+    def __init__(self, channel):
+        self._eager = HostTransport(channel)
+        self._rank, self._size = channel.link.rank, channel.link.size
+
+    def issue(self, name, fingerprint, *arguments):
+        return getattr(self, name)(fingerprint, *arguments)
+
     @torch.inference_mode(False)
-    def reduce_scatter(self, stamp, part, whole, accumulate):
-        snapshot, result = whole.clone(), torch.empty_like(part)
-        work = super().reduce_scatter(stamp, result, snapshot, accumulate=False)
+    def reduce_scatter(self, fingerprint, shard, full, accumulate):
+        snapshot, result = full.clone(), torch.empty_like(shard)
+        work = self._eager.issue("reduce_scatter", fingerprint, result, snapshot, False)
         if not accumulate:
-            spoil(part)
-        # `part` may lie in `whole`, so what must stay unchanged is noted only now.
-        return LateWork(work, whole, whole.clone(), result, part.add_ if accumulate else part.copy_)
+            spoil(shard)
+        # `shard` may lie in `full`, so what must stay unchanged is noted only now.
+        return LateWork(work, full, full.clone(), result, shard.add_ if accumulate else shard.copy_)
 
     @torch.inference_mode(False)
-    def all_gather(self, stamp, whole, part):
-        snapshot, result = part.clone(), torch.empty_like(whole)
-        work = super().all_gather(stamp, result, snapshot)
-        for each in whole.view(self._size, -1):
-            if each.data_ptr() != part.data_ptr():
+    def all_gather(self, fingerprint, full, shard):
+        snapshot, result = shard.clone(), torch.empty_like(full)
+        work = self._eager.issue("all_gather", fingerprint, result, snapshot)
+        for each in full.view(self._size, -1):
+            if each.data_ptr() != shard.data_ptr():
                 spoil(each)
-        return LateWork(work, part, snapshot, result, whole.copy_)
+        return LateWork(work, shard, snapshot, result, full.copy_)
 
     @torch.inference_mode(False)
-    def all_reduce(self, stamp, total, tensor):
+    def all_reduce(self, fingerprint, total, tensor):
         snapshot, result = tensor.clone(), torch.empty_like(total)
-        work = super().all_reduce(stamp, result, snapshot)
+        work = self._eager.issue("all_reduce", fingerprint, result, snapshot)
         spoil(total)  # which may be `tensor`
         return LateWork(work, tensor, tensor.clone(), result, total.copy_)
 
     @torch.inference_mode(False)
-    def broadcast(self, stamp, tensor, source):
+    def broadcast(self, fingerprint, tensor, source):
         result = tensor.clone()
-        work = super().broadcast(stamp, result, source)
+        work = self._eager.issue("broadcast", fingerprint, result, source)
         if self._rank != source:
             spoil(tensor)
         return LateWork(work, tensor, tensor.clone(), result, tensor.copy_)
 
     @torch.inference_mode(False)
-    def all_to_all(self, stamp, received, sent, received_sizes, sent_sizes):
+    def all_to_all(self, fingerprint, received, sent, received_sizes, sent_sizes):
         snapshot, result = sent.clone(), torch.empty_like(received)
-        work = super().all_to_all(stamp, result, snapshot, received_sizes, sent_sizes)
+        work = self._eager.issue(
+            "all_to_all", fingerprint, result, snapshot, received_sizes, sent_sizes
+        )
         spoil(received)
         return LateWork(work, sent, snapshot, result, received.copy_)
 

@@ -24,7 +24,7 @@ def require_same(group: Group, label: str, facts: Facts, remedy: str) -> None:
 
 
 def explain_difference(group: Group, label: str, facts: Facts, remedy: str) -> None:
-    """The second half of `require_same`, for callers that compared digests in their own meeting."""
+    """The second half of `require_same`, for callers that have compared the digests."""
     for row in zip_longest(*group.all_gather_object(label, facts), fillvalue=("", "nothing more")):
         for rank, (subject, value) in enumerate(row):
             if (subject, value) != tuple(row[0]):

@@ -1,9 +1,9 @@
-"""Ranks that work together: collectives on tensors, and meetings that exchange small values.
+"""Ranks that work together: collectives on tensors, and host exchanges of small Python values.
 
 Note [One order]
 Every rank issues a group's operations in the same order, as NCCL demands. Each carries a label.
 Host transports compare labels before they move data. On an accelerator that would stall the
-host, so the labels are folded into a digest that the next meeting compares.
+host, so the labels are folded into a digest that the next exchange compares.
 """
 
 import os
@@ -11,82 +11,72 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.backend import BackendTransport
-from shardwise._comm.fresh_keys import fresh_keys
-from shardwise._comm.host import local_sockets
+from shardwise._comm.backend import BackendTransport, WatchedTransport
+from shardwise._comm.handshake import connect_within_host
 from shardwise._comm.host.channel import Channel, Pending
-from shardwise._comm.host.echo_link import EchoLink
 from shardwise._comm.host.gloo_link import GlooLink
-from shardwise._comm.host.mixed_link import MixedLink
-from shardwise._comm.host.shared_link import SharedLink
+from shardwise._comm.host.link import EchoLink
+from shardwise._comm.host.shared_link import MixedLink, SharedLink
 from shardwise._comm.host.shared_region import SharedRegion
 from shardwise._comm.host.transport import HostTransport
+from shardwise._comm.launcher import fresh_keys
 from shardwise._comm.replies import Replies
-from shardwise._comm.transport import Stamp, Transport, Work
-from shardwise._comm.watchdog import supervision
-from shardwise._comm.watchdog.activity import Ledger, Wait
-from shardwise._comm.watchdog.watched_transport import WatchedTransport
+from shardwise._comm.transport import Fingerprint, Then, Transport, Work
+from shardwise._comm.watchdog.activity import Wait
+from shardwise._comm.watchdog.watchdog import Watchdog
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 from shardwise._torch.distributed import store_of
 from shardwise._torch.fake import is_fake_group
 
 
-class Rider(NamedTuple):
-    """A small value that travels with each meeting; see Note [A request to stop]."""
+class Piggyback(NamedTuple):
+    """A small value that travels with each host exchange; see Note [A request to stop]."""
 
-    say: Callable[[], object]
-    hear: Callable[[list[Any]], object]  # takes the different values
+    send: Callable[[], object]
+    receive: Callable[[list[Any]], object]  # takes the distinct values
 
 
 class Group:
-    def __init__(self, process_group: dist.ProcessGroup, timeout: float) -> None:
+    def __init__(self, process_group: dist.ProcessGroup, watchdog: Watchdog) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
-        self.process_group = process_group
+        self.process_group, self._watchdog = process_group, watchdog
+        self.replica = 0  # which copy of the sharded state these ranks hold
         self.bytes_sent = self.collectives = self.exchanges = 0
-        self.rider = Rider(lambda: None, lambda values: None)
+        self.piggyback = Piggyback(lambda: None, lambda values: None)
         self._notes: Counter[str] = Counter()
         self._history = self._serial = 0
-        self._near: SharedLink | None = None
-        ranks = dist.get_process_group_ranks(process_group)
+        self._shared_link: SharedLink | None = None
+        ranks, timeout = dist.get_process_group_ranks(process_group), watchdog.timeout
         self.is_fake = is_fake_group(process_group)
         if self.is_fake:
-            self._channel = Channel(EchoLink(self.rank, self.size), timeout, ranks)
+            self._channel = Channel(EchoLink(self.rank, self.size), ranks, watchdog)
             self._accelerator: Transport = BackendTransport(process_group, None, timeout)
             self._host: Transport = self._accelerator
             return
-        with Wait(Ledger(ranks, lambda error: None).issue("form a group")):
+        with Wait(watchdog.new_log(ranks, lambda error: None).issue("form a group")):
             keys = None
             if self.size > 1:
                 keys = fresh_keys(store_of(process_group), self.rank, self.size, timeout)
-            self.keys = keys  # for notes to other ranks that nobody waits for
-            self._far = GlooLink(self.rank, self.size, keys, timeout)
+            self.keys = keys  # for messages to other ranks that nobody waits for
+            self._gloo_link = GlooLink(self.rank, self.size, keys, timeout)
         self._accelerator = BackendTransport(process_group, keys, timeout)
-        self._channel = Channel(self._far, timeout, ranks)
+        self._channel = Channel(self._gloo_link, ranks, watchdog)
         self._host = HostTransport(self._channel)
         if self.size > 1:
-            self._accelerator = WatchedTransport(
-                self._accelerator, ranks, ranks[self.rank], timeout
-            )
+            self._accelerator = WatchedTransport(self._accelerator, ranks, watchdog)
 
     @property
     def with_replicas(self) -> "Group":
-        """These ranks and those of the other replicas: all that a meeting brings together."""
+        """These ranks and those of the other replicas: all that take part in a host exchange."""
         return self
-
-    @property
-    def replica(self) -> int:
-        return 0
-
-    @property
-    def _meetings(self) -> Channel:
-        return self._channel
 
     def uses_backend(self, device: torch.device) -> bool:
         """Whether the tensors of this device travel by `BackendTransport`."""
@@ -101,13 +91,15 @@ class Group:
         def share(value: object) -> Replies:
             return channel.submit("init", lambda: channel.share(value)).wait()
 
-        peers = local_sockets.connect(self.rank, share)
-        if isinstance(peers, str):
-            warn_once(f"Shared memory is not available ({peers}); using Gloo, which is slower.")
-        elif any(share(bool(peers))):
+        try:
+            peers = connect_within_host(self.rank, self.size, share)
+        except OSError as error:
+            warn_once(f"Shared memory is not available ({error}); using Gloo, which is slower.")
+            return
+        if any(share(bool(peers))):
             made = channel.submit("init", lambda: SharedLink(self.rank, self.size, peers))
-            near = self._near = made.wait()
-            channel.link = near if len(peers) == self.size - 1 else MixedLink(near, self._far)
+            near = self._shared_link = made.wait()
+            channel.link = near if len(peers) == self.size - 1 else MixedLink(near, self._gloo_link)
 
     @property
     def shares_memory(self) -> bool:
@@ -129,90 +121,94 @@ class Group:
         return self._serial
 
     def close(self, reason: str) -> None:
-        failed = self._channel.failure or supervision.has_failed()
+        failed = self._channel.failure or self._watchdog.has_failed
         self._channel.close(reason, patience=0 if failed else 2)
 
     def disown(self, reason: str) -> None:
         """In a forked child: let go of the parent's sockets, so that its death stays visible."""
         self._channel.failure = ShardwiseError(reason)
-        if self._near:
-            self._near.close()
+        if self._shared_link:
+            self._shared_link.close()
 
-    # Meetings: on the host, and never waiting for a device.
+    # Host exchanges, which never wait for a device.
 
     def note(self, label: str) -> None:
-        """Something that every rank does here, with no exchange. The next meeting checks that."""
+        """Record something that every rank does here. The next host exchange checks that."""
         self._history = zlib.crc32(label.encode(), self._history)
         self._notes[label] += 1
 
     def all_gather_object(self, label: str, payload: object = None) -> Replies:
-        """Wait for `everyone` and return their payloads."""
-        return self._hear(self._post(label, payload, lambda replies: replies).wait())
+        """Wait for the ranks of `with_replicas` and return their payloads."""
+        return self._receive(self._exchange(label, payload).wait())
 
     def all_gather_object_async(self, label: str, payload: object = None) -> Pending[Replies]:
-        """Meet without waiting yet."""
-        return self._post(label, payload, lambda replies: replies.map(itemgetter(0)))
-
-    def _post(
-        self, label: str, payload: object, finish: Callable[[Replies], Replies]
-    ) -> Pending[Replies]:
-        stamp, channel = self._meeting_stamp(label), self._meetings
-        message = payload, self.with_replicas.rider.say()
-
-        def job() -> Replies:
-            while (replies := channel.agree(stamp, message)) is None:
-                pass  # some rank has yielded and is on its way here
-            return finish(replies)
-
-        return channel.submit(label, job)
+        return self._exchange(label, payload, finish=lambda replies: replies.map(itemgetter(0)))
 
     def all_gather_object_unless(
         self, other_label: str, label: str, payload: object
     ) -> Replies | None:
-        """Meet, or return None if other ranks wait in `other_label` for this one to join them."""
-        stamp, channel = self._meeting_stamp(label, other_label), self._meetings
-        message = payload, self.with_replicas.rider.say()
-        replies = channel.submit(label, lambda: channel.agree(stamp, message)).wait()
-        if replies is None:
-            channel.ledger.issued -= 1  # the others have issued no such operation
+        """Exchange, or return None if other ranks wait for this one in `other_label`."""
+        if (replies := self._exchange(label, payload, other_label).wait()) is None:
+            self.with_replicas._channel.log.issued -= 1  # the others have issued no such operation
             return None
-        return self._hear(replies)
+        return self._receive(replies)
 
-    def _hear(self, replies: Replies) -> Replies:
-        self.with_replicas.rider.hear(replies.map(itemgetter(1)).distinct)
-        return replies.map(itemgetter(0))
-
-    def _meeting_stamp(self, label: str, yields_to: str | None = None) -> Stamp:
-        stamp = Stamp(label, self._history, yields_to, self._recent_notes())
+    def _exchange(
+        self,
+        label: str,
+        payload: object,
+        yields_to: str | None = None,
+        finish: Callable[[Replies], Replies] = lambda replies: replies,
+    ) -> Pending[Any]:
+        fingerprint = Fingerprint(label, self._history, yields_to, self._recent_notes())
         self._notes.clear()
         self.exchanges += 1
-        return stamp
+        channel = self.with_replicas._channel
+        message = payload, self.with_replicas.piggyback.send()
+
+        def job() -> Replies | None:
+            while (replies := channel.agree(fingerprint, message)) is None:
+                if yields_to is not None:  # otherwise some rank has yielded, and is on its way here
+                    return None
+            return finish(replies)
+
+        return channel.submit(label, job)
+
+    def _receive(self, replies: Replies) -> Replies:
+        self.with_replicas.piggyback.receive(replies.map(itemgetter(1)).distinct)
+        return replies.map(itemgetter(0))
 
     def _recent_notes(self) -> str:
         counts = self._notes.items()
         return ", ".join(f"{label} ({n} times)" if n > 1 else label for label, n in counts)
 
-    # Collectives: see `Transport`.
+    # Collectives, on flat and contiguous tensors.
 
-    def reduce_scatter(self, label: str, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
-        stamp = self._stamp(label, whole.nbytes, sent=whole.nbytes - part.nbytes)
-        return self._transport(whole).reduce_scatter(stamp, part, whole, accumulate)
+    def reduce_scatter(self, label: str, shard: Tensor, full: Tensor, accumulate: bool) -> Work:
+        """Write or add this rank's chunk of the mean of all ranks' `full` to `shard`.
+
+        Unless it accumulates, `shard` may be that chunk of `full`.
+        """
+        sent = full.nbytes - shard.nbytes
+        return self._issue("reduce_scatter", label, full.nbytes, sent, shard, full, accumulate)
 
     def advance_reductions(self) -> None:
         """Start the second half of the reduce-scatters so far, where they have one."""
 
-    def all_gather(self, label: str, whole: Tensor, part: Tensor) -> Work:
-        stamp = self._stamp(label, whole.nbytes, sent=whole.nbytes - part.nbytes)
-        return self._transport(whole).all_gather(stamp, whole, part)
+    def all_gather(self, label: str, full: Tensor, shard: Tensor) -> Work:
+        """Fill `full` with every rank's `shard`, which may be that rank's chunk of `full`."""
+        sent = full.nbytes - shard.nbytes
+        return self._issue("all_gather", label, full.nbytes, sent, full, shard)
 
     def all_reduce(self, label: str, total: Tensor, tensor: Tensor) -> Work:
-        stamp = self._stamp(label, tensor.nbytes, 2 * tensor.nbytes * (self.size - 1) // self.size)
-        return self._transport(tensor).all_reduce(stamp, total, tensor)
+        """Write the sum of all ranks' `tensor` to `total`, with the same bits on each."""
+        sent = 2 * tensor.nbytes * (self.size - 1) // self.size
+        return self._issue("all_reduce", label, tensor.nbytes, sent, total, tensor)
 
     def broadcast(self, label: str, tensor: Tensor, source: int) -> Work:
         sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
-        stamp = self._stamp(f"{label} from rank {source}", tensor.nbytes, sent)
-        return self._transport(tensor).broadcast(stamp, tensor, source)
+        label = f"{label} from rank {source}"
+        return self._issue("broadcast", label, tensor.nbytes, sent, tensor, source)
 
     def all_to_all(
         self,
@@ -222,16 +218,18 @@ class Group:
         received_sizes: Sequence[int],
         sent_sizes: Sequence[int],
     ) -> Work:
-        stamp = self._stamp(label, None, sent.nbytes - sent_sizes[self.rank] * sent.itemsize)
-        return self._transport(sent).all_to_all(stamp, received, sent, received_sizes, sent_sizes)
+        sizes = list(received_sizes), list(sent_sizes)
+        outgoing = sent.nbytes - sent_sizes[self.rank] * sent.itemsize
+        return self._issue("all_to_all", label, None, outgoing, received, sent, *sizes)
 
     def gather(self, label: str, message: bytes, to: int) -> list[bytes]:
         """Every rank's bytes on rank `to`; an empty list on the others. It stays on the host."""
-        stamp = self._stamp(f"{label} to rank {to}", None, 0 if self.rank == to else len(message))
+        sent = 0 if self.rank == to else len(message)
+        fingerprint = self._fingerprint(f"{label} to rank {to}", None, sent)
         channel = self._channel
 
         def job() -> list[bytes]:
-            channel.agree(stamp)
+            channel.agree(fingerprint)
             return channel.link.gather(message, to)
 
         return channel.submit(label, job).wait()
@@ -242,14 +240,73 @@ class Group:
         self.all_gather(label, stacked.view(-1), tensor.contiguous().view(-1)).wait()
         return stacked
 
-    def _stamp(self, label: str, nbytes: int | None, sent: int) -> Stamp:
+    def _fingerprint(self, label: str, nbytes: int | None, sent: int) -> Fingerprint:
         self._channel.check()
         label = label if nbytes is None else f"{label} ({nbytes} bytes)"
-        stamp = Stamp(label, self._history, notes=self._recent_notes())
-        self._history = zlib.crc32(stamp.label.encode(), self._history)
+        fingerprint = Fingerprint(label, self._history, notes=self._recent_notes())
+        self._history = zlib.crc32(fingerprint.label.encode(), self._history)
         self.bytes_sent += sent
         self.collectives += 1
-        return stamp
+        return fingerprint
 
-    def _transport(self, tensor: Tensor) -> Transport:
-        return self._host if tensor.is_cpu else self._accelerator
+    def _issue(self, name: str, label: str, nbytes: int | None, sent: int, *arguments: Any) -> Work:
+        transport = self._host if arguments[0].is_cpu else self._accelerator
+        return transport.issue(name, self._fingerprint(label, nbytes, sent), *arguments)
+
+
+class ReplicatedGroup(Group):
+    """The ranks that shard one copy of the state, where other ranks hold further copies (HSDP).
+
+    Layouts, all-gathers and norms concern this replica alone. Means, broadcasts and host exchanges
+    span all replicas, so the engine keeps them equal without knowing of them.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup, across: Group, everyone: Group) -> None:
+        """`across` has the rank of each replica that holds the same shards as this one."""
+        super().__init__(process_group, everyone._watchdog)
+        self._across, self._everyone, self.replica = across, everyone, across.rank
+        self._within: list[Work] = []  # not yet sent across the replicas
+        self._all_share_memory = False
+
+    @property
+    def with_replicas(self) -> Group:
+        return self._everyone
+
+    def use_shared_memory(self) -> None:
+        super().use_shared_memory()
+        # It decides how stage 3 orders its collectives, which replicas must do alike.
+        self._all_share_memory = all(self.all_gather_object("init", super().shares_memory))
+
+    @property
+    def shares_memory(self) -> bool:
+        return self._all_share_memory
+
+    def reduce_scatter(self, label: str, shard: Tensor, full: Tensor, accumulate: bool) -> Work:
+        """Within the replica, then across them. The second half starts when it is advanced."""
+        local = torch.empty_like(shard) if accumulate else shard
+        across = Then(None, (lambda: shard.add_(local)) if accumulate else None)
+
+        def start_across() -> None:
+            local.mul_(self.size / self._everyone.size)  # before the sum, or fp16 could overflow
+            name = f"{label} across replicas"
+            across.work = self._counted(self._across, lambda g: g.all_reduce(name, local, local))
+
+        within = Then(super().reduce_scatter(label, local, full, accumulate=False), start_across)
+        self._within.append(within)
+        halves: list[Work] = [within, across]
+        return SimpleNamespace(wait=lambda: [half.wait() for half in halves])
+
+    def advance_reductions(self) -> None:
+        while self._within:
+            self._within.pop(0).wait()
+
+    def broadcast(self, label: str, tensor: Tensor, source: int) -> Work:
+        """From rank `source` of the first replica."""
+        return self._counted(self._everyone, lambda group: group.broadcast(label, tensor, source))
+
+    def _counted(self, other: Group, collective: Callable[[Group], Work]) -> Work:
+        before = other.bytes_sent
+        work = collective(other)
+        self.bytes_sent += other.bytes_sent - before
+        self.collectives += 1
+        return work

@@ -11,27 +11,35 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
+
+from torch.utils.data._utils import signal_handling, worker
 
 from shardwise._torch.loader import after_worker_sets_signals
 
 STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
-def prepare() -> None:
-    """Workers that start from now on can be sheltered."""
-    _flag(os.getpid())
+def install() -> Callable[[], None]:
+    """Workers that start from now on can be sheltered. Returns what removes the hook."""
+    handlers, loop = vars(signal_handling)["_set_worker_signal_handlers"], worker._worker_loop
+    after_worker_sets_signals(functools.partial(_start_in_worker, _flag(os.getpid())))
+
+    def remove() -> None:
+        vars(signal_handling)["_set_worker_signal_handlers"], worker._worker_loop = handlers, loop
+
+    return remove
 
 
-def shelter() -> None:
-    _flag(os.getpid()).value = True
+def shelter(sheltered: bool = True) -> None:
+    _flag(os.getpid()).value = sheltered
 
 
 @functools.cache
 def _flag(_process: int) -> Any:
     flag = RawValue("b", False)
-    after_worker_sets_signals(functools.partial(_start_in_worker, flag))
     # At exit `multiprocessing` terminates the workers that are left, and waits for them.
     multiprocessing.util.Finalize(None, setattr, (flag, "value", False), exitpriority=0)
     return flag

@@ -1,26 +1,43 @@
-"""The groups that a rank belongs to, each made when it is first needed.
+"""The ranks of a job as one mesh with named axes, and the groups along them.
 
-Ranks are numbered by replica, then by slice, then by tensor part. So the groups that talk most
-are neighbours, which a launcher puts on one host.
+Ranks are numbered by replica, then by shard, then by tensor-parallel rank. So the groups that
+communicate most are neighbours, which a launcher puts on one host.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._comm import loader_workers
 from shardwise._comm.agreement import require_same
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, ReplicatedGroup
 from shardwise._comm.launcher import check_connections, making_groups, spread_over_devices
-from shardwise._comm.replicated_group import ReplicatedGroup
 from shardwise._comm.stopping import StopDecision
-from shardwise._comm.watchdog import supervision
+from shardwise._comm.watchdog.watchdog import Watchdog
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._torch.communicators import group_of_one
+from shardwise._torch.distributed import RankGrid
+
+Axes = tuple[str, ...]
+
+DATA_AXES = ("replicate", "shard")  # ranks that differ along these have different batches
+SHARD_AXES = ("shard",)  # and along these, by default, different shards
+TENSOR_AXES = ("tensor",)
+
+_FORKED = (
+    "This process was forked from a rank and cannot use its parent's world. Call Shardwise only "
+    "in the ranks themselves, or start them before the first Shardwise call."
+)
+_DESTROYED = (
+    "The process group that this model or optimizer was sharded over has been destroyed. Take "
+    "full_state_dict(model) before destroying it, and shard again in the new group."
+)
 
 
 @dataclass(frozen=True)
@@ -39,52 +56,97 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def mesh(self) -> DeviceMesh:
+        """The axes "replicate", "shard" and "tensor", for your own collectives and DTensors."""
+        if (mesh := Mesh.live()) is None or mesh.world != self:
+            raise ShardwiseError(
+                "This World is not that of the running job, so it has no mesh. Its process group "
+                "may have been destroyed. Use the World that shardwise.init() returns."
+            )
+        return mesh.device_mesh
 
-@dataclass(eq=False)
-class Mesh:
-    world: World
+
+class Options(NamedTuple):
+    """The arguments of `init`, but for the device."""
+
+    tensor_parallel: int
     replicas: int
-    default_group: dist.ProcessGroup
-    made_default_group: bool
     timeout: float
     shared_memory: bool
-    forked: bool = False
-    shards_over_others: bool = False  # some optimizer's process group is not the data ranks
-    stop: StopDecision = field(init=False)
-    groups: dict[dist.ProcessGroup | str, Group] = field(default_factory=dict)
-    _lines: dict[tuple[int, int], dist.ProcessGroup] = field(default_factory=dict)
-    _undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    _installed: set[object] = field(default_factory=set)
+    watchdog: bool
+
+
+class Mesh:
+    """Every rank must ask for a group the first time, unless it has one rank or all."""
+
+    latest: ClassVar["Mesh | None"] = None
+
+    def __init__(self, options: Options, device: torch.device) -> None:
+        assert dist.group.WORLD is not None
+        self.options, self.default_group = options, dist.group.WORLD
+        sizes = {"replicate": options.replicas, "shard": -1, "tensor": options.tensor_parallel}
+        self._grid = RankGrid(device.type, sizes)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        data = self.coordinate(DATA_AXES), self.size(DATA_AXES)
+        tensor = self.coordinate(TENSOR_AXES), self.size(TENSOR_AXES)
+        self.world = World(rank, size, device, *data, *tensor)
+        self.watchdog = Watchdog(rank, size, options.timeout, device.type != "cpu")
+        self.forked = self.init_failed = False
+        self._shards_over_others = False  # some optimizer's process group is not the data ranks
+        self._process_groups = {self._grid.ranks(self._grid.axes): self.default_group}
+        self._tensor_grids = {options.tensor_parallel: self._grid}
+        self._groups: dict[object, Group] = {}
+        self._undo = contextlib.ExitStack()
+        self._installed: set[object] = set()
+
+    # The world's life.
+
+    @classmethod
+    def live(cls) -> "Mesh | None":
+        """The running job's mesh. One whose process group has been destroyed is closed first."""
+        mesh = cls.latest
+        if mesh and (mesh.init_failed or mesh.default_group is not dist.group.WORLD):
+            cls.latest = None
+            mesh.close(_DESTROYED)
+        elif mesh and mesh.forked:
+            raise ShardwiseError(_FORKED)
+        return cls.latest
 
     def connect(self, device_is_guess: bool) -> None:
-        """All at once, so that later one group can start working without the others."""
-        options = [
-            ("shared_memory", repr(self.shared_memory)),
-            ("device", self.world.device.type),
-            ("tensor_parallel", repr(self.world.tensor_size)),
-            ("replicas", repr(self.replicas)),
-        ]
-        supervision.stop()  # that of an init() which failed
-        everyone = self.groups[self.default_group] = Group(self.default_group, self.timeout)
-        require_same(everyone, "init", options, "Give init() the same options on every rank.")
+        """Forms the axes' groups at once, so that later each can be used without other ranks."""
+        options, device = self.options._asdict(), self.world.device
+        del options["timeout"]  # it may differ between ranks
+        facts = [(name, repr(value)) for name, value in options.items()] + [("device", device.type)]
+        everyone = self._groups[self.default_group] = self._new_group(self.default_group)
+        require_same(everyone, "init", facts, "Give init() the same options on every rank.")
         if everyone.size > 1 and not everyone.is_fake:
-            share, device = functools.partial(everyone.all_gather_object, "init"), self.world.device
-            supervision.start(
-                everyone.rank, everyone.size, self.timeout, device.type != "cpu", share
-            )
+            share = functools.partial(everyone.all_gather_object, "init")
+            if self.options.watchdog:
+                self.watchdog.start(share, self.on_close)
             if device.type != "cpu":
                 device = spread_over_devices(device, device_is_guess, everyone.rank, share)
                 self.world = replace(self.world, device=device)
-        self._speed_up(everyone)
+        self._with_shared_memory(everyone)
         tensor = self.tensor() if self.world.tensor_size > 1 else None
         self.stop = StopDecision(everyone, tensor, self.sharding().with_replicas)
-        loader_workers.prepare()
+        for axis in self._grid.spanning(self._grid.axes):  # or `device_mesh` would communicate
+            self._process_group(self._grid, (axis,))
 
     def close(self, reason: str) -> None:
         with self._undo:
-            for group in self.groups.values():
-                group.close(reason)
-            supervision.stop()
+            if not self.forked:
+                self.watchdog.report_exit(None)  # before the others see connections close
+                for group in self._groups.values():
+                    group.close(reason)
+                self.watchdog.stop()
+
+    def disown(self) -> None:
+        """In a forked child, which would hide its parent's death if it kept the sockets open."""
+        self.forked = True
+        self.watchdog.disown()
+        for group in self._groups.values():
+            group.disown(_FORKED)
 
     def on_close(self, undo: Callable[[], object]) -> None:
         """Call `undo` when the world ends: the latest first, and even if another one raises."""
@@ -96,30 +158,69 @@ class Mesh:
             self.on_close(install())
             self._installed.add(key)
 
-    def of(self, process_group: dist.ProcessGroup) -> Group:
-        if process_group not in self.groups:
-            self.groups[process_group] = self._speed_up(Group(process_group, self.timeout))
-        return self.groups[process_group]
+    # Along any axes.
+
+    @functools.cached_property
+    def device_mesh(self) -> DeviceMesh:
+        grid = self._grid
+        return grid.with_groups([self._process_group(grid, (axis,)) for axis in grid.axes])
+
+    def size(self, axes: Axes) -> int:
+        return len(self._grid.ranks(axes))
+
+    def coordinate(self, axes: Axes) -> int:
+        """This rank's index among the ranks that differ from it only along `axes`."""
+        return self._grid.ranks(axes).index(self.default_group.rank())
+
+    def group(self, axes: Axes) -> Group:
+        """The ranks that differ from this one only along `axes`."""
+        return self._group_of(self._process_group(self._grid, axes))
+
+    def group_for(self, shard: Axes, average: Axes) -> Group:
+        """The group of a bucket that is sharded along some axes and averaged along those or more.
+
+        The further axes hold replicas. They must be the outer ones, so that the first replica's
+        ranks come first among all that average.
+        """
+        shard, average = self._grid.spanning(shard), self._grid.spanning(average)
+        if shard == average:
+            return self.group(shard)
+        if (shard, average) not in self._groups:
+            outer = tuple(axis for axis in average if axis not in shard)
+            if outer + shard != average:
+                raise ValueError(f"The shard axes {shard} must be the innermost of {average}.")
+            everyone = self.group(average)
+            # Each has a channel of its own, even where its ranks are those of another group.
+            across = self._new_group(self._process_group(self._grid, outer))
+            self._groups["across", shard, average] = self._with_shared_memory(across)
+            own = ReplicatedGroup(self._process_group(self._grid, shard), across, everyone)
+            self._groups[shard, average] = self._with_shared_memory(own)
+        return self._groups[shard, average]
+
+    # By purpose.
 
     @property
     def all(self) -> Group:
-        return self.of(self.default_group)
+        return self._groups[self.default_group]
 
     def tensor(self, size: int | None = None) -> Group:
-        """The ranks that split a tensor; by default as many as `init` was told."""
+        """The neighbouring ranks that split a tensor; by default as many as `init` was told."""
         size = self.world.tensor_size if size is None else size
         require_divisor(size, self.world.size)
-        return self.of(self._line(1, size))
+        if size not in self._tensor_grids:
+            sizes = {"rest": -1, "tensor": size}
+            self._tensor_grids[size] = RankGrid(self.world.device.type, sizes)
+        return self._group_of(self._process_group(self._tensor_grids[size], TENSOR_AXES))
 
     def batch(self) -> Group:
         """The ranks with other batches, whose gradients are averaged with this one's."""
-        if self.shards_over_others:
+        if self._shards_over_others:
             raise ShardwiseError(
                 "An optimizer here averages over a process_group of its own, and not over all data "
                 "ranks. Add up the counts in that group yourself, with "
                 "torch.distributed.all_reduce."
             )
-        return self.sharding().with_replicas
+        return self.group(DATA_AXES)
 
     def holders(self, group: Group) -> Group:
         """The ranks that hold one model between them, if `group` shards its local tensors."""
@@ -127,51 +228,47 @@ class Mesh:
 
     def sharding(self, process_group: dist.ProcessGroup | None = None) -> Group:
         """The ranks to shard over: the mesh's own, or those of a user's process group."""
-        if process_group is not None:
-            if not isinstance(process_group, dist.ProcessGroup):
-                raise ArgumentError(
-                    "process_group must be a torch process group that includes this rank, "
-                    f"not {process_group!r}."
-                )
-            self.shards_over_others |= process_group.size() != self.world.data_size
-            return self.of(process_group)
-        stride, size = self.world.tensor_size, self.world.data_size
-        everyone = self.of(self._line(stride, size))
-        if self.replicas == 1:
-            return everyone
-        if "replica" not in self.groups:
-            slices = size // self.replicas
-            # Each has a channel of its own, even where its ranks are those of another group.
-            across = self._speed_up(Group(self._line(stride * slices, self.replicas), self.timeout))
-            self.groups["across replicas"] = across
-            own = ReplicatedGroup(self._line(stride, slices), self.timeout, across, everyone)
-            self.groups["replica"] = self._speed_up(own)
-        return self.groups["replica"]
+        if process_group is None:
+            return self.group_for(SHARD_AXES, DATA_AXES)
+        if not isinstance(process_group, dist.ProcessGroup):
+            raise ArgumentError(
+                "process_group must be a torch process group that includes this rank, "
+                f"not {process_group!r}."
+            )
+        self._shards_over_others |= process_group.size() != self.world.data_size
+        return self._group_of(process_group)
 
     def background(self) -> Group:
-        if "background" not in self.groups:
-            self.groups["background"] = Group(self.default_group, self.timeout)
-        return self.groups["background"]
+        """All ranks, for a thread whose operations have no order with those of training."""
+        if "background" not in self._groups:
+            self._groups["background"] = self._new_group(self.default_group)
+        return self._groups["background"]
 
-    def _line(self, stride: int, size: int) -> dist.ProcessGroup:
-        """The `size` ranks, `stride` apart, that this one is among. Every rank calls it."""
-        if size == self.world.size:
-            return self.default_group
-        if (stride, size) not in self._lines:
-            self.groups[self.default_group].all_gather_object(
-                f"form groups of {size}"
-            )  # torch's wait is mute
-            blocks = range(0, self.world.size, stride * size)
-            firsts = [block + offset for block in blocks for offset in range(stride)]
-            lines = [list(range(first, first + stride * size, stride)) for first in firsts]
-            with making_groups(self.world.device):
-                own, _ = dist.new_subgroups_by_enumeration(lines, timedelta(seconds=self.timeout))
-            check_connections(own, self.world.device, self.timeout)
-            self._lines[stride, size] = own
-        return self._lines[stride, size]
+    def _process_group(self, grid: RankGrid, axes: Axes) -> dist.ProcessGroup:
+        ranks, device, timeout = grid.ranks(axes), self.world.device, self.options.timeout
+        if ranks not in self._process_groups:
+            if len(ranks) == 1:
+                own = group_of_one(timeout)
+            else:
+                # Torch would wait for a missing rank without naming it.
+                self.all.all_gather_object(f"form groups of {len(ranks)}")
+                with making_groups(device):
+                    limit = timedelta(seconds=timeout)
+                    own, _ = dist.new_subgroups_by_enumeration(grid.partition(axes), limit)
+                check_connections(own, device, timeout)
+            self._process_groups[ranks] = own
+        return self._process_groups[ranks]
 
-    def _speed_up(self, group: Group) -> Group:
-        if self.shared_memory and group.size > 1 and self.world.device.type == "cpu":
+    def _group_of(self, process_group: dist.ProcessGroup) -> Group:
+        if process_group not in self._groups:
+            self._groups[process_group] = self._with_shared_memory(self._new_group(process_group))
+        return self._groups[process_group]
+
+    def _new_group(self, process_group: dist.ProcessGroup) -> Group:
+        return Group(process_group, self.watchdog)
+
+    def _with_shared_memory(self, group: Group) -> Group:
+        if self.options.shared_memory and group.size > 1 and self.world.device.type == "cpu":
             group.use_shared_memory()
         return group
 

@@ -1,4 +1,4 @@
-"""What all ranks said in a meeting, at a cost that does not grow with those that agree."""
+"""The result of a host exchange, run-length encoded so that ranks that agree cost nothing."""
 
 import bisect
 import functools

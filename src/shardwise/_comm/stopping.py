@@ -1,14 +1,13 @@
 """Turns a signal to any rank into a decision that all ranks take at the same step.
 
 Note [A request to stop]
-A handler only notes the request, which then rides on meetings that take place anyway. Only those
-count that every rank awaits on the spot, so all have heard the same at the same place. With tensor
-parallelism a step has no meeting of all ranks: the request crosses the tensor-parallel group when
-forward starts, and what that group has agreed on crosses the data-parallel group at the step.
-A call that follows no such meeting holds its own, and all ranks know whether it does.
+A handler only records the request, which then piggybacks on host exchanges that take place anyway.
+Only blocking ones count, so all ranks learn the same at the same place. With tensor parallelism a
+step has no exchange among all ranks: the request crosses the tensor-parallel group when forward
+starts, and what that group has agreed on crosses the data-parallel group at the step. A call that
+follows no such exchange makes its own, and all ranks know whether it does.
 """
 
-import os
 import signal
 import threading
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from shardwise._comm import loader_workers
-from shardwise._comm.group import Group, Rider
+from shardwise._comm.group import Group, Piggyback
 from shardwise._comm.loader_workers import STOP_SIGNALS
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn
@@ -65,54 +64,63 @@ class StopDecision:
     def __init__(self, everyone: Group, tensor: Group | None, data: Group) -> None:
         self.reason = ""  # the same on all ranks
         self._everyone = everyone
-        self._met = self._announced = False
-        self._tensor_reason, self._tensor_met = "", False
+        self._exchanged = self._announced = False
+        self._tensor_reason, self._tensor_exchanged = "", False
         if tensor is not None and tensor is not everyone:
-            tensor.rider = Rider(lambda: _requested, self._hear_tensor_group)
-            data.rider = Rider(lambda: (self._tensor_reason, self._tensor_met), self._hear)
-        everyone.rider = Rider(lambda: (_requested, True), self._hear)
+            tensor.piggyback = Piggyback(lambda: _requested, self._from_tensor_group)
+            data.piggyback = Piggyback(
+                lambda: (self._tensor_reason, self._tensor_exchanged), self._receive
+            )
+        everyone.piggyback = Piggyback(lambda: (_requested, True), self._receive)
 
-    def _hear_tensor_group(self, reasons: list[Any]) -> None:
-        self._tensor_reason, self._tensor_met = max(reasons), True
+    def _from_tensor_group(self, reasons: list[Any]) -> None:
+        self._tensor_reason, self._tensor_exchanged = max(reasons), True
 
-    def _hear(self, news: list[Any]) -> None:
+    def _receive(self, news: list[Any]) -> None:
         self.reason = self.reason or max(reason for reason, _ in news)
-        self._met = self._met or any(met for _, met in news)
+        self._exchanged = self._exchanged or any(exchanged for _, exchanged in news)
 
     def decide(self) -> bool:
-        if not self.reason and (not self._met or self._everyone.size == 1):
+        if not self.reason and (not self._exchanged or self._everyone.size == 1):
             self._everyone.all_gather_object("should_stop()")
-        self._met = self._tensor_met = False
+        self._exchanged = self._tensor_exchanged = False
         if self.reason and not self._announced:
             self._announced = True
             warn(f"A rank got {self.reason}, so should_stop() is now true on all of them.")
         return bool(self.reason)
 
+    def stop_listening(self) -> None:
+        """A job that is stopping keeps its handlers, since a launcher may repeat the signal."""
+        if (
+            not (_requested or self.reason)
+            and threading.current_thread() is threading.main_thread()
+        ):
+            loader_workers.shelter(False)
+            _restore_handlers()
 
-# A child must die when it is terminated, even in the instant before its handlers are put back.
+
+# A forked child must die when it is terminated, even before its handlers are restored.
 
 
-def _hold_signals() -> None:
+def block_signals() -> None:
     _before_fork.mask = None
     if _listening:
         _before_fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
-def _release_signals() -> None:
+def unblock_signals() -> None:
     if _before_fork.mask is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, _before_fork.mask)
 
 
-def _forget_in_child() -> None:
+def forget_in_child() -> None:
+    _restore_handlers()
+    unblock_signals()
+
+
+def _restore_handlers() -> None:
     global _requested, _listening
     _requested, _listening = "", False
     for number in STOP_SIGNALS:
         while isinstance(handler := signal.getsignal(number), _Handler):
             signal.signal(number, handler.earlier or signal.SIG_DFL)
-    _release_signals()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_hold_signals, after_in_parent=_release_signals, after_in_child=_forget_in_child
-    )

@@ -1,19 +1,17 @@
-"""The asynchronous interface behind which every way of moving tensors stands."""
+"""The asynchronous interface of collectives, on the host and on accelerators alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
-
-from torch import Tensor
+from typing import Any, NamedTuple, Protocol
 
 
-class Stamp(NamedTuple):
+class Fingerprint(NamedTuple):
     """Says which operation a rank is in, so that ranks can tell whether they are in the same."""
 
     label: str
     history: int  # a digest of the labels of all earlier collectives
     yields_to: str | None = None  # see Note [Joining a backward pass]
-    notes: str = ""  # for an error message: the events noted since the last meeting
+    notes: str = ""  # for an error message: the events noted since the last host exchange
 
 
 class Work(Protocol):
@@ -38,27 +36,5 @@ class Then:
 
 
 class Transport(Protocol):
-    """Collectives on flat, contiguous tensors. Every rank issues them in the same order."""
-
-    def reduce_scatter(self, stamp: Stamp, part: Tensor, whole: Tensor, accumulate: bool) -> Work:
-        """Write or add this rank's slice of the mean of all ranks' `whole` to `part`.
-
-        Unless it accumulates, `part` may be that slice of `whole`.
-        """
-
-    def all_gather(self, stamp: Stamp, whole: Tensor, part: Tensor) -> Work:
-        """Fill `whole` with every rank's `part`, which may be that rank's slice of `whole`."""
-
-    def all_reduce(self, stamp: Stamp, total: Tensor, tensor: Tensor) -> Work:
-        """Write the sum of all ranks' `tensor` to `total`, with the same bits on each."""
-
-    def broadcast(self, stamp: Stamp, tensor: Tensor, source: int) -> Work: ...
-
-    def all_to_all(
-        self,
-        stamp: Stamp,
-        received: Tensor,
-        sent: Tensor,
-        received_sizes: Sequence[int],
-        sent_sizes: Sequence[int],
-    ) -> Work: ...
+    def issue(self, name: str, fingerprint: Fingerprint, *arguments: Any) -> Work:
+        """Start the collective that `Group`'s method of this name describes, with its arguments."""

@@ -1,65 +1,38 @@
-"""The ranks of a job, and how a process joins them."""
+"""The start and the end of this process's world: `init`, a destroyed process group, and exit."""
 
 import atexit
 import functools
 import inspect
 import os
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import stopping
+from shardwise._comm import loader_workers, stopping
 from shardwise._comm.cluster import adopt_task
 from shardwise._comm.launcher import is_guess, resolve_device, start_default_group
-from shardwise._comm.mesh import Mesh, require_divisor
+from shardwise._comm.mesh import Mesh, Options, require_divisor
 from shardwise._comm.mesh import World as World
-from shardwise._comm.watchdog import supervision
-from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._errors import ArgumentError
+from shardwise._torch.distributed import after_world_is_destroyed
 
 Arguments = ParamSpec("Arguments")
 
-_FORKED = (
-    "This process was forked from a rank and cannot use its parent's world. Call Shardwise only "
-    "in the ranks themselves, or start them before the first Shardwise call."
-)
-_DESTROYED = (
-    "The process group that this model or optimizer was sharded over has been destroyed. Take "
-    "full_state_dict(model) before destroying it, and shard again in the new group."
-)
 
-
-_mesh: Mesh | None = None
-
-
-def _current() -> Mesh | None:
-    global _mesh
-    if _mesh and _mesh.default_group is not dist.group.WORLD:
-        if not _mesh.forked:
-            _mesh.close(_DESTROYED)
-        _mesh = None
-    if _mesh and _mesh.forked:
-        raise ShardwiseError(_FORKED)
-    return _mesh
-
-
-def _once(join: Callable[Arguments, World]) -> Callable[Arguments, World]:
+def _once(start: Callable[Arguments, World]) -> Callable[Arguments, World]:
     """Later calls return the same world. Only the arguments that they spell out can conflict."""
 
-    @functools.wraps(join)
+    @functools.wraps(start)
     def init(*args: Arguments.args, **kwargs: Arguments.kwargs) -> World:
-        if (current := _current()) is None:
-            return join(*args, **kwargs)
-        inspect.signature(join).bind(*args, **kwargs)
+        if (current := Mesh.live()) is None:
+            return start(*args, **kwargs)
+        inspect.signature(start).bind(*args, **kwargs)
         given: dict[str, Any] = dict(kwargs)
-        in_force = {
-            "tensor_parallel": current.world.tensor_size,
-            "replicas": current.replicas,
-            "timeout": current.timeout,
-            "shared_memory": current.shared_memory,
-            "device": current.world.device,
-        }
+        in_force = current.options._asdict() | {"device": current.world.device}
         if (device := given.pop("device", None)) is not None:
             given["device"] = resolve_device(device)
         for name, value in given.items():
@@ -81,6 +54,7 @@ def init(
     device: torch.device | str | int | None = None,
     timeout: float = 600,
     shared_memory: bool = True,
+    watchdog: bool = True,
 ) -> World:
     """Join the launcher's ranks, adopt the process group that exists, or make a world of one.
 
@@ -90,8 +64,9 @@ def init(
         device: By default this rank's accelerator, or the CPU if there is none.
         timeout: Seconds that a rank waits for another before it raises.
         shared_memory: Whether CPU ranks of one host may communicate through shared memory.
+        watchdog: Whether a thread, a signal handler and an exception hook report a lost or stuck
+            rank within seconds. Without them a wait still raises at `timeout`.
     """
-    global _mesh
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise ArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if not dist.is_initialized():
@@ -109,23 +84,30 @@ def init(
         )
     if made_default_group:
         start_default_group(chosen, timeout)
-    rank, size, default_group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
-    assert default_group is not None
-    data_rank, tensor_rank = divmod(rank, tensor_parallel)
-    data_size = size // tensor_parallel
-    world = World(rank, size, chosen, data_rank, data_size, tensor_rank, tensor_parallel)
-    mesh = Mesh(world, replicas, default_group, made_default_group, timeout, bool(shared_memory))
-    mesh.connect(is_guess(device))
-    _mesh = mesh
+    options = Options(tensor_parallel, replicas, timeout, bool(shared_memory), bool(watchdog))
+    mesh = Mesh(options, chosen)
+    _watch_forks()
+    try:
+        mesh.connect(is_guess(device))
+    except BaseException:
+        mesh.init_failed = True  # until the next call, its watchdog can still tell the others why
+        raise
+    finally:
+        Mesh.latest = mesh
+    mesh.on_close(loader_workers.install())
+    mesh.on_close(mesh.stop.stop_listening)
+    mesh.on_close(after_world_is_destroyed(functools.partial(_close_if_idle, mesh)))
+    at_exit = atexit.register(functools.partial(_exit, mesh, made_default_group))
+    mesh.on_close(lambda: atexit.unregister(at_exit))
     return mesh.world
 
 
 def current_mesh(device: torch.device | None = None) -> Mesh:
     """For public entry points, which pass it down. A missing world is made on `device`."""
-    if _current() is None:
+    if Mesh.live() is None:
         init(device=device)
-    assert _mesh is not None
-    return _mesh
+    assert Mesh.latest is not None
+    return Mesh.latest
 
 
 def should_stop() -> bool:
@@ -145,22 +127,35 @@ def stop_reason() -> str:
     return stop.reason if stop.decide() else ""
 
 
-def _disown_after_fork() -> None:
-    if _mesh:
-        _mesh.forked = True
-        for group in _mesh.groups.values():
-            group.disown(_FORKED)
+def _close_if_idle(mesh: Mesh) -> None:
+    """Called as the process group is destroyed. Otherwise the next call or the exit closes it.
+
+    A background save still needs its group, and the watchdog must stay for a failure that it has
+    yet to report, such as the exception behind a `finally` block.
+    """
+    saving = any(thread.name == "shardwise-save" for thread in threading.enumerate())
+    if not (saving or sys.exception() or mesh.watchdog.has_failed):
+        Mesh.live()
 
 
-@atexit.register
-def _leave() -> None:
-    if _mesh and not _mesh.forked:
-        current = _mesh.default_group is dist.group.WORLD
+def _exit(mesh: Mesh, made_default_group: bool) -> None:
+    if not mesh.forked:
+        owns_groups = made_default_group and mesh.default_group is dist.group.WORLD
         try:
-            supervision.leave(owns_groups=current and _mesh.made_default_group)
+            mesh.watchdog.end_process_groups(owns_groups)
         finally:
-            _mesh.close("The process is exiting; call Shardwise before that.")
+            mesh.close("The process is exiting; call Shardwise before that.")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_after_fork)
+@functools.cache  # Python cannot remove these hooks. Without a world they do nothing.
+def _watch_forks() -> None:
+    def in_child() -> None:
+        if Mesh.latest:
+            Mesh.latest.disown()
+        stopping.forget_in_child()
+
+    os.register_at_fork(
+        before=stopping.block_signals,
+        after_in_parent=stopping.unblock_signals,
+        after_in_child=in_child,
+    )

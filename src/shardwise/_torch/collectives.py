@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -79,8 +80,6 @@ def _abort(group: dist.ProcessGroup, backend: Any) -> None:
 
 
 def came_from_a_collective(error: BaseException) -> bool:
-    trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    inside = trace is not None and trace.tb_frame.f_code.co_filename == distributed_c10d.__file__
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inside = files[-1:] == [distributed_c10d.__file__]
     return isinstance(error, dist.DistError) or (inside and isinstance(error, RuntimeError))

@@ -1,11 +1,15 @@
 """Names in `torch.distributed` that are private or were renamed."""
 
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store as Store
 from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._errors import PlatformError
 
@@ -35,3 +39,74 @@ def serves(group: dist.ProcessGroup, device_type: str) -> bool:
 
 def store_of(group: dist.ProcessGroup) -> Store:
     return distributed_c10d._get_process_group_store(group)
+
+
+class _NoGroups(list[dist.ProcessGroup]):
+    """Unlike a plain list, it can be weakly referenced."""
+
+
+def after_world_is_destroyed(callback: Callable[[], object]) -> Callable[[], object]:
+    """Calls back near the end of `destroy_process_group()`. Returns what cancels that.
+
+    Torch has no hook, but it clears its table of groups by tag, which frees an empty entry of ours.
+    """
+    table = distributed_c10d._world.tags_to_pg
+    table["shardwise"] = _NoGroups()
+    finalizer = weakref.finalize(table["shardwise"], callback)
+    finalizer.atexit = False
+    return finalizer.detach
+
+
+class RankGrid:
+    """A `DeviceMesh` of all ranks, without the process groups that torch would make for it.
+
+    Those would ignore our timeout and connect every pair of ranks, and cost threads and sockets
+    even along an axis of size one.
+    """
+
+    def __init__(self, device_type: str, sizes: dict[str, int]) -> None:
+        """`sizes` has the outermost axis first. One size may be -1."""
+        self.axes = tuple(sizes)
+        with _real_tensors():
+            ranks = torch.arange(dist.get_world_size(), device="cpu").view(*sizes.values())
+            self._mesh = DeviceMesh(
+                device_type, ranks, mesh_dim_names=self.axes, _init_backend=False
+            )
+        self._sizes = dict(zip(self.axes, self._mesh.shape, strict=True))
+        self._own_ranks: dict[tuple[str, ...], tuple[int, ...]] = {}
+
+    def spanning(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of `axes` that have several ranks, outermost first."""
+        if not self._sizes.keys() >= set(axes):
+            raise ValueError(f"{axes!r} are not among the mesh's axes {self.axes}.")
+        return tuple(axis for axis in self.axes if axis in axes and self._sizes[axis] > 1)
+
+    def partition(self, axes: tuple[str, ...]) -> list[list[int]]:
+        """All ranks, in groups whose ranks differ only along `axes`."""
+        inner = [self.axes.index(axis) for axis in self.spanning(axes)]
+        outer = [dim for dim in range(len(self.axes)) if dim not in inner]
+        with _real_tensors():
+            ranks = self._mesh.mesh.permute(*outer, *inner)
+            return ranks.reshape(-1, ranks.shape[len(outer) :].numel()).tolist()
+
+    def ranks(self, axes: tuple[str, ...]) -> tuple[int, ...]:
+        """This rank's group in that partition."""
+        if axes not in self._own_ranks:
+            rank = dist.get_rank()
+            self._own_ranks[axes] = next(tuple(g) for g in self.partition(axes) if rank in g)
+        return self._own_ranks[axes]
+
+    def with_groups(self, groups: list[dist.ProcessGroup]) -> DeviceMesh:
+        """With this rank's process group along each axis. It does not communicate."""
+        with _real_tensors():
+            mesh = self._mesh
+            return DeviceMesh.from_group(
+                groups, mesh.device_type, mesh.mesh, mesh_dim_names=self.axes
+            )
+
+
+@contextlib.contextmanager
+def _real_tensors() -> Iterator[None]:
+    """The caller may be under a mode that fakes, places or counts tensors."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield

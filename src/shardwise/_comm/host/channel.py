@@ -11,9 +11,10 @@ import torch
 
 from shardwise._comm.host.link import BrokenLinkError, Link
 from shardwise._comm.replies import Replies
-from shardwise._comm.transport import Stamp
-from shardwise._comm.watchdog import diagnosis, supervision
-from shardwise._comm.watchdog.activity import Ledger, Operation, Wait
+from shardwise._comm.transport import Fingerprint
+from shardwise._comm.watchdog import diagnosis
+from shardwise._comm.watchdog.activity import Operation, Wait
+from shardwise._comm.watchdog.watchdog import Watchdog
 from shardwise._errors import ShardwiseError
 
 Result = TypeVar("Result")
@@ -23,7 +24,7 @@ class Pending(Generic[Result]):
     def __init__(self, channel: "Channel", operation: Operation, job: Callable[[], Result]) -> None:
         self._channel, self.operation = channel, operation
         self._job: Callable[[], Result] | None = job
-        self.over = threading.Event()
+        self.done = threading.Event()
         self._succeeded = False
 
     def run(self) -> None:
@@ -38,14 +39,14 @@ class Pending(Generic[Result]):
         except Exception as error:
             channel.fail(error)
         self._job = None  # frees the tensors
-        self.over.set()
+        self.done.set()
 
     def wait(self) -> Result:
         channel = self._channel
-        if not self.over.is_set() and channel.failure is None:
+        if not self.done.is_set() and channel.failure is None:
             with Wait(self.operation):
-                if not self.over.wait(channel.timeout):
-                    channel.give_up(self.operation, channel.link.awaited, channel.timeout)
+                if not self.done.wait(timeout := channel.watchdog.timeout):
+                    channel.give_up(self.operation, channel.link.awaited, timeout)
         if not self._succeeded:
             channel.check()
         return self._result
@@ -54,10 +55,10 @@ class Pending(Generic[Result]):
 class Channel:
     """The thread keeps peers supplied while this rank computes or waits for something else."""
 
-    def __init__(self, link: Link, timeout: float, ranks: Sequence[int]) -> None:
+    def __init__(self, link: Link, ranks: Sequence[int], watchdog: Watchdog) -> None:
         """`ranks` are the global numbers of the link's ranks."""
-        self.link, self.timeout = link, timeout
-        self.ledger = Ledger(ranks, self.fail)
+        self.link, self.watchdog = link, watchdog
+        self.log = watchdog.new_log(ranks, self.fail)
         # After one failure the ranks' queues no longer line up, so everything later fails too.
         self.failure: Exception | None = None
         self._unfinished: set[Pending[Any]] = set()
@@ -74,26 +75,25 @@ class Channel:
 
     def submit(self, label: str, job: Callable[[], Result]) -> Pending[Result]:
         self.check()
-        pending = Pending(self, self.ledger.issue(label), job)
+        pending = Pending(self, self.log.issue(label), job)
         self._unfinished.add(pending)
         self._queue.put(pending)
         return pending
 
     def check(self) -> None:
         if self.failure is not None:
-            raise supervision.delivering(self.failure)
+            raise self.watchdog.delivering(self.failure)
 
     def fail(self, error: Exception) -> None:
         """From any thread. Whoever waits is released, even if this channel's thread is stuck."""
         self.failure = self.failure or error
         for pending in list(self._unfinished):
-            pending.over.set()
+            pending.done.set()
 
     def give_up(self, operation: Operation, peer: int | None, seconds: float) -> None:
         if self.failure is None:
-            ranks = self.ledger.ranks
-            own, other = ranks[self.link.rank], None if peer is None else ranks[peer]
-            self.fail(supervision.explain(operation, own, other, seconds, self.timeout))
+            other = None if peer is None else self.log.ranks[peer]
+            self.fail(self.watchdog.explain(operation, other, seconds))
 
     def close(self, reason: str, patience: float) -> None:
         self._queue.put(None)
@@ -107,31 +107,30 @@ class Channel:
 
     # What follows runs inside jobs.
 
-    def agree(self, stamp: Stamp, payload: object = None) -> Replies | None:
-        """Every rank's payload, or None if some ranks have yet to join the others' operation."""
-        replies = self.share((stamp.label, stamp.history, stamp.yields_to, payload))
+    def agree(self, fingerprint: Fingerprint, payload: object = None) -> Replies | None:
+        """Every rank's payload, or None if some ranks have yet to reach the others' operation."""
+        replies = self.share((*fingerprint[:3], payload))
         if replies.is_unanimous:
             return replies.map(lambda each: each[3])
-        stamps = replies.map(lambda each: Stamp(*each[:3])).distinct
-        if len({each.history for each in stamps}) == 1:
-            if len({each.label for each in stamps}) == 1:
+        seen = replies.map(lambda each: Fingerprint(*each[:3])).distinct
+        if len({each.history for each in seen}) == 1:
+            if len({each.label for each in seen}) == 1:
                 return replies.map(lambda each: each[3])
-            if len({each.yields_to or each.label for each in stamps}) == 1 and not all(
-                each.yields_to for each in stamps
-            ):
+            awaited = {each.yields_to or each.label for each in seen}
+            if len(awaited) == 1 and not all(each.yields_to for each in seen):
                 return None
-        raise self._divergence(stamp)
+        raise self._divergence(fingerprint)
 
-    def _divergence(self, stamp: Stamp) -> ShardwiseError:
-        """All ranks have seen the same stamps, so they can go on to tell where they are."""
-        row = diagnosis.Row(stamp.label, self._running.step, self._running.where())
-        rows, notes = zip(*self.share((row, stamp.notes)), strict=True)
+    def _divergence(self, fingerprint: Fingerprint) -> ShardwiseError:
+        """All ranks have seen the same fingerprints, so they can go on to tell where they are."""
+        row = diagnosis.Row(fingerprint.label, self._running.step, self._running.where())
+        rows, notes = zip(*self.share((row, fingerprint.notes)), strict=True)
         same_now = len({each.operation for each in rows}) == 1
-        ranks = self.ledger.ranks
+        ranks = self.log.ranks
         error = diagnosis.divergence(
             dict(zip(ranks, rows, strict=True)), same_now, dict(zip(ranks, notes, strict=True))
         )
-        return supervision.announce(error)
+        return self.watchdog.announce(error)
 
     def share(self, value: object) -> Replies:
         return self.link.share(pickle.dumps(value)).map(pickle.loads)

@@ -1,24 +1,35 @@
 """A link over Gloo's sends and receives. Its own reduce-scatter moves twice the bytes.
 
-Meetings need about 2 log N connections. Any other is made when host tensors first travel on it.
+In a host exchange a rank talks only to those a power of two away, over about 2 log N connections.
+Any other connection is made when host tensors first travel on it.
+
+Note [Doubling]
+A rank starts with its own message. In each round it passes what it knows to the rank as far below
+as it knows ranks, and so learns of as many again above. After ceil(log2 N) rounds every rank has
+every message, for any N. Equal messages travel once, with a count, so ranks that agree send the
+same few bytes in each round. Nothing is summarised: a rank that differs is known to all by number.
 """
 
 import functools
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from shardwise._comm.host import relay
+from shardwise._comm.handshake import distances, neighbours_of
 from shardwise._comm.host.link import BrokenLinkError, byte_tensor, framed, unframed
 from shardwise._comm.launcher import explaining_gloo
-from shardwise._comm.replies import Replies
+from shardwise._comm.replies import Replies, Run
 from shardwise._torch import gloo
 from shardwise._torch.distributed import Store
 
 _ROUND_BYTES = 8 << 20
 _FRAME_BYTES = 1024  # with Gloo's header, one packet
-_SPARE_SECONDS = 10  # Gloo's timeout closes every connection, so ours must come first
+_EXTRA_SECONDS = 10  # Gloo's timeout closes every connection, so ours must come first
+
+# Sends a message to one rank while receiving one from another. None leaves out that half.
+Pass = Callable[[bytes, int | None, int | None], bytes]
 
 
 class GlooLink:
@@ -28,19 +39,19 @@ class GlooLink:
         self.chunk_bytes = max(_ROUND_BYTES >> (size - 1).bit_length(), 1 << 18)
         self.awaited: int | None = None
         self.peers = [(rank + shift) % size for shift in range(1, size)]  # that `swap` reaches
-        self._connected = relay.neighbours_of(rank, size)
+        self._connected = neighbours_of(rank, size)
         self._connecting = False
         self._gloo: Any = None
         if keys is not None:
             with explaining_gloo():
-                self._gloo = gloo.private_gloo_group(keys, rank, size, timeout + _SPARE_SECONDS)
+                self._gloo = gloo.private_gloo_group(keys, rank, size, timeout + _EXTRA_SECONDS)
                 gloo.connect(self._gloo, self._connected, timeout)
 
     def share(self, message: bytes) -> Replies:
-        return relay.share(self.rank, self.size, message, self._pass_on)
+        return share_by_doubling(self.rank, self.size, message, self._pass_on)
 
     def gather(self, message: bytes, to: int) -> list[bytes]:
-        return relay.gather(self.rank, self.size, message, to, self._pass_on)
+        return gather_by_tree(self.rank, self.size, message, to, self._pass_on)
 
     def _pass_on(self, message: bytes, to: int | None, source: int | None) -> bytes:
         """A frame of a fixed length goes first, and says how much follows."""
@@ -63,16 +74,16 @@ class GlooLink:
             wait(*send)
         return received
 
-    def swap(self, sends: Sequence[Tensor], landings: Sequence[Tensor]) -> list[Tensor]:
+    def swap(self, sends: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
         works = [
             self._start(verb, tensor, peer)
             for peer in self.peers
-            for verb, tensor in (("recv", landings[peer]), ("send", sends[peer]))
+            for verb, tensor in (("recv", outputs[peer]), ("send", sends[peer]))
             if tensor.numel()
         ]
         for work in works:
             self._wait(*work, blame=True)
-        return [*landings[: self.rank], sends[self.rank], *landings[self.rank + 1 :]]
+        return [*outputs[: self.rank], sends[self.rank], *outputs[self.rank + 1 :]]
 
     def _start(self, verb: str, tensor: Tensor, peer: int) -> tuple[int, Any]:
         if peer not in self._connected:  # see Note [Lazy connections]
@@ -101,3 +112,39 @@ class GlooLink:
 
     def close(self) -> None:
         self._gloo = None
+
+
+def share_by_doubling(rank: int, size: int, message: bytes, pass_on: Pass) -> Replies:
+    """Every rank's message. See Note [Doubling]."""
+    known: list[Run] = [(message, 1)]  # of this rank and the next ones, around the end
+    for distance in distances(size):
+        wanted, _ = _split(known, size - distance)
+        received = pass_on(pickle.dumps(wanted), (rank - distance) % size, (rank + distance) % size)
+        known = Replies.merging(known + pickle.loads(received)).runs()
+    from_here, below = _split(known, size - rank)
+    return Replies.merging(below + from_here)
+
+
+def _split(runs: list[Run], count: int) -> tuple[list[Run], list[Run]]:
+    """The first `count` ranks, and the rest."""
+    for index, (message, length) in enumerate(runs):
+        if count < length:
+            head = [(message, count)] if count else []
+            return runs[:index] + head, [(message, length - count), *runs[index + 1 :]]
+        count -= length
+    return runs, []
+
+
+def gather_by_tree(rank: int, size: int, message: bytes, to: int, pass_on: Pass) -> list[bytes]:
+    """Every rank's message on rank `to`, up a binomial tree. The others hold one at a time."""
+    place = (rank - to) % size
+    reach = place & -place or size  # the subtree of this rank, unless the end cuts it short
+    messages: list[bytes] = []
+    deliver: Callable[[bytes], object] = messages.append
+    if place:
+        deliver = lambda each: pass_on(each, (rank - reach) % size, None)  # noqa: E731
+    deliver(message)
+    for offset in range(1, min(reach, size - place)):
+        child = 1 << offset.bit_length() - 1
+        deliver(pass_on(b"", None, (rank + child) % size))
+    return messages[size - to :] + messages[: size - to]

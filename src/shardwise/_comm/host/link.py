@@ -1,4 +1,4 @@
-"""What host memory needs from a connection between ranks."""
+"""The interface of a connection between ranks, which host collectives and exchanges run on."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -28,10 +28,10 @@ class Link(Protocol):
     def gather(self, message: bytes, to: int) -> list[bytes]:
         """Every rank's message on rank `to`; an empty list on the others."""
 
-    def swap(self, sends: Sequence[Tensor], landings: Sequence[Tensor]) -> list[Tensor]:
+    def swap(self, sends: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
         """Send bytes to each rank, and return what each sent here.
 
-        A result is the matching landing, or memory of the link that is valid until its next use.
+        A result is the matching output, or memory of the link that is valid until its next use.
         """
 
     def interrupt(self) -> None:
@@ -47,13 +47,13 @@ class BrokenLinkError(Exception):
         self.peer = peer
 
 
-def move(link: Link, sends: Sequence[Tensor], landings: Sequence[Tensor], longest: int) -> None:
-    """Send bytes to each rank and fill the landings. `longest` is the same on all ranks."""
+def move(link: Link, sends: Sequence[Tensor], outputs: Sequence[Tensor], longest: int) -> None:
+    """Send bytes to each rank and fill the outputs. `longest` is the same on all ranks."""
     for start in range(0, longest, link.chunk_bytes):
         chunk = slice(start, start + link.chunk_bytes)
         # Equal sends stay one object, which a link may then stage once.
         cuts = {id(send): send[chunk] for send in sends}
-        targets = [landing[chunk] for landing in landings]
+        targets = [output[chunk] for output in outputs]
         received = link.swap([cuts[id(send)] for send in sends], targets)
         for target, data in zip(targets, received, strict=True):
             if len(target) and target.data_ptr() != data.data_ptr():
@@ -79,3 +79,27 @@ def byte_tensor(data: bytearray) -> Tensor:
     if not data:  # torch cannot wrap an empty buffer
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(data, dtype=torch.uint8)
+
+
+class EchoLink:
+    """For torch's fake process group: every other rank sends what this one sends."""
+
+    chunk_bytes = 1 << 40  # nothing is staged
+    awaited = None
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def share(self, message: bytes) -> Replies:
+        return Replies.merging([(message, self.size)])
+
+    def gather(self, message: bytes, to: int) -> list[bytes]:
+        return [message] * self.size if self.rank == to else []
+
+    def swap(self, sends: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+        return list(sends)
+
+    def interrupt(self) -> None:
+        """It never waits, and holds nothing."""
+
+    close = interrupt

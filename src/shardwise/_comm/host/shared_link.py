@@ -13,7 +13,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise._comm.host.link import BrokenLinkError, byte_tensor, framed, move, unframed
+from shardwise._comm.host.gloo_link import GlooLink
+from shardwise._comm.host.link import BrokenLinkError, Link, byte_tensor, framed, move, unframed
 from shardwise._comm.replies import Replies
 
 _ROUND_BYTES = 4 << 20
@@ -69,10 +70,10 @@ class SharedLink:
             return list(starts)
         rests = [bytearray(length if to in (None, self.rank) else 0) for length in missing]
         rests[self.rank] = bytearray(rest)
-        landings = [byte_tensor(each) for each in rests]
-        own = landings[self.rank]
+        outputs = [byte_tensor(each) for each in rests]
+        own = outputs[self.rank]
         sends = [own if to is None or r in (to, self.rank) else own[:0] for r in range(self.size)]
-        move(self, sends, landings, max(missing))
+        move(self, sends, outputs, max(missing))
         return [start + each for start, each in zip(starts, rests, strict=True)]
 
     def _signal(self, frame: bytes) -> list[bytes]:
@@ -92,7 +93,7 @@ class SharedLink:
             raise BrokenLinkError(rank) from error
         return frames
 
-    def swap(self, sends: Sequence[Tensor], landings: Sequence[Tensor]) -> list[Tensor]:
+    def swap(self, sends: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
         self._round += 1
         same_for_all = all(send is sends[0] for send in sends)
         for target in [self._first] if same_for_all and self.peers else self.peers:
@@ -101,7 +102,7 @@ class SharedLink:
         received = list(sends)
         for peer in self.peers:
             target = self._first if flags[peer][0] else self.rank
-            received[peer] = self._mailbox(peer, target, len(landings[peer]))
+            received[peer] = self._mailbox(peer, target, len(outputs[peer]))
         return received
 
     def _mailbox(self, sender: int, target: int, nbytes: int) -> Tensor:
@@ -120,3 +121,40 @@ class SharedLink:
     def close(self) -> None:
         for peer in self.peers.values():
             peer.close()
+
+
+class MixedLink:
+    """For several hosts: tensors cross the network only between hosts."""
+
+    def __init__(self, near: SharedLink, far: GlooLink) -> None:
+        self.rank, self.size, self.chunk_bytes = near.rank, near.size, near.chunk_bytes
+        self._near, self._far = near, far
+        self._in_use: Link = near
+        far.peers = [peer for peer in far.peers if peer not in near.peers]
+
+    @property
+    def awaited(self) -> int | None:
+        return self._in_use.awaited
+
+    def share(self, message: bytes) -> Replies:
+        return self._use(self._far).share(message)
+
+    def gather(self, message: bytes, to: int) -> list[bytes]:
+        return self._use(self._far).gather(message, to)
+
+    def swap(self, sends: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+        near = self._use(self._near).swap(sends, outputs)
+        far = self._use(self._far).swap(sends, outputs)
+        return [(near if rank in self._near.peers else far)[rank] for rank in range(self.size)]
+
+    def _use(self, link: Link) -> Link:
+        self._in_use = link
+        return link
+
+    def interrupt(self) -> None:
+        self._near.interrupt()
+        self._far.interrupt()
+
+    def close(self) -> None:
+        self._near.close()
+        self._far.close()

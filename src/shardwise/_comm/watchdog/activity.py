@@ -7,82 +7,64 @@ import contextlib
 import sys
 import threading
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from types import FrameType
+from typing import NamedTuple, TypeVar
 
-from torch.distributed import ProcessGroup
+import torch
 
 from shardwise import _source_line as source_line
 from shardwise._source_line import Lines
-from shardwise._torch.collectives import blocking_collective, is_destroying_world
 
-_TRAIL = 4096  # more collectives than a host can be ahead of its device
+Result = TypeVar("Result")
 
-ledgers: list["Ledger"] = []
-waits: dict[int, "Wait"] = {}  # by thread
+_RECENT = 4096  # more collectives than a host can be ahead of its device
 
-_steps = 0
-_seconds_waited = 0.0
-_training_thread = threading.main_thread()
+
+class Process:
+    """What outlasts a world."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.seconds_waited = 0.0
+        self.waits: dict[int, Wait] = {}  # by thread
+        self.training_thread = threading.main_thread()  # the user's that last issued an operation
+
+
+process = Process()
 
 
 def note_step() -> None:
     """An optimizer step has been completed."""
-    global _steps
-    _steps += 1
+    process.steps += 1
 
 
 def step() -> int:
-    return _steps
+    return process.steps
 
 
 def seconds_waited() -> float:
     """How long training has been blocked on other ranks. Background saves do not count."""
-    return _seconds_waited
+    return process.seconds_waited
 
 
-def training_thread() -> threading.Thread:
-    """The user's thread that last issued an operation."""
-    return _training_thread
+def inspect_training(read: Callable[[FrameType | None], Result]) -> Result:
+    """What `read` makes of the training thread's innermost frame."""
+    with source_line.frame_of(process.training_thread) as frame:
+        return read(frame)
 
 
-def current_lines() -> Lines:
-    with source_line.frame_of(_training_thread) as frame:
-        return source_line.lines_of(frame)
-
-
-def current_collective() -> tuple[str, ProcessGroup] | None:
-    """The user's own collective in which the training thread is blocked, and its group."""
-    with source_line.frame_of(_training_thread) as frame:
-        return blocking_collective(frame)
-
-
-def is_destroying_groups() -> bool:
-    with source_line.frame_of(_training_thread) as frame:
-        return is_destroying_world(frame)
-
-
-def forget_world() -> None:
-    """Ranks name their ledgers by counting them, so each world starts from none."""
-    ledgers.clear()
+def current_line() -> str:
+    return source_line.describe(inspect_training(source_line.lines_of))
 
 
 def in_background() -> bool:
     return threading.current_thread().name.startswith("shardwise")
 
 
-class Marker(Protocol):
-    """An event in a device's stream."""
-
-    def record(self) -> None: ...
-
-    def query(self) -> bool: ...
-
-
 class Operation(NamedTuple):
-    ledger: "Ledger"
+    log: "CollectiveLog"
     position: int
     label: str
     step: int
@@ -90,36 +72,33 @@ class Operation(NamedTuple):
 
     def where(self) -> str:
         # Backward on an accelerator runs on a thread with no user code; its caller is blocked.
-        return source_line.describe(self.lines or current_lines())
+        return source_line.describe(self.lines) if self.lines else current_line()
 
 
-class Ledger:
+class CollectiveLog:
     """Counts the operations of one queue, which all of `ranks` issue in the same order."""
 
-    def __init__(self, ranks: Sequence[int], fail: Callable[[Exception], None]) -> None:
+    def __init__(self, key: str, ranks: Sequence[int], fail: Callable[[Exception], None]) -> None:
         """`ranks` are global. `fail` makes present and future operations raise an error."""
-        self.ranks, self.fail = tuple(ranks), fail
-        earlier = sum(ledger.ranks == self.ranks for ledger in ledgers)
-        self.key = f"{zlib.crc32(repr(self.ranks).encode()):x}/{earlier}"
+        self.key, self.ranks, self.fail = key, tuple(ranks), fail
         self.issued = 0
         self.in_background = False
         # On an accelerator: the latest operations with their digests, the last one that the
         # stream was told to wait for, and an event behind that wait.
-        self.trail: deque[tuple[Operation, int]] = deque(maxlen=_TRAIL)
+        self.recent: deque[tuple[Operation, int]] = deque(maxlen=_RECENT)
         self.device_wait: Wait | None = None
-        self.marker: Marker | None = None
+        self.marker: torch.Event | None = None
         self._passed: Wait | None = None
-        ledgers.append(self)
 
     def issue(self, label: str) -> Operation:
-        global _training_thread
         thread = threading.current_thread()
-        self.in_background = thread is not _training_thread and in_background()
+        self.in_background = thread is not process.training_thread and in_background()
         # Python calls threads that it did not start, such as autograd's, dummies.
         if not (self.in_background or thread.name.startswith("Dummy")):
-            _training_thread = thread
+            process.training_thread = thread
         self.issued += 1
-        return Operation(self, self.issued, label, _steps, source_line.lines_of(sys._getframe(1)))
+        lines = source_line.lines_of(sys._getframe(1))
+        return Operation(self, self.issued, label, process.steps, lines)
 
     def device_is_behind(self, wait: "Wait") -> bool:
         """It stops asking once it has been told no, since a query can spoil a graph's capture."""
@@ -139,10 +118,9 @@ class Wait:
         self.in_background = in_background()
 
     def __enter__(self) -> None:
-        waits[threading.get_ident()] = self
+        process.waits[threading.get_ident()] = self
 
     def __exit__(self, *_: object) -> None:
-        global _seconds_waited
-        waits.pop(threading.get_ident(), None)
+        process.waits.pop(threading.get_ident(), None)
         if not self.in_background:
-            _seconds_waited += time.monotonic() - self.since
+            process.seconds_waited += time.monotonic() - self.since

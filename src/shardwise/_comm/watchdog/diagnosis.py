@@ -1,11 +1,17 @@
-"""The words in which a stalled or broken job is explained."""
+"""The messages that explain a stalled or broken job."""
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from shardwise._comm.watchdog.census import Census
-from shardwise._comm.watchdog.status import Ending, Kind, Status, Trouble, Waiting
+from shardwise._comm.watchdog.status import (
+    FailedWait,
+    Kind,
+    RankExit,
+    Status,
+    StatusSnapshot,
+    Waiting,
+)
 from shardwise._errors import DivergenceError, RankLostError, ShardwiseError
 
 _MOST_ROWS = 16
@@ -68,14 +74,14 @@ def _row(status: Status | None) -> Row:
     return Row("busy, not waiting", status.step, status.where)
 
 
-def _everyone(census: Census) -> str:
-    return _table({rank: _row(census.statuses.get(rank)) for rank in range(census.size)})
+def _everyone(snapshot: StatusSnapshot) -> str:
+    return _table({rank: _row(snapshot.statuses.get(rank)) for rank in range(snapshot.size)})
 
 
 def divergence(
     rows: Mapping[int, Row], earlier: bool = False, notes: Mapping[int, str] | None = None
 ) -> DivergenceError:
-    """`notes` has what each rank has done since the last meeting, other than collectives."""
+    """`notes` has what each rank has done since the last host exchange, other than collectives."""
     cause = (
         "ran different collectives on their way to" if earlier else "are in different operations"
     )
@@ -90,14 +96,14 @@ def divergence(
     return DivergenceError(f"The ranks {cause}:\n{_table(rows)}\n{_SAME_CALLS_AND_MODULES}")
 
 
-def deadlock(census: Census) -> DivergenceError:
+def deadlock(snapshot: StatusSnapshot) -> DivergenceError:
     return DivergenceError(
-        f"The ranks wait for each other in different operations:\n{_everyone(census)}\n"
+        f"The ranks wait for each other in different operations:\n{_everyone(snapshot)}\n"
         f"{_SAME_CALLS_AND_MODULES}"
     )
 
 
-def _fate(ending: Ending, step: int) -> str:
+def _describe_exit(ending: RankExit, step: int) -> str:
     rank, status = ending.rank, ending.status
     if status is None:
         return (
@@ -111,10 +117,10 @@ def _fate(ending: Ending, step: int) -> str:
 
 
 def lost(
-    ending: Ending, others: list[int], rank: int, step: int, waiting: Waiting | None
+    ending: RankExit, others: list[int], rank: int, step: int, waiting: Waiting | None
 ) -> RankLostError:
     """`rank` and `step` are this process's. They stand in for the step of a silent rank."""
-    lines = [_fate(ending, step)]
+    lines = [_describe_exit(ending, step)]
     if others:
         lines.append(f"Also ended: {_name_ranks(others)}.")
     if waiting:
@@ -129,16 +135,16 @@ def lost(
     return RankLostError("\n".join(lines))
 
 
-def vanished(ending: Ending, step: int) -> str:
-    return f"{_fate(ending, step)} The job will fail as soon as a rank waits for it."
+def vanished(ending: RankExit, step: int) -> str:
+    return f"{_describe_exit(ending, step)} The job will fail as soon as a rank waits for it."
 
 
-def _hold_up(census: Census, culprits: list[int]) -> str:
+def _describe_stall(snapshot: StatusSnapshot, culprits: list[int]) -> str:
     """All that is known about why these ranks do not come."""
-    silent = [rank for rank in culprits if rank not in census.statuses]
-    unreachable = {rank for status in census.statuses.values() for rank in status.unreachable}
-    text = _everyone(census)
-    if cut_off := unreachable.difference(census.statuses):
+    silent = [rank for rank in culprits if rank not in snapshot.statuses]
+    unreachable = {rank for status in snapshot.statuses.values() for rank in status.unreachable}
+    text = _everyone(snapshot)
+    if cut_off := unreachable.difference(snapshot.statuses):
         return (
             f"{text}\nPackets to {_name_ranks(cut_off)} are not acknowledged: a network link is "
             "cut, or a host is down."
@@ -151,27 +157,27 @@ def _hold_up(census: Census, culprits: list[int]) -> str:
     return text
 
 
-def slow(census: Census, culprits: list[int], seconds: float, timeout: float) -> str:
+def slow(snapshot: StatusSnapshot, culprits: list[int], seconds: float, timeout: float) -> str:
     return (
         f"The job has waited {seconds:.0f} s for {_name_ranks(culprits)}:\n"
-        f"{_hold_up(census, culprits)}\n"
+        f"{_describe_stall(snapshot, culprits)}\n"
         f"Shardwise's operations wait up to {timeout:g} s; see init(timeout=...)."
     )
 
 
 def given_up(
-    rank: int, step: int, trouble: Trouble, timeout: float, census: Census | None
+    rank: int, step: int, failure: FailedWait, timeout: float, snapshot: StatusSnapshot | None
 ) -> RankLostError:
     """For a wait that failed although no rank is known to have ended."""
-    waiting, suspects = trouble.waiting, [] if trouble.peer is None else [trouble.peer]
-    if census and (trouble.timed_out or not suspects):
-        suspects = census.culprits([waiting]) or suspects
+    waiting, suspects = failure.waiting, [] if failure.peer is None else [failure.peer]
+    if snapshot and (failure.timed_out or not suspects):
+        suspects = snapshot.culprits([waiting]) or suspects
     whom = _name_ranks(suspects) if suspects else "the others"
-    if trouble.timed_out:
+    if failure.timed_out:
         head = f"Rank {rank} waited {timeout:g} s for {whom} at step {step}"
         remedy = "If that is only slow, raise init(timeout=...)."
-    elif trouble.exception:
-        head = f"Rank {rank} failed at step {step} with {trouble.exception}\nIt was raised in"
+    elif failure.exception:
+        head = f"Rank {rank} failed at step {step} with {failure.exception}\nIt was raised in"
         remedy = (
             "The error is the device's or its backend's. NCCL_DEBUG=INFO says more about NCCL's, "
             "and CUDA_LAUNCH_BLOCKING=1 finds the line behind a CUDA error."
@@ -180,26 +186,26 @@ def given_up(
         head = f"Rank {rank} lost its connection to {whom} at step {step}"
         remedy = "Check the network and the output of the other ranks."
     own = {rank: Row(waiting.label, step, waiting.where)}
-    census = census if trouble.timed_out or not trouble.exception else None
+    snapshot = snapshot if failure.timed_out or not failure.exception else None
     return RankLostError(
-        f"{head}:\n{_hold_up(census, suspects) if census else _table(own)}\n{remedy}"
+        f"{head}:\n{_describe_stall(snapshot, suspects) if snapshot else _table(own)}\n{remedy}"
     )
 
 
-def fault_in(census: Census, stall: float, timeout: float) -> ShardwiseError | None:
+def fault_in(snapshot: StatusSnapshot, stall: float, timeout: float) -> ShardwiseError | None:
     """Why the job cannot go on, if the statuses show that."""
-    if marks := census.differing_marks():
+    if marks := snapshot.differing_marks():
         rows = {rank: Row(mark.label, mark.step, mark.where) for rank, mark in marks.items()}
         return divergence(rows, earlier=True)
-    if census.has_cycle(stall):
-        return deadlock(census)
-    troubles = [(status, status.trouble) for status in census.statuses.values() if status.trouble]
-    troubles += [
-        (status, Trouble(waiting, None, True))
-        for status, waiting in census.waits()
-        if waiting.kind == Kind.DEVICE and waiting.seconds >= timeout and census.missing(waiting)
+    if snapshot.has_cycle(stall):
+        return deadlock(snapshot)
+    failures = [(status, status.failure) for status in snapshot.statuses.values() if status.failure]
+    failures += [
+        (status, FailedWait(waiting, None, True))
+        for status, waiting in snapshot.waits()
+        if waiting.kind == Kind.DEVICE and waiting.seconds >= timeout and snapshot.missing(waiting)
     ]
-    if not troubles:
+    if not failures:
         return None
-    status, trouble = max(troubles, key=lambda pair: pair[1].timed_out)  # the others may follow
-    return given_up(status.rank, status.step, trouble, timeout, census)
+    status, failure = max(failures, key=lambda pair: pair[1].timed_out)  # the others may follow
+    return given_up(status.rank, status.step, failure, timeout, snapshot)

@@ -7,22 +7,34 @@ has ended is not yet a verdict: it may have done all that the others need from i
 """
 
 import math
+import sys
 import threading
 import time
+import zlib
+from collections.abc import Callable, Sequence
 
-from shardwise._comm.watchdog import activity, diagnosis, exits, inquiry
-from shardwise._comm.watchdog.census import Census
-from shardwise._comm.watchdog.interruption import Interruption
-from shardwise._comm.watchdog.observer import Observer
-from shardwise._comm.watchdog.overlay import CLOSED, Message, Overlay
-from shardwise._comm.watchdog.status import Ending, Kind, Status, Trouble, Waiting
+import torch.distributed as dist
+
+from shardwise._comm.handshake import Share, connect_neighbours
+from shardwise._comm.watchdog import activity, diagnosis, exits
+from shardwise._comm.watchdog.activity import CollectiveLog, Operation
+from shardwise._comm.watchdog.overlay import CLOSED, ROUND_SECONDS, Message, Overlay, StatusPoll
+from shardwise._comm.watchdog.status import (
+    FailedWait,
+    Kind,
+    Observer,
+    RankExit,
+    Status,
+    StatusSnapshot,
+    Waiting,
+)
 from shardwise._errors import DivergenceError, RankLostError, ShardwiseError
-from shardwise._log import logger
-from shardwise._torch.collectives import abort_process_groups, came_from_a_collective
+from shardwise._log import logger, warn_once
+from shardwise._torch import collectives
 
 TICK_SECONDS = 0.25
-STALL_SECONDS = 1.0  # a wait this long starts an inquiry
-SETTLE_SECONDS = 2.5  # to finish an operation in which a rank took part before it ended
+STALL_SECONDS = 1.0  # a wait this long starts a status poll
+FINISH_SECONDS = 2.5  # to finish an operation in which a rank took part before it ended
 WARNING_SECONDS = 30.0
 
 _VERDICT, _ENDED, _WARNED = "verdict", "ended", "warned"
@@ -30,71 +42,124 @@ _ERRORS = {kind.__name__: kind for kind in (DivergenceError, RankLostError)}
 
 
 class Watchdog:
-    def __init__(self, overlay: Overlay, size: int, timeout: float, has_device: bool) -> None:
-        self.overlay, self._rank, self._size = overlay, overlay.rank, size
-        self._timeout, self._has_device = timeout, has_device
-        self._observer = Observer(self._rank)
-        self._inquiry = inquiry.Inquiry(overlay, size, self._status)
-        self._endings: dict[int, Ending] = {}  # in the order in which they became known
-        self._trouble: Trouble | None = None
+    """One for each world. Unless it is started, it only builds the errors of waits that fail."""
+
+    def __init__(self, rank: int, size: int, timeout: float, has_device: bool) -> None:
+        self._rank, self._size, self.timeout, self._has_device = rank, size, timeout, has_device
+        self._observer = Observer(rank)
+        self._interruption = exits.Interruption(has_device)
+        self._informed = self._interruption.needless
+        self._inherited_error = sys.exception()
+        self._endings: dict[int, RankExit] = {}  # in the order in which they became known
+        self._failure: FailedWait | None = None
         self._warned = -math.inf
-        self._farewell: str | None = None  # what was said: an exception, or ""
-        self._stopped = False
+        self._own_exit: str | None = None  # as it was reported: an exception, or ""
+        self._running = False
         self.verdict: ShardwiseError | None = None
-        self.informed = threading.Event()  # the training thread has the verdict, or is ending
-        self._interruption: Interruption | None = None
         self._changed = threading.Condition()  # guards all of the above
+
+    def start(self, share: Share, on_close: Callable[[Callable[[], object]], None]) -> None:
+        """Every rank calls it. `on_close` is given what removes the process-wide hooks."""
+        try:
+            sockets = connect_neighbours(self._rank, self._size, share)
+        except OSError as error:
+            warn_once(
+                f"The ranks' watchdogs cannot reach each other ({error}), so some stalls will be "
+                "reported only at init(timeout=...). Set GLOO_SOCKET_IFNAME to an interface that "
+                "all hosts share."
+            )
+            return
+        self.overlay = Overlay(self._rank, sockets)
+        self._poll = StatusPoll(self.overlay, self._size, self._status)
+        self._running = True
         self._thread = threading.Thread(target=self._run, name="shardwise-watchdog", daemon=True)
         self._thread.start()
+        on_close(self._interruption.install_handler())
+        on_close(exits.install_hooks(self.report_exit, self._inherited_error))
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.verdict or self._farewell)
+        return bool(self.verdict or self._own_exit)
 
     # For other threads.
 
+    def new_log(self, ranks: Sequence[int], fail: Callable[[Exception], None]) -> CollectiveLog:
+        """Its key is the same on all of `ranks`, since they make their logs in the same order."""
+        logs, ranks = self._observer.logs, tuple(ranks)
+        earlier = sum(log.ranks == ranks for log in logs)
+        logs.append(CollectiveLog(f"{zlib.crc32(repr(ranks).encode()):x}/{earlier}", ranks, fail))
+        return logs[-1]
+
     def announce(self, error: ShardwiseError) -> ShardwiseError:
-        """Make it the verdict, unless there is one. See Note [One verdict]."""
+        """End the job with this error, or return the one that it is already ending with."""
         with self._changed:
-            if self.verdict is None and not self._stopped:
+            if self.verdict is None and self._running:
                 self.overlay.broadcast(_VERDICT, "", (type(error).__name__, str(error)))
                 self._accept(error)
             return self.verdict or error
 
-    def explain(self, trouble: Trouble) -> ShardwiseError:
-        """Find out, within seconds, what lies behind a wait that failed."""
+    def explain(
+        self, operation: Operation, peer: int | None, seconds: float, exception: str | None = None
+    ) -> ShardwiseError:
+        """The error for a wait that failed after `seconds`. `peer` is a global rank."""
+        waiting = Waiting.of(operation, Kind.HOST, seconds)
+        failure = FailedWait(waiting, peer, seconds >= self.timeout, exception)
+        if not self._running:
+            return diagnosis.given_up(self._rank, operation.step, failure, self.timeout, None)
         with self._changed:
-            self._trouble = self._trouble or trouble
-            if not self._stopped:
+            self._failure = self._failure or failure
+            if self._running:
                 self._review()
-            self._changed.wait_for(lambda: self.verdict or self._stopped, 4 * inquiry.ROUND_SECONDS)
-            return self.announce(self._given_up(trouble, None))
+            self._changed.wait_for(lambda: self.verdict or not self._running, 4 * ROUND_SECONDS)
+            return self.announce(self._given_up(failure, None))
 
-    def say_farewell(self, error: BaseException | None) -> None:
-        knew = self.informed.is_set()
-        self.informed.set()
+    def delivering(self, error: Exception) -> Exception:
+        """Call to raise a failure, so that a thread which has it is not interrupted as well."""
+        if error is self.verdict and not activity.in_background():
+            self._informed.set()
+        return error
+
+    def report_exit(self, error: BaseException | None) -> None:
+        """Tell the other ranks that this one is ending, with this exception or none."""
+        if not self._running:
+            return
+        knew = self._informed.is_set()
+        self._informed.set()
         with self._changed:
             # Torch's collectives fail when a peer has ended, which is not this rank's fault.
-            if error is not None and not knew and came_from_a_collective(error):
+            if error is not None and not knew and collectives.came_from_a_collective(error):
                 self._changed.wait_for(lambda: self.verdict or self._endings, STALL_SECONDS)
                 if self._endings:
                     self._blame(next(iter(self._endings.values())), None)
                 if self.verdict:
-                    logger.error("%s: %s", type(self.verdict).__name__, self.verdict)
-            self._tell_ending(error)
+                    exits.log_error(self.verdict)
+            self._broadcast_exit(error)
         if error is not None and self._has_device and not self._observer.has_left:
-            abort_process_groups(STALL_SECONDS)  # see Note [Abort or destroy]
+            collectives.abort_process_groups(STALL_SECONDS)  # see Note [Abort or destroy]
+
+    def end_process_groups(self, owns_groups: bool) -> None:
+        """At exit, before `stop`. See Note [Abort or destroy]."""
+        self.report_exit(error := exits.fatal_error(self._inherited_error))
+        if error is not None or self.has_failed:
+            exits.abort_or_exit()
+        elif owns_groups:
+            dist.destroy_process_group()
 
     def stop(self) -> None:
-        self.say_farewell(None)
-        with self._changed:
-            self._stopped = True
-            self._changed.notify_all()
-            self.overlay.hang_up()
-        self._thread.join()
-        self.overlay.close()
-        if self._interruption:
+        if self._running:
+            with self._changed:
+                self._running = False
+                self._changed.notify_all()
+                self.overlay.hang_up()
+            self._thread.join()
+            self.overlay.close()
             self._interruption.finish()
+
+    def disown(self) -> None:
+        """In a forked child, which has no such thread."""
+        if self._running:
+            self._running = False
+            self.overlay.close()
 
     # The thread.
 
@@ -103,7 +168,7 @@ class Watchdog:
         while True:
             neighbours = self.overlay.wait(TICK_SECONDS)
             with self._changed:
-                if self._stopped:
+                if not self._running:
                     return
                 try:
                     for message in self.overlay.receive(neighbours):
@@ -118,101 +183,101 @@ class Watchdog:
         if message.kind == CLOSED:
             if message.origin not in self._endings:
                 self.overlay.broadcast(_ENDED, str(message.origin), (message.origin, None, None))
-                self._note_ending(message.origin, None, None)
+                self._record_exit(message.origin, None, None)
         elif message.kind == _ENDED:
             rank, status, exception = message.body
-            self._note_ending(rank, status and Status.from_json(status), exception)
+            self._record_exit(rank, status and Status.from_json(status), exception)
         elif message.kind == _VERDICT:
             if self.verdict is None:
                 self._accept(_ERRORS[message.body[0]](message.body[1]))
         elif message.kind == _WARNED:
             self._warned = time.monotonic()
         else:
-            self._inquiry.handle(message)
+            self._poll.handle(message)
 
     def _status(self, marks: dict[str, int]) -> Status:
-        return self._observer.status(marks, self.overlay.unreachable(), self._trouble)
+        return self._observer.status(marks, self.overlay.unreachable(), self._failure)
 
     def _review(self) -> None:
         if self.verdict:
-            self._fail_ledgers(self.verdict)
+            self._fail_logs(self.verdict)
             return
-        destroying = self._has_device and activity.is_destroying_groups()
+        destroying = self._has_device and activity.inspect_training(collectives.is_destroying_world)
         if destroying or self._observer.has_left:
-            self.informed.set()
-            self._tell_ending(None)
+            self._informed.set()
+            self._broadcast_exit(None)
         if destroying and (ending := self._blocks_destroying()):
             self._blame(ending, None)
         waits = self._observer.waits(STALL_SECONDS)
         if self._endings:
-            self._review_endings(waits)
-        if self._trouble and self._trouble.timed_out and (census := self._inquiry.recent()):
-            self.announce(self._given_up(self._trouble, census))
-        if not self.verdict:
-            census = self._inquiry.advance(bool(waits or self._trouble), self._endings)
-            if census:
-                self._judge(census)
+            self._review_exits(waits)
+        if self._failure and self._failure.timed_out and (snapshot := self._poll.recent()):
+            self.announce(self._given_up(self._failure, snapshot))
+        stalled = bool(waits or self._failure)
+        if not self.verdict and (snapshot := self._poll.advance(stalled, self._endings)):
+            self._judge(snapshot)
 
     def _accept(self, error: ShardwiseError) -> None:
         self.verdict = error
         if not self._observer.has_left:
-            self._interruption = Interruption(error, self.informed, self._has_device)
-        self._fail_ledgers(error)
+            self._interruption.start(error)
+        self._fail_logs(error)
         self._changed.notify_all()
 
-    def _fail_ledgers(self, error: ShardwiseError) -> None:
+    def _fail_logs(self, error: ShardwiseError) -> None:
         """A background save goes on as long as all of its processes do."""
         killed = any(ending.status is None for ending in self._endings.values())
-        for ledger in list(activity.ledgers):
-            if killed or not ledger.in_background:
-                ledger.fail(error)
+        for log in list(self._observer.logs):
+            if killed or not log.in_background:
+                log.fail(error)
 
     # Ranks that have ended.
 
-    def _tell_ending(self, error: BaseException | None) -> None:
-        words = "" if error is None else exits.summary(error)
-        if self._stopped or self._farewell or self._farewell == words:
+    def _broadcast_exit(self, error: BaseException | None) -> None:
+        summary = "" if error is None else exits.summary(error)
+        if not self._running or self._own_exit or self._own_exit == summary:
             return
-        self._farewell = words
+        self._own_exit = summary
         status = self._status({})._replace(where="" if error is None else exits.origin(error))
-        name = f"{self._rank} {'raised' if words else 'left'}"
-        self.overlay.broadcast(_ENDED, name, (self._rank, status, words or None))
+        name = f"{self._rank} {'raised' if summary else 'left'}"
+        self.overlay.broadcast(_ENDED, name, (self._rank, status, summary or None))
 
-    def _note_ending(self, rank: int, status: Status | None, exception: str | None) -> None:
+    def _record_exit(self, rank: int, status: Status | None, exception: str | None) -> None:
         if rank != self._rank and (rank not in self._endings or status):
-            self._endings[rank] = Ending(rank, time.monotonic(), status, exception)
+            self._endings[rank] = RankExit(rank, time.monotonic(), status, exception)
             self._changed.notify_all()
 
-    def _review_endings(self, waits: list[Waiting]) -> None:
-        now, trouble = time.monotonic(), self._trouble
+    def _review_exits(self, waits: list[Waiting]) -> None:
+        now, failure = time.monotonic(), self._failure
         for ending in self._endings.values():
-            age = now - ending.heard
-            if trouble and _is_behind(ending, trouble):
-                self._blame(ending, trouble.waiting)
+            age = now - ending.noticed
+            if failure and _is_behind(ending, failure):
+                self._blame(ending, failure.waiting)
             for waiting in waits:
                 if _is_needed(ending, waiting, min(age, waiting.seconds)):
                     self._blame(ending, waiting)
             if self.verdict:
                 return
-            if age >= SETTLE_SECONDS and self._farewell is None:
+            if age >= FINISH_SECONDS and self._own_exit is None:
                 if ending.exception:
                     self._blame(ending, None)
-                elif ending.status is None and ending.heard > self._warned:
+                elif ending.status is None and ending.noticed > self._warned:
                     self._warned = now
                     if all(rank in self._endings for rank in range(self._rank)):
                         logger.warning(diagnosis.vanished(ending, activity.step()))
 
-    def _blocks_destroying(self) -> Ending | None:
+    def _blocks_destroying(self) -> RankExit | None:
         """A rank that has ended, perhaps without a collective that this one has under way."""
-        queues = [ledger for ledger in list(activity.ledgers) if ledger.trail]
+        logs = [log for log in list(self._observer.logs) if log.recent]
         for ending in self._endings.values():
             issued = ending.status.issued if ending.status else {}
-            lags = any(issued.get(q.key, 0) < q.issued for q in queues if ending.rank in q.ranks)
-            if time.monotonic() - ending.heard >= SETTLE_SECONDS and (lags or not ending.is_clean):
+            lags = any(issued.get(q.key, 0) < q.issued for q in logs if ending.rank in q.ranks)
+            overdue = time.monotonic() - ending.noticed >= FINISH_SECONDS
+            if overdue and (lags or not ending.is_clean):
                 return ending
         return None
 
-    def _blame(self, needed: Ending, waiting: Waiting | None) -> ShardwiseError:
+    def _blame(self, needed: RankExit, waiting: Waiting | None) -> ShardwiseError:
         """An earlier failure is the likelier cause of whatever ended after it."""
         failed = [each for each in self._endings.values() if not each.is_clean]
         first = failed[0] if failed else needed
@@ -221,34 +286,34 @@ class Watchdog:
 
     # Ranks that are alive.
 
-    def _given_up(self, trouble: Trouble, census: Census | None) -> RankLostError:
-        return diagnosis.given_up(self._rank, activity.step(), trouble, self._timeout, census)
+    def _given_up(self, failure: FailedWait, snapshot: StatusSnapshot | None) -> RankLostError:
+        return diagnosis.given_up(self._rank, activity.step(), failure, self.timeout, snapshot)
 
-    def _judge(self, census: Census) -> None:
-        if error := diagnosis.fault_in(census, STALL_SECONDS, self._timeout):
+    def _judge(self, snapshot: StatusSnapshot) -> None:
+        if error := diagnosis.fault_in(snapshot, STALL_SECONDS, self.timeout):
             self.announce(error)
             return
-        long = [each for _, each in census.waits() if each.seconds >= WARNING_SECONDS]
+        long = [each for _, each in snapshot.waits() if each.seconds >= WARNING_SECONDS]
         seconds, now = max((each.seconds for each in long), default=0), time.monotonic()
-        if self._warned < now - seconds and (culprits := census.culprits(long)):
+        if self._warned < now - seconds and (culprits := snapshot.culprits(long)):
             self._warned = now
             self.overlay.broadcast(_WARNED, f"{self._rank}/{now}")
-            logger.warning(diagnosis.slow(census, culprits, seconds, self._timeout))
+            logger.warning(diagnosis.slow(snapshot, culprits, seconds, self.timeout))
 
 
-def _is_behind(ending: Ending, trouble: Trouble) -> bool:
-    if ending.rank == trouble.peer or not ending.is_clean:
+def _is_behind(ending: RankExit, failure: FailedWait) -> bool:
+    if ending.rank == failure.peer or not ending.is_clean:
         return True
-    return _is_needed(ending, trouble.waiting, math.inf)
+    return _is_needed(ending, failure.waiting, math.inf)
 
 
-def _is_needed(ending: Ending, waiting: Waiting, seconds: float) -> bool:
+def _is_needed(ending: RankExit, waiting: Waiting, seconds: float) -> bool:
     """Whether a wait that has outlasted the rank by `seconds` is in vain."""
     if not waiting.members >> ending.rank & 1:
         return False
     if ending.status is None:
-        return seconds >= SETTLE_SECONDS
+        return seconds >= FINISH_SECONDS
     if waiting.kind == Kind.BACKGROUND:  # that rank's own background thread may still come
         return False
-    patience = SETTLE_SECONDS if waiting.kind == Kind.TORCH else STALL_SECONDS
+    patience = FINISH_SECONDS if waiting.kind == Kind.TORCH else STALL_SECONDS
     return ending.status.lags(waiting) and seconds >= patience
