@@ -1,46 +1,20 @@
-"""The global random generators of torch, Python and NumPy."""
+"""Which saved random states a rank takes when the job's layout has changed."""
 
-import random
-import sys
 from collections.abc import Callable
-from typing import Any
 
-import torch
-
-from shardwise._checkpoint.values import fingerprint
 from shardwise._comm.group import Group
-from shardwise._comm.world import World
-
-States = dict[str, Any]  # by generator
-
-
-def random_states(device: torch.device) -> States:
-    states: States = {"cpu": torch.get_rng_state(), "python": random.getstate()}
-    if device.type != "cpu":
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    if numpy := sys.modules.get("numpy"):
-        kind, keys, *rest = numpy.random.get_state()
-        states["numpy"] = (kind, keys.tolist(), *rest)
-    return states
-
-
-def set_random_states(states: States, device: torch.device) -> None:
-    if "cpu" in states:
-        torch.set_rng_state(states["cpu"])
-    if "python" in states:
-        random.setstate(states["python"])
-    if device.type != "cpu" and device.type in states:
-        torch.get_device_module(device).set_rng_state(states[device.type], device)
-    if "numpy" in states and (numpy := sys.modules.get("numpy")):
-        numpy.random.set_state(states["numpy"])
+from shardwise._comm.mesh import World
+from shardwise._torch.random_state import States, random_fingerprints
+from shardwise._torch.random_state import random_states as random_states
+from shardwise._torch.random_state import set_random_states as set_random_states
 
 
 def stream_leaders(group: Group, world: World) -> dict[str, int]:
     """For each generator, the first data rank that draws the same numbers as this rank."""
-    own = {name: fingerprint(state) for name, state in random_states(world.device).items()}
-    by_rank = group.all_gather_object("load: compare generators", own)
+    own = random_fingerprints(world.device)
+    ranks = group.all_gather_object("load: compare generators", (world.data_rank, own))
     return {
-        name: [theirs.get(name) for theirs in by_rank].index(own[name]) // world.tensor_size
+        name: next(data_rank for data_rank, theirs in ranks if theirs.get(name) == own[name])
         for name in own
     }
 

@@ -9,12 +9,7 @@ from torch import Tensor
 
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.parts import Item, Key, whole_item
-from shardwise._checkpoint.randomness import (
-    States,
-    random_states,
-    set_random_states,
-    states_for_new_layout,
-)
+from shardwise._checkpoint.randomness import states_for_new_layout
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import decode, encode, fingerprint
 from shardwise._comm.group import Group
@@ -22,6 +17,7 @@ from shardwise._comm.world import World
 from shardwise._log import warn
 from shardwise._memory.elements import checksum
 from shardwise._optim.plain_data import Packer, Unpacker
+from shardwise._torch.random_state import States, random_states, set_random_states
 from shardwise._torch.tensors import leaves, map_only
 
 RANKS, EXTRA = "ranks", "extra"

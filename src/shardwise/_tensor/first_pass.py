@@ -1,25 +1,24 @@
-"""What the ranks of a tensor-parallel group must share, and only a model's first passes compare."""
+"""Checks, in a model's first passes, that tensor-parallel ranks draw alike and get one loss."""
 
 import functools
-import pickle
-import random
-import sys
 import weakref
-import zlib
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._comm.group import Group
 from shardwise._log import warn_at_user_line
+from shardwise._torch.random_state import random_fingerprints
 from shardwise._torch.tensors import leaves
 
 _TOLERANCE = 0.01  # kernels that sum in no fixed order may round differently on each rank
+_CPU = torch.device("cpu")
+_OTHER_GENERATORS = {"python": "Python's `random`", "numpy": "`numpy.random`"}
 
 _compared_generators: weakref.WeakKeyDictionary[nn.Module, set[bool]] = weakref.WeakKeyDictionary()
 _compared_gradients: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # For the passes that are running: the group, and the states that differ between its ranks.
-_running: weakref.WeakKeyDictionary[nn.Module, tuple[Group, dict[str, int]]] = (
+_running: weakref.WeakKeyDictionary[nn.Module, tuple[Group, dict[str, bytes]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -28,7 +27,7 @@ def begin(module: nn.Module, group: Group) -> None:
     modes, own = _compared_generators.setdefault(module, set()), {}
     if module.training not in modes:
         modes.add(module.training)
-        mine = _generator_states()
+        mine = random_fingerprints(_CPU, _OTHER_GENERATORS)
         theirs = group.all_gather_object("compare other generators", mine).distinct
         own = {name: at for name, at in mine.items() if any(t.get(name) != at for t in theirs)}
     _running[module] = group, own
@@ -38,8 +37,8 @@ def end(module: nn.Module, output: object) -> None:
     if module not in _running:
         return
     group, before = _running.pop(module)
-    now = _generator_states() if before else {}
-    if drawn := [name for name, state in before.items() if now[name] != state]:
+    now = random_fingerprints(_CPU, _OTHER_GENERATORS) if before else {}
+    if drawn := [_OTHER_GENERATORS[name] for name, state in before.items() if now[name] != state]:
         warn_at_user_line(
             "own generators in a split model",
             f"The forward pass draws from {drawn[0]}, whose state differs between the ranks of a "
@@ -53,16 +52,9 @@ def end(module: nn.Module, output: object) -> None:
                 each.register_hook(functools.partial(_compare, weakref.ref(module), group))
 
 
-def _generator_states() -> dict[str, int]:
-    states = {"Python's `random`": random.getstate()}
-    if generators := sys.modules.get("numpy.random"):
-        states["`numpy.random`"] = generators.get_state(legacy=False)
-    return {name: zlib.crc32(pickle.dumps(state)) for name, state in states.items()}
-
-
 @torch.no_grad()
 def _compare(reference: weakref.ref[nn.Module], group: Group, grad: Tensor | None) -> None:
-    """Targets that the model never sees show in the gradient of its output."""
+    """The model never sees the targets, but different ones give its output different gradients."""
     if (module := reference()) is not None:
         _compared_gradients.add(module)
     if type(grad) is not Tensor or not grad.is_floating_point() or grad.layout != torch.strided:

@@ -1,51 +1,39 @@
 """One stream of random numbers for a tensor-parallel group, so that whole tensors stay equal."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
+from shardwise._torch import random_state
 
 
-def _accelerator() -> Any:
-    """Its module, once it is in use."""
+def _in_use() -> tuple[torch.device, list[str]]:
+    """The accelerator once it is initialised, or else the CPU; and torch's generators for it."""
     device = torch.accelerator.current_accelerator()
-    module = torch.get_device_module(device) if device else None
-    return module if module and getattr(module, "is_initialized", bool)() else None
+    if device and getattr(torch.get_device_module(device), "is_initialized", bool)():
+        return device, ["cpu", device.type]
+    return torch.device("cpu"), ["cpu"]
 
 
 def random_states() -> list[Tensor]:
-    accelerator = _accelerator()
-    return [torch.get_rng_state(), *([accelerator.get_rng_state()] if accelerator else [])]
+    return list(random_state.random_states(*_in_use()).values())
 
 
 def set_random_states(states: list[Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    if len(states) > 1:
-        _accelerator().set_rng_state(states[1])
+    device, names = _in_use()
+    random_state.set_random_states(dict(zip(names, states, strict=False)), device)
 
 
-@contextlib.contextmanager
-def same_random_state_after() -> Iterator[None]:
-    states = random_states()
-    try:
-        yield
-    finally:
-        set_random_states(states)
+def same_random_state_after(seed: int | None = None) -> AbstractContextManager[None]:
+    device, names = _in_use()
+    return random_state.seeded(device, seed, names)
 
 
-@contextlib.contextmanager
-def own_random_numbers(group: Group) -> Iterator[None]:
-    """For draws on a part: they differ between ranks, and advance the common stream equally.
+def own_random_numbers(group: Group) -> AbstractContextManager[None]:
+    """For draws on a local tensor: they differ between ranks, and advance the common stream alike.
 
     The seed comes from that stream, which activation checkpointing restores.
     """
-    seed = int(torch.randint(1 << 62, (), device="cpu")) + group.rank
-    with same_random_state_after():
-        torch.default_generator.manual_seed(seed)
-        if accelerator := _accelerator():
-            accelerator.manual_seed(seed)
-        yield
+    return same_random_state_after(int(torch.randint(1 << 62, (), device="cpu")) + group.rank)

@@ -1,4 +1,4 @@
-"""Warns of layers that do something else on several ranks than on the whole batch.
+"""Warns of batch norm and dropout that act differently on several ranks than in one process.
 
 It looks at the modules during a step and puts no hook on them, so it also covers compiled models.
 """
@@ -6,13 +6,13 @@ It looks at the modules during a step and puts no hook on them, so it also cover
 import inspect
 import re
 import weakref
-import zlib
 
 import torch
 from torch import nn
 
 from shardwise._comm.group import Group
 from shardwise._log import warn_at_user_line
+from shardwise._torch.random_state import random_fingerprints
 from shardwise._torch.tensors import is_batch_norm, version
 
 _RATE = re.compile(r"(.*_)?p?drop(out|_?path)?(_?(p|prob|rate|ratio))?")
@@ -81,14 +81,9 @@ class PerRankLayers:
                 "generator of its own.",
             )
 
-    def _random_state(self) -> int:
-        """Of the generator that draws the masks. A device's keeps its state on the host."""
-        device = self._device
-        if device.type == "cpu":
-            state = torch.get_rng_state()
-        else:
-            state = torch.get_device_module(device).get_rng_state(device)
-        return zlib.crc32(bytes(state.tolist()))
+    def _random_state(self) -> bytes:
+        """A fingerprint of the generator that draws the masks."""
+        return random_fingerprints(self._device, [self._device.type])[self._device.type]
 
 
 def _in_training(found: _Found) -> list[tuple[str, nn.Module]]:

@@ -9,13 +9,13 @@ from torch import nn
 
 from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError
-from shardwise._optim.noise import seeded
 from shardwise._settings import Settings
 from shardwise._tools.verify.batches import Batches, take
 from shardwise._tools.verify.check import check
 from shardwise._tools.verify.isolation import supervised
 from shardwise._tools.verify.job import Job
 from shardwise._tools.verify.report import Report
+from shardwise._torch.random_state import seeded
 
 _DEFAULT_STEPS = 4
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import random
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,6 @@ from shardwise._engine.engine import full_grad
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError
-from shardwise._optim.noise import seeded
 from shardwise._optim.swap import parameters
 from shardwise._params.access import is_sharded, whole_values
 from shardwise._params.splitting import tensor_parallel
@@ -28,6 +26,7 @@ from shardwise._tools.verify.job import Job, Step, Trace
 from shardwise._tools.verify.perturbation import perturb
 from shardwise._tools.verify.plain import PlainOptimizer
 from shardwise._tools.verify.ranks import Progress
+from shardwise._torch.random_state import random_fingerprints, seeded
 
 _CPU = torch.device("cpu")
 _NO_TIMEOUT = 1e5  # the supervisor keeps the time
@@ -132,13 +131,6 @@ def _build_optimizers(
     return originals, extras
 
 
-def _random_state() -> object:
-    numpy_random = sys.modules.get("numpy.random")
-    numpy_state = numpy_random and numpy_random.get_state()
-    position = numpy_state and (numpy_state[1].tolist(), numpy_state[2])
-    return torch.get_rng_state().tolist(), random.getstate(), position
-
-
 class _Recorder:
     def __init__(
         self,
@@ -163,9 +155,9 @@ class _Recorder:
             progress(index)
             self.trace.steps.append(Step())
             with seeded(_CPU, job.first_seed + index):
-                before = _random_state()
+                before = random_fingerprints(_CPU)
                 job.step(self._model, self._optimizer, batch, *extras)
-                if _random_state() != before:
+                if random_fingerprints(_CPU) != before:
                     self.trace.used.add(layers.RANDOM)
             self.trace.steps[-1].weights = self._weights()
 
@@ -184,10 +176,10 @@ class _Recorder:
         def before(*_: object) -> None:
             nonlocal state, gradients
             self.read_gradients()
-            state, gradients = _random_state(), self._fingerprint()
+            state, gradients = random_fingerprints(_CPU), self._fingerprint()
 
         def after(*_: object) -> None:
-            self.trace.optimizer_draws |= _random_state() != state
+            self.trace.optimizer_draws |= random_fingerprints(_CPU) != state
             self.trace.edits_gradients |= self._fingerprint() != gradients
 
         original.register_step_pre_hook(before)
