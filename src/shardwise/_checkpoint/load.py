@@ -12,8 +12,7 @@ from shardwise._checkpoint.commit import found_altered
 from shardwise._checkpoint.history import history_of
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.metadata import METADATA
-from shardwise._checkpoint.model_load import ModelLoad
-from shardwise._checkpoint.model_state import ModelState
+from shardwise._checkpoint.model_state import ModelLoad, ModelState
 from shardwise._checkpoint.optimizer_load import OptimizerLoad
 from shardwise._checkpoint.optimizer_state import OptimizerState
 from shardwise._checkpoint.randomness import stream_leaders
@@ -23,7 +22,7 @@ from shardwise._checkpoint.runs import note_time
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._comm.group import Group
-from shardwise._comm.world import current_mesh, init
+from shardwise._comm.world import current_mesh
 from shardwise._engine.model_hooks import before_load
 from shardwise._errors import CheckpointError
 from shardwise._log import warn
@@ -50,7 +49,8 @@ def load(
             stand in the result in place of their states.
         strict: If False, load what fits and log the rest.
     """
-    world, group = init(), current_mesh().all
+    mesh = current_mesh()
+    group, world = mesh.all, mesh.world
     remedy = "Check the state_dict() methods of the model and the optimizer."
     with stage(group, "load", "prepare to load", remedy):
         finish_background_save()
@@ -62,7 +62,7 @@ def load(
         weights = ModelLoad(state, reader)
         fitting = set(weights.sources)
         states = OptimizerLoad(optimizers, reader, fitting)
-        own = RankLoad(reader, world, state, extra, leaders)
+        own = RankLoad(reader, group, world, state, extra, leaders)
         _report(folder, weights.problems + states.problems + own.problems, strict)
     # First, since only the objects themselves can tell whether their states fit.
     with stage(group, "load: extra", f"restore extra from {folder}", remedy):
@@ -70,7 +70,7 @@ def load(
 
     runtime.reshard_all()
     before_load(state.model)
-    give_memory(state.model, world.device, shard_over=current_mesh())
+    give_memory(state.model, world.device, shard_over=mesh)
     remedy = "The model is partly loaded; load a checkpoint again before using it."
     with stage(group, "load: weights", f"load the weights from {folder}", remedy):
         written = weights.fill()

@@ -32,6 +32,10 @@ class Manifest:
     ancestors: dict[str, int]
     format_version: int = FORMAT_VERSION
 
+    def first_rank(self, data_rank: int) -> int:
+        """Of the ranks that had this data rank's batch in the job that saved."""
+        return data_rank * self.tensor_parallel
+
     def encode(self) -> bytes:
         fields = {"format_version": FORMAT_VERSION} | asdict(self)
         return json.dumps(fields | {"crc32": _checksum(fields)}, indent=1).encode()

@@ -1,27 +1,34 @@
-"""A model's weights and buffers in a checkpoint."""
+"""A model's weights and buffers in a checkpoint: what each rank writes, and what it loads."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, whole_item
+from shardwise._checkpoint.parts import Item, Key, chunks_of, is_first_holder, whole_item
+from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import encode
+from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._params.init.meta import is_unfilled
-from shardwise._params.param import sharded_param
+from shardwise._params.param import Bucket, by_bucket, mark_written, sharded_param, stored_tensors
 from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3.placeholder import PlaceholderData
 from shardwise._params.stage3.runtime import runtime
-from shardwise._tensor.parameter import local_param, split_of
+from shardwise._tensor.parameter import split_of
 from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
 
 MODEL, UNSAVED_BUFFERS = "model", "non_persistent_buffers"
-EDITED = ("weights_edited_by_hand",)  # frozen ones that had got a master
+EDITED = ("weights_edited_by_hand",)  # frozen weights that an edit gave a master
 
 
 def is_blank(tensor: Tensor) -> bool:
-    return tensor.is_meta or is_unfilled(local_param(tensor))
+    return tensor.is_meta or any(map(is_unfilled, stored_tensors(tensor)))
+
+
+def _local_tensor(tensor: Tensor) -> Tensor:
+    return stored_tensors(tensor)[0].detach()  # `ModelState` refuses those with several
 
 
 class ModelState:
@@ -49,7 +56,7 @@ class ModelState:
                 raise CheckpointError(
                     f"{name} is inside a `gathered` block. Leave the block first."
                 )
-            if not is_ordinary(local_param(value)):
+            if not is_ordinary(stored_tensors(value)[0] if split_of(value) else value):
                 raise CheckpointError(
                     f"{name} is a {type(value).__name__} with layout {value.layout}, which a "
                     "checkpoint cannot hold. Save a module without it, such as the trained part."
@@ -79,30 +86,105 @@ class ModelState:
                     f"{names[0]} was built on the meta device and has no values. Load it first."
                 )
 
-    def values(self, rank: int) -> dict[Key, bytes]:
-        others = {
-            name: value for name, (_, value) in self.others.items() if not isinstance(value, Tensor)
-        }
+    def values(self, group: Group) -> dict[Key, bytes]:
+        """What this rank writes besides tensors. All ranks encode them, to fail alike."""
         encoded: dict[Key, bytes] = {
-            (MODEL, name): encode(value, name) for name, value in others.items()
+            (MODEL, name): encode(value, name)
+            for name, (_, value) in self.others.items()
+            if not isinstance(value, Tensor)
         }
         sparams = {names[0]: sharded_param(tensor) for tensor, names in self.tensors.items()}
-        if edited := [
-            name for name, sparam in sparams.items() if sparam and sparam.bucket.edited_by_hand
-        ]:
+        if edited := [n for n, each in sparams.items() if each and each.bucket.edited_by_hand]:
             encoded[EDITED] = encode(edited, EDITED[0])
-        return encoded if rank == 0 else {}
+        return encoded if group.rank == 0 else {}
 
-    def items(self, rank: int) -> Iterator[Item]:
+    def items(self, group: Group) -> Iterator[Item]:
         for tensor, names in self.tensors.items():
             sparam, split = sharded_param(tensor), split_of(tensor)
-            local = sparam.bucket.master_shard(sparam) if sparam else local_param(tensor).detach()
-            parts = parts_of(local, sparam, split) if is_first_holder(sparam, split) else []
-            yield Item([(MODEL, name) for name in names], tuple(tensor.shape), local.dtype, parts)
-        if rank == 0:
+            local = sparam.bucket.master_shard(sparam) if sparam else _local_tensor(tensor)
+            chunks = (
+                chunks_of(local, sparam, split) if is_first_holder(sparam, split, group) else []
+            )
+            yield Item([(MODEL, name) for name in names], tuple(tensor.shape), local.dtype, chunks)
+        if group.rank == 0:
             for name, (_, value) in self.others.items():
                 if isinstance(value, Tensor):
                     yield whole_item((MODEL, name), value)
             for name, buffer in self.non_persistent.items():
                 if not is_blank(buffer):
                     yield whole_item((UNSAVED_BUFFERS, name), buffer)
+
+
+class ModelLoad:
+    """Compares first, and changes the model only in `fill` and `restore_others`."""
+
+    def __init__(self, state: ModelState, reader: Reader) -> None:
+        self._state, self._reader = state, reader
+        self._root = reader.model_key({name for names in state.tensors.values() for name in names})
+        saved = {
+            without_compile_wrappers(str(name)): (*self._root, name)
+            for name in reader.children(self._root)
+        }
+        self.sources: dict[Tensor, Key] = {}
+        self.problems: list[str] = []
+        self._edited = set(reader.read(EDITED) if EDITED in reader.entries else ())
+        for tensor, names in state.tensors.items():
+            keys = [saved.pop(name) for name in names if name in saved]
+            self._match(tensor, names[0], keys[0] if keys else None)
+            if self._reader.manifest and len({str(reader.entries[key].chunks) for key in keys}) > 1:
+                self.problems.append(
+                    f"{' and '.join(names)} are tied in the model and not in the checkpoint"
+                )
+        for name, buffer in state.non_persistent.items():
+            if is_blank(buffer):
+                self._match(buffer, name, (UNSAVED_BUFFERS, name))
+        self.problems += [f"{name} is missing" for name in state.others if name not in saved]
+        self._others = {
+            raw: reader.read(saved.pop(name))
+            for name, (raw, _) in state.others.items()
+            if name in saved
+        }
+        # At the top level, the model's entries lie among whatever else was saved.
+        unexpected = [name for name, key in saved.items() if self._root or key in reader.entries]
+        self.problems += [f"{name} is not in the model" for name in unexpected]
+
+    def _match(self, tensor: Tensor, name: str, key: Key | None) -> None:
+        entry = self._reader.entries.get(key) if key else None
+        if key is None or entry is None or entry.dtype is None:
+            self.problems.append(f"{name} is missing")
+        elif entry.shape != tensor.shape:
+            self.problems.append(
+                f"{name} has shape {entry.shape}, and {tuple(tensor.shape)} in the model"
+            )
+        else:
+            self.sources[tensor] = key
+
+    @torch.no_grad()
+    def fill(self) -> list[Bucket]:
+        """Returns the buckets that were written, whose parameter all-gather is still to do."""
+        sparams = {tensor: sharded_param(tensor) for tensor in self.sources}
+        buckets = by_bucket([sparam for sparam in sparams.values() if sparam])
+        for bucket, members in buckets.items():
+            bucket.before_update()
+            if bucket.owner() and any(sparam.key.requires_grad for sparam in members):
+                bucket.ensure_master()  # it may have been frozen when it was sharded
+        for tensor, sparam in sparams.items():
+            name = self._state.tensors.get(tensor, [""])[0]
+            if sparam and sparam.bucket.rounds and name in self._edited:
+                sparam.bucket.ensure_master()
+                sparam.bucket.edited_by_hand = True
+        for tensor, sparam in sparams.items():
+            local = sparam.in_shard(sparam.bucket.master) if sparam else _local_tensor(tensor)
+            self._reader.fill(self.sources[tensor], chunks_of(local, sparam, split_of(tensor)))
+            if sparam:
+                bucket = sparam.bucket
+                if bucket.store and bucket.has_master:  # `round_master` would page all of it in
+                    bucket.store.copy(sparam.in_shard(bucket.shard), local)
+                else:
+                    bucket.round_master(sparam)
+                mark_written([sparam])
+        return list(buckets)
+
+    def restore_others(self) -> None:
+        if self._others:
+            self._state.model.load_state_dict(self._others, strict=False)

@@ -1,4 +1,4 @@
-"""What a rank holds of a tensor, as boxes of the whole: saving reads them, loading fills them."""
+"""What a rank holds of a tensor, as chunks of the whole: saving reads them, loading fills them."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._comm.group import Group
+from shardwise._comm.world import current_mesh
 from shardwise._layout.boxes import Box, boxes_of_run
 from shardwise._params.param import ShardedParam
 from shardwise._tensor.split import Split
@@ -15,7 +17,9 @@ from shardwise._tensor.split import Split
 Key = tuple[str | int, ...]  # a place in the nested state dict
 
 
-class Part(NamedTuple):
+class Chunk(NamedTuple):
+    """A rectangular block of a whole tensor, as in `torch.distributed.checkpoint`."""
+
     offsets: tuple[int, ...]
     values: Tensor
 
@@ -23,69 +27,83 @@ class Part(NamedTuple):
     def box(self) -> Box:
         return Box(self.offsets, tuple(self.values.shape))
 
+    def narrow(self, dim: int, start: int, length: int, offset: int) -> "Chunk":
+        """`offset` is where the result begins along `dim` of the whole tensor."""
+        offsets = (*self.offsets[:dim], offset, *self.offsets[dim + 1 :])
+        return Chunk(offsets, self.values.narrow(dim, start, length))
+
+    def at_most(self, nbytes: int) -> Iterator["Chunk"]:
+        """Smaller chunks, cut along the first dimension that can be cut."""
+        shape, total = self.values.shape, self.values.nbytes
+        dim = next((dim for dim, size in enumerate(shape) if size > 1), None)
+        if dim is None or total <= nbytes:
+            yield self
+            return
+        step = max(1, nbytes * shape[dim] // total)
+        for start in range(0, shape[dim], step):
+            length = min(step, shape[dim] - start)
+            yield from self.narrow(dim, start, length, self.offsets[dim] + start).at_most(nbytes)
+
 
 class Item(NamedTuple):
-    """A tensor to save, with the parts that this rank writes."""
+    """A tensor to save."""
 
     keys: list[Key]  # several if it is tied
     shape: tuple[int, ...]
     dtype: torch.dtype
-    parts: list[Part]
+    parts: list[Chunk]  # those that this rank writes
 
 
 def whole_item(key: Key, tensor: Tensor) -> Item:
-    return Item([key], tuple(tensor.shape), tensor.dtype, parts_of(tensor.detach()))
+    return Item([key], tuple(tensor.shape), tensor.dtype, chunks_of(tensor.detach()))
 
 
-def parts_of(
+def chunks_of(
     local: Tensor, sparam: ShardedParam | None = None, split: Split | None = None
-) -> list[Part]:
-    """`local` is this rank's flat piece if there is a slot, and else all of its tensor."""
-    parts = list(_of_piece(local, sparam)) if sparam else [Part((0,) * local.dim(), local)]
+) -> list[Chunk]:
+    """Views of `local`: the flat local shard of `sparam`, or without one the local tensor."""
+    chunks = list(_of_shard(local, sparam)) if sparam else [Chunk((0,) * local.dim(), local)]
     if split:
-        parts = [run for part in parts for run in _in_whole(part, split)]
-    return [part for part in parts if part.values.numel()]
+        chunks = [each for chunk in chunks for each in _in_whole(chunk, split)]
+    return [chunk for chunk in chunks if chunk.values.numel()]
 
 
-def _of_piece(piece: Tensor, sparam: ShardedParam) -> Iterator[Part]:
+Part, parts_of = Chunk, chunks_of  # as optimizer state and the Lightning strategy import them
+
+
+def _of_shard(shard: Tensor, sparam: ShardedParam) -> Iterator[Chunk]:
     order = sorted(range(len(sparam.shape)), key=lambda dim: -sparam.strides[dim])
     back = [order.index(dim) for dim in range(len(order))]
-    first, used = sparam.local.in_tensor, 0
-    for offsets, sizes in boxes_of_run(
-        [sparam.shape[dim] for dim in order], first, first + len(piece)
-    ):
-        values = piece[used : used + math.prod(sizes)].view(sizes)
-        yield Part(tuple(offsets[dim] for dim in back), values.permute(back))
+    shape, first, used = [sparam.shape[dim] for dim in order], sparam.local.in_tensor, 0
+    for offsets, sizes in boxes_of_run(shape, first, first + len(shard)):
+        values = shard[used : used + math.prod(sizes)].view(sizes)
+        yield Chunk(tuple(offsets[dim] for dim in back), values.permute(back))
         used += values.numel()
 
 
-def _in_whole(part: Part, split: Split) -> Iterator[Part]:
+def _in_whole(chunk: Chunk, split: Split) -> Iterator[Chunk]:
+    """From a chunk of the local tensor to chunks of the whole one."""
     dim = split.dim
-    first, stop = part.offsets[dim], part.offsets[dim] + part.values.shape[dim]
-    for rank, in_whole, in_part, length in split.ownership.placed():
-        begin, end = max(first, in_part), min(stop, in_part + length)
+    first, stop = chunk.offsets[dim], chunk.offsets[dim] + chunk.values.shape[dim]
+    for rank, in_whole, in_local, length in split.ownership.placed():
+        begin, end = max(first, in_local), min(stop, in_local + length)
         if rank == split.group.rank and begin < end:
-            offsets = (*part.offsets[:dim], in_whole + begin - in_part, *part.offsets[dim + 1 :])
-            yield Part(offsets, part.values.narrow(dim, begin - first, end - begin))
+            yield chunk.narrow(dim, begin - first, end - begin, in_whole + begin - in_local)
 
 
-def is_first_holder(sparam: ShardedParam | None, split: Split | None) -> bool:
-    """Of the ranks that hold the same elements, only the first writes them."""
-    if split:
-        return sparam.bucket.group.replica == 0 if sparam else dist.get_rank() < split.group.size
-    if sparam:
-        return 0 in dist.get_process_group_ranks(sparam.bucket.group.process_group)
-    return dist.get_rank() == 0
+def is_first_holder(
+    sparam: ShardedParam | None, split: Split | None, group: Group | None = None
+) -> bool:
+    """Whether this rank writes its elements, of which other ranks of `group` may hold copies.
 
-
-def in_chunks(part: Part, most_bytes: int) -> Iterator[Part]:
-    """Cut along the first dimension that can be cut."""
-    values = part.values
-    dim = next((dim for dim, size in enumerate(values.shape) if size > 1), None)
-    if dim is None or values.nbytes <= most_bytes:
-        yield part
-        return
-    step = max(1, most_bytes * values.shape[dim] // values.nbytes)
-    for number, chunk in enumerate(values.split(step, dim)):
-        offsets = (*part.offsets[:dim], part.offsets[dim] + number * step, *part.offsets[dim + 1 :])
-        yield from in_chunks(Part(offsets, chunk), most_bytes)
+    The copy that is written is the one in which the first rank of `group`, by default the whole
+    job, has a share. That also holds where a user's process groups each shard a copy.
+    """
+    if sparam and split:  # each local tensor has its own bucket, which only replicas repeat
+        return sparam.bucket.group.replica == 0
+    group = group or current_mesh().all
+    holders = sparam.bucket.group if sparam else split.group if split else None
+    if holders is None:
+        return group.rank == 0
+    first = dist.get_global_rank(group.process_group, 0)
+    return first in dist.get_process_group_ranks(holders.process_group)

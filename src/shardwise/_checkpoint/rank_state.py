@@ -13,7 +13,7 @@ from shardwise._checkpoint.randomness import states_for_new_layout
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import decode, encode, fingerprint
 from shardwise._comm.group import Group
-from shardwise._comm.world import World
+from shardwise._comm.mesh import World
 from shardwise._log import warn
 from shardwise._memory.elements import checksum
 from shardwise._optim.plain_data import Packer, Unpacker
@@ -28,28 +28,30 @@ def _is_stateful(value: object) -> bool:
 
 
 class RankSave:
-    """Rank 0's buffers and `extra` have the plain names. Other ranks add theirs if they differ."""
+    """The first rank's buffers and `extra` stand for all. Others add theirs if they differ."""
 
-    def __init__(self, world: World, model: ModelState, extra: object) -> None:
-        self._rank, self._buffers = world.rank, model.buffers
+    def __init__(
+        self, group: Group, device: torch.device, model: ModelState, extra: object
+    ) -> None:
+        self._group, self._buffers = group, model.buffers
         states = map_only(_is_stateful, lambda each: each.state_dict(), extra)
         self._extra = encode(Packer().pack(states, EXTRA), EXTRA)
         # After `extra`, since a data loader may draw a seed when asked for its state.
-        self._random = encode(random_states(world.device), "The random state")
+        self._random = encode(random_states(device), "The random state")
         self._sums = {name: checksum(buffer) for name, buffer in model.buffers.items()}
         self._extra_sum = fingerprint(decode(io.BytesIO(self._extra)))
 
-    def contents(self, group: Group) -> tuple[list[Item], dict[Key, bytes]]:
-        own = (RANKS, str(self._rank))
-        plain = None if self._rank else (self._sums, self._extra_sum)
-        sums, extra_sum = group.all_gather_object("save: compare ranks", plain)[0]
+    def contents(self) -> tuple[list[Item], dict[Key, bytes]]:
+        group, own = self._group, (RANKS, str(self._group.rank))
+        first = None if group.rank else (self._sums, self._extra_sum)
+        sums, extra_sum = group.all_gather_object("save: compare ranks", first)[0]
         items = [
             whole_item((*own, "buffers", name), buffer)
             for name, buffer in self._buffers.items()
             if self._sums[name] != sums[name]
         ]
         values: dict[Key, bytes] = {(*own, "random"): self._random}
-        if self._rank == 0:
+        if group.rank == 0:
             values[(EXTRA,)] = self._extra
         elif self._extra_sum != extra_sum:
             values[*own, EXTRA] = self._extra
@@ -62,6 +64,7 @@ class RankLoad:
     def __init__(
         self,
         reader: Reader,
+        group: Group,
         world: World,
         model: ModelState,
         extra: object,
@@ -74,25 +77,21 @@ class RankLoad:
         self._buffers: dict[str, Tensor] = {}
         self._extra_differed = False
         self._differing_buffers: list[str] = []
-        manifest, own = reader.manifest, (RANKS, str(world.rank))
+        manifest, own = reader.manifest, (RANKS, str(group.rank))
+        layout = group.size, world.tensor_size
         key: Key = (EXTRA,)
-        if manifest and (manifest.ranks, manifest.tensor_parallel) == (
-            world.size,
-            world.tensor_size,
-        ):
+        if manifest and (manifest.ranks, manifest.tensor_parallel) == layout:
             self._random = reader.read((*own, "random"))
             self._buffers = reader.read((*own, "buffers"))
             if (*own, EXTRA) in reader.entries:
                 key = (*own, EXTRA)
         elif manifest:
             self._random = states_for_new_layout(
-                leaders,
-                lambda rank: reader.read((RANKS, str(rank * manifest.tensor_parallel), "random")),
+                leaders, lambda data: reader.read((RANKS, str(manifest.first_rank(data)), "random"))
             )
-            self._extra_differed = any(
-                (RANKS, rank, EXTRA) in reader.entries for rank in reader.children((RANKS,))
-            )
-            others = (reader.children((RANKS, r, "buffers")) for r in reader.children((RANKS,)))
+            ranks = reader.children((RANKS,))
+            self._extra_differed = any((RANKS, rank, EXTRA) in reader.entries for rank in ranks)
+            others = (reader.children((RANKS, rank, "buffers")) for rank in ranks)
             self._differing_buffers = [name for names in others for name in names]
         self._restorations: list[tuple[Any, Any]] = []
         saved = reader.read(key) if key in reader.entries or reader.children(key) else None

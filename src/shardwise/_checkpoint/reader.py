@@ -17,7 +17,7 @@ from shardwise._checkpoint.folder import lost_manifest, survey
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.manifest import damaged
 from shardwise._checkpoint.metadata import METADATA, Extent, name_of, parse_metadata, read_index
-from shardwise._checkpoint.parts import Key, Part, parts_of
+from shardwise._checkpoint.parts import Chunk, Key, chunks_of
 from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._checkpoint.values import decode
 from shardwise._errors import CheckpointError
@@ -33,7 +33,7 @@ class AlteredError(CheckpointError):
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file, as a file."""
+    """A byte range of a file, as a file."""
 
     def __init__(self, folder: Location, extent: Extent) -> None:
         self._file = (folder / extent.file).open_range(extent.offset, extent.length)
@@ -148,17 +148,17 @@ class Reader:
         return chunk
 
     def _try_tensors_in(self, name: str) -> None:
-        """Without their data, so that none is found unreadable once the model is half loaded."""
+        """Decodes them without data, so that a bad one is found before the model is changed."""
         for key, entry in self.entries.items():
             for box, extent in entry.chunks if entry.dtype else ():
                 if extent.file == name:
                     self._chunk(key, box, extent, "meta")
 
     @torch.no_grad()
-    def fill(self, key: Key, parts: list[Part]) -> None:
+    def fill(self, key: Key, chunks: list[Chunk]) -> None:
         for box, extent in self.entries[key].chunks:
-            wanted = [(part, overlap) for part in parts if (overlap := part.box.overlap(box))]
-            targets = [(part.values[each.within(part.box)], each) for part, each in wanted]
+            wanted = [(own, overlap) for own in chunks if (overlap := own.box.overlap(box))]
+            targets = [(own.values[each.within(own.box)], each) for own, each in wanted]
             if targets and not self._read_in_place(key, box, extent, targets[0][0]):
                 chunk = self._chunk(key, box, extent)
                 for target, overlap in targets:
@@ -195,7 +195,7 @@ class Reader:
         if entry.dtype is None:
             return self._decode(key, entry.chunks[0][1])
         tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-        self.fill(key, parts_of(tensor))
+        self.fill(key, chunks_of(tensor))
         return tensor
 
     def children(self, key: Key) -> list[Any]:

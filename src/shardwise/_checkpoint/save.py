@@ -13,7 +13,7 @@ from shardwise._checkpoint.history import history_of
 from shardwise._checkpoint.manifest import Manifest
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.optimizer_state import OptimizerState
-from shardwise._checkpoint.parts import Item, Part
+from shardwise._checkpoint.parts import Chunk, Item
 from shardwise._checkpoint.rank_state import RankSave
 from shardwise._checkpoint.recipe import recipe_for
 from shardwise._checkpoint.runs import require_count
@@ -21,11 +21,12 @@ from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import LocalPath, PathLike, locate
 from shardwise._checkpoint.writer import Writer
 from shardwise._comm.agreement import require_same
-from shardwise._comm.world import current_mesh, init
+from shardwise._comm.world import current_mesh
 from shardwise._engine.checks.unsharded import compare_before_saving
 from shardwise._engine.checks.untracked_edits import compare_whole_weights
 from shardwise._memory.buffers import allocate
 from shardwise._offload.disk import disk_store_of
+from shardwise._offload.store import HOST
 from shardwise._optim.updater import cut_whole_state
 from shardwise._params.init.meta import share_initial_values
 
@@ -49,12 +50,13 @@ def save(
             the parent folder that it saved or descends from, with names that differ from this
             one's only in their numbers.
     """
-    world, group = init(), current_mesh().all
+    mesh = current_mesh()
+    group = mesh.all  # its first rank makes the folder, writes what all share, and commits
     share_initial_values("save", model if isinstance(model, nn.Module) else ())
     remedy = "Check the state_dict() methods of the model, the optimizer and extra."
     with stage(group, "save", "collect what to save", remedy):
         finish_background_save()
-        # NFS would remember a miss, so the other ranks look once rank 0 has made the folder.
+        # NFS would remember a miss, so the other ranks look once the first has made the folder.
         folder = locate(path, resolve=group.rank == 0).absolute()
         require_count(keep)
         weights = ModelState(model)
@@ -63,9 +65,9 @@ def save(
         for member in optimizers.members:
             if member.strategy:
                 cut_whole_state(member.optimizer, member.strategy)
-        state_items, values = optimizers.contents(world.rank)
-        values |= weights.values(world.rank)
-        own, recipe = RankSave(world, weights, extra), recipe_for(weights)
+        state_items, values = optimizers.contents(group.rank)
+        values |= weights.values(group)
+        own, recipe = RankSave(group, mesh.world.device, weights, extra), recipe_for(weights)
     facts = [("background", repr(bool(background))), ("the optimizers", repr(optimizers.classes))]
     facts += [
         (names[0], f"shape {tuple(tensor.shape)}") for tensor, names in weights.tensors.items()
@@ -73,10 +75,10 @@ def save(
     require_same(group, "save", facts, "Call save() with the same arguments on every rank.")
     compare_before_saving(group, weights.tensors, extra)
     compare_whole_weights(weights.tensors)
-    own_items, own_values = own.contents(group)
-    items: Iterable[Item] = chain(weights.items(world.rank), state_items, own_items)
+    own_items, own_values = own.contents()
+    items: Iterable[Item] = chain(weights.items(group), state_items, own_items)
     history = history_of(weights.model)
-    layout = world.size, world.tensor_size, optimizers.classes
+    layout = group.size, mesh.world.tensor_size, optimizers.classes
     manifest = Manifest(0, *layout, {}, vars(recipe), history.run, history.note_save())
 
     if not background:
@@ -85,9 +87,9 @@ def save(
     with stage(group, "save: copy", "copy this rank's share", "Save with background=False."):
         copies = [_copied(item) for item in items]
         was_empty = False
-        with contextlib.suppress(OSError):  # the thread will meet it too, and report it
+        with contextlib.suppress(OSError):  # the thread will hit it too, and report it
             was_empty = group.rank == 0 and not folder.listing()
-    own_group = current_mesh().background()  # training goes on in the usual one
+    own_group = mesh.background()  # training goes on in the usual one
 
     def write() -> None:
         Writer(own_group, folder, was_empty).write(copies, values | own_values, manifest, keep)
@@ -99,10 +101,6 @@ def _copied(item: Item) -> Item:
     def copy(values: torch.Tensor) -> torch.Tensor:
         if store := disk_store_of(values):  # it was put there because RAM is short
             return store.snapshot(values)
-        return (
-            allocate(values.numel(), values.dtype, torch.device("cpu"))
-            .view(values.shape)
-            .copy_(values)
-        )
+        return allocate(values.numel(), values.dtype, HOST).view(values.shape).copy_(values)
 
-    return item._replace(parts=[Part(offsets, copy(values)) for offsets, values in item.parts])
+    return item._replace(parts=[Chunk(offsets, copy(values)) for offsets, values in item.parts])

@@ -1,4 +1,4 @@
-"""Writes one file a rank, and commits them together; see Note [The manifest commits]."""
+"""Each rank writes one file, and the group's first commits all; see Note [The manifest commits]."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.manifest import Manifest, excess, parse_manifest
 from shardwise._checkpoint.markers import Marker
 from shardwise._checkpoint.metadata import METADATA, Entry, Extent, encode_metadata, parse_metadata
-from shardwise._checkpoint.parts import Item, Key, in_chunks
+from shardwise._checkpoint.parts import Item, Key
 from shardwise._checkpoint.recipe import Recipe
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import locate
@@ -35,7 +35,7 @@ _VISIBLE_WITHIN_SECONDS: float = 10  # a mount may lag
 _MISS_CACHED_SECONDS = 65  # NFS's longest, by default
 
 
-class _SummedFile:
+class _ChecksummedFile:
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self._file = file
         self.name, self.size, self.checksum = name, 0, 0
@@ -49,10 +49,6 @@ class _SummedFile:
     def flush(self) -> None:
         """Torch flushes after each tensor; once at the end is enough."""
 
-    @property
-    def facts(self) -> dict[str, int]:
-        return {"bytes": self.size, "crc32": self.checksum}
-
 
 class Writer:
     """Every rank calls `write`. A failure on one is raised on all, and the save is undone."""
@@ -61,7 +57,7 @@ class Writer:
         """`was_empty`: when `save` was called. What users have added since is no obstacle."""
         self._group, self._path, self._was_empty = group, path, was_empty
         self._id = secrets.token_hex(8)
-        self._claim = Claim(path, self._id)  # only rank 0 uses its own
+        self._claim = Claim(path, self._id)  # only the group's first rank uses it
 
     def _begin(self) -> Marker:
         own = None
@@ -79,7 +75,7 @@ class Writer:
         return marker
 
     def _await(self, marker_name: str) -> None:
-        """No rank has looked that name up before it existed, so no cache can hold a miss of it."""
+        """Wait to see the marker. Its name is new, so no host has cached it as missing."""
         start, patience, made = time.monotonic(), _VISIBLE_WITHIN_SECONDS, False
         while (self._path / marker_name).size() is None:
             try:  # the folder's name may be cached as missing, but making it asks the server
@@ -103,11 +99,10 @@ class Writer:
         manifest = dataclasses.replace(manifest, created_ns=marker.stamp.time_ns)
         name = own_file(marker.save_id, f"-{self._group.rank}.distcp")
         with self._stage("write"), (self._path / name).creating() as stream:
-            file = _SummedFile(name, stream)
+            file = _ChecksummedFile(name, stream)
             entries = _write_entries(file, items, values)
-        reports = gather_values(
-            self._group, "report what was saved", (entries, name, file.facts), 0
-        )
+        report = entries, name, {"bytes": file.size, "crc32": file.checksum}
+        reports = gather_values(self._group, "report what was saved", report, 0)
         with self._stage("commit"):
             if self._group.rank == 0:
                 self._commit(reports, manifest)
@@ -152,7 +147,7 @@ def _write_entries(file: Any, items: Iterable[Item], values: dict[Key, bytes]) -
     entries = {}
     for item in items:
         entry = Entry(item.shape, item.dtype)
-        for chunk in (each for part in item.parts for each in in_chunks(part, _CHUNK_BYTES)):
+        for chunk in (each for large in item.parts for each in large.at_most(_CHUNK_BYTES)):
             data, start = chunk.values.cpu().resolve_conj().resolve_neg().contiguous(), file.size
             # Saving a view would write all of the storage behind it.
             strides = torch.empty(data.shape, device="meta").stride()

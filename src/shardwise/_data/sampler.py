@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from shardwise._comm.world import current_mesh, init
+from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, CheckpointError, ShardwiseError
 from shardwise._log import warn_at_user_line
 from shardwise._torch.batches import Deliveries
@@ -74,20 +74,19 @@ class Sampler(DistributedSampler[int]):
         for name, flag in ("shuffle", shuffle), ("drop_last", drop_last):
             if not isinstance(flag, bool):
                 raise ArgumentError(f"{name} must be True or False, not {flag!r}.")
-        self._batch_size = _whole("batch_size", batch_size, least=1)
-        self.shuffle, self.seed, self.drop_last = shuffle, _whole("seed", seed), drop_last
+        self._batch_size = _integer("batch_size", batch_size, least=1)
+        self.shuffle, self.seed, self.drop_last = shuffle, _integer("seed", seed), drop_last
         self.dataset: Any = data
-        self.rank, self.num_replicas = init().data_rank, init().data_size
+        mesh = current_mesh()
+        self.rank, self.num_replicas = mesh.world.data_rank, mesh.world.data_size
         self._size = len(data)
         self._require_a_batch()
         self._pass = _Pass(_Position(0, 0))
         self._loaded: _Position | None = None  # until the run has gone past that epoch
         self._skipped: int | None = None  # an epoch before it, which `set_epoch` has asked for
-        self._minds_fillers = False
-        # The next meeting raises if the ranks differ in this.
-        current_mesh().sharding().note(
-            f"Sampler({self._size} samples, {batch_size}, {shuffle=}, {seed=})"
-        )
+        self._user_checks_fillers = False
+        # The next host exchange raises if the ranks differ in this.
+        mesh.sharding().note(f"Sampler({self._size} samples, {batch_size}, {shuffle=}, {seed=})")
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch, wherever the position is."""
@@ -104,7 +103,7 @@ class Sampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, but not back past a position that was just loaded."""
-        wanted, now = _Position(_whole("epoch", epoch), 0), self._position
+        wanted, now = _Position(_integer("epoch", epoch), 0), self._position
         if self._loaded and self._loaded.epoch < now.epoch:
             self._loaded = None
         self._skipped = epoch if self._loaded and epoch < self._loaded.epoch else None
@@ -120,7 +119,7 @@ class Sampler(DistributedSampler[int]):
     @property
     def is_filler(self) -> bool:
         """Whether the latest batch only repeats another rank's sample, as none was left."""
-        self._minds_fillers = True
+        self._user_checks_fillers = True
         latest = self._pass.start.seen + (self._pass.delivered - 1) * self.num_replicas + self.rank
         return self._pass.delivered > 0 and latest >= self._size
 
@@ -143,7 +142,9 @@ class Sampler(DistributedSampler[int]):
                 f"{reprlib.repr(state)} is not the state of a Sampler. Load what its state_dict() "
                 "gave."
             )
-        position = _Position(_whole("epoch", state["epoch"]), _whole("position", state["position"]))
+        position = _Position(
+            _integer("epoch", state["epoch"]), _integer("position", state["position"])
+        )
         for name, own in ("size", self._size), ("shuffle", self.shuffle), ("seed", self.seed):
             if position.seen and state[name] != own:
                 raise CheckpointError(
@@ -225,7 +226,7 @@ class Sampler(DistributedSampler[int]):
             )
 
     def _warn_of_fillers(self) -> None:
-        if self.drop_last or self._minds_fillers or not self._pass.drawn:
+        if self.drop_last or self._user_checks_fillers or not self._pass.drawn:
             return
         rest = (self._size - self._pass.start.seen) % (self._batch_size * self.num_replicas)
         if 0 < rest < self.num_replicas:
@@ -237,7 +238,7 @@ class Sampler(DistributedSampler[int]):
             )
 
 
-def _whole(name: str, value: Any, least: int = 0) -> int:
+def _integer(name: str, value: Any, least: int = 0) -> int:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_integer or not least <= value < 2**63:
         raise ArgumentError(f"{name} must be a whole number from {least} up, not {value!r}.")

@@ -8,7 +8,7 @@ from torch import nn
 from shardwise._memory.elements import master_dtype
 from shardwise._offload.disk import DiskStore
 from shardwise._tools.plan import replay
-from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit, is_sliced, lay_out
+from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit, is_shardable, lay_out
 from shardwise._tools.plan.report import Strategy
 from shardwise._tools.plan.trace import Span, Trace, peak
 from shardwise._tools.plan.update import Update
@@ -85,7 +85,7 @@ def estimate(
         replicas=replicas if stage else 1,
         tensor_parallel=work.tensor_parallel,
         weight_bytes=sum(b.slice(b.dtype) if stage == 3 else b.whole(b.dtype) for b in buckets)
-        + sum(param.nbytes for param in work.model.parameters() if not is_sliced(param)),
+        + sum(param.nbytes for param in work.model.parameters() if not is_shardable(param)),
         gradient_bytes=sum((b.slice if stage > 1 else b.whole)(b.gradient_dtype) for b in trained),
         master_bytes=0 if offload else masters,
         state_bytes=0 if offload else update.state_bytes,

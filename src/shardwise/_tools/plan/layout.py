@@ -9,9 +9,9 @@ from torch import nn
 from shardwise._layout.buckets import BucketLayout
 from shardwise._memory.elements import sum_dtype
 from shardwise._params.build import group_into_buckets
+from shardwise._params.param import stored_tensors
 from shardwise._params.stage3.discovery import UnitPlan, plan_units
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import local_param
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class PlannedBucket:
         return self.layout.shard_size * dtype.itemsize
 
     def others(self, dtype: torch.dtype) -> int:
-        """The other ranks' slices, which is also what a gather or a reduction sends."""
+        """Bytes of the other ranks' shards, which an all-gather or a reduce-scatter sends."""
         return self.whole(dtype) - self.slice(dtype)
 
 
@@ -60,7 +60,7 @@ def lay_out(
     plans = plan_units(model, None) if stage == 3 else [UnitPlan(list(model.parameters()), [])]
     units, bucket_size = [], Settings(stage).bucket_size(on_accelerator=not on_cpu)
     for plan in plans:
-        params = filter(is_sliced, map(local_param, plan.params))
+        params = [each for p in plan.params for each in stored_tensors(p) if is_shardable(each)]
         runs = group_into_buckets(params, bucket_size, one_unit=stage == 3)
         buckets = [PlannedBucket(run, ranks, reduce_dtype) for run in runs]
         if buckets:
@@ -68,5 +68,5 @@ def lay_out(
     return units
 
 
-def is_sliced(param: nn.Parameter) -> bool:
+def is_shardable(param: nn.Parameter) -> bool:
     return param.is_floating_point() or param.is_complex()

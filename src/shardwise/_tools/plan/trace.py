@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardwise._params.param import stored_tensors
 from shardwise._tensor.collectives import forget_shared
 from shardwise._tensor.example import Call
-from shardwise._tensor.parameter import local_param
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._torch.autograd import in_backward
@@ -98,7 +98,7 @@ class _Recorder(ShapesOnly):
         self._spans: list[Span] = []
         self._live: dict[int, Span] = {}  # by storage
         self._terms: dict[Span, list[Span]] = {}  # of sums in backward
-        params = [local_param(param) for param in model.parameters()]
+        params = [each for param in model.parameters() for each in stored_tensors(param)]
         self._weights = {id(param.untyped_storage()): param for param in params}
         for module in model.modules():
             module.register_forward_pre_hook(self._enter, prepend=True)
