@@ -5,8 +5,7 @@ import json
 import pytest
 import torch
 
-from shardwise._checkpoint.conversion import decode_steps, encode_steps
-from shardwise._checkpoint.conversion_trace import NotARearrangement, trace
+from shardwise._checkpoint.conversion import NotARearrangement, decode_steps, encode_steps, trace
 from tests.checkpoint.exports import assert_identical
 
 SHAPES = {"a": (4, 6, 5), "b": (4, 6, 5)}

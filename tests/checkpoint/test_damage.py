@@ -20,10 +20,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shardwise as sw
-from shardwise._checkpoint.commit import found_altered
 from shardwise._checkpoint.manifest import Manifest, _checksum, parse_manifest
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.recipe import Recipe
+from shardwise._checkpoint.runs import found_altered
 from tests.checkpoint.jobs import adamw, assert_same_bits, on_main, refused, trained
 from tests.checkpoint.test_released_formats import VERSION_1
 from tests.support.ranks import run_ranks

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwise as sw
 from shardwise._checkpoint import export_folder
+from shardwise._checkpoint.export_plan import Spec
 from shardwise._checkpoint.recipe import TORCH, Recipe
-from shardwise._checkpoint.safetensors_files import Spec
 from shardwise._checkpoint.storage import locate
 from shardwise._tools.command_line import main
 from tests.checkpoint.exports import assert_identical, export_both_ways, files_of

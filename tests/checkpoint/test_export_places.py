@@ -53,7 +53,7 @@ def test_each_export_replaces_the_last_as_in_a_local_folder(kind, tmp_path, monk
     assert not os.listdir(tmp_path / "working")
 
 
-def test_a_first_upload_copies_nothing_and_ends_with_the_entrance(bucket):
+def test_a_first_upload_copies_nothing_and_ends_with_the_entry_file(bucket):
     def job(world):
         for name, most_bytes in ("one", 10**9), ("several", 60_000):
             export_folder.FILE_BYTES = most_bytes

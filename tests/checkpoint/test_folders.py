@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._checkpoint.writer import Writer
+from shardwise._checkpoint.commit import Writer
 from tests.checkpoint.jobs import assert_same_bits, names_in, on_main, trained
 from tests.support.commands import run_command
 from tests.support.ranks import run_ranks
@@ -64,7 +64,7 @@ def test_a_background_failure_is_raised_once_by_the_handle_or_the_next_call(tmp_
 
 ENDS_AT_ONCE = """
 import sys, threading, torch, shardwise as sw
-from shardwise._checkpoint.writer import Writer
+from shardwise._checkpoint.commit import Writer
 start = Writer.__init__
 Writer.__init__ = lambda *args: threading.main_thread().join() or start(*args)
 sw.save(sys.argv[1], torch.nn.Linear(3, 3), background=True)
@@ -176,7 +176,7 @@ def test_other_peoples_folders_and_unshared_ones_are_refused(tmp_path):
             sw.save(tmp_path / "theirs", model)
         os.chdir(tmp_path / str(world.rank))
         with (
-            mock.patch("shardwise._checkpoint.writer._VISIBLE_WITHIN_SECONDS", 0.2),
+            mock.patch("shardwise._checkpoint.commit._VISIBLE_WITHIN_SECONDS", 0.2),
             pytest.raises(sw.CheckpointError, match="do not share"),
         ):
             sw.save("run", model)

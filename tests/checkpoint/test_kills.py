@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._checkpoint import commit, runs, writer
+from shardwise._checkpoint import commit, runs
 from shardwise._checkpoint.storage import locate
 from tests.checkpoint.jobs import adamw, assert_same_bits
 from tests.support.ranks import RankDiedError, rank_outcomes, run_ranks
@@ -27,7 +27,7 @@ def trace_lines(visit):
     """Call `visit` before each line of the code that touches files."""
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename not in (commit.__file__, runs.__file__, writer.__file__):
+        if frame.f_code.co_filename not in (commit.__file__, runs.__file__):
             return None
         if event == "line":
             visit((Path(frame.f_code.co_filename).name, frame.f_code.co_name, frame.f_lineno))

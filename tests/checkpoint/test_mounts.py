@@ -37,7 +37,7 @@ def test_a_miss_that_nfs_has_cached_fails_no_save(tmp_path, refreshes):
         client = nfs_client(tmp_path, opening_refreshes=refreshes, seconds=60 if refreshes else 1)
         with (
             client if world.rank else contextlib.nullcontext([]) as missed,
-            mock.patch("shardwise._checkpoint.writer._VISIBLE_WITHIN_SECONDS", 0.3),
+            mock.patch("shardwise._checkpoint.commit._VISIBLE_WITHIN_SECONDS", 0.3),
         ):
             sw.save(tmp_path / "first" / "step-1", model)
             assert not missed

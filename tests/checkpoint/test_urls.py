@@ -143,7 +143,7 @@ def test_a_driver_that_removes_full_folders_loses_nothing():
 
 ENDS_AT_ONCE = """
 import sys, time, torch, shardwise as sw
-from shardwise._checkpoint.writer import Writer
+from shardwise._checkpoint.commit import Writer
 write = Writer.write
 Writer.write = lambda *args: time.sleep(0.5) or write(*args)
 sw.save(sys.argv[1], torch.nn.Linear(3, 3), background=True)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._checkpoint.markers import Stamp
+from shardwise._checkpoint.folder import Stamp
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.storage import LocalPath
 from tests.checkpoint.jobs import names_in

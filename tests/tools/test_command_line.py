@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import shardwise as sw
 from shardwise._checkpoint.manifest import parse_manifest
-from shardwise._tools import progress
+from shardwise._tools import command_line
 from shardwise._tools.command_line import main
 from tests.checkpoint.exports import assert_identical
 from tests.support.commands import run_command
@@ -132,7 +132,7 @@ def test_a_bad_argument_is_one_line(words, message, checkpoint, shardwise, monke
 
 @pytest.mark.parametrize(("quiet_seconds", "finished"), [(0, 2), (10**6, 0)])
 def test_only_long_work_shows_progress(quiet_seconds, finished, checkpoint, shardwise, monkeypatch):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr(command_line, "QUIET_SECONDS", quiet_seconds)
     status, _, errors = shardwise("export", checkpoint, checkpoint.parent / "out")
     assert (status, errors.count(": 100% of ")) == (0, finished)
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import shardwise as sw
-from shardwise._tools.plan.quantities import memory_bytes, parameter_count
+from shardwise._tools.plan.planner import memory_bytes, parameter_count
 from tests.tools.test_command_line import only_error, shardwise  # noqa: F401  (a fixture)
 
 CONFIG = {

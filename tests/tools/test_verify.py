@@ -20,7 +20,7 @@ from torch.nn import functional
 import shardwise as sw
 from shardwise._comm.group import Group
 from shardwise._engine.engine import Engine
-from shardwise._tools.verify.batches import take
+from shardwise._tools.verify.job import take
 from tests.support.ranks import run_ranks
 from tests.support.training import INPUTS, OUTPUTS, batch, small_model
 

@@ -9,16 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._checkpoint.export_folder import ExportFolder
-from shardwise._checkpoint.export_plan import Task, UnfitConversion
+from shardwise._checkpoint.export_plan import Spec, Task, UnfitConversion
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.manifest import damaged
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.reader import Reader
-from shardwise._checkpoint.recipe import Recipe, recipe_for
-from shardwise._checkpoint.recipe_format_1 import completed
-from shardwise._checkpoint.safetensors_files import Spec
-from shardwise._checkpoint.stages import stage
-from shardwise._checkpoint.storage import PathLike, explaining_os_errors, locate
+from shardwise._checkpoint.recipe import Recipe, recipe_for, with_format_1_conversion
+from shardwise._checkpoint.stages import explaining_os_errors, stage
+from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._comm.agreement import digest, require_same
 from shardwise._comm.world import current_mesh
 from shardwise._log import warn_once
@@ -55,7 +53,7 @@ def export(path: PathLike, model: nn.Module, *, dtype: torch.dtype | None = None
         passes = folder.plan.passes()
     facts = [("dtype", str(dtype))]
     facts += [(name, repr(specs.get(name))) for name in entries if name not in state.others]
-    # What a hook makes may differ among the ranks, and rank 0's is written.
+    # What a hook makes may differ among the ranks, and the first rank's is written.
     shared = [[name for t in tasks for name in t.step.inputs] for tasks in passes]
     shared = [[name for name in names if name not in state.others] for names in shared]
     facts += [("the order of the exported weights", digest([*filter(None, shared)]))]
@@ -125,7 +123,8 @@ def export_checkpoint(
         for name, key in keys.items()
         if (entry := reader.entries.get(key)) and entry.dtype
     }
-    recipe = recipe if recipe.library else completed(recipe, specs)
+    if not recipe.library:
+        recipe = with_format_1_conversion(recipe, {name: s.shape for name, s in specs.items()})
     try:
         folder = ExportFolder(path, recipe, specs, dtype)
     except UnfitConversion:

@@ -1,14 +1,16 @@
-"""Writes the files of an export, each from front to back.
+"""Writes the files of an export, each from front to back; safetensors' writer needs all tensors.
 
-Note [The entrance comes last]
-A loader starts at one file: the index, or the only file of weights. That entrance appears when all
-else is in place, and an earlier export's goes before anything else of it changes, so a loader never
-finds a part or a mixture. Until every file is written they have other names, and the earlier export
-is untouched. They are then renamed, or copied where that is impossible. At a URL that holds no
-export the files are uploaded under their own names, since each appears only when it is whole.
+Note [The entry file comes last]
+A loader starts at one file: the index, or the only file of weights. That entry file appears last,
+and an earlier export's is removed first, so a loader never finds an incomplete or mixed export.
+Until every file is written they have other names, and the earlier export is untouched. They are
+then renamed, or copied where that is impossible. At a URL that holds no export the files are
+uploaded under their own names, since each appears only when it is whole.
 """
 
 import contextlib
+import ctypes
+import json
 import re
 import secrets
 import sys
@@ -18,7 +20,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from shardwise._checkpoint.export_plan import ExportPlan, Task
+from shardwise._checkpoint.export_plan import DTYPE_CODES, ExportPlan, Spec, Task
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.recipe import (
     ADAPTER_CONFIG,
@@ -28,8 +30,7 @@ from shardwise._checkpoint.recipe import (
     TORCH,
     Recipe,
 )
-from shardwise._checkpoint.safetensors_files import Spec, write_header, write_tensor
-from shardwise._checkpoint.urls import Url
+from shardwise._checkpoint.storage import Url
 from shardwise._checkpoint.values import encode
 from shardwise._errors import CheckpointError
 
@@ -38,6 +39,7 @@ FILE_BYTES = 50 * 10**9
 DIFFUSERS_FILE_BYTES = 10 * 10**9
 PLAIN_FILE_BYTES = 5 * 10**9  # `load_file` holds a whole file
 
+_BLOCK_BYTES = 16 << 20  # the driver of a URL copies what one write is given
 _EXTRA_STATE = "extra_state.pt"
 _UNFINISHED = re.compile(r"(.+\.export-[0-9a-f]{8}|model[-\w]*\.safetensors)\.unfinished")
 
@@ -52,7 +54,7 @@ class ExportFolder:
         limit = min(FILE_BYTES, lower.get(recipe.library, FILE_BYTES))
         self.plan = ExportPlan(recipe, specs, dtype, sys.maxsize if recipe.is_adapter else limit)
         self._path = path
-        self._entrances = f"{self.plan.stem}.safetensors", index_name(self.plan.stem)
+        self._entry_files = f"{self.plan.stem}.safetensors", index_name(self.plan.stem)
         self._ending = f".export-{secrets.token_hex(4)}.unfinished"
         self._written: dict[str, Location] = {}
         self._open, self._open_name = contextlib.ExitStack(), ""
@@ -78,8 +80,8 @@ class ExportFolder:
                 self._begin(name).create(content)
             self._open.close()
             if index:
-                documents[self._entrances[1]] = index
-                self._begin(self._entrances[1]).create(index)
+                documents[self._entry_files[1]] = index
+                self._begin(self._entry_files[1]).create(index)
             replaced = self._ready_to_commit(documents) if self._ending else None
         except BaseException:
             with contextlib.suppress(OSError):  # a full disk fails again when the file is closed
@@ -96,10 +98,10 @@ class ExportFolder:
             self._open.close()
             self._file = self._open.enter_context(self._begin(task.file).creating())
             self._open_name, tasks = task.file, self.plan.files[task.file]
-            write_header(self._file, {n: spec for each in tasks for n, spec in each.specs.items()})
+            _write_header(self._file, {n: spec for each in tasks for n, spec in each.specs.items()})
         for spec, tensor in zip(task.specs.values(), task.tensors(inputs), strict=True):
             assert spec == (tensor.shape, tensor.dtype)
-            write_tensor(self._file, tensor)
+            _write_tensor(self._file, tensor)
 
     def _begin(self, name: str) -> Location:
         return self._written.setdefault(name, self._path / f"{name}{self._ending}")
@@ -115,12 +117,12 @@ class ExportFolder:
                 )
 
     def _earlier(self, present: list[str], documents: Mapping[str, bytes]) -> list[str]:
-        """The files that this export replaces or outdates, entrances first."""
+        """The files that this export replaces or outdates, entry files first."""
         shard = re.compile(rf"{self.plan.stem}-\d{{5}}-of-\d{{5}}\.safetensors")
-        own = {*self._entrances, *documents, _EXTRA_STATE}
+        own = {*self._entry_files, *documents, _EXTRA_STATE}
         own |= {GENERATION_CONFIG} if CONFIG in documents else set()
         earlier = [name for name in present if name in own or shard.fullmatch(name)]
-        return sorted(earlier, key=self._entrances.__contains__, reverse=True)
+        return sorted(earlier, key=self._entry_files.__contains__, reverse=True)
 
     def _ready_to_commit(self, documents: Mapping[str, bytes]) -> list[str]:
         """Returns the earlier files that must go before ours take their places."""
@@ -132,7 +134,7 @@ class ExportFolder:
             )
         earlier = self._earlier(present, documents)
         # If the weights alone change and are one file, the folder is never without an export.
-        if set(earlier) == self._written.keys() == {self._entrances[0], *documents} and all(
+        if set(earlier) == self._written.keys() == {self._entry_files[0], *documents} and all(
             (self._path / name).size() == len(content) and (self._path / name).read() == content
             for name, content in documents.items()
         ):
@@ -145,7 +147,7 @@ class ExportFolder:
         try:
             for name in replaced:
                 (self._path / name).remove()
-            for name in sorted(self._written, key=self._entrances.__contains__):
+            for name in sorted(self._written, key=self._entry_files.__contains__):
                 self._written[name].move(self._path / name)
             self._path.sync_folder()
         except OSError as error:
@@ -157,3 +159,25 @@ class ExportFolder:
 
 def index_name(stem: str) -> str:
     return f"{stem}.safetensors.index.json"
+
+
+def _write_header(file: IO[bytes], specs: dict[str, Spec]) -> None:
+    """The tensors must follow in this order. With wider elements first, all are aligned."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    used = 0
+    for name, spec in specs.items():
+        header[name] = {
+            "dtype": DTYPE_CODES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": [used, used := used + spec.nbytes],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+
+
+def _write_tensor(file: IO[bytes], tensor: Tensor) -> None:
+    data = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    for start in range(0, data.nbytes, _BLOCK_BYTES):
+        block = ctypes.c_char * min(_BLOCK_BYTES, data.nbytes - start)
+        file.write(block.from_address(data.data_ptr() + start))

@@ -12,9 +12,15 @@ from torch import Tensor
 
 from shardwise._checkpoint.conversion import Step, decode_steps
 from shardwise._checkpoint.recipe import CONFIG, DIFFUSERS, PEFT, TORCH, TRANSFORMERS, Recipe
-from shardwise._checkpoint.safetensors_files import DTYPE_CODES, Spec
 from shardwise._errors import ArgumentError, CheckpointError
 
+DTYPE_CODES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
+    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
+    torch.bool: "BOOL",
+}  # fmt: skip
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 STEMS = {
     TRANSFORMERS: "model",
@@ -24,12 +30,21 @@ STEMS = {
 }
 
 
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 class Task(NamedTuple):
-    """A step's share of one file."""
+    """The outputs of one conversion step that go into one file."""
 
     file: str
     step: Step  # whose inputs have the model's names
-    specs: dict[str, Spec]  # the outputs that go into this file
+    specs: dict[str, Spec]
     dtype: torch.dtype
 
     def tensors(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -192,13 +207,13 @@ def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """The parts of a composite model have configurations of their own."""
-    parts = {
-        key: _with_dtype(part, dtype)
-        for key, part in config.items()
-        if isinstance(part, dict) and "model_type" in part
+    """The submodels of a composite model have configurations of their own."""
+    nested = {
+        key: _with_dtype(sub, dtype)
+        for key, sub in config.items()
+        if isinstance(sub, dict) and "model_type" in sub
     }
-    return config | parts | ({"dtype": dtype} if config.get("dtype") else {})
+    return config | nested | ({"dtype": dtype} if config.get("dtype") else {})
 
 
 def _json(content: object) -> bytes:

@@ -1,18 +1,30 @@
 """What a checkpoint folder holds: complete saves, saves in progress, and damaged ones.
 
-It only reads. Note [The manifest commits] says how a folder gets into each state.
+Note [The manifest commits] says how a folder gets into each state.
 """
 
+import contextlib
+import hashlib
+import os
 import re
+import socket
+import time
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 from shardwise._checkpoint.location import Listed, Location
 from shardwise._checkpoint.manifest import Manifest, NewerFormatError, damaged, read_manifest
-from shardwise._checkpoint.markers import WRITING, Marker
 from shardwise._checkpoint.metadata import METADATA
 from shardwise._errors import CheckpointError
 
+WRITING, REMOVING = "writing", "removing"
+ABANDONED_AFTER_NS = 24 * 3600 * 10**9  # of another host's process, only the age can be known
+
+_STAMP = re.compile(r"(\d{1,19})-([0-9a-f]{8})-(\d{1,9})")
+_MARKER = re.compile(rf"shardwise-([0-9a-f]{{16}})\.({_STAMP.pattern})\.({WRITING}|{REMOVING})")
 MANIFEST = ".json"
 SET_ASIDE = "damaged-"
 
@@ -20,6 +32,65 @@ _OWN_FILE = re.compile(r"shardwise-([0-9a-f]{16})(\.json|\.metadata|-\d+\.distcp
 _SET_ASIDE = re.compile(rf"{SET_ASIDE}[0-9a-f]{{16}}")
 
 Order = tuple[int, str]
+
+
+class Stamp(NamedTuple):
+    """When some work began, and in which process."""
+
+    time_ns: int
+    host: str
+    pid: int
+
+    @classmethod
+    def here(cls, time_ns: int) -> "Stamp":
+        return cls(time_ns, _this_host(), os.getpid())
+
+    @classmethod
+    def parse(cls, text: str) -> "Stamp | None":
+        match = _STAMP.fullmatch(text)
+        return cls(int(match[1]), match[2], int(match[3])) if match else None
+
+    def __str__(self) -> str:
+        return f"{self.time_ns}-{self.host}-{self.pid}"
+
+    def is_abandoned(self) -> bool:
+        if self.host == _this_host() and os.name == "posix":
+            try:
+                os.kill(self.pid, 0)  # sends nothing
+            except ProcessLookupError:
+                return True
+            except PermissionError:
+                pass
+        return time.time_ns() - self.time_ns > ABANDONED_AFTER_NS
+
+
+class Marker(NamedTuple):
+    """An empty file whose name says who is writing or removing a save."""
+
+    save_id: str
+    stamp: Stamp
+    action: str
+
+    @classmethod
+    def parse(cls, name: str) -> "Marker | None":
+        match = _MARKER.fullmatch(name)
+        stamp = Stamp.parse(match[2]) if match else None
+        return cls(match[1], stamp, match[6]) if match and stamp else None
+
+    @property
+    def name(self) -> str:
+        return f"shardwise-{self.save_id}.{self.stamp}.{self.action}"
+
+
+def _this_host() -> str:
+    """The same for processes that share their process ids, which containers of a host do not."""
+    facts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        facts += (
+            Path("/proc/sys/kernel/random/boot_id").read_text(),
+            os.readlink("/proc/self/ns/pid"),
+        )
+    return hashlib.blake2b(repr(facts).encode(), digest_size=4).hexdigest()
 
 
 def own_file(save_id: str, ending: str) -> str:
@@ -47,7 +118,7 @@ class Save:
     markers: list[Marker] = field(default_factory=list)
     manifest: Manifest | None = None
     index: bytes = b""  # what its `.metadata` holds
-    is_published: bool = False  # whether the folder's `.metadata` is its own
+    owns_index: bool = False  # whether the folder's `.metadata` is its own
     problem: CheckpointError | None = None  # why it is not complete
 
     @property
@@ -63,6 +134,10 @@ class Save:
     @property
     def is_damaged(self) -> bool:
         return self.problem is not None and not self.markers
+
+    def remove_files(self, folder: Location) -> None:
+        for name in sorted(self.files, key=lambda name: not name.endswith(MANIFEST)):
+            (folder / name).remove()
 
 
 class Folder:
@@ -118,11 +193,11 @@ class Folder:
         """Finds each save's index, and checks that its files have their sizes."""
         for save in self.saves.values():
             if save.manifest:
-                expected, spare = save.manifest.files.get(METADATA), own_file(save.id, METADATA)
+                expected, backup = save.manifest.files.get(METADATA), own_file(save.id, METADATA)
                 save.index = self._read_index(METADATA, expected)
-                save.is_published = bool(save.index)
-                if not save.index and spare in save.files:
-                    save.index = self._read_index(spare, expected)
+                save.owns_index = bool(save.index)
+                if not save.index and backup in save.files:
+                    save.index = self._read_index(backup, expected)
                 try:
                     self._check(save, save.manifest)
                 except CheckpointError as error:
@@ -148,7 +223,7 @@ class Folder:
             )
         return self.current
 
-    def _doubts(self) -> list[object]:
+    def _suspect_files(self) -> list[object]:
         if self.saves and not self.current:
             return list(self.listing.keys() - set(self.others))
         return [name for save in self.saves.values() if save.is_damaged for name in save.files]
@@ -158,9 +233,24 @@ class UnfinishedError(CheckpointError):
     """Not damaged, so nothing to warn of."""
 
 
-def survey(path: Location, first_look: Folder | None = None) -> Folder:
-    """Another job may be at work meanwhile, so what seems wrong must seem so twice."""
-    folder, before = (first_look or Folder(path)).examined(), set[object]()
-    while (doubts := set(folder._doubts())) and doubts != before:
-        folder, before = Folder(path).examined(), doubts
+def survey(path: Location, first_listing: Folder | None = None) -> Folder:
+    """Lists the folder until two listings show the same faults, as another job may be at work."""
+    folder, before = (first_listing or Folder(path)).examined(), set[object]()
+    while (suspects := set(folder._suspect_files())) and suspects != before:
+        folder, before = Folder(path).examined(), suspects
     return folder
+
+
+@contextlib.contextmanager
+def removing(path: Location, saves: list[Save]) -> Iterator[None]:
+    """Marks the saves before the block, and removes them after it."""
+    stamp = Stamp.here(time.time_ns())
+    markers = [Marker(save.id, stamp, REMOVING) for save in saves if save.files]
+    for marker in markers:
+        (path / marker.name).create()
+    yield
+    for save in saves:
+        save.remove_files(path)
+        markers += [marker for marker in save.markers if marker.stamp.is_abandoned()]
+    for marker in markers:
+        (path / marker.name).remove()

@@ -8,8 +8,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._checkpoint.background import finish_background_save
-from shardwise._checkpoint.commit import found_altered
-from shardwise._checkpoint.history import history_of
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.metadata import METADATA
 from shardwise._checkpoint.model_state import ModelLoad, ModelState
@@ -18,7 +16,7 @@ from shardwise._checkpoint.optimizer_state import OptimizerState
 from shardwise._checkpoint.randomness import stream_leaders
 from shardwise._checkpoint.rank_state import RankLoad
 from shardwise._checkpoint.reader import AlteredError, Reader
-from shardwise._checkpoint.runs import note_time
+from shardwise._checkpoint.runs import found_altered, history_of, note_time
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._comm.group import Group

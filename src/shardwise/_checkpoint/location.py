@@ -1,6 +1,6 @@
 """A path or a URL, with the few operations that disks, mounts and object stores all have.
 
-Every failure is an `OSError`, and an outage never passes for a missing file.
+Every failure is an `OSError`, and an outage is never mistaken for a missing file.
 """
 
 import abc

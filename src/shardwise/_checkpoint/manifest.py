@@ -4,7 +4,7 @@ import json
 import re
 import zlib
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, get_origin, get_type_hints
 
 from shardwise._checkpoint.location import Location
 from shardwise._errors import CheckpointError
@@ -89,17 +89,7 @@ def _checksum(fields: object) -> int:
 
 
 def _is_well_formed(fields: dict[str, Any]) -> bool:
-    kinds = {
-        "created_ns": int,
-        "ranks": int,
-        "tensor_parallel": int,
-        "optimizers": list,
-        "files": dict,
-        "export": dict,
-        "run": str,
-        "ancestors": dict,
-        "format_version": int,
-    }
+    kinds = {name: get_origin(kind) or kind for name, kind in get_type_hints(Manifest).items()}
     return (
         {name: type(value) for name, value in fields.items()} == kinds
         and 0 <= fields["created_ns"] < 1 << 63

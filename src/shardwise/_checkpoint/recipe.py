@@ -15,8 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from shardwise._checkpoint.conversion import Step, encode_steps
-from shardwise._checkpoint.conversion_trace import NotARearrangement, trace
+from shardwise._checkpoint.conversion import NotARearrangement, Shape, Step, encode_steps, trace
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._torch.checkpoint import as_if_never_compiled, without_compile_wrappers
 
@@ -26,6 +25,7 @@ TRANSFORMERS, DIFFUSERS, PEFT, TORCH = "transformers", "diffusers", "peft", "tor
 _FOLLOWED = "PreTrainedModel", "ModelMixin", "PeftModel"  # whose `save_pretrained` we reproduce
 
 _traced: WeakKeyDictionary[nn.Module, tuple[object, dict[str, Any]]] = WeakKeyDictionary()
+_FORMAT_1 = "this checkpoint does not record how transformers converts them"
 
 
 @dataclass
@@ -73,7 +73,9 @@ def recipe_for(state: ModelState) -> Recipe:
     except _Obstacle as obstacle:
         return Recipe({}, obstacle=str(obstacle))
     except Exception as error:
-        return Recipe({}, obstacle=f"its configuration could not be worked out ({one_line(error)})")
+        return Recipe(
+            {}, obstacle=f"its configuration could not be worked out ({_one_line(error)})"
+        )
 
 
 def _of_its_library(state: ModelState, model: nn.Module) -> Recipe:
@@ -139,11 +141,11 @@ def _of_transformers(state: ModelState, model: Any) -> Recipe:
     never_cast = [name for name in names if any(re.search(each, name) for each in patterns)]
     recipe = Recipe(names, configurations, never_cast, library=TRANSFORMERS)
     if _is_instance(model, TRANSFORMERS, "PreTrainedModel"):
-        return with_conversion(recipe, model, state.entries())
+        return _with_conversion(recipe, model, state.entries())
     return recipe
 
 
-def with_conversion(recipe: Recipe, model: Any, entries: Mapping[str, Any]) -> Recipe:
+def _with_conversion(recipe: Recipe, model: Any, entries: Mapping[str, Any]) -> Recipe:
     """Adds what `save_pretrained` does to a state dict. Only the shapes of `entries` are read."""
     unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
     names = {name: name for name in recipe.names if name not in unsaved}
@@ -152,8 +154,8 @@ def with_conversion(recipe: Recipe, model: Any, entries: Mapping[str, Any]) -> R
     try:
         return replace(recipe, conversion=_conversion(model, tensors))
     except Exception as error:
-        reason = str(error) if isinstance(error, NotARearrangement) else one_line(error)
-        return unconverted(recipe, f"their conversion cannot be done in parts ({reason})")
+        reason = str(error) if isinstance(error, NotARearrangement) else _one_line(error)
+        return _unconverted(recipe, f"their conversion cannot be done in parts ({reason})")
 
 
 def _conversion(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -170,7 +172,7 @@ def _conversion(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     return _traced[model][1]
 
 
-def unconverted(recipe: Recipe, reason: str) -> Recipe:
+def _unconverted(recipe: Recipe, reason: str) -> Recipe:
     return replace(
         recipe,
         caveat=f"The weights keep the names and shapes of the model in memory, because {reason}. "
@@ -179,7 +181,7 @@ def unconverted(recipe: Recipe, reason: str) -> Recipe:
     )
 
 
-def one_line(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 
@@ -256,3 +258,40 @@ def _may_be_resized(config: Any, origin: str) -> bool:
     except (OSError, ValueError):
         return True
     return bool(original.get_text_config().vocab_size != size)
+
+
+def with_format_1_conversion(recipe: Recipe, shapes: Mapping[str, Shape]) -> Recipe:
+    """Format 1 stored no conversion, so trace it on a meta model of the configured class."""
+    if CONFIG not in recipe.configurations:
+        return replace(recipe, library=PEFT if recipe.is_adapter else TORCH)
+    recipe, config = replace(recipe, library=TRANSFORMERS), recipe.configurations[CONFIG]
+    if '"auto_map"' in json.dumps(config):
+        return _unconverted(recipe, f"{_FORMAT_1}, and its model may have code of its own")
+    try:
+        model = _without_weights(config)
+        entries = model.state_dict()
+    except Exception as error:
+        return _unconverted(
+            recipe, f"{_FORMAT_1}, and its model cannot be built ({_one_line(error)})"
+        )
+    if not all(n in entries and entries[n].shape == shapes.get(n) for n in recipe.names):
+        return _unconverted(
+            recipe, f"{_FORMAT_1}, and the installed {type(model).__name__} has others"
+        )
+    return _with_conversion(recipe, model, entries)
+
+
+def _without_weights(config: dict[str, Any]) -> Any:
+    import transformers
+
+    [name] = config["architectures"]
+    kind: Any = getattr(transformers, name)
+    if not issubclass(kind, transformers.PreTrainedModel):
+        raise TypeError(f"{name} is not a model")
+    # The name of an attention's or an expert's implementation can be a repository of code.
+    harmless = json.loads(
+        json.dumps(config),
+        object_hook=lambda values: {k: v for k, v in values.items() if "implementation" not in k},
+    )
+    with torch.device("meta"):
+        return kind(kind.config_class.from_dict(harmless | {"attn_implementation": "eager"}))

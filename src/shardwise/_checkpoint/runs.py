@@ -1,27 +1,74 @@
-"""The checkpoints that lie side by side in a folder: which is the latest, and which may go."""
+"""Checkpoints side by side in a folder: the latest, a model's own, and what `keep` removes."""
 
 import contextlib
 import math
 import os
 import re
+import secrets
+import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardwise._checkpoint.commit import found_altered, removing
-from shardwise._checkpoint.folder import Folder, Save, UnfinishedError, is_set_aside, survey
-from shardwise._checkpoint.history import descends_from
+from torch import nn
+
+from shardwise._checkpoint.folder import (
+    Folder,
+    Save,
+    UnfinishedError,
+    is_set_aside,
+    removing,
+    survey,
+)
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.manifest import Manifest, NewerFormatError
 from shardwise._checkpoint.metadata import METADATA
-from shardwise._checkpoint.storage import LocalPath, PathLike, explaining_os_errors, locate
+from shardwise._checkpoint.stages import explaining_os_errors
+from shardwise._checkpoint.storage import LocalPath, PathLike, locate
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._log import warn
 
+Ancestors = dict[str, int]  # a run, and the time of the last of its checkpoints that counts
 _UNFINISHED_IN_FORMAT_1 = re.compile(r"\..*\.shardwise-[0-9a-f]{16}")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 _newest_ns = 0  # of the checkpoints that this process has saved or seen
 _seen: set[Location] = set()
+# Saves whose checksums `load` found wrong, which their files' sizes do not show.
+found_altered: set[tuple[Location, str]] = set()
+
+
+@dataclass
+class History:
+    """A model's own checkpoints: its run, which is what it saves in one process, and ancestors."""
+
+    run: str = field(default_factory=lambda: secrets.token_hex(8))
+    _ancestors: Ancestors = field(default_factory=dict)
+    _loaded: Ancestors = field(default_factory=dict)
+
+    def note_load(self, manifest: Manifest | None) -> None:
+        """It becomes an ancestor only at the next save, since it may be loaded just to evaluate."""
+        self._loaded = manifest.ancestors | {manifest.run: manifest.created_ns} if manifest else {}
+
+    def note_save(self) -> Ancestors:
+        for run, time_ns in self._loaded.items():
+            self._ancestors[run] = max(time_ns, self._ancestors.get(run, 0))
+        return dict(self._ancestors)
+
+
+def descends_from(newer: Manifest, older: Manifest) -> bool:
+    return older.run == newer.run or older.created_ns <= newer.ancestors.get(older.run, -1)
+
+
+_Histories = dict[tuple[weakref.ref[nn.Module], ...], History]
+_histories = weakref.WeakKeyDictionary[nn.Module, _Histories]()
+
+
+def history_of(model: nn.Module) -> History:
+    """A `ModuleDict` of models is often made anew for each save, so its members count."""
+    is_container = type(model) in (nn.ModuleDict, nn.ModuleList)
+    first, *others = (list(model.children()) if is_container else []) or [model]
+    return _histories.setdefault(first, {}).setdefault(tuple(map(weakref.ref, others)), History())
 
 
 def pass_over(error: CheckpointError) -> None:
@@ -40,7 +87,7 @@ def _subfolders(run: Location) -> list[Location]:
     ]
 
 
-def _looks_at(paths: Iterable[Location]) -> Iterator[Folder]:
+def _with_saves(paths: Iterable[Location]) -> Iterator[Folder]:
     """Those that hold files of ours. One that may not even be listed is someone else's."""
     for path in paths:
         try:
@@ -70,16 +117,16 @@ def latest_checkpoint(folder: PathLike) -> Path | str | None:
         if not (paths := _subfolders(run)) and run.size() is not None:
             raise CheckpointError(f"{run} is a file. Pass the folder that holds the checkpoints.")
         paths = [path for path in paths if not is_set_aside(path.name)]
-        for look in sorted(_looks_at([run, *paths]), key=_newest_possible, reverse=True):
-            if newest and newest[0] >= _newest_possible(look):
+        for listed in sorted(_with_saves([run, *paths]), key=_newest_possible, reverse=True):
+            if newest and newest[0] >= _newest_possible(listed):
                 break
             try:
-                save = survey(look.path, look).require_current()
+                save = survey(listed.path, listed).require_current()
             except CheckpointError as error:
                 pass_over(error)
                 continue
             if save and (not newest or save.order[0] > newest[0]):
-                newest = save.order[0], look.path
+                newest = save.order[0], listed.path
     if newest is None:
         return None
     return newest[1].path if isinstance(newest[1], LocalPath) else str(newest[1])
@@ -127,8 +174,8 @@ def prune(path: Location, manifest: Manifest, keep: int) -> None:
         if _series(name) == _series(path.name)
     ]
     older: list[tuple[Save, Folder]] = []
-    for look in _looks_at(siblings):
-        folder = survey(look.path, look)
+    for listed in _with_saves(siblings):
+        folder = survey(listed.path, listed)
         _remove_abandoned(folder)
         save = folder.current
         is_own = save and save.manifest and descends_from(manifest, save.manifest)
@@ -158,7 +205,7 @@ def _remove(folder: Folder, saves: list[Save]) -> None:
     with removing(folder.path, saves):
         # Looked at again under the marker, since another job may have saved here meanwhile.
         now = survey(folder.path).saves
-        if any(save.id in now and now[save.id].is_published for save in saves):
+        if any(save.id in now and now[save.id].owns_index for save in saves):
             (folder.path / METADATA).remove()
     folder.path.remove_if_empty()
 

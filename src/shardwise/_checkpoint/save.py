@@ -9,17 +9,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._checkpoint.background import BackgroundSave, finish_background_save, in_background
-from shardwise._checkpoint.history import history_of
+from shardwise._checkpoint.commit import Writer
 from shardwise._checkpoint.manifest import Manifest
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.optimizer_state import OptimizerState
 from shardwise._checkpoint.parts import Chunk, Item
 from shardwise._checkpoint.rank_state import RankSave
 from shardwise._checkpoint.recipe import recipe_for
-from shardwise._checkpoint.runs import require_count
+from shardwise._checkpoint.runs import history_of, require_count
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import LocalPath, PathLike, locate
-from shardwise._checkpoint.writer import Writer
 from shardwise._comm.agreement import require_same
 from shardwise._comm.world import current_mesh
 from shardwise._engine.checks.unsharded import compare_before_saving

@@ -1,13 +1,37 @@
-"""A step of saving or loading that fails on every rank or on none."""
+"""Errors in saving and loading: each gets a remedy, and a step fails on all ranks or on none."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 
-from shardwise._checkpoint.storage import explaining_os_errors
 from shardwise._comm.agreement import failing_together
 from shardwise._comm.group import Group
 from shardwise._comm.signal_handlers import minding_signal_handlers
 from shardwise._errors import CheckpointError, ShardwiseError
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or choose another folder.",
+    errno.EDQUOT: "Free some space within your quota, or choose another folder.",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or choose another file system.",
+    errno.EROFS: "Choose a writable folder.",
+    errno.EACCES: "Check the permissions, or for a URL the credentials.",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+}
+
+
+@contextlib.contextmanager
+def explaining_os_errors(doing: str, remedy: str) -> Iterator[None]:
+    """`remedy` is for the causes that have none of their own, as a full disk has."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a failed write as an error of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError) or isinstance(error, CheckpointError):
+            raise
+        code = errno.EACCES if isinstance(cause, PermissionError) else cause.errno
+        remedy = _REMEDIES.get(code or 0, remedy)
+        raise CheckpointError(f"Cannot {doing}: {str(cause).rstrip('.')}. {remedy}") from error
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardwise._checkpoint.markers import Stamp
+from shardwise._checkpoint.folder import Stamp
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.storage import LocalPath, make_durable
 from shardwise._comm.group import Group
@@ -29,7 +29,7 @@ def new_staging_folder(group: Group, run: Path) -> Path:
 
 
 def publish(staged: Path, final: Path, marks: Sequence[str] = ()) -> None:
-    """Also removes the staging folder. `marks`: files that make it a checkpoint to a framework."""
+    """Moves it, and removes the staging folder. `marks`: files that a framework knows it by."""
     if not _renamed(staged, final):
         for file in _marks_last(staged, marks):
             LocalPath(file).move(_place(final / file.relative_to(staged)))
@@ -39,7 +39,7 @@ def publish(staged: Path, final: Path, marks: Sequence[str] = ()) -> None:
 
 
 def withdraw(folder: Path, target: Path, marks: Sequence[str]) -> None:
-    """At every moment it is whole in one of the two places."""
+    """Moves a checkpoint away. At every moment it is complete in one of the two places."""
     if not _renamed(folder, target):
         files = _marks_last(folder, marks)
         for file in files:

@@ -1,4 +1,4 @@
-"""Values that are not tensors, in the part of pickle that can be read without running code."""
+"""Values that are not tensors, in the subset of pickle that can be read without running code."""
 
 import io
 import re

@@ -1,1 +1,1 @@
-"""The command line."""
+"""`plan`, `verify` and the command line."""

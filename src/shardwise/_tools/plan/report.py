@@ -3,9 +3,8 @@
 import dataclasses
 import textwrap
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
-
-from shardwise._tools.plan.quantities import in_words
 
 _WIDTH = 100
 
@@ -117,3 +116,10 @@ class Plan:
         padded = [[name.ljust(max(map(len, names))) for name in names]]
         padded += [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
         return ["  ".join(line) for line in zip(*padded, strict=True)]
+
+
+def in_words(count: int, ending: str = "", prefixes: str = "kMGT") -> str:
+    """Three digits and a decimal prefix."""
+    power = min(len(prefixes), (len(str(count)) - 1) // 3)
+    digits = Decimal(f"{count / 1000**power:.3g}")
+    return f"{digits:f}{' ' * bool(ending)}{prefixes[power - 1] if power else ''}{ending}"

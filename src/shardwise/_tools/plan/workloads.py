@@ -1,21 +1,33 @@
-"""Traces the user's model on the user's batch, whole or split."""
+"""Traces the user's batch on a copy of the model without values, prepared as on a rank."""
 
 import contextlib
+import copy
+import functools
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from shardwise._comm.group import Group
+from shardwise._comm.transport import Then, Work
+from shardwise._engine import precision
 from shardwise._errors import ArgumentError
-from shardwise._tensor.example import Call
+from shardwise._params.stage3.discovery import find_blocks
+from shardwise._tensor.example import Call, example_call, run_example
+from shardwise._tensor.parameter import SplitParameter, make_split
+from shardwise._tensor.planning import plan_from_trace
 from shardwise._tensor.randomness import same_random_state_after
-from shardwise._tools.plan import stand_in
-from shardwise._tools.plan.configuration import describe
-from shardwise._tools.plan.costs import Workload
-from shardwise._tools.plan.quantities import positive
+from shardwise._tensor.split import Split
+from shardwise._tensor.tracing import Tracer
+from shardwise._tools.plan.configuration import describe, use_torch_kernels
+from shardwise._tools.plan.shapes_only import ShapesOnly
+from shardwise._tools.plan.strategies import Workload
 from shardwise._tools.plan.trace import trace_step
+from shardwise._torch.tensors import map_only
 from shardwise._torch.tracing import kernels_of
 
 _USUAL_LENGTH = 2048
@@ -27,11 +39,6 @@ class Batch:
     length: int | None
     inputs: object
     checkpointing: bool
-
-    def __post_init__(self) -> None:
-        for option, value in ("batch_size", self.size), ("sequence_length", self.length):
-            if value is not None and positive(option, value) and self.inputs is not None:
-                raise ArgumentError(f"example_inputs already say what {option} is. Leave it out.")
 
 
 class Workloads:
@@ -50,7 +57,7 @@ class Workloads:
         self.notes: list[str] = []
         self._remedy = "Give the model's configuration" if is_count else "Pass example_inputs"
         self._guessed = batch.inputs is None and getattr(model, "example_input_array", None) is None
-        self._example = stand_in.given_call(model, batch.inputs)
+        self._example = _given_call(model, batch.inputs)
         if getattr(getattr(model, "config", None), "quantization_config", None):
             self.notes.append("Quantisation that the configuration asks for is not simulated.")
 
@@ -83,18 +90,18 @@ class Workloads:
 
     def _untraced(self, reason: str) -> Workload:
         self.notes.append(f"Activations and buffers are NOT counted, and need room too. {reason}")
-        return Workload(stand_in.without_values(self._model, self._dtype), None)
+        return Workload(_without_values(self._model, self._dtype), None)
 
     def _traced(self, ranks: int, example: Call) -> Workload:
-        model, peers = stand_in.without_values(self._model, self._dtype), stand_in.Peers(ranks)
+        model, peers = _without_values(self._model, self._dtype), _Peers(ranks)
         with self._tracing():
             if self._dtype:
-                stand_in.cast_inputs(model, self._dtype)
+                precision.cast_inputs(model, self._dtype, is_sharded=lambda _: True)
             call = self._full_call(model, example) if self._guessed else example
             if ranks > 1:
-                stand_in.split_among(peers, model, example)
+                _split_parameters(peers, model, example)
             if self._batch.checkpointing:
-                stand_in.checkpoint_blocks(model)
+                _checkpoint_blocks(model)
             trace = trace_step(model, call)
         self.assumptions["checkpointing"] = self.checkpointing
         return Workload(model, trace, ranks, peers.bytes_sent, peers.collectives)
@@ -110,7 +117,7 @@ class Workloads:
                 self.notes.append(f"The configuration allows only {longest:,} positions.")
         elif self._batch.length:
             raise ArgumentError("This model takes no tokens. Leave the sequence length out.")
-        return stand_in.resized(stand_in.with_labels(model, example), size, length)
+        return _resized(_with_labels(model, example), size, length)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -129,3 +136,110 @@ class Workloads:
                 f"The model cannot be traced without its weights ({describe(error)}). Pass "
                 "example_inputs that it accepts, or plan with its number of parameters."
             ) from error
+
+
+def _without_values(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """With its parameters in the dtypes that `shard(compute_dtype=dtype)` would give them."""
+    kept = precision.kept_as_they_are(model)
+    twins: dict[int, Any] = {}
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise ArgumentError(f"{name} has no shape yet. Run the lazy module once first.")
+        casts = dtype and param.is_floating_point() and param not in kept
+        data = torch.empty(param.shape, dtype=dtype if casts else param.dtype, device="meta")
+        twins[id(param)] = nn.Parameter(data, param.requires_grad)
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    for value in (*model.buffers(), *attributes):
+        if isinstance(value, Tensor):
+            twins.setdefault(id(value), _blank(value))
+    try:
+        twin = copy.deepcopy(model, twins).train()
+    except Exception as error:  # whatever an attribute raises when it is pickled
+        raise ArgumentError(
+            f"The model cannot be copied for tracing ({type(error).__name__}: {error}). "
+            "Pass one without that attribute."
+        ) from error
+    for module in twin.modules():
+        use_torch_kernels(vars(module).get("config"))
+    return twin
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    if type(tensor) is Tensor and not (tensor.is_meta or tensor.is_floating_point()):
+        return tensor.detach().to("cpu", copy=True)  # see `ShapesOnly`
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _checkpoint_blocks(model: Any) -> None:
+    if getattr(model, "supports_gradient_checkpointing", False):
+        renamed = getattr(model, "activation_checkpointing_enable", None)
+        (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
+        return
+    blocks = find_blocks(model) - {model}
+    if not blocks:
+        raise ArgumentError("This model has no blocks to checkpoint. Leave checkpointing off.")
+    for block in blocks:
+        vars(block)["forward"] = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _given_call(model: nn.Module, inputs: object) -> Call | None:
+    """The user's inputs, or those that the model describes, without floating-point values."""
+    return cast(Call | None, map_only(Tensor, _blank, example_call(model, inputs)))
+
+
+def _resized(call: Call, batch_size: int, sequence_length: int) -> Call:
+    """Of a call that `example_call` has read from a configuration."""
+
+    def resize(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            return tensor.new_empty(batch_size, *tensor.shape[1:])
+        return tensor.new_ones([batch_size, sequence_length][: tensor.dim()], device="cpu")
+
+    return cast(Call, map_only(Tensor, resize, call))
+
+
+def _with_labels(model: nn.Module, call: Call) -> Call:
+    """The loss takes much memory, so try a label for each token and then one for each row."""
+    _, inputs = call
+    base = getattr(model, "get_base_model", lambda: model)()  # PEFT passes keywords on to it
+    if "labels" in inspect.signature(base.forward).parameters:
+        first = next(iter(inputs.values()))
+        for shape in first.shape[:2], first.shape[:1]:
+            labels = torch.zeros(shape, dtype=torch.int64, device="cpu")
+            try:
+                with ShapesOnly(), torch.no_grad():
+                    run_example(model, ((), inputs | {"labels": labels}))
+            except ArgumentError:
+                continue
+            return (), inputs | {"labels": labels}
+    return call
+
+
+class _Peers:
+    """Stands for a tensor-parallel group, as its first and fullest rank, and counts traffic."""
+
+    rank = 0
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.bytes_sent = self.collectives = 0
+
+    def all_reduce(self, _label: str, _total: Tensor, tensor: Tensor) -> Work:
+        self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
+        self.collectives += 1
+        return Then(None)
+
+    def stack(self, _label: str, tensor: Tensor) -> Tensor:
+        self.bytes_sent += tensor.nbytes * (self.size - 1)
+        self.collectives += 1
+        return torch.stack([tensor] * self.size)
+
+
+def _split_parameters(peers: _Peers, model: nn.Module, call: Call) -> None:
+    """As `tensor_parallel` would."""
+    with ShapesOnly(), torch.no_grad(), Tracer() as tracer:
+        run_example(model, call)
+    for param, (dim, ownership) in plan_from_trace(model, tracer, peers.size).items():
+        how = Split(cast(Group, peers), dim, ownership)
+        local = torch.empty(how.local_shape(param.shape), dtype=param.dtype, device="meta")
+        make_split(param, nn.Parameter(local, param.requires_grad), how, SplitParameter)

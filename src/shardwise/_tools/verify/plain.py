@@ -18,6 +18,8 @@ from torch.optim import Optimizer
 from shardwise._engine.precision import kept_as_they_are
 from shardwise._torch.tensors import is_norm_with_statistics, map_only
 
+_FINE = torch.finfo(torch.float32).eps
+
 
 class PlainOptimizer(Optimizer):
     """The user's optimizers as one. With several processes, each steps on the mean gradient."""
@@ -35,7 +37,7 @@ class PlainOptimizer(Optimizer):
         self.masters = _Masters(model, compute_dtype)
         for original in originals:
             original.register_step_pre_hook(lambda *_: self._before_step())
-            original.register_step_post_hook(lambda *_: self.masters.take_out())
+            original.register_step_post_hook(lambda *_: self.masters.swap_out())
         self._regroup()
         vars(model)["no_sync"] = contextlib.nullcontext
 
@@ -75,9 +77,9 @@ class PlainOptimizer(Optimizer):
         return self._originals[0].state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.masters.put_in()  # torch casts the state to each parameter's dtype
+        self.masters.swap_in()  # torch casts the state to each parameter's dtype
         self._originals[0].load_state_dict(state_dict)
-        self.masters.take_out()
+        self.masters.swap_out()
         self.state = self._originals[0].state
         self._regroup()
 
@@ -88,7 +90,7 @@ class PlainOptimizer(Optimizer):
 
     def _before_step(self) -> None:
         self._average(finished=True)
-        self.masters.put_in()
+        self.masters.swap_in()
 
     @torch.no_grad()
     def _start_from_first_rank(self, model: nn.Module) -> None:
@@ -161,12 +163,12 @@ class _Masters:
         self._values[param] = value
         param.detach().copy_(value)
 
-    def put_in(self) -> None:
+    def swap_in(self) -> None:
         for param, master in self._values.items():
             if param.dtype != master.dtype:
                 param.data = self.exact(param)
 
-    def take_out(self) -> None:
+    def swap_out(self) -> None:
         for param, dtype in self._dtypes.items():
             if param.dtype != dtype:
                 self._values[param] = param.data
@@ -190,3 +192,41 @@ def _casting_layers(
 
 def _cast_inputs(dtype: torch.dtype, _module: nn.Module, args: Any, kwargs: Any) -> Any:
     return map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+
+
+def perturb(
+    model: nn.Module, optimizer: PlainOptimizer, reduce_dtype: torch.dtype | None, seed: int
+) -> None:
+    """Round differently, as another order of the sums would.
+
+    It changes the last bit of the weights once, and of every layer's incoming gradient.
+    The second shows what is left of a sum whose terms cancel, and the rounding of `autocast`.
+    """
+    generator = torch.Generator().manual_seed(seed)  # the job's own draws stay as they are
+
+    def shaken(tensor: Tensor, spacing: float) -> Tensor:
+        # Long fp32 sums lose a few bits. Those of 16-bit numbers are made in fp32, and lose one.
+        reach = 4 * spacing if spacing <= _FINE else spacing / 2
+        draws = torch.rand(tensor.shape, generator=generator, dtype=torch.float64)
+        return (tensor * (1 + reach * (2 * draws - 1))).to(tensor.dtype)
+
+    for param in model.parameters():
+        if param.is_floating_point() and type(param) is nn.Parameter:
+            exact = optimizer.masters.exact(param)
+            optimizer.masters.assign(param, shaken(exact, torch.finfo(param.dtype).eps))
+    generator.manual_seed(seed + 1000 * (1 + dist.get_rank()))
+
+    def on_gradient(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.is_sparse:
+            return gradient
+        spacing = max(torch.finfo(each).eps for each in (gradient.dtype, reduce_dtype) if each)
+        return shaken(gradient, spacing)
+
+    def on_output(_module: nn.Module, _args: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.grad_fn is not None:
+            output.register_hook(on_gradient)
+
+    for module in model.modules():
+        owns = next(module.parameters(recurse=False), None) is not None
+        if owns and not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_hook(on_output)

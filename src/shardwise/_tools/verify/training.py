@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.optim import Optimizer
 
 from shardwise._comm.world import current_mesh, init
@@ -21,11 +23,9 @@ from shardwise._optim.swap import parameters
 from shardwise._params.access import is_sharded, whole_values
 from shardwise._params.splitting import tensor_parallel
 from shardwise._tensor.parameter import split_of
-from shardwise._tools.verify import layers
-from shardwise._tools.verify.job import Job, Step, Trace
-from shardwise._tools.verify.perturbation import perturb
-from shardwise._tools.verify.plain import PlainOptimizer
-from shardwise._tools.verify.ranks import Progress
+from shardwise._tools.verify.job import BATCH_NORM, DROPOUT, RANDOM, Job, Step, Trace
+from shardwise._tools.verify.plain import PlainOptimizer, perturb
+from shardwise._tools.verify.processes import Progress
 from shardwise._torch.random_state import random_fingerprints, seeded
 
 _CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ _NO_TIMEOUT = 1e5  # the supervisor keeps the time
 
 
 def train_plain(job: Job, variant: int, progress: Progress) -> Trace | None:
-    """One process trains on whole batches, several on their parts. Variants round differently."""
+    """One process trains on whole batches, several on local ones. Variants round differently."""
     world = init(device="cpu", shared_memory=False, timeout=_NO_TIMEOUT)  # for a job that asks
     vars(sys.modules["shardwise"]).update(
         sharded_init=lambda **_: contextlib.nullcontext(),
@@ -60,9 +60,9 @@ def train_plain(job: Job, variant: int, progress: Progress) -> Trace | None:
     )
     for original in originals:
         recorder.watch_plain(original)
-    layers.watch(recorder.trace.used, job.without)
-    whole = job.wholes if world.size == 1 else None
-    batches = whole or [parts[world.rank] for parts in job.parts]
+    _watch_layers(recorder.trace.used, job.without)
+    whole = job.global_batches if world.size == 1 else None
+    batches = whole or [each[world.data_rank] for each in job.local_batches]
     recorder.train(job, batches, extras, progress)
     return recorder.trace if world.is_main else None
 
@@ -89,11 +89,10 @@ def train_sharded(job: Job, shared_memory: bool, read_early: bool, progress: Pro
     hook = optimizer.register_step_pre_hook if read_early else optimizer.register_step_post_hook
     hook(lambda *_: recorder.read_gradients())
     if job.without:
-        layers.watch(set(), job.without)
-    recorder.train(job, [parts[world.data_rank] for parts in job.parts], extras, progress)
-    recorder.trace.shared_memory = (
-        current_mesh().all.shares_memory or current_mesh().sharding().shares_memory
-    )
+        _watch_layers(set(), job.without)
+    recorder.train(job, [each[world.data_rank] for each in job.local_batches], extras, progress)
+    mesh = current_mesh()
+    recorder.trace.shared_memory = mesh.all.shares_memory or mesh.sharding().shares_memory
     return recorder.trace
 
 
@@ -158,7 +157,7 @@ class _Recorder:
                 before = random_fingerprints(_CPU)
                 job.step(self._model, self._optimizer, batch, *extras)
                 if random_fingerprints(_CPU) != before:
-                    self.trace.used.add(layers.RANDOM)
+                    self.trace.used.add(RANDOM)
             self.trace.steps[-1].weights = self._weights()
 
     def read_gradients(self) -> None:
@@ -176,16 +175,16 @@ class _Recorder:
         def before(*_: object) -> None:
             nonlocal state, gradients
             self.read_gradients()
-            state, gradients = random_fingerprints(_CPU), self._fingerprint()
+            state, gradients = random_fingerprints(_CPU), self._gradient_norms()
 
         def after(*_: object) -> None:
             self.trace.optimizer_draws |= random_fingerprints(_CPU) != state
-            self.trace.edits_gradients |= self._fingerprint() != gradients
+            self.trace.edits_gradients |= self._gradient_norms() != gradients
 
         original.register_step_pre_hook(before)
         original.register_step_post_hook(after)
 
-    def _fingerprint(self) -> list[float]:
+    def _gradient_norms(self) -> list[float]:
         return [p.grad.norm().item() for p in self._model.parameters() if p.grad is not None]
 
     def _weights(self) -> dict[str, Tensor]:
@@ -205,3 +204,59 @@ class _Recorder:
             return norm
 
         return noting
+
+
+def _watch_layers(used: set[str], without: Collection[str]) -> None:
+    """From now on, add dropout and batch norm to `used` if they run, or skip those in `without`.
+
+    It replaces functions of torch, so it is for processes that end with the run.
+    """
+
+    def is_off(layer: str) -> bool:
+        if layer not in without:
+            used.add(layer)
+        return layer in without
+
+    def dropout(given: dict[str, Any]) -> Tensor | None:
+        active = given["training"] and given["p"] > 0
+        return given["input"] if active and is_off(DROPOUT) else None
+
+    def batch_norm(given: dict[str, Any]) -> Tensor | None:
+        if not (given["training"] and is_off(BATCH_NORM)):
+            return None
+        inputs, weight, bias = given["input"], given["weight"], given["bias"]
+        result: Tensor = inputs.movedim(1, -1).tanh()  # as bounded, and each sample's own
+        result = result if weight is None else result * weight
+        return (result if bias is None else result + bias).movedim(-1, 1).to(inputs.dtype)
+
+    for name in "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout":
+        _intercept(name, dropout)
+    _intercept("batch_norm", batch_norm)
+    attend = functional.scaled_dot_product_attention
+
+    def attention(*args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 4 and args[4] and is_off(DROPOUT):
+            args = (*args[:4], 0.0, *args[5:])
+        elif kwargs.get("dropout_p") and is_off(DROPOUT):
+            kwargs["dropout_p"] = 0.0
+        return attend(*args, **kwargs)
+
+    functional.scaled_dot_product_attention = attention
+
+
+def _intercept(name: str, replace: Callable[[dict[str, Any]], Tensor | None]) -> None:
+    original = getattr(functional, name)
+    signature = inspect.signature(original)
+
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        if (result := replace(given.arguments)) is not None:
+            return result
+        setattr(functional, name, original)  # it names itself to tensor subclasses by this name
+        try:
+            return original(*args, **kwargs)
+        finally:
+            setattr(functional, name, intercepted)
+
+    setattr(functional, name, intercepted)
