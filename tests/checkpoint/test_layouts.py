@@ -250,3 +250,22 @@ def test_ranks_that_share_random_numbers_still_do_on_another_layout(tmp_path):
 
     first, second = run_ranks(2, save)
     assert run_ranks(4, load, transport=None) == [[first, first]] * 2 + [[first, second]] * 2
+
+
+def test_submodules_that_are_sharded_over_different_groups(tmp_path):
+    def make(seed):
+        return nn.ModuleDict({name: small_model(seed + n) for n, name in enumerate("abc")})
+
+    def work(_):
+        rank, model = sw.init().rank, make(0)
+        pairs = [torch.distributed.new_group(ranks) for ranks in ([0, 2], [1, 3])]
+        _, over_all = sharded(model["a"], adamw, stage=3)
+        over_pair = sw.DistributedFusedAdam(model["b"].parameters(), process_group=pairs[rank % 2])
+        sw.save(tmp_path / "saved", model, [over_all, over_pair])
+
+    def check(_):
+        sw.load(tmp_path / "saved", model := make(5))
+        assert_same_bits(model.state_dict(), make(0).state_dict())
+
+    run_ranks(4, work)
+    run_ranks(1, check)
