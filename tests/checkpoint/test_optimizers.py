@@ -255,7 +255,7 @@ def test_a_class_that_this_program_lacks_is_named_before_anything_changes(tmp_pa
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_torchs_checkpoints_do_not_take_slices_for_replicas(tmp_path, stage):
+def test_torchs_checkpoints_do_not_take_shards_for_replicas(tmp_path, stage):
     def job(world):
         model, optimizer = build(of(torch.optim.AdamW), stage=stage)
         for _ in range(2):  # before there is state, and after
@@ -271,7 +271,7 @@ def test_torchs_checkpoints_do_not_take_slices_for_replicas(tmp_path, stage):
                 assert_same_bits(optimizer.state_dict()["state"], before)
             advance(model, optimizer, [world.rank], [0])
         for value in optimizer, optimizer.state_dict():
-            with pytest.raises(dcp.CheckpointException, match="one rank's slices"):
+            with pytest.raises(dcp.CheckpointException, match="one rank's shards"):
                 dcp.save({"optimizer": value}, checkpoint_id=tmp_path / "lost")
         weights = helpers.get_model_state_dict(model)
         if stage == 3:

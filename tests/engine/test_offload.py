@@ -192,7 +192,9 @@ def test_tensors_that_the_user_puts_into_the_state_are_not_cut(tmp_path):
     def job(world):
         assert_changes_nothing(functools.partial(run, world), ["disk"], tmp_path)
         model, optimizer = trained(world, sgd, steps=1, offload="cpu")
-        for state in optimizer.state.values():  # as for a piece that is longer than this rank's
+        for (
+            state
+        ) in optimizer.state.values():  # as for a local shard that is longer than this rank's
             state["momentum_buffer"] = state["momentum_buffer"].repeat(2)
         with pytest.raises(RuntimeError, match="must match the size"):
             train(model, optimizer, [world.rank], steps=1)

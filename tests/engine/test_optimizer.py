@@ -67,7 +67,7 @@ def test_a_resumed_run_has_the_same_bits(world, stage):
     next_rank = state | {"shardwise": state["shardwise"] | {"rank": world.rank + 1}}
     for loader, saved, reason in [
         (other_layout, state, "another layout"),
-        (optimizer, next_rank, "slices of rank"),
+        (optimizer, next_rank, "shards of rank"),
         (optimizer, torch.optim.AdamW(small_model().parameters()).state_dict(), "not the state"),
     ]:
         with pytest.raises(sw.CheckpointError, match=reason):

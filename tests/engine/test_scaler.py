@@ -29,7 +29,7 @@ def test_all_ranks_skip_together_and_clipping_sees_true_gradients(stage, transpo
             reference, scales = make(masters.parameters()), []
             for step in range(3):
                 scales.append(scaler.get_scale())
-                # One element overflows on one rank, and lies in one rank's slice.
+                # One element overflows on one rank, and lies in one rank's shard.
                 factor = torch.tensor([torch.inf if step == 0 and world.rank else 1, 1, 1, 1, 1])
                 hook = model[4].bias.register_hook(lambda grad, by=factor: grad * by.to(grad))
                 scaler.scale(loss(model, world.rank, step)).backward()

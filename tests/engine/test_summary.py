@@ -19,7 +19,7 @@ def test_one_rank_can_print_the_layout():
     text = run_ranks(2, job)[0]
     assert "stage 3 over 2 ranks, on cpu with shared memory" in text
     assert "1,558 weights (1,040 trainable) in 8 tensors" in text
-    assert "AdamW (lr 0.001) steps slices" in text
+    assert "AdamW (lr 0.001) steps shards" in text
 
 
 def test_waiting_for_a_slow_rank_is_counted():

@@ -1,4 +1,4 @@
-"""Matches saved optimizer state with the optimizers at hand, and gives each rank its part."""
+"""Matches saved optimizer state with the optimizers at hand, and gives each rank its shards."""
 
 import functools
 from typing import Any
@@ -15,20 +15,20 @@ from shardwise._checkpoint.optimizer_state import (
     WRAPPERS,
     Member,
     OptimizerState,
+    Wrapper,
     whole_strides,
 )
-from shardwise._checkpoint.optimizer_wrappers import Wrapper
 from shardwise._checkpoint.parts import Key, parts_of
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import fingerprint
 from shardwise._memory.elements import master_dtype
-from shardwise._optim.captured_state import Captured, placed, restore
-from shardwise._optim.offload import stow
+from shardwise._optim.captured_state import Captured, forget, missing_tables, restore
+from shardwise._optim.offload import move_to_store
 from shardwise._optim.plain_data import Unpacker, packages_of
-from shardwise._optim.state_tables import forget, missing_tables
-from shardwise._optim.strategies import ElementwiseUpdate, has_elements
-from shardwise._optim.swap import family, parameters, swap_in_masters
-from shardwise._tensor.parameter import local_param, split_of
+from shardwise._optim.state_view import has_elements
+from shardwise._optim.swap import parameters, swap_in_masters, with_wrapped
+from shardwise._optim.updater import placed
+from shardwise._tensor.parameter import split_of
 from shardwise._tensor.tensor import wrap
 from shardwise._torch.checkpoint import without_compile_wrappers
 
@@ -125,9 +125,8 @@ class OptimizerLoad:
         def owners(params: list[Tensor]) -> list[int]:
             return [self._notes[param]["rank"] for param in params if param in self._notes]
 
-        earlier = owners(parameters(optimizer)) or [
-            dist.get_rank() if dist.get_rank() in ranks else 0
-        ]
+        fallback = dist.get_rank() if dist.get_rank() in ranks else 0
+        earlier = owners(parameters(optimizer)) or [fallback]
         if len({fingerprint(saved_by(rank)["rest"]) for rank in set(earlier)}) > 1:
             self.problems.append(
                 f"{type(optimizer).__name__}.state_dict() had values of each rank's own beside the "
@@ -154,10 +153,8 @@ class OptimizerLoad:
             self.problems.append(f"it has no state for {type(stateful[0].optimizer).__name__}")
 
     def _own(self, member: Member) -> list[Tensor]:
-        params = parameters(member.optimizer)
-        return [
-            param for param in params if param in self._fitting and member.keeps_state_of(param)
-        ]
+        fitting = filter(self._fitting.__contains__, parameters(member.optimizer))
+        return list(filter(member.keeps_state_of, fitting))
 
     def _unpacked(self, packages: frozenset[str], key: Key, device: torch.device | None) -> Any:
         """Without a device, the tensors inside have no values."""
@@ -190,15 +187,13 @@ class OptimizerLoad:
         own, manifest = self._state.classes, self._reader.manifest
         if manifest:
             theirs = manifest.optimizers
-            fits = [name.replace("AdamW", "Adam") for name in theirs] == [
-                name.replace("AdamW", "Adam") for name in own
-            ]
+            ours, others = (" ".join(each).replace("AdamW", "Adam") for each in (own, theirs))
+            fits = ours == others
         else:  # the options tell
             theirs = ["another class"]
             options = {name for member in self._state.members for name in member.optimizer.defaults}
-            fits = options - _IMPLEMENTATION - _ADAM_VARIANTS <= {
-                name for group in saved_groups for name in group
-            }
+            saved = {name for group in saved_groups for name in group}
+            fits = options - _IMPLEMENTATION - _ADAM_VARIANTS <= saved
         if not fits:
             self.problems.append(
                 f"its optimizer state is that of {' and '.join(theirs)}, not of {' and '.join(own)}"
@@ -219,7 +214,7 @@ class OptimizerLoad:
         for wrapper, key in self._additions:
             optimizer = wrapper.optimizer
             device = parameters(optimizer)[0].device
-            wrapper.load(self._unpacked(packages_of(family(optimizer)), key, device))
+            wrapper.load(self._unpacked(packages_of(with_wrapped(optimizer)), key, device))
 
     def _read_state(
         self, member: Member, group: dict[str, Any], param: Tensor, captured: Captured
@@ -236,8 +231,7 @@ class OptimizerLoad:
             )
             if notes["verbatim"]:
                 captured.verbatim.add(param)
-        if member.store:
-            stow(member.store, [state, others])
+        move_to_store(member.store, [state, others])
         captured.states |= {param: state} if state else {}
         captured.others |= {param: others} if others else {}
 
@@ -249,18 +243,20 @@ class OptimizerLoad:
         if entry is None or entry.shape != param.shape:
             return reader.read(key)
         sparam, split = member.sparam(param), split_of(param)
-        if sparam and isinstance(member.strategy, ElementwiseUpdate) and has_elements(name, param):
+        if sparam and member.shards_state and has_elements(name, param):
             length, dtype = sparam.local.length, master_dtype(param.dtype)
             if member.store:
-                piece = member.store.new(length, dtype)
+                shard = member.store.new(length, dtype)
             else:
-                piece = torch.empty(length, dtype=dtype, device=param.device)
-            reader.fill(key, parts_of(piece, sparam, split))
-            return piece
+                shard = torch.empty(length, dtype=dtype, device=param.device)
+            reader.fill(key, parts_of(shard, sparam, split))
+            return shard
         if split and member.strategy is None:
-            part = torch.empty(local_param(param).shape, dtype=param.dtype, device=param.device)
-            reader.fill(key, parts_of(part, None, split))
-            return wrap(part, split)
+            local = torch.empty(
+                split.local_shape(param.shape), dtype=param.dtype, device=param.device
+            )
+            reader.fill(key, parts_of(local, None, split))
+            return wrap(local, split)
         strides = whole_strides(param)  # fused kernels take state to have its parameter's
         whole = torch.empty_strided(param.shape, strides, dtype=entry.dtype, device="cpu")
         reader.fill(key, parts_of(whole))

@@ -3,6 +3,7 @@
 That is how torch's `get_state_dict` lays it out for FSDP2.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,24 +14,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._checkpoint.model_state import ModelState
-from shardwise._checkpoint.optimizer_wrappers import Wrapper, rules_behind
 from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, whole_item
 from shardwise._checkpoint.values import encode
+from shardwise._engine.engine import engines_of
+from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._memory.elements import dense_strides, master_dtype
 from shardwise._offload.store import Store
-from shardwise._optim.captured_state import Captured, capture
+from shardwise._optim import captured_state
+from shardwise._optim.elementwise import require_local_shard
 from shardwise._optim.plain_data import Packer, packages_of
-from shardwise._optim.strategies import (
-    ElementwiseUpdate,
-    UpdateStrategy,
-    WholeTensorUpdate,
-    has_elements,
-)
-from shardwise._optim.swap import family, parameters
+from shardwise._optim.state_view import has_elements
+from shardwise._optim.strategy import UpdateStrategy
+from shardwise._optim.swap import is_torchs, parameters, with_wrapped
+from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.param import ShardedParam, sharded_param, stored_param
 from shardwise._tensor.parameter import split_of
 from shardwise._tensor.tensor import SplitTensor
+from shardwise._torch.optim import with_attributes
 from shardwise._torch.tensors import flatten_subclass
 
 OPTIMIZER, EXTRAS, WRAPPERS = "optimizer", "optimizer_extras", "optimizer_wrappers"
@@ -50,21 +51,76 @@ class Member:
 
     def keeps_state_of(self, param: Tensor) -> bool:
         sparam = self.sparam(param)
-        if sparam and isinstance(self.strategy, WholeTensorUpdate):
-            return self.strategy.share_of(sparam) == sparam.bucket.group.rank
-        return sparam is None or sparam.local.length > 0
+        return self.strategy.keeps_state(sparam) if self.strategy and sparam else True
+
+    @property
+    def shards_state(self) -> bool:
+        return self.strategy is not None and self.strategy.shards_state
 
     @property
     def is_torchs(self) -> bool:
         """Then all ranks have the same options, and its own loading gives back what was saved."""
-        return type(self.optimizer).__module__.startswith("torch.optim")
+        return is_torchs(self.optimizer)
 
     @cached_property
     def packages(self) -> frozenset[str]:
-        return packages_of(family(self.optimizer))
+        return packages_of(with_wrapped(self.optimizer))
 
     def state_dtype(self, param: Tensor) -> torch.dtype:
         return master_dtype(param.dtype) if self.sparam(param) else param.dtype
+
+
+def _adapters_behind(optimizer: Optimizer) -> list[OptimizerAdapter]:
+    """However a wrapper holds a sharded optimizer, it has that one's groups."""
+    members = with_wrapped(optimizer)
+    engines = [sharded._engine for each in members if (sharded := sharded_form(each))]
+    groups = {id(group): group for each in members for group in each.param_groups}
+    params = (param for group in groups.values() for param in group["params"])
+    engines += engines_of(params)
+    adapters = []
+    for engine in dict.fromkeys(engines):
+        engine.require_current()
+        for adapter in engine.adapters:
+            if any(id(group) in groups for group in adapter.optimizer.param_groups):
+                adapters.append(adapter)
+    return adapters
+
+
+class Wrapper:
+    """Another library's optimizer around a sharded one, such as Accelerate's or a Lookahead.
+
+    Its `state_dict()` has one rank's shards inside. So the sharded optimizer is saved as if it had
+    been passed itself, and the wrapper is asked only for what it adds, which every rank has whole.
+    """
+
+    def __init__(self, optimizer: Optimizer, adapters: list[OptimizerAdapter]) -> None:
+        self.optimizer = optimizer
+        self._originals = originals = [adapter.optimizer for adapter in adapters]
+        self._wrapped = {*originals, *filter(None, map(sharded_form, originals))}
+
+    def additions(self) -> Any:
+        """None if it only passes the sharded optimizer's state on."""
+        with self._alone():
+            saved = captured_state.detached_from_tables(self.optimizer.state_dict())
+        return None if saved.keys() == _nothing().keys() and not saved["state"] else saved
+
+    def load(self, additions: Any) -> None:
+        with self._alone(), captured_state.keeping_containers(self.optimizer):
+            self.optimizer.load_state_dict(additions)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        inert = {"state_dict": _nothing, "load_state_dict": lambda *_, **__: None}
+        with contextlib.ExitStack() as stack:
+            for each in self._wrapped:
+                stack.enter_context(with_attributes(each, inert))
+            for each in self._originals:  # the wrapper may share their tables
+                stack.enter_context(captured_state.hidden(each, parameters(each)))
+            yield
+
+
+def _nothing() -> dict[str, Any]:
+    return {"state": {}, "param_groups": []}
 
 
 class OptimizerState:
@@ -78,13 +134,12 @@ class OptimizerState:
                     f"Expected an optimizer, not {type(optimizer).__name__}. "
                     "Pass other state as extra=."
                 )
-            adapters = rules_behind(optimizer)
-            self.members += [
-                Member(adapter.optimizer, adapter.strategy, adapter.store) for adapter in adapters
-            ]
+            adapters = _adapters_behind(optimizer)
+            self.members += [Member(each.optimizer, each.strategy, each.store) for each in adapters]
+            is_original = any(optimizer in with_wrapped(each.optimizer) for each in adapters)
             if not adapters:
                 self.members.append(Member(optimizer, None))
-            elif Wrapper.is_one(optimizer, adapters):
+            elif not is_original and not isinstance(optimizer, ShardedOptimizer):
                 self.wrappers.append(Wrapper(optimizer, adapters))
         self.names = {param: names[0] for param, names in model.tensors.items()}
         self.aliases = {name: names[0] for names in model.tensors.values() for name in names}
@@ -114,17 +169,13 @@ class OptimizerState:
         number = 0
         for index, member in enumerate(self.members):
             params = parameters(member.optimizer)
-            has_owners = isinstance(member.strategy, WholeTensorUpdate)
-            own = set(filter(member.keeps_state_of, params) if has_owners else params)
-            captured = capture(member.optimizer, own)
+            elsewhere = member.strategy.elsewhere() if member.strategy else set()
+            captured = captured_state.capture(member.optimizer, set(params) - elsewhere)
             for param in params:
                 yield from self._state_entries(member, param, captured.states.get(param, {}))
                 has_state = param in captured.states or param in captured.others
-                if (
-                    has_state
-                    and not member.is_torchs
-                    and is_first_holder(member.sparam(param), None)
-                ):
+                is_first = is_first_holder(member.sparam(param), None)
+                if has_state and is_first and not member.is_torchs:
                     yield from self._notes(member, param, captured, rank)
             packer, name = Packer(member.packages), type(member.optimizer).__name__
             groups = packer.pack(captured.groups, f"{name}.param_groups")
@@ -132,10 +183,8 @@ class OptimizerState:
             if not member.is_torchs and (rank == 0 or member.strategy):
                 counters = packer.pack(captured.counters, name)
                 numbered = dict(enumerate(groups, start=number))
-                yield (
-                    (BY_RANK, index, rank),
-                    {"groups": numbered, "rest": rest, "counters": counters},
-                )
+                own = {"groups": numbered, "rest": rest, "counters": counters}
+                yield (BY_RANK, index, rank), own
             if rank == 0:
                 yield from self._group_entries(member, groups, number)
                 if rest and member.is_torchs:
@@ -145,7 +194,7 @@ class OptimizerState:
         stateful = [(each, saved) for each, saved in additions.items() if saved is not None]
         for index, (wrapper, saved) in enumerate(stateful if rank == 0 else ()):
             where = f"{type(wrapper).__name__}.state_dict()"
-            yield from _packed((WRAPPERS, index), saved, packages_of(family(wrapper)), where)
+            yield from _packed((WRAPPERS, index), saved, packages_of(with_wrapped(wrapper)), where)
 
     def _group_entries(
         self, member: Member, options: list[dict[str, Any]], first: int
@@ -158,7 +207,7 @@ class OptimizerState:
                 yield key, whole_item(key, value) if type(value) is Tensor else value
 
     def _notes(
-        self, member: Member, param: Tensor, captured: Captured, rank: int
+        self, member: Member, param: Tensor, captured: captured_state.Captured, rank: int
     ) -> Iterator[tuple[Key, Any]]:
         notes = {
             "rank": rank,
@@ -173,22 +222,16 @@ class OptimizerState:
         self, member: Member, param: Tensor, state: dict[str, Any]
     ) -> Iterator[tuple[Key, Any]]:
         sparam, split = member.sparam(param), split_of(param)
-        sliced = sparam is not None and isinstance(member.strategy, ElementwiseUpdate)
+        sharded = sparam is not None and member.shards_state
         writes_the_rest = is_first_holder(sparam, None)
-        if sliced and sparam:  # the rank with the first element also writes the counters
+        if sharded and sparam:  # the rank with the first element also writes the counters
             own = parts_of(sparam.in_shard(sparam.bucket.master), sparam, split)
-            writes_the_rest = is_first_holder(sparam, split) and any(
-                not any(part.offsets) for part in own
-            )
+            has_first = any(not any(part.offsets) for part in own)
+            writes_the_rest = has_first and is_first_holder(sparam, split)
         for name, value in state.items():
             key = (OPTIMIZER, "state", self.names[param], name)
-            if sliced and sparam and has_elements(name, value):
-                if value.shape != (sparam.local.length,):
-                    raise CheckpointError(
-                        f"The optimizer's state {name!r} of {self.names[param]} has the shape "
-                        f"{tuple(value.shape)}, and is not this rank's piece of "
-                        f"{sparam.local.length} elements. Save your own tensors in `extra`."
-                    )
+            if sharded and sparam and has_elements(name, value):
+                require_local_shard(sparam, f"{name!r} of {self.names[param]}", value)
                 parts = parts_of(value, sparam, split) if is_first_holder(sparam, split) else []
             elif isinstance(value, SplitTensor):
                 is_first = is_first_holder(None, value.sharding)
@@ -203,7 +246,7 @@ class OptimizerState:
                     else:
                         yield from _packed(key, value, member.packages, where)
                 continue
-            yield key, Item([key], tuple((param if sliced else value).shape), value.dtype, parts)
+            yield key, Item([key], tuple((param if sharded else value).shape), value.dtype, parts)
 
 
 def whole_strides(param: Tensor) -> tuple[int, ...]:
@@ -217,11 +260,8 @@ def _is_read_back_alike(member: Member, param: Tensor, value: object) -> bool:
         return False
     if member.is_torchs:
         return True
-    return (
-        value.stride() == whole_strides(param)
-        if value.shape == param.shape
-        else value.is_contiguous()
-    )
+    is_like_param = value.shape == param.shape
+    return value.stride() == whole_strides(param) if is_like_param else value.is_contiguous()
 
 
 def _packed(

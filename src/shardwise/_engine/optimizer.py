@@ -28,17 +28,12 @@ from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._grads.join import Join
 from shardwise._grads.reducer import Reducer
 from shardwise._log import warn_once
-from shardwise._optim.state_dict import (
-    check_local,
-    load_local,
-    refuse_state_dict_helpers,
-    save_local,
-)
+from shardwise._optim import state_dict as states
 from shardwise._optim.state_view import JointState
 from shardwise._optim.swap import REWRITING, parameters
 from shardwise._optim.updater import OptimizerAdapter, cut_whole_state
+from shardwise._params.param import sharded_param
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import local_param
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.optim import (
     adopt_hooks,
@@ -57,7 +52,7 @@ class ShardedOptimizer(Optimizer):
     Args:
         params: Parameters or groups, as for `optimizer_class`. Rank 0's values win.
         optimizer_class: A `torch.optim.Optimizer` class.
-        stage: 1 keeps whole gradients; 2 keeps only this rank's slice of them.
+        stage: 1 keeps whole gradients; 2 keeps only this rank's shard of them.
         average_gradients: False if something else averages them, as a DDP wrapper does.
         defaults: Passed to `optimizer_class`.
     """
@@ -79,11 +74,10 @@ class ShardedOptimizer(Optimizer):
         self._shard(build(optimizer_class, params, defaults), Settings(stage, average_gradients))
 
     def _shard(self, optimizer: Optimizer, settings: Settings, process_group: Any = None) -> None:
-        first = next((param for group in optimizer.param_groups for param in group["params"]), None)
+        first = next(iter(parameters(optimizer)), None)
         device = first.device if first is not None and not first.is_meta else None
-        self._attach(
-            assemble(current_mesh(device).sharding(process_group), None, settings, [optimizer])
-        )
+        group = current_mesh(device).sharding(process_group)
+        self._attach(assemble(group, None, settings, [optimizer]))
 
     @classmethod
     def _of(cls, engine: Engine) -> Self:
@@ -92,18 +86,16 @@ class ShardedOptimizer(Optimizer):
         return optimizer
 
     def _attach(self, engine: Engine) -> None:
-        self._stand_for(engine)
+        self._wrap_originals(engine)
         torch_clipping.install()
         link = _Link(self)
         for adapter in engine.adapters:
             _redirect(link, adapter, alone=len(engine.adapters) == 1)
 
-    def _stand_for(self, engine: Engine) -> None:
+    def _wrap_originals(self, engine: Engine) -> None:
         # The user's optimizers keep the groups and the state, so schedulers on either side agree.
         self._engine = engine
-        self._stepping: list[OptimizerAdapter] | None = (
-            None  # during the step of one of the originals
-        )
+        self._stepping: list[OptimizerAdapter] | None = None  # during an original's own `step`
         self._originals = originals = [adapter.optimizer for adapter in engine.adapters]
         self._joint_state = JointState(originals)
         self.defaults = originals[0].defaults
@@ -125,9 +117,9 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def state(self) -> Any:
-        """Each parameter's state on this rank: slices of it, or all of it at its owner."""
+        """Each parameter's state on this rank: a shard of it, or all of it at its owner."""
         if type(self).state_dict is ShardedOptimizer.state_dict:
-            refuse_state_dict_helpers()  # before they take a step to fill it
+            states.refuse_state_dict_helpers()  # before they take a step to fill it
         return self._joint_state if len(self._originals) > 1 else self._originals[0].state
 
     @state.setter
@@ -176,9 +168,8 @@ class ShardedOptimizer(Optimizer):
         _require_flag("set_to_none", set_to_none)
         self._engine.gradients.before_zeroing()
         with ignoring_subclasses():
-            for param in (
-                local_param(each) for adapter in adapters for each in parameters(adapter.optimizer)
-            ):
+            for held in (each for adapter in adapters for each in parameters(adapter.optimizer)):
+                param = sparam.param if (sparam := sharded_param(held)) else held
                 if set_to_none:
                     param.grad = None
                 elif param.grad is not None:
@@ -235,20 +226,20 @@ class ShardedOptimizer(Optimizer):
         return self._engine.clip(limit, order, error_if_nonfinite)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's part of the state. It needs no other rank."""
+        """This rank's shards of the state. It needs no other rank."""
         self._engine.require_current()
-        refuse_state_dict_helpers()
+        states.refuse_state_dict_helpers()
         for adapter in self._engine.adapters:
             cut_whole_state(adapter.optimizer, adapter.strategy)
-        return save_local(self._engine.group, self._engine.adapters)
+        return states.save_local(self._engine.group, self._engine.adapters)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what the same rank of the same layout saved."""
         self._engine.require_current()
-        refuse_state_dict_helpers()
-        check_local(self._engine.group, self._engine.adapters, state_dict)
+        states.refuse_state_dict_helpers()
+        states.check_local(self._engine.group, self._engine.adapters, state_dict)
         self._engine.gradients.before_load()
-        load_local(self._engine.adapters, state_dict)
+        states.load_local(self._engine.adapters, state_dict)
 
     def stats(self) -> dict[str, float]:
         """Bytes that this rank holds now, by kind; and its traffic and waiting so far."""
@@ -275,13 +266,13 @@ class _Link:
     def __call__(self) -> ShardedOptimizer:
         if (sharded := self._sharded()) is None:
             sharded = object.__new__(ShardedOptimizer)
-            sharded._stand_for(self.engine)
+            sharded._wrap_originals(self.engine)
             self._sharded = weakref.ref(sharded)
         return sharded
 
 
 def _redirect(link: _Link, adapter: OptimizerAdapter, alone: bool) -> None:
-    """Calls on the original go to the sharded optimizer, since it holds only part of its state."""
+    """Calls on the original go to the sharded optimizer, since it holds only shards of state."""
 
     @known_to_schedulers
     def step(closure: Callable[[], Any] | None = None) -> Any:

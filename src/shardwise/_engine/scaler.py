@@ -92,9 +92,7 @@ class GradScaler(ExtensibleScaler):
         if (sharded := sharded_form(optimizer)) is None:
             return None
         engine = sharded._engine
-        adapters = [
-            adapter for adapter in engine.adapters if optimizer in (sharded, adapter.optimizer)
-        ]
+        adapters = [each for each in engine.adapters if optimizer in (sharded, each.optimizer)]
         if fresh := [adapter for adapter in adapters if adapter not in self._overflowed]:
             _refuse_whole_fp16_gradients(engine)
             overflowed = engine.unscale(fresh, factor, self.get_scale())

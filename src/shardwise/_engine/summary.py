@@ -1,8 +1,6 @@
 """What `print(optimizer)` says."""
 
-from shardwise._comm.world import init
 from shardwise._engine.engine import Engine
-from shardwise._optim.strategies import ElementwiseUpdate
 from shardwise._params.stage3.unit import ShardedBucket
 
 
@@ -12,9 +10,9 @@ def summarise(engine: Engine) -> list[str]:
     ranks = f"stage {settings.stage} over {_count(group.size, 'rank')}"
     if (replicas := group.with_replicas.size // group.size) > 1:
         ranks += f" in each of {replicas} replicas"
-    if (parts := init().tensor_size) > 1:
-        ranks += f", tensors split {parts} ways"
     if buckets:
+        if (ways := buckets[0].mesh.world.tensor_size) > 1:
+            ranks += f", tensors split {ways} ways"
         ranks += f", on {buckets[0].device.type}{' with shared memory' * group.shares_memory}"
 
     params = [sparam.key for sparam in engine.gradients.params]
@@ -29,14 +27,11 @@ def summarise(engine: Engine) -> list[str]:
 
     lines = [ranks, weights]
     for adapter in engine.adapters:
-        rates = ", ".join(
-            f"{float(g['lr']):g}" for g in adapter.optimizer.param_groups if g.get("lr")
-        )
-        elementwise = isinstance(adapter.strategy, ElementwiseUpdate)
+        groups = adapter.optimizer.param_groups
+        rates = ", ".join(f"{float(each['lr']):g}" for each in groups if each.get("lr"))
         lines.append(
             f"{type(adapter.optimizer).__name__}{f' (lr {rates})' if rates else ''} steps "
-            f"{'slices' if elementwise else 'whole tensors at one owner each'}"
-            f"{' during backward' * settings.step_in_backward}"
+            f"{adapter.strategy.description}{' during backward' * settings.step_in_backward}"
             f"{f', offloaded to {settings.offload}' if settings.offload else ''}"
         )
     held = [

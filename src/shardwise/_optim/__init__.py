@@ -1,1 +1,1 @@
-"""Running the user's optimizers on this rank's share of the parameters."""
+"""Steps the user's optimizers on this rank's shards. Start reading at `updater`."""

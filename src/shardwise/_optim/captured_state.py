@@ -14,34 +14,25 @@ import copy
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._optim.state_tables import (
-    OWN_STATE,
-    changed_counters,
-    entries_of,
-    forget,
-    hidden,
-    put_entries,
-    reset_counters,
-    restore_counters,
-    state_tables,
-    tables_of,
-)
 from shardwise._optim.state_view import RankState, plain_tables
-from shardwise._optim.strategies import State
-from shardwise._optim.swap import family, parameters, swap_params
-from shardwise._torch.optim import keeping_step
+from shardwise._optim.swap import State, parameters, swap_params, with_wrapped
+from shardwise._torch.optim import is_torchs_attribute, keeping_step
 from shardwise._torch.tensors import flatten_subclass, leaves, map_inside, map_only
 
 StateDict = dict[str, Any]
+Table = dict[Any, Any]  # an attribute of an optimizer that has an entry for each parameter
 Result = TypeVar("Result")
 
+OWN_STATE = "0.state"  # an attribute's name starts with its optimizer's index in `with_wrapped`
+_BY_ID = " by id"  # ends the name of a table whose keys are `id(param)`
+_first_counts: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
 OWN_FORMAT = "own format"  # the key in `rest` of all of such a class's `state_dict()`
 _LISTS = ("params", "param_names")
 
@@ -121,9 +112,8 @@ def _from_tables(optimizer: Optimizer, own: Collection[Tensor]) -> Captured:
             others[param] = entries
     with _holding(optimizer, ()):
         rest = detached_from_tables(type(optimizer).state_dict(optimizer))
-    return Captured(
-        states, options_of(optimizer.param_groups), {OWN_FORMAT: rest}, others, {*states}
-    )
+    groups = options_of(optimizer.param_groups)
+    return Captured(states, groups, {OWN_FORMAT: rest}, others, {*states})
 
 
 def detached_from_tables(saved: StateDict) -> Any:
@@ -132,7 +122,7 @@ def detached_from_tables(saved: StateDict) -> Any:
 
 
 def copied(state: Result, copies: dict[int, Any] | None = None) -> Result:
-    """A deep copy, also of tensor subclasses that have no rule for it."""
+    """A deep copy, also of tensor subclasses that `deepcopy` cannot copy."""
     subclasses = (each for each in leaves(state) if flatten_subclass(each))
     inside = {id(each): map_inside(Tensor.clone, each) for each in subclasses}
     return copy.deepcopy(state, inside | (copies or {}))
@@ -183,28 +173,6 @@ def _is_alike(loaded: object, saved: object) -> bool:
     return is_plain and (loaded.dtype, loaded.shape) == (saved.dtype, saved.shape)  # type: ignore[attr-defined]
 
 
-def placed(
-    state: Any,
-    group: dict[str, Any],
-    device: torch.device,
-    dtypes: dict[torch.dtype, torch.dtype] | None = None,
-) -> Any:
-    """State on its device, and with some dtypes changed into others."""
-
-    def place(tensor: Tensor) -> Tensor:
-        return tensor.to(device, (dtypes or {}).get(tensor.dtype, tensor.dtype))
-
-    if type(state) is not dict:
-        return map_only(Tensor, place, state)
-    counts_on_host = not (group.get("fused") or group.get("capturable"))
-    return {
-        name: value.to("cpu" if counts_on_host else device)
-        if name == "step" and isinstance(value, Tensor)
-        else placed(value, group, device, dtypes)
-        for name, value in state.items()
-    }
-
-
 def _for_all_or_own(
     optimizer: Optimizer, own: Collection[Tensor], method: Callable[[list[Tensor]], Result]
 ) -> Result:
@@ -220,7 +188,7 @@ def _for_all_or_own(
         if not absent:
             raise
     finally:
-        forget(optimizer, absent)  # a visit may have made state
+        forget(optimizer, absent)  # reading `state[param]` may have made an entry
     with _holding(optimizer, own):
         return method(parameters(optimizer))
 
@@ -229,14 +197,14 @@ def _for_all_or_own(
 def _holding(optimizer: Optimizer, params: Collection[Tensor]) -> Iterator[None]:
     """The optimizer has only these parameters, and its tables only their entries."""
     absent = [param for param in parameters(optimizer) if param not in params]
-    with hidden(optimizer, absent), swap_params(optimizer, {param: param for param in params}):
+    with hidden(optimizer, absent), swap_params(optimizer, params):
         yield
 
 
 @contextlib.contextmanager
 def keeping_containers(optimizer: Optimizer) -> Iterator[None]:
     """Torch's loading makes new groups and a new `state`, but wrappers share the old ones."""
-    members = family(optimizer)
+    members = with_wrapped(optimizer)
     before = [
         (each, name, old, list(old) if name == "param_groups" else None)
         for each in members
@@ -257,3 +225,142 @@ def keeping_containers(optimizer: Optimizer) -> Iterator[None]:
     for _, _, table, _ in before:
         if isinstance(table, RankState):
             table.absent.restart(from_zero=False)
+
+
+def _attributes(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
+    for number, member in enumerate(with_wrapped(optimizer)):
+        for name, value in vars(member).items():
+            if not is_torchs_attribute(name):
+                yield f"{number}.{name}", value
+
+
+def _place_of(optimizer: Optimizer, name: str) -> tuple[dict[str, Any], str]:
+    """The attributes of the optimizer that has this one, and its name there."""
+    number, _, attribute = name.removesuffix(_BY_ID).partition(".")
+    return vars(with_wrapped(optimizer)[int(number)]), attribute
+
+
+def state_tables(optimizer: Optimizer) -> list[Table]:
+    """The `state` of the optimizer and of those that it wraps."""
+    return list({id(member.state): member.state for member in with_wrapped(optimizer)}.values())
+
+
+def tables_of(optimizer: Optimizer) -> dict[str, Table]:
+    """Every dict whose keys are parameters or their ids, under its first name."""
+    params = set(map(id, parameters(optimizer)))
+    tables: dict[int, tuple[str, Table]] = {id(optimizer.state): (OWN_STATE, optimizer.state)}
+    for name, value in _attributes(optimizer):
+        keys = value if isinstance(value, dict) else ()
+        if any(id(key) in params for key in keys):
+            tables.setdefault(id(value), (name, value))
+        elif any(type(key) is int and key in params for key in keys):
+            tables.setdefault(id(value), (name + _BY_ID, value))
+    return dict(tables.values())
+
+
+def _key(name: str, param: Tensor) -> object:
+    return id(param) if name.endswith(_BY_ID) else param
+
+
+def entries_of(tables: dict[str, Table], param: Tensor) -> dict[str, Any]:
+    return {
+        name: table[key] for name, table in tables.items() if (key := _key(name, param)) in table
+    }
+
+
+@plain_tables()
+def put_entries(optimizer: Optimizer, entries: dict[Tensor, dict[str, Any]]) -> None:
+    """The inverse of `entries_of`, for several parameters."""
+    tables: dict[str, Table] = {OWN_STATE: optimizer.state}
+    for param, named in entries.items():
+        for name, entry in named.items():
+            if name not in tables:
+                attributes, attribute = _place_of(optimizer, name)
+                tables[name] = attributes[attribute]
+            tables[name][_key(name, param)] = entry
+
+
+def missing_tables(optimizer: Optimizer, names: Collection[str]) -> list[str]:
+    present = {name for name, value in _attributes(optimizer) if isinstance(value, dict)}
+    return sorted(name for name in names if name.removesuffix(_BY_ID) not in present)
+
+
+@plain_tables()
+def forget(optimizer: Optimizer, params: Collection[Tensor]) -> None:
+    for table in state_tables(optimizer):
+        for param in params:
+            table.pop(param, None)
+
+
+@plain_tables()
+def take_entries(optimizer: Optimizer, params: Collection[Tensor]) -> dict[Tensor, dict[str, Any]]:
+    """Removes them from all tables."""
+    tables = tables_of(optimizer)
+    entries = {param: entries_of(tables, param) for param in params}
+    for param, named in entries.items():
+        for name in named:
+            del tables[name][_key(name, param)]
+    return entries
+
+
+@contextlib.contextmanager
+def hidden(optimizer: Optimizer, params: Collection[Tensor]) -> Iterator[None]:
+    """The tables start without entries for these parameters, and get the old ones back."""
+    entries = take_entries(optimizer, params)
+    try:
+        with plain_tables():
+            yield
+    finally:
+        take_entries(optimizer, params)
+        put_entries(optimizer, entries)
+
+
+def _is_counter(value: object) -> bool:
+    return all(
+        type(each) in (bool, int, float, type(None)) or (type(each) is Tensor and each.numel() == 1)
+        for each in leaves(value)
+    )
+
+
+def _counters(optimizer: Optimizer) -> dict[str, Any]:
+    tables = set(map(id, (*tables_of(optimizer).values(), *state_tables(optimizer))))
+    return {
+        name: value
+        for name, value in _attributes(optimizer)
+        if id(value) not in tables and _is_counter(value) and leaves(value)
+    }
+
+
+def watch_counters(optimizer: Optimizer) -> None:
+    if optimizer not in _first_counts:
+        counters = map_only(Tensor, Tensor.detach, _counters(optimizer))
+        _first_counts[optimizer] = copy.deepcopy(counters)
+
+
+def changed_counters(optimizer: Optimizer) -> dict[str, Any]:
+    """Since `watch_counters`. The other numbers among the attributes are the user's settings."""
+
+    def reading(counter: object) -> str:
+        return repr(map_only(Tensor, Tensor.item, counter))
+
+    if (first := _first_counts.get(optimizer)) is None:
+        return {}
+    counters = _counters(optimizer).items()
+    return {name: value for name, value in counters if reading(value) != reading(first.get(name))}
+
+
+def reset_counters(optimizer: Optimizer) -> None:
+    first = _first_counts.get(optimizer, {})
+    changed = {name: first[name] for name in changed_counters(optimizer) if name in first}
+    restore_counters(optimizer, copy.deepcopy(changed))
+
+
+def restore_counters(optimizer: Optimizer, counters: dict[str, Any]) -> None:
+    if counters:
+        watch_counters(optimizer)  # so that the next checkpoint has them too
+    for name, value in counters.items():
+        attributes, attribute = _place_of(optimizer, name)
+        if _is_counter(value) and _is_counter(present := attributes.get(attribute)):
+            if isinstance(present, Tensor) and isinstance(value, Tensor):
+                value = value.to(present.device)
+            attributes[attribute] = value

@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,9 @@ from torch.optim import Optimizer
 from shardwise import functional
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
+from shardwise._optim.swap import Groups, Options, Tensors
 from shardwise._params.param import ShardedParam
 
-Options = dict[str, Any]
 Place = tuple[str, object]  # a rule's attribute, and a key if that is a dict
 _SPEED_ONLY = frozenset({"foreach", "fused", "capturable"})
 
@@ -47,13 +48,18 @@ class FunctionalStep:
         """Fail at set-up, not in the first backward pass."""
         self._tuning(group)
 
-    def read(self, groups: dict[ShardedParam, Options]) -> dict[ShardedParam, Tuning]:
-        """Every rank calls it, so that all raise together."""
+    def step_for(self, groups: Groups) -> Callable[[Tensors], None]:
+        """A step with the groups' present options. Every rank calls it, so all raise together."""
         distinct = {id(group): group for group in groups.values()}
         tunings = {key: self._tuning(group) for key, group in distinct.items()}
-        return {sparam: tunings[id(group)] for sparam, group in groups.items()}
 
-    def __call__(self, sparam: ShardedParam, tuning: Tuning, tensor: Tensor) -> None:
+        def step(tensors: Tensors) -> None:
+            for sparam, tensor in tensors.items():
+                self._step(sparam, tunings[id(groups[sparam])], tensor)
+
+        return step
+
+    def _step(self, sparam: ShardedParam, tuning: Tuning, tensor: Tensor) -> None:
         # The state lives in the optimizer, where it is saved, loaded and cleared.
         own = self._optimizer.state
         if sparam not in self._rules or (sparam in self._with_state and not own.get(sparam.key)):
@@ -77,7 +83,7 @@ class FunctionalStep:
             own[sparam.key] = state
             self._with_state.add(sparam)
         if self.is_built_in:
-            rule.state.clear()  # it may be given another stretch of the piece next
+            rule.state.clear()  # it may be given another range of the local shard next
 
     def _tuning(self, group: Options) -> Tuning:
         options, latest = self._options(group), self._tunings.get(id(group))

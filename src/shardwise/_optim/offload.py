@@ -1,12 +1,12 @@
-"""Sites whose masters and state are in a store, and are updated on the host a window at a time.
+"""The update strategies for offload: masters and state are in a store, and stepped on the host.
 
-What offloading needs before anything is moved: a store, room in it, and a rule that fits.
+A step goes through them a window at a time, while the next window's gradients are on their way.
 """
 
 import contextlib
 import itertools
 import mmap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,29 +19,24 @@ from shardwise._layout.buckets import aligned, pack
 from shardwise._log import warn_once
 from shardwise._memory.elements import master_dtype
 from shardwise._offload.disk import DiskStore
-from shardwise._offload.store import Store
-from shardwise._optim.strategies import (
-    ElementwiseUpdate,
-    Loans,
-    State,
-    WholeTensorUpdate,
-    Window,
-    has_elements,
-)
-from shardwise._optim.swap import family
+from shardwise._offload.store import HOST, Store
+from shardwise._optim.elementwise import ELEMENTWISE, ElementwiseUpdate, Window, WindowStep
+from shardwise._optim.functional_step import FunctionalStep
+from shardwise._optim.state_view import has_elements
+from shardwise._optim.swap import State, Tensors, with_wrapped
+from shardwise._optim.whole_tensor import TENSORWISE, WholeTensorUpdate
 from shardwise._params.build import Placement
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import ShardedParam, stored_tensors
 from shardwise._settings import Settings
-from shardwise._tensor.parameter import local_param
 from shardwise._torch.tensors import is_aliased, leaves
 
-Spans = dict[ShardedParam, slice]  # of pieces
+Spans = dict[ShardedParam, slice]  # of local shards
 
 
 class _Download:
     """Tensors on their way to the host. The host waits once, for these alone."""
 
-    def __init__(self, store: Store, grads: Loans, factor: Tensor | None) -> None:
+    def __init__(self, store: Store, grads: Tensors, factor: Tensor | None) -> None:
         def start(tensor: Tensor) -> Tensor:
             if not store.apart:
                 return tensor
@@ -53,13 +48,13 @@ class _Download:
         self._arrived = torch.get_device_module(store.device).Event()
         self._arrived.record()
 
-    def wait(self) -> tuple[Loans, Tensor | None]:
+    def wait(self) -> tuple[Tensors, Tensor | None]:
         self._arrived.synchronize()
         return self._grads, self._factor
 
 
 @contextlib.contextmanager
-def _uploading(store: Store, spans: Spans) -> Iterator[Loans]:
+def _uploading(store: Store, spans: Spans) -> Iterator[Tensors]:
     """Host tensors to fill with the new weights."""
     weights = {
         sparam: sparam.in_shard(sparam.bucket.shard)[span]
@@ -76,7 +71,7 @@ def _uploading(store: Store, spans: Spans) -> Iterator[Loans]:
 
 
 def _windows(sparams: Iterable[ShardedParam], limit: int) -> Iterator[Spans]:
-    """Runs of short pieces, and parts of long ones. Aligned cuts keep the bits."""
+    """Several short local shards, or a range of a long one. Aligned cuts keep the bits."""
     spans: Spans = {}
     room = limit = aligned(limit)
     for sparam in sparams:
@@ -97,8 +92,10 @@ def tensors_in(states: object) -> list[Tensor]:
     return [each for each in leaves(states) if isinstance(each, Tensor) and each.dim()]
 
 
-def stow(store: Store, states: object) -> None:
-    """Move state into the store. Each tensor stays the object that its optimizer knows."""
+def move_to_store(store: Store | None, states: object) -> None:
+    """If there is one. Each tensor stays the object that its optimizer knows."""
+    if store is None:
+        return
     for value in leaves(states):
         if not isinstance(value, Tensor) or not value.numel():
             continue
@@ -117,24 +114,21 @@ def stow(store: Store, states: object) -> None:
 
 
 class OffloadedElementwise(ElementwiseUpdate):
-    """An element-wise rule takes any stretch of a piece for a parameter of its own."""
+    """An element-wise optimizer takes any range of a local shard for a parameter of its own."""
 
-    def __init__(self, store: Store, optimizer: Optimizer) -> None:
-        super().__init__()
-        self._store, self._optimizer = store, optimizer
+    def __init__(
+        self, optimizer: Optimizer, functional: FunctionalStep | None, fuse: bool, store: Store
+    ) -> None:
+        super().__init__(optimizer, functional, fuse)
+        self._store = store
 
-    def visit(self, grads: Loans, factor: Tensor | None, update: Callable[[Window], None]) -> None:
-        store, states = self._store, self._optimizer.state
-        stow(store, [states.get(sparam.key) for sparam in grads])
-        pieces = {
-            sparam: _PieceState(store, sparam, states.get(sparam.key, {}), {}) for sparam in grads
-        }
+    def _each_window(self, grads: Tensors, factor: Tensor | None, step: WindowStep) -> None:
+        store, states = self._store, self.optimizer.state
+        move_to_store(store, [states.get(sparam.key) for sparam in grads])
+        shards = {s: _ShardState(store, s, states.get(s.key, {}), {}) for s in grads}
 
         def stored(spans: Spans) -> list[Tensor]:
-            wholes = (
-                (s, each) for s in spans for each in (self.master_of(s), *pieces[s].tensors())
-            )
-            return [each[spans[sparam]] for sparam, each in wholes]
+            return [t[spans[s]] for s in spans for t in (self._master(s), *shards[s].tensors())]
 
         def fetch(spans: Spans) -> _Download:
             store.prefetch(stored(spans))
@@ -144,46 +138,46 @@ class OffloadedElementwise(ElementwiseUpdate):
         coming = fetch(windows[0])
         for spans, following in itertools.pairwise(windows):
             arriving, coming = coming, fetch(following)
-            masters = {sparam: self.master_of(sparam)[span] for sparam, span in spans.items()}
-            with _uploading(store, spans) as weights, self._narrowed(pieces, spans):
-                update(Window(masters, *arriving.wait(), weights))
+            masters = {sparam: self._master(sparam)[span] for sparam, span in spans.items()}
+            with _uploading(store, spans) as weights, self._narrowed(shards, spans):
+                step(Window(masters, *arriving.wait(), weights))
             store.write_behind(stored(spans))
 
     @contextlib.contextmanager
-    def _narrowed(self, pieces: "dict[ShardedParam, _PieceState]", spans: Spans) -> Iterator[None]:
-        """The optimizer holds the state of these stretches in place of that of the pieces."""
-        states = self._optimizer.state
-        states.update({sparam.key: pieces[sparam].narrow(span) for sparam, span in spans.items()})
+    def _narrowed(self, shards: "dict[ShardedParam, _ShardState]", spans: Spans) -> Iterator[None]:
+        """The optimizer holds the state of these ranges in place of that of the local shards."""
+        states = self.optimizer.state
+        states.update({sparam.key: shards[sparam].narrow(span) for sparam, span in spans.items()})
         try:
             yield
             for sparam, span in spans.items():
-                pieces[sparam].keep(span, states[sparam.key])
+                shards[sparam].keep(span, states[sparam.key])
         finally:
             for sparam in spans:
-                states[sparam.key] = pieces[sparam].state
-                if not pieces[sparam].state:
+                states[sparam.key] = shards[sparam].state
+                if not shards[sparam].state:
                     del states[sparam.key]
 
 
-class _PieceState(NamedTuple):
-    """Every stretch starts from the counters before the step, and the last one advances them."""
+class _ShardState(NamedTuple):
+    """Every range starts from the counters before the step, and the last one advances them."""
 
     store: Store
     sparam: ShardedParam
     state: State
-    begun: State  # made in this step, and hidden from the stretches that have yet to make theirs
+    begun: State  # made in this step, and hidden from the ranges that have yet to make theirs
 
-    def _follows_piece(self, name: str, value: Tensor) -> bool:
+    def _is_sharded(self, name: str, value: Tensor) -> bool:
         """Users also keep tensors of their own in an optimizer's state, in any shape."""
         return has_elements(name, value) and value.shape == (self.sparam.local.length,)
 
     def tensors(self) -> list[Tensor]:
-        return [v for n, v in (self.state | self.begun).items() if self._follows_piece(n, v)]
+        return [v for n, v in (self.state | self.begun).items() if self._is_sharded(n, v)]
 
     def narrow(self, span: slice) -> State:
         def cut(name: str, value: Tensor) -> Tensor:
             if has_elements(name, value):
-                return value[span] if self._follows_piece(name, value) else value
+                return value[span] if self._is_sharded(name, value) else value
             return value if span.stop == self.sparam.local.length else value.clone()
 
         return {n: cut(n, v) if isinstance(v, Tensor) else v for n, v in self.state.items()}
@@ -205,14 +199,26 @@ class _PieceState(NamedTuple):
 
 class OffloadedWholeTensor(WholeTensorUpdate):
     def __init__(
-        self, store: Store, optimizer: Optimizer, group: Group, loads: list[int], divisible: bool
+        self,
+        optimizer: Optimizer,
+        functional: FunctionalStep | None,
+        group: Group,
+        loads: list[int],
+        store: Store,
     ) -> None:
-        """`divisible` says that stepping a few parameters at a time equals stepping all."""
-        super().__init__(group, loads)
-        self._store, self._optimizer, self._divisible = store, optimizer, divisible
+        super().__init__(optimizer, functional, group, HOST, loads)
+        # Whether stepping a few parameters at a time equals stepping all.
+        self._store, self._divisible = store, bool(functional) or type(optimizer) in TENSORWISE
+        if not self._divisible:
+            warn_once(
+                f"{type(optimizer).__name__} is stepped in one call, so for the length of a step "
+                "each rank has its share of the offloaded weights, gradients and state in RAM."
+            )
 
-    def batches(self, sparams: list[ShardedParam]) -> Iterator[list[ShardedParam]]:
-        stow(self._store, self._states(sparams))  # a trainer may have moved it to the device
+    def _batches(self, sparams: list[ShardedParam]) -> Iterator[list[ShardedParam]]:
+        move_to_store(
+            self._store, self._states(sparams)
+        )  # a trainer may have moved it to the device
         batches = [sparams]
         if self._divisible and sparams:
             sizes = [sparam.key.shape.numel() for sparam in sparams]
@@ -223,24 +229,20 @@ class OffloadedWholeTensor(WholeTensorUpdate):
         for batch, following in zip(batches, [*batches[1:], []], strict=True):
             self._store.prefetch(self._stored(following))
             yield batch
-            stow(self._store, self._states(batch))
+            move_to_store(self._store, self._states(batch))
             self._store.write_behind(self._stored(batch))
 
     def _states(self, sparams: list[ShardedParam]) -> list[State | None]:
-        return [
-            member.state.get(sparam.key) for member in family(self._optimizer) for sparam in sparams
-        ]
+        return [each.state.get(s.key) for each in with_wrapped(self.optimizer) for s in sparams]
 
     def _stored(self, sparams: list[ShardedParam]) -> list[Tensor]:
         masters = [sparam.in_shard(sparam.bucket.master) for sparam in sparams]
         return masters + tensors_in(self._states(sparams))
 
-    @contextlib.contextmanager
-    def lend(self, sparams: list[ShardedParam], grads: Loans) -> Iterator[Loans]:
-        with super().lend(sparams, _Download(self._store, grads, None).wait()[0]) as loans:
-            yield loans
+    def _on_update_device(self, grads: Tensors) -> Tensors:
+        return _Download(self._store, grads, None).wait()[0]
 
-    def _round_to_shards(self, sparams: list[ShardedParam]) -> None:
+    def _round(self, sparams: list[ShardedParam]) -> None:
         with _uploading(self._store, dict.fromkeys(sparams, slice(None))) as weights:
             for sparam, weight in weights.items():
                 weight.copy_(sparam.in_shard(sparam.bucket.master))
@@ -248,11 +250,7 @@ class OffloadedWholeTensor(WholeTensorUpdate):
 
 # Tensors of state with a number for each weight. Each of these options adds one.
 _OPTIONS_WITH_STATE = ("momentum", "amsgrad", "centered")
-_STATE_TENSORS: dict[type[Optimizer], int] = {
-    optim.SGD: 0, optim.Muon: 0, optim.Adagrad: 1, optim.ASGD: 1, optim.RMSprop: 1,
-    optim.Adam: 2, optim.AdamW: 2, optim.Adadelta: 2, optim.Adamax: 2, optim.Rprop: 2,
-    optim.NAdam: 2, optim.RAdam: 2,
-}  # fmt: skip
+_STATE_TENSORS = ELEMENTWISE | {optim.Muon: 0}
 
 
 def open_store(settings: Settings, device: torch.device, peers: Group) -> Store | None:
@@ -276,9 +274,8 @@ def reserve_room(
         for group in optimizer.param_groups if type(optimizer) in _STATE_TENSORS else ():
             options = [name for name in _OPTIONS_WITH_STATE if name in optimizer.defaults]
             count = _STATE_TENSORS[type(optimizer)] + sum(bool(group[name]) for name in options)
-            counts |= {
-                local_param(param): count for param in group["params"] if param.requires_grad
-            }
+            for param in (param for param in group["params"] if param.requires_grad):
+                counts |= dict.fromkeys(stored_tensors(param), count)
     total = 0
     for param in filter(placement.is_trained, params):
         dtype = placement.dtype_of(param)

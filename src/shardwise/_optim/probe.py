@@ -15,11 +15,17 @@ from torch.optim import Optimizer
 from shardwise._errors import CheckpointError, ShardwiseError
 from shardwise._log import warn_once
 from shardwise._memory.elements import master_dtype
-from shardwise._optim.captured_state import capture, restore
+from shardwise._optim.captured_state import capture, forget, restore, watch_counters
 from shardwise._optim.noise import seeded
 from shardwise._optim.plain_data import Packer, Unpacker, packages_of, through_a_file
-from shardwise._optim.state_tables import forget, watch_counters
-from shardwise._optim.swap import REDIRECTED, family, parameters, swap_data, swap_params
+from shardwise._optim.swap import (
+    REDIRECTED,
+    is_torchs,
+    parameters,
+    swap_data,
+    swap_params,
+    with_wrapped,
+)
 from shardwise._params.selection import is_ordinary
 from shardwise._tensor.parameter import local_param
 from shardwise._torch.optim import collectives_in, plain_attributes, unhooked_step
@@ -47,7 +53,7 @@ def require_independent(
     The state of `elsewhere` is on other ranks.
     """
     for kind, reason in _KNOWN_REFUSALS.items():
-        if any(isinstance(member, kind) for member in family(optimizer)):
+        if any(isinstance(member, kind) for member in with_wrapped(optimizer)):
             raise _refusal(optimizer, reason)
     failure = None
     for longest_side in 8, 256:  # some optimizers need a minimum size
@@ -81,14 +87,9 @@ def _refusal(optimizer: Optimizer, reason: str) -> ShardwiseError:
 
 class _Probe:
     def __init__(
-        self,
-        optimizer: Optimizer,
-        device: torch.device,
-        longest_side: int,
-        elsewhere: Container[Tensor],
+        self, optimizer: Optimizer, device: torch.device, side: int, elsewhere: Container[Tensor]
     ) -> None:
-        self._optimizer, self._device, self._longest_side = optimizer, device, longest_side
-        self._is_torchs = type(optimizer).__module__.startswith("torch.optim")
+        self._optimizer, self._device, self._longest_side = optimizer, device, side
         self._all = parameters(optimizer)
         usable = [
             param
@@ -125,7 +126,7 @@ class _Probe:
 
     def obstacle_to_resuming(self) -> str | None:
         """Repeats the steps of `verdict`, with another optimizer taking over in the middle."""
-        if not self._sample or self._is_torchs:
+        if not self._sample or is_torchs(self._optimizer):
             return None
         try:
             resumed = self._run(self._sample, seed=0, stop=_STOP)
@@ -139,7 +140,7 @@ class _Probe:
 
     def _hand_over(self, saver: Optimizer, loader: Optimizer, params: list[Tensor]) -> None:
         """As `save` and `load` do on a rank that owns these parameters."""
-        own, packages = set(params), packages_of(family(saver))
+        own, packages = set(params), packages_of(with_wrapped(saver))
         forget(saver, set(self._all) - own)
         forget(loader, self._all)
         captured, name = capture(saver, own), type(saver).__name__
@@ -171,7 +172,7 @@ class _Probe:
 
     def _clone(self) -> Optimizer:
         """A copy with the same parameter objects and small state."""
-        members = family(self._optimizer)
+        members = with_wrapped(self._optimizer)
         clones = [object.__new__(type(member)) for member in members]
         memo: dict[int, object] = {id(param): param for param in self._all}
         memo.update(zip(map(id, members), clones, strict=True))
@@ -210,7 +211,7 @@ class _Probe:
         clone = self._clone()
         watch_counters(clone)
         if hasattr(type(clone), "train"):
-            with swap_params(clone, {param: param for param in params}):
+            with swap_params(clone, params):
                 clone.train()  # type: ignore[attr-defined]
         return clone
 
@@ -230,27 +231,24 @@ class _Probe:
                     saver, clone = clone, self._started([])
                     self._hand_over(saver, clone, params)
                 self._give_gradients(params, step)
-                with (
-                    swap_params(clone, {p: p for p in params}),
-                    seeded(self._device, seed + 2 * step),
-                ):
+                with swap_params(clone, params), seeded(self._device, seed + 2 * step):
                     unhooked_step(clone)
                 for param, start in zip(params, starts, strict=True):
                     outcome[param].append(param - start)
             for param in params:
-                state = leaves([member.state.get(param) for member in family(clone)])
+                state = leaves([member.state.get(param) for member in with_wrapped(clone)])
                 outcome[param] += [each.clone() for each in state if isinstance(each, Tensor)]
         return outcome
 
     def _communicates_per_parameter(self) -> bool:
-        if self._is_torchs or not dist.is_initialized() or dist.get_world_size() == 1:
+        if is_torchs(self._optimizer) or not dist.is_initialized() or dist.get_world_size() == 1:
             return False
 
         def collectives(params: list[Tensor]) -> list[str]:
             with self._on_tiny_weights(params):
                 clone = self._started(params)
                 self._give_gradients(params, 0)
-                with swap_params(clone, {param: param for param in params}):
+                with swap_params(clone, params):
                     return collectives_in(lambda: unhooked_step(clone))
 
         among_all = collectives(self._sample)
@@ -269,7 +267,7 @@ class _Probe:
         with self._on_tiny_weights(self._sample):
             clone = self._started(self._sample)
             self._give_gradients(self._sample, 0)
-            with swap_params(clone, {p: p for p in self._sample}), contextlib.suppress(Exception):
+            with swap_params(clone, self._sample), contextlib.suppress(Exception):
                 inspect.unwrap(type(clone).step)(clone, closure)
         return calls
 
@@ -279,7 +277,7 @@ def _is_opaque(state: object) -> bool:
     return any(
         flatten_subclass(each)
         if isinstance(each, Tensor)
-        else any(isinstance(part, Tensor) for part in leaves(getattr(each, "__dict__", None)))
+        else any(isinstance(held, Tensor) for held in leaves(getattr(each, "__dict__", None)))
         for each in leaves(state)
     )
 

@@ -1,10 +1,7 @@
-"""An optimizer's `state_dict` for one rank: no communication, and valid for that rank alone.
+"""An optimizer's `state_dict` in its two forms.
 
-An optimizer's state as the plain optimizer would hold it, for any number of ranks.
-
-Keeps `torch.distributed.checkpoint` from taking one rank's optimizer state for everyone's.
-
-It writes a plain tensor from one rank only, since it takes all ranks' to be replicas.
+The local form holds this rank's shards. It needs no communication, and fits that rank alone.
+The whole form is what the plain optimizer would hold, and fits any number of ranks.
 """
 
 import copy
@@ -15,35 +12,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.agreement import digest, gather_values
+from shardwise._comm.agreement import digest
 from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._offload.store import HOST
-from shardwise._optim.captured_state import (
-    Captured,
-    capture,
-    copied,
-    detached_from_tables,
-    is_torchs_format,
-    keeping_containers,
-    options_of,
-    restore,
-)
-from shardwise._optim.offload import stow, tensors_in
-from shardwise._optim.state_tables import (
-    OWN_STATE,
-    Table,
-    entries_of,
-    hidden,
-    put_entries,
-    state_tables,
-    tables_of,
-    take_entries,
-)
-from shardwise._optim.strategies import ElementwiseUpdate, WholeTensorUpdate, has_elements
+from shardwise._optim import captured_state as tables
+from shardwise._optim.captured_state import Captured, capture, copied, options_of, restore
+from shardwise._optim.offload import move_to_store, tensors_in
+from shardwise._optim.state_view import has_elements
 from shardwise._optim.swap import parameters, swap_in_masters
 from shardwise._optim.updater import OptimizerAdapter
-from shardwise._params.param import by_bucket, sharded_param
+from shardwise._params.param import sharded_param
 from shardwise._torch.checkpoint import (
     bytes_write_items,
     called_by_state_dict_helpers,
@@ -52,25 +31,19 @@ from shardwise._torch.checkpoint import (
 from shardwise._torch.tensors import map_inside, map_only
 
 StateDict = dict[str, Any]
+Entries = dict[Tensor, dict[str, Any]]  # of each parameter, by table
 _MARK = "shardwise"
 _FORMAT = 2
 
 
 def _mark(ranks: Group, adapters: list[OptimizerAdapter]) -> StateDict:
     layout = [
-        [
-            (tuple(sparam.shape), sparam.strides, adapter.strategy.share_of(sparam))
-            for sparam in adapter.groups()
-        ]
+        [(tuple(s.shape), s.strides, adapter.strategy.layout_of(s)) for s in adapter.groups()]
         for adapter in adapters
     ]
     classes = [type(adapter.optimizer).__name__ for adapter in adapters]
-    return {
-        "format": _FORMAT,
-        "rank": ranks.rank,
-        "size": ranks.size,
-        "layout": digest((classes, layout)),
-    }
+    fingerprint = digest((classes, layout))
+    return {"format": _FORMAT, "rank": ranks.rank, "size": ranks.size, "layout": fingerprint}
 
 
 def save_local(ranks: Group, adapters: list[OptimizerAdapter]) -> StateDict:
@@ -85,17 +58,13 @@ def save_local(ranks: Group, adapters: list[OptimizerAdapter]) -> StateDict:
             names = {name: group[name] for name in ["param_names"] if name in group}
             positions = [numbers[param] for param in group["params"]]
             saved["param_groups"].append(options | names | {"params": positions})
-        extras.append(
-            {
-                "rest": captured.rest,
-                "others": {numbers[param]: each for param, each in captured.others.items()},
-                "verbatim": sorted(numbers[param] for param in captured.verbatim),
-                "counters": captured.counters,
-            }
-        )
+        others = {numbers[param]: each for param, each in captured.others.items()}
+        verbatim = sorted(numbers[param] for param in captured.verbatim)
+        rest, counters = captured.rest, captured.counters
+        extras.append({"rest": rest, "others": others, "verbatim": verbatim, "counters": counters})
     mark = _mark(ranks, adapters) | {"extras": extras}
     if ranks.size > 1:
-        mark["guard"] = OneRanksPart()
+        mark["guard"] = _DcpGuard()
     return saved | {_MARK: mark}
 
 
@@ -105,8 +74,8 @@ def load_local(adapters: list[OptimizerAdapter], saved: StateDict) -> None:
         optimizer, own = adapter.optimizer, adapter.owned()
         options = copy.deepcopy([next(groups) for _ in optimizer.param_groups])
         if saved[_MARK]["format"] == 1:
-            is_torchs_format, rest = extras
-            if not is_torchs_format:
+            in_torchs_format, rest = extras
+            if not in_torchs_format:
                 with swap_in_masters(optimizer):
                     type(optimizer).load_state_dict(optimizer, _copied(adapter, rest))
                 continue
@@ -158,22 +127,16 @@ def check_local(ranks: Group, adapters: list[OptimizerAdapter], saved: StateDict
         )
     if (mark["rank"], mark["size"]) != (own["rank"], own["size"]):
         raise CheckpointError(
-            f"This state_dict holds the slices of rank {mark['rank']} of {mark['size']}, and this "
+            f"This state_dict holds the shards of rank {mark['rank']} of {mark['size']}, and this "
             f"is rank {own['rank']} of {own['size']}. Each rank must save and load its own."
         )
-    sizes = [
-        len(group["params"]) for adapter in adapters for group in adapter.optimizer.param_groups
-    ]
-    if mark["layout"] != own["layout"] or sizes != [
-        len(group.get("params", ())) for group in saved["param_groups"]
-    ]:
+    sizes = [len(group["params"]) for each in adapters for group in each.optimizer.param_groups]
+    saved_sizes = [len(group.get("params", ())) for group in saved["param_groups"]]
+    if mark["layout"] != own["layout"] or sizes != saved_sizes:
         raise CheckpointError(
             "This state_dict comes from another layout. Load it with the same parameters, groups, "
             "optimizer classes, stage, dtypes, units and bucket size."
         )
-
-
-Entries = dict[Tensor, dict[str, Any]]  # of each parameter, by table
 
 
 def gather_whole(group: Group, adapter: OptimizerAdapter, to: int) -> Entries | None:
@@ -184,44 +147,44 @@ def gather_whole(group: Group, adapter: OptimizerAdapter, to: int) -> Entries | 
         raise ArgumentError("The ranks name different receivers. Pass the same rank everywhere.")
     if type(to) is not int or not 0 <= to < group.size:
         raise ArgumentError(f"The receiver must be a rank below {group.size}, not {to!r}.")
-    tables = tables_of(adapter.optimizer)
+    return _gather(group, adapter, to)
+
+
+def whole_state_dict(everyone: Group, adapter: OptimizerAdapter) -> StateDict:
+    """The plain optimizer's on rank 0, and one without state on the others. Every rank calls it."""
+    whole = _gather(everyone, adapter, 0)
+    if whole is None and not adapter.is_elementwise:  # its class may expect state to be there
+        return {"state": {}, "param_groups": []}
+    return save_whole(adapter, whole or {})
+
+
+def _gather(group: Group, adapter: OptimizerAdapter, to: int) -> Entries | None:
+    """The receiver must be rank `to` of each bucket's group too."""
+    found = tables.tables_of(adapter.optimizer)
     whole: Entries = {}
-    for bucket, sparams in by_bucket(list(adapter.groups())).items():
-        own = [entries_on_cpu(tables, sparam.param) for sparam in sparams]
-        by_rank = gather_values(group, f"gather the state of {bucket.label}", own, to)
-        for index, sparam in enumerate(sparams):
-            parts = [theirs[index] for theirs in by_rank if theirs[index]]
-            if parts and isinstance(adapter.strategy, ElementwiseUpdate):
-                states = [part[OWN_STATE] for part in parts]
-                whole[sparam.param] = {OWN_STATE: adapter.strategy.join(sparam, states)}
-            elif parts:
-                whole[sparam.param] = parts[0]
+    for sparam in adapter.groups():
+        entries = tables.entries_of(found, sparam.key).items()
+        filled = {name: each for name, each in entries if not isinstance(each, dict) or each}
+        own = map_only(Tensor, lambda each: map_inside(_copy_to_cpu, each), filled)
+        if (gathered := adapter.strategy.gather(sparam, own, to)) and group.rank == to:
+            whole[sparam.key] = gathered
     return whole if group.rank == to else None
-
-
-def entries_on_cpu(tables: dict[str, Table], param: Tensor) -> dict[str, Any]:
-    entries = entries_of(tables, param).items()
-    filled = {name: each for name, each in entries if not isinstance(each, dict) or each}
-    copies: dict[str, Any] = map_only(Tensor, lambda each: map_inside(_copy_to_cpu, each), filled)
-    return copies
 
 
 def save_whole(adapter: OptimizerAdapter, whole: Entries) -> StateDict:
     """The `state_dict` of the optimizer's own class, around gathered state."""
     optimizer = adapter.optimizer
-    with hidden(optimizer, [sparam.key for sparam in adapter.groups()]):
-        put_entries(optimizer, whole)
-        saved: StateDict = detached_from_tables(type(optimizer).state_dict(optimizer))
+    with tables.hidden(optimizer, [sparam.key for sparam in adapter.groups()]):
+        tables.put_entries(optimizer, whole)
+        saved: StateDict = tables.detached_from_tables(type(optimizer).state_dict(optimizer))
     return saved
 
 
 def load_whole(adapter: OptimizerAdapter, saved: StateDict) -> None:
-    """Keep this rank's part of a plain optimizer's `state_dict`. It needs no other rank."""
-    optimizer = adapter.optimizer
-    has_own_format = isinstance(saved, dict) and not is_torchs_format(saved)
-    if isinstance(adapter.strategy, WholeTensorUpdate) and (
-        has_own_format or len(state_tables(optimizer)) > 1
-    ):
+    """Keep this rank's shards of a plain optimizer's `state_dict`. It needs no other rank."""
+    optimizer, strategy = adapter.optimizer, adapter.strategy
+    has_own_format = isinstance(saved, dict) and not tables.is_torchs_format(saved)
+    if not strategy.shards_state and (has_own_format or len(tables.state_tables(optimizer)) > 1):
         _load_on_the_host(adapter, saved)
         return
     sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -237,21 +200,18 @@ def load_whole(adapter: OptimizerAdapter, saved: StateDict) -> None:
     captured = Captured({}, options_of(groups), copy.deepcopy(rest) | {"state": {}})
     for key, state in saved["state"].items():
         if state and key in params and (sparam := sharded_param(params[key])):
-            for name, value in (
-                state.items() if isinstance(adapter.strategy, ElementwiseUpdate) else ()
-            ):
+            for name, value in state.items() if strategy.shards_state else ():
                 if has_elements(name, value) and value.shape != sparam.key.shape:
                     raise CheckpointError(
                         f"The saved {name} of {sparam.name} has shape {tuple(value.shape)}, not "
                         f"{tuple(sparam.key.shape)}. Load whole state of the same parameters."
                     )
-            state = adapter.strategy.localise(sparam, state)
+            state = strategy.local_state(sparam, state) if strategy.keeps_state(sparam) else None
         if key not in params:
             captured.rest["state"][key] = copy.deepcopy(state)
         elif state is not None:
             captured.states[params[key]] = copied(state)
-            if adapter.store:
-                stow(adapter.store, captured.states[params[key]])
+            move_to_store(adapter.store, captured.states[params[key]])
     with swap_in_masters(optimizer):
         restore(optimizer, captured, adapter.owned())
 
@@ -260,17 +220,17 @@ def _load_on_the_host(adapter: OptimizerAdapter, saved: StateDict) -> None:
     """Only the class can take its format apart, so it loads everything and most is dropped."""
     optimizer, owned = adapter.optimizer, adapter.owned()
     try:
-        with swap_in_masters(optimizer, HOST), keeping_containers(optimizer):
-            type(optimizer).load_state_dict(optimizer, detached_from_tables(saved))
+        with swap_in_masters(optimizer, HOST), tables.keeping_containers(optimizer):
+            type(optimizer).load_state_dict(optimizer, tables.detached_from_tables(saved))
     except (KeyError, ValueError) as error:
         raise CheckpointError(
             f"This is not the state_dict of this {type(optimizer).__name__} ({error!r}). Build the "
             "optimizer as it was when it was saved."
         ) from error
-    entries = take_entries(optimizer, parameters(optimizer))
+    entries = tables.take_entries(optimizer, parameters(optimizer))
     entries = {param: copied(each) for param, each in entries.items() if param in owned}
     adapter.place(entries)
-    put_entries(optimizer, entries)
+    tables.put_entries(optimizer, entries)
 
 
 def _copy_to_cpu(value: Tensor) -> Tensor:
@@ -286,19 +246,22 @@ _REMEDY = (
 def refuse_state_dict_helpers() -> None:
     if called_by_state_dict_helpers():
         raise CheckpointError(
-            "Torch's get_state_dict() and set_state_dict() would take this rank's slices of the "
+            "Torch's get_state_dict() and set_state_dict() would take this rank's shards of the "
             f"optimizer state for the whole. {_REMEDY}"
         )
 
 
-class OneRanksPart(tuple[()]):
-    """An empty value in a `state_dict()`, which is asked when `dcp.save` plans its writes."""
+class _DcpGuard(tuple[()]):
+    """An empty value in a `state_dict()`, which is asked when `dcp.save` plans its writes.
+
+    DCP takes all ranks' plain tensors for replicas, and would write only one rank's.
+    """
 
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
         has_own_key = str(dist.get_rank()) in re.findall(r"\d+", name)
         if not has_own_key and not is_saving_alone():
             raise CheckpointError(
-                "A sharded optimizer's state_dict() is one rank's slices, and dcp.save would keep "
+                "A sharded optimizer's state_dict() is one rank's shards, and dcp.save would keep "
                 f"those of only one rank. {_REMEDY}"
             )
         return bytes_write_items(name)
@@ -306,5 +269,5 @@ class OneRanksPart(tuple[()]):
     def __reduce__(self) -> tuple[Any, ...]:
         return set, ()  # so that `torch.load` needs no class of ours
 
-    def __deepcopy__(self, _: object) -> "OneRanksPart":
+    def __deepcopy__(self, _: object) -> "_DcpGuard":
         return self

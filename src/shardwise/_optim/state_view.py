@@ -5,6 +5,7 @@ entry looks empty, and answers each name with a tensor of no elements.
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections import Counter, defaultdict
@@ -30,6 +31,11 @@ PER_ELEMENT = frozenset({
 _REQUIRED: Any = object()
 
 
+def has_elements(name: str, value: object) -> bool:
+    """Whether this state of an element-wise optimizer has a number for each weight."""
+    return isinstance(value, Tensor) and name not in COUNTERS
+
+
 class _Mode(threading.local):
     plain = False
 
@@ -39,7 +45,7 @@ _mode = _Mode()
 
 @contextlib.contextmanager
 def plain_tables() -> Iterator[None]:
-    """Our own code, and an optimizer's, see only the state that is really here."""
+    """Turns the empty entries off: our code and the optimizer's see only the real state."""
     before, _mode.plain = _mode.plain, True
     try:
         yield
@@ -121,7 +127,10 @@ class RankState(defaultdict[Any, Any]):
         return defaultdict, (dict,), None, None, iter(self.items())
 
 
-flatten_as_defaultdict(RankState)
+@functools.cache
+def _register_with_pytree() -> None:
+    """At first use, so that importing the package changes nothing in torch."""
+    flatten_as_defaultdict(RankState)
 
 
 class _AbsentEntry(dict[Any, Any]):
@@ -141,7 +150,7 @@ class _AbsentEntry(dict[Any, Any]):
         return torch.empty(0, dtype=master_dtype(bucket.dtype), device=bucket.update_device)
 
     def __setitem__(self, name: object, value: Any) -> None:
-        """What was computed from our answers is no state, and nor are other ranks' elements."""
+        """Drops what was computed from the empty tensors above, and other ranks' elements."""
         if _mode.plain:
             super().__setitem__(name, value)
         elif name == "step":
@@ -166,6 +175,7 @@ def replace_state(members: list[Optimizer], absent: Absent) -> None:
     old = members[0].state
     if type(old) not in (defaultdict, RankState) or old.default_factory is not dict:
         return
+    _register_with_pytree()
     new = RankState(dict, old)
     new.absent = absent
     for attributes in map(vars, members):

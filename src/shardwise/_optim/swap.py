@@ -5,7 +5,7 @@ Keeping that object keeps its schedulers, its state and whatever else its class 
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,18 +15,23 @@ from torch.optim import Optimizer
 from shardwise._memory.elements import master_dtype
 from shardwise._optim.state_view import plain_tables
 from shardwise._params.access import is_sharded
-from shardwise._params.param import sharded_param
+from shardwise._params.param import ShardedParam, sharded_param
 from shardwise._torch.identity import exchange
 from shardwise._torch.optim import without_step_hooks
 from shardwise._torch.subclasses import in_classes
 from shardwise._torch.tensors import ignoring_subclasses, leaves
+
+Options = dict[str, Any]  # a param group
+Groups = dict[ShardedParam, Options]
+State = dict[str, Any]  # of one parameter
+Tensors = dict[ShardedParam, Tensor]
 
 REWRITING = ("train", "eval")  # methods of schedule-free optimizers, which change the weights
 # Methods that Shardwise replaces on the instance.
 REDIRECTED = ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict", *REWRITING)
 
 
-def family(optimizer: Optimizer) -> list[Optimizer]:
+def with_wrapped(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer and those that it wraps, as Lookahead does."""
     members = [optimizer]
     for member in members:
@@ -41,24 +46,36 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def sparams_of(optimizer: Optimizer) -> list[ShardedParam]:
+    return list(filter(None, map(sharded_param, dict.fromkeys(parameters(optimizer)))))
+
+
+def is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
+def call_on(optimizer: Optimizer, method: Callable[[Optimizer], object], tensors: Tensors) -> None:
+    """Call a method such as `step` while the optimizer holds these in place of its parameters."""
+    with swap_params(optimizer, {sparam.key: tensor for sparam, tensor in tensors.items()}):
+        method(optimizer)
+
+
 @contextlib.contextmanager
-def swap_params(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """The optimizer holds only these parameters, each in the form of its stand-in."""
-    members = family(optimizer)
+def swap_params(optimizer: Optimizer, kept: Collection[Tensor]) -> Iterator[None]:
+    """The optimizer holds only these parameters. A dict also maps each to its stand-in."""
+    stand_ins = kept if isinstance(kept, dict) else {param: param for param in kept}
+    members = with_wrapped(optimizer)
     # Read before any is changed, since a wrapper usually shares its groups.
     originals: list[list[dict[str, Any]]] = [
         [{key: group[key] for key in ("params", "param_names") if key in group} for group in groups]
         for groups in (member.param_groups for member in members)
     ]
-    redirections = {
-        name: vars(optimizer).pop(name)
-        for name in REDIRECTED
-        if callable(vars(optimizer).get(name))
-    }
+    attributes = vars(optimizer)
+    redirected = {n: attributes.pop(n) for n in REDIRECTED if callable(attributes.get(n))}
     for member, lists in zip(members, originals, strict=True):
         for group, own in zip(member.param_groups, lists, strict=True):
-            kept = [index for index, param in enumerate(own["params"]) if param in stand_ins]
-            group.update({key: [each[index] for index in kept] for key, each in own.items()})
+            places = [index for index, param in enumerate(own["params"]) if param in stand_ins]
+            group.update({key: [each[index] for index in places] for key, each in own.items()})
             group["params"] = [stand_ins[param] for param in group["params"]]
         _rekey(member, stand_ins)
     try:
@@ -69,7 +86,7 @@ def swap_params(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Ite
             _rekey(member, {stand_in: param for param, stand_in in stand_ins.items()})
             for group, own in zip(member.param_groups, lists, strict=True):
                 group.update(own)
-        vars(optimizer).update(redirections)
+        vars(optimizer).update(redirected)
 
 
 @contextlib.contextmanager
@@ -87,7 +104,7 @@ def swap_in_masters(optimizer: Optimizer, on: torch.device | None = None) -> Ite
             if (dtype, device.type) != (param.dtype, param.device.type) or is_sharded(param):
                 blank = torch.zeros((), dtype=dtype, device=device).expand(param.shape)
                 stack.enter_context(swap_data(param, blank, None))
-        yield stack.enter_context(swap_params(optimizer, {param: param for param in params}))
+        yield stack.enter_context(swap_params(optimizer, params))
 
 
 def _rekey(optimizer: Optimizer, keys: Mapping[Tensor, Tensor]) -> None:
@@ -110,18 +127,3 @@ def swap_data(param: Tensor, data: Tensor, grad: Tensor | None) -> Iterator[None
             yield
     finally:
         exchange(param, other)
-
-
-@contextlib.contextmanager
-def gradients_hidden(params: list[nn.Parameter]) -> Iterator[None]:
-    """From an optimizer that also reaches its parameters by a list of its own."""
-    with ignoring_subclasses():
-        grads = [param.grad for param in params]
-        for param in params:
-            param.grad = None
-    try:
-        yield
-    finally:
-        with ignoring_subclasses():
-            for param, grad in zip(params, grads, strict=True):
-                param.grad = grad

@@ -60,14 +60,20 @@ def plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
-    _ensure_hooks(optimizer)
-    hooks = {name: getattr(optimizer, name) for name in _STEP_HOOKS}
-    vars(optimizer).update({name: OrderedDict() for name in hooks})
+def with_attributes(optimizer: Optimizer, values: dict[str, Any]) -> Iterator[None]:
+    before = {name: vars(optimizer)[name] for name in values if name in vars(optimizer)}
+    vars(optimizer).update(values)
     try:
         yield
     finally:
-        vars(optimizer).update(hooks)
+        for name in values.keys() - before.keys():
+            del vars(optimizer)[name]
+        vars(optimizer).update(before)
+
+
+def without_step_hooks(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+    _ensure_hooks(optimizer)
+    return with_attributes(optimizer, {name: OrderedDict() for name in _STEP_HOOKS})
 
 
 @contextlib.contextmanager

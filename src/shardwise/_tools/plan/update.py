@@ -11,17 +11,16 @@ from torch.optim import Optimizer
 from shardwise._errors import ArgumentError
 from shardwise._layout.owners import assign_owners
 from shardwise._memory.elements import master_dtype
-from shardwise._optim import updater
-from shardwise._optim.fused_step import wants_kernel
-from shardwise._optim.strategies import has_elements
+from shardwise._optim.elementwise import ELEMENTWISE, wants_kernel
+from shardwise._optim.state_view import has_elements
+from shardwise._optim.whole_tensor import TENSORWISE
 from shardwise._tools.plan.configuration import describe
 from shardwise._tools.plan.layout import PlannedBucket
 from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._torch.tensors import leaves
 
 _BY_NAME: dict[str, Callable[..., Optimizer]] = {
-    kind.__name__.lower(): kind
-    for kind in (*updater._ELEMENTWISE, torch.optim.Adafactor, torch.optim.Muon)
+    kind.__name__.lower(): kind for kind in (*ELEMENTWISE, *TENSORWISE)
 } | {"sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9)}
 _SAMPLE = 2, 2
 
@@ -52,7 +51,7 @@ class Update:
                 "such as `lambda params: torch.optim.AdamW(params, lr=1e-4)`."
             ) from error
         self.name = type(sample).__name__
-        self.elementwise = type(sample) in updater._ELEMENTWISE
+        self.elementwise = type(sample) in ELEMENTWISE
         self._is_fused = wants_kernel(sample, sample.param_groups[0], prefer_fused=True)
         self._in_place = type(sample) is torch.optim.SGD and not any(
             sample.param_groups[0][name] for name in ("weight_decay", "nesterov", "maximize")
@@ -71,16 +70,16 @@ class Update:
 
     def cost(self, buckets: list[PlannedBucket], ranks: int, on_cpu: bool) -> UpdateCost:
         """On the first rank, which holds no less than any other."""
-        return self._on_slices(buckets, on_cpu) if self.elementwise else self._owned(buckets, ranks)
+        return self._on_shards(buckets, on_cpu) if self.elementwise else self._owned(buckets, ranks)
 
-    def _on_slices(self, buckets: list[PlannedBucket], on_cpu: bool) -> UpdateCost:
-        pieces = [
+    def _on_shards(self, buckets: list[PlannedBucket], on_cpu: bool) -> UpdateCost:
+        shards = [
             length * master_dtype(bucket.dtype).itemsize
             for bucket in buckets
             for index in range(len(bucket.params))
             if (length := bucket.layout.shard_range(index, 0).length)
         ]
-        state = self._moments * sum(pieces) + self._counter_bytes * len(pieces)
+        state = self._moments * sum(shards) + self._counter_bytes * len(shards)
         if self._is_fused:
             return UpdateCost(state)
         # Torch's own step takes gradients in the master's dtype.
@@ -90,7 +89,7 @@ class Update:
             if bucket.gradient_dtype != master_dtype(bucket.dtype)
         )
         # It makes a temporary for one tensor at a time on a CPU, and for all elsewhere.
-        temporary = max(pieces, default=0) if on_cpu else sum(pieces)
+        temporary = max(shards, default=0) if on_cpu else sum(shards)
         return UpdateCost(state, widened + (0 if self._in_place else temporary))
 
     def _owned(self, buckets: list[PlannedBucket], ranks: int) -> UpdateCost:
@@ -99,8 +98,8 @@ class Update:
         owners = assign_owners([param.numel() for param in params], [0] * ranks)
         own = [param for param, owner in zip(params, owners, strict=True) if owner == 0]
         weights = sum(param.numel() * master_dtype(param.dtype).itemsize for param in own)
-        slices = sum(bucket.slice(master_dtype(bucket.dtype)) for bucket in buckets)
-        sent = (2 * slices + weights) * (ranks - 1) // ranks
+        shards = sum(bucket.slice(master_dtype(bucket.dtype)) for bucket in buckets)
+        sent = (2 * shards + weights) * (ranks - 1) // ranks
         return UpdateCost(sum(map(self._whole_state, own)), 2 * weights, sent, 3 * len(buckets))
 
     def _whole_state(self, param: Tensor) -> int:
