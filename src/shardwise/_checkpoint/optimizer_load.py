@@ -18,7 +18,7 @@ from shardwise._checkpoint.optimizer_state import (
     Wrapper,
     whole_strides,
 )
-from shardwise._checkpoint.parts import Key, parts_of
+from shardwise._checkpoint.parts import Key, chunks_of
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import fingerprint
 from shardwise._memory.elements import master_dtype
@@ -249,17 +249,17 @@ class OptimizerLoad:
                 shard = member.store.new(length, dtype)
             else:
                 shard = torch.empty(length, dtype=dtype, device=param.device)
-            reader.fill(key, parts_of(shard, sparam, split))
+            reader.fill(key, chunks_of(shard, sparam, split))
             return shard
         if split and member.strategy is None:
             local = torch.empty(
                 split.local_shape(param.shape), dtype=param.dtype, device=param.device
             )
-            reader.fill(key, parts_of(local, None, split))
+            reader.fill(key, chunks_of(local, None, split))
             return wrap(local, split)
         strides = whole_strides(param)  # fused kernels take state to have its parameter's
         whole = torch.empty_strided(param.shape, strides, dtype=entry.dtype, device="cpu")
-        reader.fill(key, parts_of(whole))
+        reader.fill(key, chunks_of(whole))
         return whole
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._checkpoint.model_state import ModelState
-from shardwise._checkpoint.parts import Item, Key, is_first_holder, parts_of, whole_item
+from shardwise._checkpoint.parts import Item, Key, chunks_of, is_first_holder, whole_item
 from shardwise._checkpoint.values import encode
 from shardwise._engine.engine import engines_of
 from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
@@ -225,17 +225,17 @@ class OptimizerState:
         sharded = sparam is not None and member.shards_state
         writes_the_rest = is_first_holder(sparam, None)
         if sharded and sparam:  # the rank with the first element also writes the counters
-            own = parts_of(sparam.in_shard(sparam.bucket.master), sparam, split)
-            has_first = any(not any(part.offsets) for part in own)
+            own = chunks_of(sparam.in_shard(sparam.bucket.master), sparam, split)
+            has_first = any(not any(chunk.offsets) for chunk in own)
             writes_the_rest = has_first and is_first_holder(sparam, split)
         for name, value in state.items():
             key = (OPTIMIZER, "state", self.names[param], name)
             if sharded and sparam and has_elements(name, value):
                 require_local_shard(sparam, f"{name!r} of {self.names[param]}", value)
-                parts = parts_of(value, sparam, split) if is_first_holder(sparam, split) else []
+                chunks = chunks_of(value, sparam, split) if is_first_holder(sparam, split) else []
             elif isinstance(value, SplitTensor):
                 is_first = is_first_holder(None, value.sharding)
-                parts = parts_of(value.part, None, value.sharding) if is_first else []
+                chunks = chunks_of(value.part, None, value.sharding) if is_first else []
             else:
                 if writes_the_rest and _is_read_back_alike(member, param, value):
                     yield key, whole_item(key, value)
@@ -246,7 +246,7 @@ class OptimizerState:
                     else:
                         yield from _packed(key, value, member.packages, where)
                 continue
-            yield key, Item([key], tuple((param if sharded else value).shape), value.dtype, parts)
+            yield key, Item([key], tuple((param if sharded else value).shape), value.dtype, chunks)
 
 
 def whole_strides(param: Tensor) -> tuple[int, ...]:

@@ -16,7 +16,6 @@ from shardwise._errors import CheckpointError, ShardwiseError
 from shardwise._log import warn_once
 from shardwise._memory.elements import master_dtype
 from shardwise._optim.captured_state import capture, forget, restore, watch_counters
-from shardwise._optim.noise import seeded
 from shardwise._optim.plain_data import Packer, Unpacker, packages_of, through_a_file
 from shardwise._optim.swap import (
     REDIRECTED,
@@ -29,6 +28,7 @@ from shardwise._optim.swap import (
 from shardwise._params.selection import is_ordinary
 from shardwise._tensor.parameter import local_param
 from shardwise._torch.optim import collectives_in, plain_attributes, unhooked_step
+from shardwise._torch.random_state import seeded
 from shardwise._torch.tensors import flatten_subclass, ignoring_subclasses, leaves
 
 # Large and small gradients, so that a global clip or a floor comes into play.
