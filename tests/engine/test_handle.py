@@ -1,10 +1,15 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._foreach_utils import _foreach_supported_types
 
 import shardwise as sw
+from shardwise._comm.world import current_mesh
+from shardwise._grads.sharded_grad import ShardedGrad
 from tests.support.comparison import at_both_stages, compare, each_step
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_gradients, loss_of, sharded, small_model
@@ -104,3 +109,33 @@ def test_a_handle_can_become_the_data_of_another_tensor(world, stage):
         param.data, other.data = other.data, param.data
         results.append([square, other, param.detach().clone()])
     torch.testing.assert_close(*results)
+
+
+def test_importing_tells_torch_nothing():
+    program = """
+import torch
+from torch.utils._foreach_utils import _foreach_supported_types as types
+import shardwise
+from shardwise._grads.sharded_grad import ShardedGrad
+assert ShardedGrad not in types, types
+operator = "aten::_has_compatible_shallow_copy_type"
+assert not torch._C._dispatch_has_kernel_for_dispatch_key(operator, "PythonTLSSnapshot")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_torch_knows_sharded_gradients_from_the_first_until_the_world_ends():
+    def installed():
+        operator = "aten::_has_compatible_shallow_copy_type"
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(operator, "PythonTLSSnapshot")
+        return _foreach_supported_types.count(ShardedGrad), has_kernel
+
+    def job(world):
+        seen = []
+        for stage in 1, 2, 3:
+            sharded(small_model(), stage=stage)
+            seen.append(installed())
+        current_mesh().close("The test ends it.")
+        return [*seen, installed()]
+
+    assert run_ranks(1, job) == [[(0, False), (1, True), (1, True), (0, False)]]

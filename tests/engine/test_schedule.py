@@ -91,9 +91,11 @@ def test_large_buckets_are_summed_in_place(transport, monkeypatch):
                 loss_of(model, [world.rank], 1).backward()
                 loss_of(plain, range(3), 1).backward()
             assert_same_gradients(model, plain)
-            # What the other ranks' slices took while they were staged has been given back.
-            (room,) = optimizer._engine.gradients._rooms.values()
-            others = room.whole().view(3, -1)[[rank != world.rank for rank in range(3)]]
+            # The memory of the other ranks' shards has been given back.
+            (grad_bucket,) = optimizer._engine.gradients.grad_buckets.values()
+            others = grad_bucket._output.whole().view(3, -1)[
+                [rank != world.rank for rank in range(3)]
+            ]
             assert others.count_nonzero() * others.itemsize <= 2 * mmap.PAGESIZE
             optimizer.zero_grad()
             plain.zero_grad()

@@ -12,6 +12,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
+from shardwise._grads.buffers import GradBucket
 from shardwise.functional._registry import RULES
 from tests.engine import custom_optimizers as custom
 from tests.engine.test_rule import SETUPS, wide_model
@@ -220,20 +221,20 @@ def peak_gradient_bytes(world, stage, step_in_backward, **sizes):
         def counted(dtype):
             nonlocal peak
             buffer = allocate(dtype)
-            if sys._getframe(1).f_locals.get("self") is gradients:
+            if isinstance(sys._getframe(1).f_locals.get("self"), GradBucket):
                 live.add(buffer.untyped_storage())
                 peak = max(peak, sum(storage.nbytes() for storage in live))
             return buffer
 
         return counted
 
-    def reduce(bucket, reduce=gradients.reduce):
+    def measured(reduce):
         nonlocal peak
-        peak = max(peak, gradients.nbytes)  # slices that stage in place are not made by a bucket
-        return reduce(bucket)
+        peak = max(peak, gradients.nbytes)  # buffers for reducing in place are not made by a bucket
+        return reduce()
 
-    gradients.reduce = reduce
-    for bucket in gradients.buckets:
+    for bucket, grad_bucket in gradients.grad_buckets.items():
+        grad_bucket.reduce = functools.partial(measured, grad_bucket.reduce)
         bucket.new_whole, bucket.new_shard = counting(bucket.new_whole), counting(bucket.new_shard)
     ids = torch.arange(8)[None] + world.rank
     for _ in range(2):

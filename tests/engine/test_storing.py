@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise._grads.storing import store_in_bucket
+from shardwise._grads.buffers import store_in_bucket
 from shardwise._layout.buckets import BucketLayout
 from shardwise._params.param import ShardedParam
 

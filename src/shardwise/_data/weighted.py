@@ -46,8 +46,8 @@ def weighted(loss: Tensor, count: float | Tensor, *, total: float | Tensor | Non
     """
     if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1):
         raise ArgumentError(
-            f"weighted() takes a mean loss, as a floating tensor of one element, not {_shown(loss)}"
-            ". Take the mean over this rank's tokens first."
+            "weighted() takes a mean loss, as a floating tensor of one element, not "
+            f"{_described(loss)}. Take the mean over this rank's tokens first."
         )
     count = _checked("count", count)
     total = count if total is None else _checked("total", total)
@@ -82,13 +82,13 @@ def _checked(name: str, count: Any) -> Count:
         count = count.item()
     if not isinstance(count, numbers.Real) or not 0 <= float(count) < math.inf:
         raise ArgumentError(
-            f"weighted() takes as its {name} one number from 0 up, not {_shown(count)}. Pass how "
-            "many tokens the loss averages over, such as (labels != -100).sum()."
+            f"weighted() takes as its {name} one number from 0 up, not {_described(count)}. Pass "
+            "how many tokens the loss averages over, such as (labels != -100).sum()."
         )
     return float(count)
 
 
-def _shown(value: object) -> str:
+def _described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return reprlib.repr(value)

@@ -1,4 +1,4 @@
-"""Ties buckets, gradients and update rules together. Every public optimizer is one of these."""
+"""Ties buckets, gradients and optimizer adapters together. Every public optimizer has one."""
 
 import math
 import weakref
@@ -16,16 +16,14 @@ from shardwise._comm.watchdog import activity
 from shardwise._engine.checks.unsharded import watch_beside
 from shardwise._engine.checks.untracked_edits import GRADIENTS, WEIGHTS, UntrackedEdits
 from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._grads.gradients import AveragedElsewhere, Gradients
+from shardwise._grads.gradients import AveragedElsewhere
 from shardwise._grads.join import followed
 from shardwise._grads.norms import total_norm
-from shardwise._grads.order import Phase, Schedule
+from shardwise._grads.order import Phase
 from shardwise._grads.reducer import Reducer
-from shardwise._grads.sliced_gradients import ShardedGradients
-from shardwise._grads.whole_gradients import WholeGradients
 from shardwise._memory.buffer_pool import buffer_pool
 from shardwise._memory.elements import checksum
-from shardwise._optim.in_backward import UpdateInBackward, refusal
+from shardwise._optim.in_backward import StepInBackward
 from shardwise._optim.updater import OptimizerAdapter, Options, offload_stats
 from shardwise._params.access import require_parameter
 from shardwise._params.param import (
@@ -43,7 +41,6 @@ from shardwise._settings import Settings
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.profiling import named_range
 
-_PATIENCE = 4  # open buckets: one being filled for each of a few dtypes or groups
 _sharded_so_far: weakref.WeakKeyDictionary[Group, Counter[str]] = weakref.WeakKeyDictionary()
 
 
@@ -59,29 +56,25 @@ def _options(adapters: list[OptimizerAdapter]) -> list[tuple[str, str]]:
     return [fact for adapter in adapters for fact in adapter.hyperparameters()]
 
 
-def _new_name(group: Group, kind: str) -> str:
-    """The same on every rank, since they shard together."""
-    counts = _sharded_so_far.setdefault(group, Counter())
-    counts[kind] += 1
-    return f"{kind} {counts[kind]}"
-
-
 class Engine:
     def __init__(
         self, group: Group, settings: Settings, adapters: list[OptimizerAdapter], gathers: bool
     ) -> None:
         """`gathers` says that backward issues collectives of its own to fetch weights."""
         self.group, self.settings, self._adapters = group, settings, adapters
-        self.gradients = self._choose_gradients(gathers)
-        self.gradients.name = _new_name(group, "optimizer" if adapters else "model")
+        averages = settings.average_gradients
+        self._stepper = StepInBackward(self) if averages and settings.step_in_backward else None
+        self.reducer = Reducer(group, settings, gathers, self._stepper) if averages else None
+        self.gradients = self.reducer or AveragedElsewhere(group)
+        kind = "optimizer" if adapters else "model"
+        (counts := _sharded_so_far.setdefault(group, Counter()))[kind] += 1
+        self.gradients.name = f"{kind} {counts[kind]}"  # the same on all ranks: they shard together
         self.retired = False
         self.checks: list[Callable[[], None]] = []  # run by every rank before each update
         self._edited: set[ShardedParam] = set()  # by the user, since the ranks last compared
         self._loss_scale = ""  # the latest
-        self._written: dict[ShardedParam, None] = {}  # by an update, and not yet published
-        self._groups: dict[
-            OptimizerAdapter, dict[ShardedParam, Options]
-        ] = {}  # read once for each update
+        self._written: dict[ShardedParam, None] = {}  # by an update, and not yet all-gathered
+        self._groups: dict[OptimizerAdapter, dict[ShardedParam, Options]] = {}  # for one update
         # See Note [Meeting before torch clips].
         self._clipped: tuple[int, list[_Note]] | None = None  # after how many passes; the notes
         self._steps_after_clipping = False  # the last time, with no pass in between
@@ -103,20 +96,7 @@ class Engine:
     @property
     def reduces(self) -> bool:
         """Whether gradients are averaged with other ranks', and kept for a step."""
-        keeps = isinstance(self.gradients, Reducer) and not self.settings.step_in_backward
-        return keeps and self.group.with_replicas.size > 1
-
-    def _choose_gradients(self, gathers: bool) -> Gradients:
-        settings = self.settings
-        if not settings.average_gradients:
-            return AveragedElsewhere(self.group)
-        schedule = None
-        if settings.overlap and not gathers:
-            schedule = Schedule(math.inf if settings.step_in_backward else _PATIENCE)
-        if settings.step_in_backward:
-            return UpdateInBackward(self.group, settings.reduce_dtype, schedule, self)
-        kind = WholeGradients if settings.stage == 1 else ShardedGradients
-        return kind(self.group, settings.reduce_dtype, schedule)
+        return bool(self.reducer) and not self._stepper and self.group.with_replicas.size > 1
 
     def add(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
@@ -125,7 +105,8 @@ class Engine:
 
     def retire(self) -> None:
         if not self.retired:
-            self.gradients.unhook()
+            if self.reducer:
+                self.reducer.unhook()
             self.retired = True
             for bucket in self.gradients.buckets:
                 bucket.owner = bucket.listener = lambda: None
@@ -136,14 +117,14 @@ class Engine:
     @torch.no_grad()
     def step(self, adapters: list[OptimizerAdapter]) -> None:
         buckets = self.gradients.buckets
-        if isinstance(self.gradients, UpdateInBackward):  # unused since backward updated them
+        if self._stepper:  # unused since backward updated them
             buckets = [bucket for bucket in buckets if not bucket.in_flight]
-        self._meet_to_update("step", adapters, buckets)
+        self._agree_to_update("step", adapters, buckets)
         finalize_edits(self)
         for check in self.checks:
             check()
-        if isinstance(self.gradients, UpdateInBackward):
-            self.gradients.finish_step(adapters)
+        if self._stepper:
+            self._stepper.finish_step(adapters)
         else:
             self._update(adapters, lambda groups: list(filter(self.gradients.has, groups)))
             self.all_gather_params()
@@ -158,11 +139,11 @@ class Engine:
         self, adapter: OptimizerAdapter, purpose: str, method: Callable[[Optimizer], object]
     ) -> None:
         """Run another method of an optimizer that changes the weights."""
-        self._meet_to_update(purpose, [adapter], self.gradients.buckets)
+        self._agree_to_update(purpose, [adapter], self.gradients.buckets)
         self._written.update(dict.fromkeys(adapter.run(method, {})))
         self.all_gather_params()
 
-    def _meet_to_update(
+    def _agree_to_update(
         self, purpose: str, adapters: list[OptimizerAdapter], buckets: list[Bucket]
     ) -> None:
         self.require_current()
@@ -172,11 +153,12 @@ class Engine:
         touched, self._edited = self._edited, set()
         if untracked := self._untracked:
             untracked.finish(WEIGHTS)
-        notes = self._settle_for_update(purpose, adapters, touched)
+        notes = self._sync_for_update(purpose, adapters, touched)
         if untracked:
             for bucket, whole in self.gradients.whole_buckets().items():
                 untracked.look_at(GRADIENTS, bucket, whole)
-            untracked.finish(GRADIENTS, self.gradients.take_scalars())
+            scalars, self.gradients.edits.scalars = self.gradients.edits.scalars, {}
+            untracked.finish(GRADIENTS, list(scalars.values()))
         if len({note.options for note in notes}) > 1:
             remedy = (
                 "Feed schedulers the same values on every rank, such as a loss averaged over "
@@ -197,7 +179,7 @@ class Engine:
                 "`with shardwise.gathered(param, modifier_rank=...):`.",
             )
 
-    def _settle(
+    def _finish_sync(
         self,
         purpose: str,
         phase: Phase,
@@ -213,29 +195,25 @@ class Engine:
         indices = tuple(index for index, sparam in enumerate(sparams) if sparam in edited)
         return _Note(digest(_options(adapters)), indices, self._loss_scale)
 
-    def _settle_for_update(
+    def _sync_for_update(
         self, purpose: str, adapters: list[OptimizerAdapter], edited: Collection[ShardedParam]
     ) -> list[_Note]:
-        gradients = self.gradients
-        if self._clipped is None or not isinstance(gradients, Reducer):
-            return self._settle(purpose, Phase.STEP, adapters, edited)
-        (passes, notes), is_habit = self._clipped, self._steps_after_clipping
-        if (
-            is_habit
-            and self._is_as_clipped(gradients)
-            and notes == [self._note(self.adapters, edited)]
-        ):
-            gradients.skip_meeting(purpose, Phase.STEP)
+        if self._clipped is None or (reducer := self.reducer) is None:
+            return self._finish_sync(purpose, Phase.STEP, adapters, edited)
+        passes, notes = self._clipped
+        is_habit = self._steps_after_clipping and self._is_as_clipped(reducer)
+        if is_habit and notes == [self._note(self.adapters, edited)]:
+            reducer.skip_exchange(purpose, Phase.STEP)
         else:
-            notes = self._settle(purpose, Phase.STEP, adapters, edited)
-        self._clipped, self._steps_after_clipping = None, gradients.passes == passes
+            notes = self._finish_sync(purpose, Phase.STEP, adapters, edited)
+        self._clipped, self._steps_after_clipping = None, reducer.passes == passes
         return notes
 
-    def _is_as_clipped(self, gradients: Reducer) -> bool:
+    def _is_as_clipped(self, reducer: Reducer) -> bool:
         """Whether this rank still has the gradients that torch clipped, and has added nothing."""
-        gradients.tidy()
-        is_same = self._clipped is not None and self._clipped[0] == gradients.passes
-        return is_same and not gradients.unreduced() and any(map(gradients.has, gradients.params))
+        reducer.tidy()
+        is_same = self._clipped is not None and self._clipped[0] == reducer.passes
+        return is_same and not reducer.unreduced() and reducer.has_any()
 
     def prepare(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
@@ -250,9 +228,7 @@ class Engine:
 
     def update(self, sparams: list[ShardedParam]) -> None:
         """Step the given parameters, in the middle of backward."""
-        self._update(
-            self.adapters, lambda groups: [sparam for sparam in sparams if sparam in groups]
-        )
+        self._update(self.adapters, lambda groups: [each for each in sparams if each in groups])
 
     def _update(
         self,
@@ -296,9 +272,9 @@ class Engine:
         self, adapters: list[OptimizerAdapter], phase: Phase, purpose: str, detail: str = ""
     ) -> list[ShardedParam]:
         self.require_current()
-        if isinstance(self.gradients, UpdateInBackward):
-            raise refusal(purpose)
-        notes = self._settle(purpose + detail, phase, adapters, self._edited_by_now())
+        if self._stepper:
+            self._stepper.refuse(purpose)
+        notes = self._finish_sync(purpose + detail, phase, adapters, self._edited_by_now())
         if phase is Phase.UNSCALE and len({note.loss_scale for note in notes}) > 1:
             facts = [("the loss scale", self._loss_scale)]
             remedy = "Set up and load all ranks' scalers alike."
@@ -311,32 +287,28 @@ class Engine:
         ]
 
     def _edited_by_now(self) -> set[ShardedParam]:
-        """As the step will find them: a rank with news by then would meet alone."""
+        """As the step will find them: a rank with news by then would be alone in an exchange."""
         return self._edited.union(*(bucket.edited() for bucket in self.gradients.buckets))
 
     @followed
     @torch.no_grad()
     def meet_before_torch_clips(self) -> bool:
         """Once for several calls in a row. Returns whether that has changed the gradients."""
-        gradients = self.gradients
-        assert isinstance(gradients, Reducer)
-        before = gradients.passes
-        if not self._is_as_clipped(gradients):
-            notes = self._settle(
-                "Torch's clipping", Phase.CLIP, self.adapters, self._edited_by_now()
-            )
-            self._clipped = gradients.passes, notes
-        return gradients.passes != before
+        reducer = self.reducer
+        assert reducer is not None
+        before = reducer.passes
+        if not self._is_as_clipped(reducer):
+            edited = self._edited_by_now()
+            notes = self._finish_sync("Torch's clipping", Phase.CLIP, self.adapters, edited)
+            self._clipped = reducer.passes, notes
+        return reducer.passes != before
 
     def _norm(self, sparams: list[ShardedParam], order: float) -> Tensor:
         if not sparams:
-            return torch.zeros(
-                (), device=self.gradients.buckets[0].device if self.gradients.buckets else None
-            )
+            return torch.zeros((), device=next((b.device for b in self.gradients.buckets), None))
         sparams = sorted(sparams, key=lambda sparam: sparam.split is None)
-        pieces, factor = self.gradients.unscaled_shards(sparams)
-        splits = [sparam.split.group for sparam in sparams if sparam.split]
-        norm = total_norm(self.group, pieces, order, splits)
+        shards, factor = self.gradients.unscaled_shards(sparams)
+        norm = total_norm(sparams, shards, order)
         return norm if factor is None or order == 0 else norm * factor.abs()
 
     @followed
@@ -344,7 +316,7 @@ class Engine:
     def clip(self, max_norm: float, order: float, error_if_nonfinite: bool) -> Tensor:
         detail = f" to {max_norm} in norm {order}"
         sparams = self._with_gradients(self.adapters, Phase.CLIP, "Clipping", detail)
-        # After the meeting, so that no rank raises alone.
+        # After the exchange, so that no rank raises alone.
         if not max_norm >= 0:
             raise ArgumentError(
                 f"max_norm must be zero or more, not {max_norm}. Pass math.inf to clip nothing."
@@ -386,15 +358,15 @@ class Engine:
 
     def stats(self) -> dict[str, float]:
         buckets = self.gradients.buckets
-        copies = 1 if self.settings.stage == 3 else self.group.size
+        groups, sharded = {self.group, *(b.group for b in buckets)}, self.settings.stage == 3
         return {
-            "weight_bytes": copies * sum(bucket.shard.nbytes for bucket in buckets),
+            "weight_bytes": sum(b.shard.nbytes * (1 if sharded else b.group.size) for b in buckets),
             "master_bytes": sum(bucket.master.nbytes for bucket in buckets if bucket.has_master),
             "gradient_bytes": self.gradients.nbytes,
             "state_bytes": sum(adapter.state_bytes for adapter in self.adapters),
             **offload_stats(self.adapters, buckets),
-            "bytes_sent": self.group.bytes_sent,
-            "collectives": self.group.collectives,
+            "bytes_sent": sum(group.bytes_sent for group in groups),
+            "collectives": sum(group.collectives for group in groups),
             "seconds_waited": activity.seconds_waited(),
         }
 
@@ -416,8 +388,8 @@ def full_grad(param: Tensor) -> Tensor | None:
     """A copy of the whole averaged gradient, or None if there is none. Every rank calls it."""
     require_parameter("full_grad", param)
     if split := split_of(param):
-        part = full_grad(local_param(param))
-        return None if part is None else split.join(part, "read a split gradient")
+        local = full_grad(local_param(param))
+        return None if local is None else split.join(local, "read a split gradient")
     sparam = stored_param(param)
     engine = engine_of(sparam.bucket) if sparam else None
     if sparam is None or engine is None:

@@ -30,9 +30,7 @@ SMALLEST_WEIGHT = 1 << 18  # elements; below this a copy is cheaper than a Pytho
 
 def install(model: nn.Module) -> None:
     for module in model.modules():
-        sparams = [
-            stored_param(p) for p in map(local_param, own_parameters(module)) if _is_large(p)
-        ]
+        sparams = map(stored_param, filter(_is_large, map(local_param, own_parameters(module))))
         large = any(sparam and not sparam.bucket.on_accelerator for sparam in sparams)
         if large and not any(module.children()):
             _HOOKS.add_to(module)
@@ -55,7 +53,7 @@ class _Redirect(TorchFunctionMode):
         if torch.compiler.is_compiling():  # the layer's own forward is compiled
             return func(*args, **kwargs)
         if func in _REPLACEMENTS and (split := [k for k in types if issubclass(k, SplitTensor)]):
-            with self:  # the rule for split tensors calls the function again, on their parts
+            with self:  # the rule for split tensors calls the function again, on local tensors
                 return split[0].__torch_function__(func, types, args, kwargs)
         result = _REPLACEMENTS[func](*args, **kwargs) if func in _REPLACEMENTS else None
         return func(*args, **kwargs) if result is None else result
@@ -92,13 +90,9 @@ def _reducer_of(sparam: ShardedParam) -> Reducer | None:
 
 
 def _eligible(weight: Tensor, inputs: Tensor) -> ShardedParam | None:
-    ordinary = isinstance(weight, UnshardedParameter) or type(weight) in (
-        nn.Parameter,
-        RoundedParameter,
-    )
-    sparam = (
-        stored_param(weight) if ordinary and weight.requires_grad and _is_large(weight) else None
-    )
+    kinds = nn.Parameter, RoundedParameter
+    ordinary = isinstance(weight, UnshardedParameter) or type(weight) in kinds
+    sparam = ordinary and weight.requires_grad and _is_large(weight) and stored_param(weight)
     plain_input = type(inputs) is Tensor and inputs.layout == torch.strided and not inputs.is_nested
     if sparam and plain_input and inputs.numel() and weight.is_floating_point():
         return sparam if _reducer_of(sparam) and not in_function_transform() else None
@@ -189,7 +183,7 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transpose: boo
     if sparam is None or inputs.dim() == 0 or torch.is_autocast_enabled("cpu"):
         return None
     reducer, width = _reducer_of(sparam), weight.shape[0 if transpose else 1]
-    if not reducer or reducer.dtype_of(sparam.bucket) != weight.dtype:
+    if not reducer or reducer.grad_buckets[sparam.bucket].dtype != weight.dtype:
         return None  # a product cannot be written in another dtype than its factors'
     if bias is not None and bias.shape != (width,):
         return None

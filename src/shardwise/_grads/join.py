@@ -1,9 +1,9 @@
 """`optimizer.join()`: a rank that has run out of data goes on serving the others.
 
 Note [Following the ranks that go on]
-A finished rank still owns a slice of the gradients and of the optimizer state, so it must clip,
-scale and step when the others do. Inside the block, a roll call precedes each such operation. Once
-a rank has finished, the first that has not sends it the call itself, which it repeats on its slice.
+A finished rank still owns a shard of the gradients and of the optimizer state, so it must clip,
+scale and step when the others do. Inside the block, a host exchange, the roll call, precedes
+each such operation. The first unfinished rank sends finished ones the call, which they repeat.
 """
 
 import contextlib
@@ -13,15 +13,13 @@ import functools
 import io
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from torch import Tensor
 
+from shardwise._comm.group import Group
 from shardwise._errors import ShardwiseError
 from shardwise._torch.autograd import in_backward
-
-if TYPE_CHECKING:
-    from shardwise._grads.reducer import Reducer
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,17 +35,30 @@ class _Intent(enum.IntEnum):
 
 
 class Names(Protocol):
-    """Says in words that every rank understands which of its own objects a call means."""
+    """Pickles by name the objects in a call of which each rank has its own."""
 
     def name(self, value: object) -> object: ...
     def resolve(self, name: Any) -> object: ...
     def note(self, result: object) -> None: ...
 
 
+class Joinable(Protocol):
+    """The `Reducer`."""
+
+    group: Group
+
+    def tidy(self) -> None: ...
+    def unreduced(self) -> tuple[int, ...]: ...
+    def run_empty_pass(self) -> None: ...
+    def finish_pass(self) -> None: ...
+    def progress(self) -> Any: ...
+    def follow(self, progress: Any, leader: int, behind: bool) -> None: ...
+
+
 class Join:
     current: "Join | None" = None
 
-    def __init__(self, reducer: "Reducer", groups: list[dict[str, Any]], names: Names) -> None:
+    def __init__(self, reducer: Joinable, groups: list[dict[str, Any]], names: Names) -> None:
         self._reducer, self._groups, self._names = reducer, groups, names
         self._turns = 0  # roll calls at which this rank had not finished
         self._results: list[object] = []  # of repeated calls, which later ones may use
@@ -79,7 +90,7 @@ class Join:
         for follower, state in zip(followers, states, strict=True) if states else ():
             follower.load_state_dict(state)
 
-    def before_backward(self, reducer: "Reducer", reduces: bool) -> None:
+    def before_backward(self, reducer: Joinable, reduces: bool) -> None:
         if reducer is self._reducer:
             with self._unobserved():
                 self._roll_call(_Intent.REDUCING_BACKWARD if reduces else _Intent.LOCAL_BACKWARD)

@@ -1,45 +1,55 @@
-"""Norms of tensors whose elements are spread over the ranks."""
+"""Norms of gradients whose elements are spread over the ranks."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.group import Group
+from shardwise._params.param import ShardedParam
 from shardwise._torch import tensors
 
 
-def local_norms(pieces: list[Tensor], order: float) -> Tensor:
-    """One norm for each piece, in at least fp32. An empty piece changes no total."""
-    wide = any(piece.dtype in (torch.float64, torch.complex128) for piece in pieces)
-    dtype = torch.float64 if wide else torch.float32
-    neutral = pieces[0].new_full((), math.inf if order < 0 else 0, dtype=dtype)
-    norms = [neutral] * len(pieces)
-    kinds: dict[torch.dtype, list[int]] = {}
-    for index, piece in enumerate(pieces):
-        if piece.numel():
-            kinds.setdefault(piece.dtype, []).append(index)
-    for kind, indices in kinds.items():
-        widened = torch.float32 if kind.itemsize < 4 else None
-        found = tensors.norms([pieces[index] for index in indices], order, widened)
-        for index, norm in zip(indices, found, strict=True):
-            norms[index] = norm
-    return torch.stack(norms).to(dtype)
+def norms(label: str, sparams: list[ShardedParam], shards: list[Tensor], order: float) -> Tensor:
+    """The norm of each tensor, from its local shard. One all-gather for each group of ranks."""
+    local, groups = _local_norms(shards, order), [sparam.bucket.group for sparam in sparams]
+    if len(distinct := dict.fromkeys(groups)) == 1:
+        return _combine(groups[0].stack(label, local), order)
+    found = {}
+    for group in distinct:
+        own = torch.stack([n for n, each in zip(local, groups, strict=True) if each is group])
+        found[group] = iter(_combine(group.stack(label, own), order))
+    return torch.stack([next(found[group]) for group in groups])
 
 
-def combine_norms(norms: Tensor, order: float) -> Tensor:
-    """The norm of parts that are joined, from their norms along the first dimension."""
-    return norms.sum(0) if order == 0 else torch.linalg.vector_norm(norms, order, dim=0)
-
-
-def total_norm(group: Group, pieces: list[Tensor], order: float, splits: list[Group]) -> Tensor:
+def total_norm(sparams: list[ShardedParam], shards: list[Tensor], order: float) -> Tensor:
     """As in torch: the norm of the tensors' norms. The same bits on every rank.
 
-    The first pieces are those of split tensors, over `splits`. The others count once.
+    The local tensors of split parameters come first. The others count once.
     """
-    each = combine_norms(group.stack("gradient norm", local_norms(pieces, order)), order)
-    if splits:
+    each = norms("gradient norm", sparams, shards, order)
+    if splits := [sparam.split.group for sparam in sparams if sparam.split]:
         by_rank, count = splits[0].stack("gradient norm", each), len(splits)
-        each = torch.cat([combine_norms(by_rank[:, :count], order), by_rank[0, count:]])
+        each = torch.cat([_combine(by_rank[:, :count], order), by_rank[0, count:]])
     total: Tensor = torch.linalg.vector_norm(each, order)
     return total
+
+
+def _local_norms(shards: list[Tensor], order: float) -> Tensor:
+    """In at least fp32. An empty shard changes no total."""
+    wide = any(shard.dtype in (torch.float64, torch.complex128) for shard in shards)
+    dtype = torch.float64 if wide else torch.float32
+    each = [shards[0].new_full((), math.inf if order < 0 else 0, dtype=dtype)] * len(shards)
+    kinds: dict[torch.dtype, list[int]] = {}
+    for index, shard in enumerate(shards):
+        if shard.numel():
+            kinds.setdefault(shard.dtype, []).append(index)
+    for kind, indices in kinds.items():
+        widened = torch.float32 if kind.itemsize < 4 else None
+        found = tensors.norms([shards[index] for index in indices], order, widened)
+        for index, norm in zip(indices, found, strict=True):
+            each[index] = norm
+    return torch.stack(each).to(dtype)
+
+
+def _combine(by_rank: Tensor, order: float) -> Tensor:
+    return by_rank.sum(0) if order == 0 else torch.linalg.vector_norm(by_rank, order, dim=0)

@@ -1,11 +1,9 @@
-"""When, during backward, each bucket is reduced.
+"""When each bucket is reduced, when a rank may wait for that, and when hosts exchange.
 
 The order is the same on every rank; the moment is each rank's own. A bucket goes when its
 gradients have arrived, or when too many others wait behind it. Whatever arrives after that is
 a stray. The ranks agree on a further round for those when backward ends, or sooner if they pile
 up, so a wrong guess costs time, and neither memory nor correctness.
-
-Learns the order of a training loop, so that a steady step needs two exchanges between hosts.
 
 Note [Two exchanges a step]
 One exchange ends backward, and one precedes the first use of the gradients, since another rank
@@ -15,8 +13,6 @@ may have a further pass to run. Two kinds are left out once the loop has shown i
 - Clipping and the step rely on the exchange that came just before, if they have nothing new to say.
   The next exchange checks that all ranks did.
 All ranks see the same events in the same order, so they expect the same.
-
-Knows whether the model has yet to issue collectives of its own in this backward pass.
 
 Note [Waiting would deadlock]
 At stages 1 and 2 a rank may launch a reduction long before another, which has skipped a branch. If
@@ -43,10 +39,13 @@ from shardwise._params.param import Bucket, ShardedParam
 from shardwise._torch.collectives import collectives_issued, process_groups
 from shardwise._torch.communicators import is_twin
 
+_PATIENCE = 4  # open buckets: one being filled for each of a few dtypes or groups
+
 
 class Schedule:
-    def __init__(self, patience: float) -> None:
-        self._patience = patience  # how many buckets may be open before the first is forced out
+    def __init__(self, forces: bool) -> None:
+        """If it `forces`, the first bucket goes incomplete once too many others are open."""
+        self._patience = _PATIENCE if forces else math.inf
         self._order: list[Bucket] = []
         self._expected: dict[ShardedParam, int] = {}  # reentrant checkpoints deliver more than once
         self.begin(set())
@@ -132,6 +131,8 @@ class _Habit:
 
 
 class Routine:
+    """Learns the order of a training loop; see Note [Two exchanges a step]."""
+
     def __init__(self) -> None:
         self.enabled = False  # host collectives compare labels in exchanges of their own anyway
         self._latest: Phase | None = None
@@ -167,11 +168,12 @@ class Routine:
 
 
 class ModelCollectives:
-    def __init__(self, group: Group) -> None:
-        self.suspected = False  # decides for the first pass
+    """Counts the model's own collectives in backward; see Note [Waiting would deadlock]."""
+
+    def __init__(self, group: Group, suspected: bool) -> None:
+        self.suspected = suspected  # decides for the first pass
         self._peers = set(dist.get_process_group_ranks(group.with_replicas.process_group))
-        self._matters: weakref.WeakKeyDictionary[dist.ProcessGroup, bool]
-        self._matters = weakref.WeakKeyDictionary()
+        self._matters = weakref.WeakKeyDictionary[dist.ProcessGroup, bool]()
         self._most: int | None = None  # in one pass
         self._at_start = 0
 
@@ -192,7 +194,6 @@ class ModelCollectives:
     def end(self) -> None:
         self._most = max(self._most or 0, self.issued() - self._at_start)
 
-    @property
-    def remain(self) -> bool:
+    def all_issued(self) -> bool:
         expected = (math.inf if self.suspected else 0) if self._most is None else self._most
-        return expected > 0 and self.issued() - self._at_start < expected
+        return expected == 0 or self.issued() - self._at_start >= expected

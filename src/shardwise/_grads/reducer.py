@@ -1,4 +1,6 @@
-"""Catches gradients as autograd delivers them, and averages them across the ranks.
+"""Takes gradients from autograd into their buckets, and averages them across the ranks.
+
+`Reducer._launch` starts every reduction, and `_Pass.wait` awaits it.
 
 Note [Joining a backward pass]
 A rank whose loss touched none of the parameters, or that ran fewer micro-batches, reaches
@@ -6,300 +8,314 @@ A rank whose loss touched none of the parameters, or that ran fewer micro-batche
 finds the others there runs an empty pass beside theirs: its gradients count as zero.
 """
 
-import abc
 import functools
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from itertools import compress
-from operator import itemgetter
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.agreement import digest
 from shardwise._comm.group import Group
 from shardwise._comm.replies import Replies
 from shardwise._comm.transport import Work
 from shardwise._errors import DivergenceError, ShardwiseError
 from shardwise._grads.arrivals import Arrivals
-from shardwise._grads.backward_pass import BackwardPass
-from shardwise._grads.gradients import Gradients
+from shardwise._grads.buffers import ShardedGradBucket
+from shardwise._grads.gradients import Gradients, Stepper
 from shardwise._grads.join import Join
 from shardwise._grads.order import ModelCollectives, Phase, Routine, Schedule
+from shardwise._grads.replicated import ReplicatedGradBucket
 from shardwise._grads.user_hooks import GradientHooks
+from shardwise._log import warn_once
 from shardwise._memory.elements import sum_dtype
 from shardwise._params.masters import history
 from shardwise._params.param import Bucket, ShardedParam, by_bucket
+from shardwise._settings import Settings
 from shardwise._torch.autograd import AfterBackward, backward_number, in_backward
+from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import ignoring_subclasses
 
-# Small gradients stay in `param.grad` until this many elements can be collected in one go.
-_BATCH_ELEMENTS = 1 << 18
-_DIGITS = bytes.maketrans(b"\0\1", b"01")
+MOST_IN_FLIGHT = 2  # launches; bounds the memory of buckets that are on their way
+_BATCH_ELEMENTS = 1 << 18  # small gradients stay in `param.grad` until there are this many
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others when a round of reductions ends."""
+
+    finished: bool  # with its backward pass
+    empty: bool  # it only serves the other ranks
+    inherited: str
+    present: int  # a bit for each parameter that has a gradient here
+    unreduced: tuple[int, ...]  # buckets
+    order: tuple[int, ...]
+
+
+@dataclass
+class _Pass:
+    reduces: bool  # False under `no_sync`
+    inherited: str  # a digest of the gradients that it adds to
+    expected: bool  # and so not announced; see Note [Two exchanges a step]
+    end: AfterBackward | None = None  # None for an empty pass
+    accumulating: bool = False  # autograd has delivered a complete gradient
+    may_wait: Callable[[], bool] = lambda: True  # see Note [Waiting would deadlock]
+    in_flight: deque[list[Work]] = field(default_factory=deque)
+
+    @property
+    def raised(self) -> bool:
+        return self.end is not None and self.end.failed
+
+    def wait(self, leave: int) -> None:
+        while len(self.in_flight) > leave:
+            for work in self.in_flight.popleft():
+                work.wait()
 
 
 class Reducer(Gradients):
-    """Subclasses decide where a gradient waits to be reduced, and what `param.grad` is."""
-
     latest_backward = -1  # the number of the last pass that reached any sharded parameter
 
     def __init__(
-        self, group: Group, reduce_dtype: torch.dtype | None, schedule: Schedule | None
+        self, group: Group, settings: Settings, gathers: bool, stepper: Stepper | None
     ) -> None:
         """Without a schedule, buckets go when `backward_passed` says so or when backward ends."""
-        super().__init__(group)
-        self._reduce_dtype, self.schedule = reduce_dtype, schedule
-        self._pass: BackwardPass | None = None
-        self._shown: dict[ShardedParam, Tensor] = {}  # what we last put in `param.grad`
-        self._averaged: set[ShardedParam] = set()  # those that hold other ranks' contributions
-        self._staged: dict[
-            Bucket, set[ShardedParam]
-        ] = {}  # local contributions that are not reduced yet
+        super().__init__(group, settings.stage > 1 or bool(stepper), stepper)
+        self._reduce_dtype = settings.reduce_dtype
+        self._schedule = Schedule(forces=not stepper) if settings.overlap and not gathers else None
+        self.arrivals, self._routine = Arrivals(self), Routine()
+        self._pass: _Pass | None = None
         self._batch: list[ShardedParam] = []
         self._batch_elements = self._batch_limit = self.passes = 0
-        self.numbers: dict[Bucket, int] = {}
-        self.arrivals = Arrivals(self)
-        self._routine = Routine()
+        self._launched: dict[Bucket, None] = {}  # since the last pass ended, in that order
+        self._groups: dict[Group, None] = {}  # of the buckets
         self._users_hooks = GradientHooks() if group.with_replicas.size > 1 else None
         if self._users_hooks and not group.is_fake:
             self.checks.append(self._users_hooks)
-        if schedule and group.with_replicas.size > 1 and not group.is_fake:
-            self.model_collectives = ModelCollectives(group)
-
-    # What subclasses provide.
-
-    @abc.abstractmethod
-    def _destination(self, sparam: ShardedParam) -> tuple[Tensor, bool]:
-        """Where a local contribution goes, and whether that place holds nothing yet."""
-
-    @abc.abstractmethod
-    def _before_accumulate(self, sparam: ShardedParam, gradient: Tensor | None) -> None:
-        """Autograd is about to add to what `param.grad` shows."""
-
-    @abc.abstractmethod
-    def _collect(self, bucket: Bucket, sparams: list[ShardedParam]) -> None:
-        """Take what autograd or the user has put in `param.grad`."""
-
-    @abc.abstractmethod
-    def _reduce(self, bucket: Bucket, staged: set[ShardedParam]) -> Work: ...
-
-    @abc.abstractmethod
-    def _complete(self, present: list[ShardedParam]) -> None:
-        """Every reduction has ended, and some rank had a gradient for each of these."""
-
-    @abc.abstractmethod
-    def _discard(self, bucket: Bucket, sparams: list[ShardedParam]) -> None:
-        """Take these out of `_shown`. They have just left `_averaged` and `_staged`."""
-
-    @abc.abstractmethod
-    def _edits(self) -> object:
-        """Differs between ranks that have edited their averaged gradients differently."""
-
-    def note_waiting_late(self) -> None:
-        """More reductions are on their way than is usual."""
-
-    def _changed(self) -> list[ShardedParam]:
-        shown = self._shown.get
-        return [sparam for sparam, param in self.params.items() if param.grad is not shown(sparam)]
-
-    def dtype_of(self, bucket: Bucket) -> torch.dtype:
-        return sum_dtype(bucket.dtype, self._reduce_dtype)
-
-    # Hooks.
+            # With a stepper a wait is an update, and those have one order on all ranks.
+            if self._schedule and not stepper:  # at stage 1 waiting late costs no memory
+                self.model_collectives = ModelCollectives(group, suspected=not self.is_sharded)
 
     def add(self, buckets: list[Bucket]) -> None:
         super().add(buckets)
-        self.numbers = {bucket: number for number, bucket in enumerate(self.buckets)}
         largest = max((bucket.layout.size for bucket in self.buckets), default=0)
         self._routine.enabled = all(bucket.on_accelerator for bucket in self.buckets)
         self._batch_limit = min(_BATCH_ELEMENTS, largest // 2)
         for bucket in buckets:
-            self._staged[bucket], bucket.listener = set(), weakref.ref(self)
-            for sparam in bucket.sparams:
-                if self.dtype_of(bucket) != bucket.dtype:
-                    sparam.param.grad_dtype = None
-                self.arrivals.watch(sparam, sparam.param)
-        if self.schedule:
-            self.schedule.add(buckets)
+            dtype = sum_dtype(bucket.dtype, self._reduce_dtype)
+            if self._stepper:
+                new = self._stepper.new_bucket(bucket, dtype)
+            elif self.is_sharded:
+                new = ShardedGradBucket(bucket, dtype, weakref.ref(self), self._scale)
+            else:
+                new = self._replicated[bucket] = ReplicatedGradBucket(bucket, dtype)
+            new.number, bucket.listener = len(self.grad_buckets), weakref.ref(self)
+            self.grad_buckets[bucket], self._groups[bucket.group] = new, None
+            for sparam, param in new.params.items():
+                if dtype != bucket.dtype:
+                    param.grad_dtype = None
+                self.arrivals.watch(sparam, param)
+        if self._schedule:
+            self._schedule.add(buckets)
         if self._users_hooks:
             self._users_hooks.look_at(self.params)
 
     def unhook(self) -> None:
+        """Another engine takes the parameters over, and needs whole gradients."""
+        if self.is_sharded:
+            self.finish_sync("hand-over")
+            for sparam in filter(self.has, self.params):
+                self.params[sparam].grad = self.whole(sparam)
         self.arrivals.stop()
+
+    # During backward.
+
+    def needs_notice(self, sparam: ShardedParam) -> bool:
+        running = self._pass
+        return running is None or sparam in self.grad_buckets[sparam.bucket].grads or running.raised
+
+    def arriving(self, sparam: ShardedParam, gradient: Tensor | None) -> None:
+        self._ensure_pass()
+        if sparam in (each := self.grad_buckets[sparam.bucket]).grads:
+            each.before_accumulate(sparam, gradient)
+
+    def arrived(self, sparam: ShardedParam) -> None:
+        assert self._pass is not None
+        self._pass.accumulating, each = True, self.grad_buckets[sparam.bucket]
+        self._batch.append(sparam)
+        self._batch_elements += sparam.numel
+        # Only a first gradient may wait: should backward raise, zero_grad() then undoes it.
+        first = sparam not in each.grads and sparam not in each.unreduced
+        if not first or self._batch_elements >= self._batch_limit:
+            self._collect_batch(self._pass)
 
     def destination(self, sparam: ShardedParam) -> tuple[Tensor, bool]:
         """For an operator that writes its gradient straight into the bucket."""
         self._ensure_pass()
         if self._pass and sparam in self._batch:  # its earlier gradient is still in `param.grad`
             self._collect_batch(self._pass)
-        place = self._destination(sparam)
-        self._staged[sparam.bucket].add(sparam)
+        place = (each := self.grad_buckets[sparam.bucket]).destination(sparam)
+        each.unreduced.add(sparam)
         return place
 
-    def needs_notice(self, sparam: ShardedParam) -> bool:
-        return self._pass is None or sparam in self._shown or self._pass.cut_short
-
-    def arriving(self, sparam: ShardedParam, gradient: Tensor | None) -> None:
-        self._ensure_pass()
-        if sparam in self._shown:
-            self._before_accumulate(sparam, gradient)
-
-    def arrived(self, sparam: ShardedParam) -> None:
-        assert self._pass is not None
-        self._pass.accumulating = True
-        self._batch.append(sparam)
-        self._batch_elements += sparam.numel
-        # Only a first contribution may wait: should backward raise, zero_grad() then undoes it.
-        first = sparam not in self._shown and sparam not in self._staged[sparam.bucket]
-        if not first or self._batch_elements >= self._batch_limit:
-            self._collect_batch(self._pass)
-
     @torch.no_grad()
-    def _collect_batch(self, running: BackwardPass) -> None:
+    def _collect_batch(self, running: _Pass) -> None:
         batch, self._batch, self._batch_elements = self._batch, [], 0
         with ignoring_subclasses():
             for bucket, sparams in by_bucket(dict.fromkeys(batch)).items():
-                self._collect(bucket, sparams)
-        if running.reduces and self.schedule:
-            for bucket in self.schedule.arrived(batch):
-                running.launch(bucket)
-            if self.schedule.overflowing and running.may_wait:
-                running.end_round(finished=False)
+                self.grad_buckets[bucket].collect(sparams)
+        if running.reduces and self._schedule:
+            for bucket in self._schedule.arrived(batch):
+                self._launch(running, [bucket])
+            if self._schedule.overflowing and running.may_wait():
+                self._end_round(running, finished=False)
 
     @torch.no_grad()
     def backward_passed(self, unit: Sequence[Bucket]) -> None:
         """See `BackwardListener`. Under `autograd.grad` no pass is running."""
         running = self._pass
-        if running is None or not running.accumulating or running.cut_short:
+        if running is None or not running.accumulating or running.raised:
             return
         with ignoring_subclasses():
             buckets = [b for b in unit if any(self.params[s].requires_grad for s in b.sparams)]
-        if not buckets:
-            return
-        self._collect_batch(running)
-        if buckets[0].on_accelerator:
-            running.launch(*buckets)
-        else:  # the host's cores do the sums, so waiting costs little and saves memory
-            for bucket in buckets:
-                running.launch(bucket)
+        if buckets:
+            self._collect_batch(running)
+            # On the host its own cores do the sums, so waiting costs little and saves memory.
+            for together in [buckets] if buckets[0].on_accelerator else zip(buckets):
+                self._launch(running, together)
 
-    # A backward pass.
+    def _launch(self, running: _Pass, buckets: Sequence[Bucket]) -> None:
+        """Buckets that go together are awaited together, when backward is further on."""
+        with named_range("reduce"):
+            if may_wait := running.may_wait():
+                self._advance_reductions()
+            running.in_flight.append([self.grad_buckets[bucket].reduce() for bucket in buckets])
+            self._launched |= dict.fromkeys(buckets)
+            if may_wait:
+                running.wait(leave=MOST_IN_FLIGHT)
+            elif self.is_sharded and len(running.in_flight) > MOST_IN_FLIGHT:
+                warn_once(
+                    "The model issues collectives of its own in backward, as SyncBatchNorm does. "
+                    "Until its last one, each rank holds whole gradients, or ranks could deadlock. "
+                    "Stage 3 on GPUs does not need to."
+                )
+
+    def _advance_reductions(self) -> None:
+        for group in self._groups:
+            group.advance_reductions()
+
+    # The start and the end of a pass.
 
     def _ensure_pass(self) -> None:
-        if self._pass is None or self._pass.cut_short:
+        if self._pass is None or self._pass.raised:
             self.finish_pass()
             if Join.current:
                 Join.current.before_backward(self, reduces=not self.deferring)
-            Reducer.latest_backward = backward_number()
-            finish = functools.partial(_finish_pass_of, weakref.ref(self))
-            self._begin(reduces=not self.deferring).end = AfterBackward(finish)
+            Reducer.latest_backward, this = backward_number(), weakref.ref(self)
+            running = self._begin_pass(reduces=not self.deferring)
+            running.end = AfterBackward(functools.partial(_finish_pass_of, this))
 
-    def _begin(self, reduces: bool) -> BackwardPass:
+    def run_empty_pass(self) -> None:
+        self._begin_pass(reduces=True)
+        self.finish_pass()
+
+    def _begin_pass(self, reduces: bool) -> _Pass:
+        if self._stepper:
+            self._stepper.before_pass()
         self._reconcile()
         if self._users_hooks:
             self._users_hooks.look_at(self.params)
         history.passes += 1
         self.passes += 1
-        self._pass = BackwardPass(self, reduces, self._state())
-        self._pass.expected = self._routine.expects_backward
+        running = self._pass = _Pass(reduces, self._state(), self._routine.expects_backward)
         if reduces:
             self._routine.record(Phase.BACKWARD)
-        if reduces and self.schedule:
-            if not self._pass.expected:
+        if reduces and self._schedule:
+            if self.model_collectives:
+                self.model_collectives.begin()
+                running.may_wait = self.model_collectives.all_issued
+            if not running.expected:
                 self.group.all_gather_object_async(self._announcement)
             with ignoring_subclasses():
-                trainable = {sparam for sparam, param in self.params.items() if param.requires_grad}
-            self.schedule.begin(trainable)
-        return self._pass
+                self._schedule.begin({s for s, param in self.params.items() if param.requires_grad})
+        if self._users_hooks and self.is_sharded and in_backward():
+            self._users_hooks.before_adding_to(self.has)
+        self._scale.apply()
+        for each in self._replicated.values():
+            each.version = None  # each rank now adds its own gradients, which is no edit
+        return running
 
     @property
     def _announcement(self) -> str:
-        return f"{'' if self.schedule else 'end of '}backward for {self.name}"
-
-    def reduce(self, bucket: Bucket) -> Work:
-        staged, self._staged[bucket] = self._staged[bucket], set()
-        return self._reduce(bucket, staged)
-
-    def unreduced(self) -> list[Bucket]:
-        return [bucket for bucket, sparams in self._staged.items() if sparams]
-
-    def present(self) -> int:
-        return self._bits(set(self._shown).union(*self._staged.values()))
+        return f"{'' if self._schedule else 'end of '}backward for {self.name}"
 
     @torch.no_grad()
     def finish_pass(self) -> None:
         """Also ends a pass that an exception cut short."""
         if (running := self._pass) is None:
             return
+        raised = running.raised
         try:
-            if running.cut_short:
-                self._recover()
+            for each in self.grad_buckets.values() if raised else ():
+                each.recover()
             self._collect_batch(running)
             if not running.reduces:
                 return
-            present, inherited = running.finish()
+            reports = self._reduce_the_rest(running)
         finally:
             self._pass = None
-        if running.in_vain and running.expected:
+        launched, self._launched = self._launched, {}
+        if not self.is_sharded:
+            with named_range("gather"):
+                for work in [self._replicated[bucket].all_gather() for bucket in launched]:
+                    work.wait()
+        present = functools.reduce(int.__or__, (report.present for report in reports.distinct))
+        for each, sparams in self._from_bits(present).items():
+            each.finish_pass(sparams)
+            each.averaged = set(each.grads)
+        self.edits.digest = 0
+        if self._stepper:
+            self._stepper.after_pass(raised)
+        _require_one_state(reports.map(attrgetter("inherited")))
+
+    def _reduce_the_rest(self, running: _Pass) -> Replies:
+        """Returns every rank's last `_Report`."""
+        if self.model_collectives and running.end and not running.raised:
+            self.model_collectives.end()
+        running.may_wait = lambda: True
+        reports = self._end_round(running, finished=True)
+        while not all(report.finished for report in reports.distinct):
+            reports = self._end_round(running, finished=True)
+        with named_range("reduce"):
+            self._advance_reductions()
+            running.wait(leave=0)
+        if self._schedule:
+            orders = dict.fromkeys(each.order for each in reports.distinct)  # nearly always one
+            self._schedule.learn([[self.buckets[n] for n in order] for order in orders])
+        if running.expected and all(report.empty for report in reports.distinct):
             self._routine.ran_in_vain()
-        self._complete(self._having(present))
-        self._averaged = set(self._shown)
-        _require_one_state(inherited)
+        return reports
 
-    def _recover(self) -> None:
-        """Backward raised. As in autograd, what had not reached `param.grad` by then is lost."""
-        for sparams in self._staged.values():
-            sparams.intersection_update(self._shown)
-
-    def run_empty_pass(self) -> None:
-        self._begin(reduces=True)
-        self.finish_pass()
-
-    def _bits(self, sparams: Collection[ShardedParam]) -> int:
-        return int(b"1" + bytes(map(sparams.__contains__, self.params)).translate(_DIGITS), 2)
-
-    def _having(self, bits: int) -> list[ShardedParam]:
-        return list(compress(self.params, map("1".__eq__, f"{bits:b}"[1:])))
+    def _end_round(self, running: _Pass, finished: bool) -> Replies:
+        """Reduce every bucket in which a gradient waits on some rank."""
+        order: tuple[int, ...] = ()
+        if self._schedule:
+            for bucket in self._schedule.rest():
+                self._launch(running, [bucket])
+            self._advance_reductions()  # a rank may be waiting for a bucket with a late gradient
+            order = tuple(self.grad_buckets[b].number for b in self._schedule.latest_last)
+        present = self._to_bits([each.present() for each in self.grad_buckets.values()])
+        mine = _Report(
+            finished, not running.end, running.inherited, present, self.unreduced(), order
+        )
+        label = f"end of backward for {self.name}"
+        reports = self.group.all_gather_object(label, tuple(mine)).map(_Report._make)
+        for number in sorted({n for each in reports.distinct for n in each.unreduced})[::-1]:
+            self._launch(running, [self.buckets[number]])
+        return reports
 
     # Between passes.
-
-    @torch.no_grad()
-    def _reconcile(self) -> None:
-        """Catch up with what the user has done to `param.grad`."""
-        with ignoring_subclasses():
-            changed = by_bucket(self._changed())
-            for bucket, sparams in changed.items():
-                if gone := [sparam for sparam in sparams if sparam in self._shown]:
-                    self._averaged.difference_update(gone)
-                    self._staged[bucket].difference_update(gone)
-                    self._discard(bucket, gone)
-            for bucket, sparams in changed.items():
-                if assigned := [
-                    sparam for sparam in sparams if self.params[sparam].grad is not None
-                ]:
-                    self._collect(bucket, assigned)
-
-    def skip_meeting(self, purpose: str, phase: Phase) -> None:
-        """The ranks have just met. Their next exchange checks that they have edited alike since."""
-        self.group.note(f"{purpose} of {self.name} with gradient edits {self._state()}")
-        self._routine.record(phase)
-
-    def _state(self) -> str:
-        return digest((hex(self._bits(self._averaged)), self._edits()))
-
-    def tidy(self) -> None:
-        if self._pass is None:
-            self._reconcile()
-
-    def tidy_if_discarded(self) -> None:
-        with ignoring_subclasses():
-            discarded = bool(self._shown) and all(p.grad is None for p in self.params.values())
-        if discarded:
-            self.tidy()
-
-    def has(self, sparam: ShardedParam) -> bool:
-        return sparam in self._shown
 
     def finish_sync(self, purpose: str, note: object = None, phase: Phase | None = None) -> Replies:
         if self._pass and in_backward():
@@ -312,44 +328,54 @@ class Reducer(Gradients):
             self._reconcile()
             return self._state(), note
 
-        replies = self._meet_between_passes(purpose, state_and_note, phase)
+        replies = self._exchange_between_passes(purpose, state_and_note, phase)
         _require_one_state(replies.map(itemgetter(0)))
         return replies.map(itemgetter(1))
 
-    def _meet_between_passes(
+    def _exchange_between_passes(
         self, purpose: str, payload: Callable[[], object], phase: Phase | None = None
     ) -> Replies:
         """First runs passes until no rank is in one or has anything left to reduce."""
         self.finish_pass()
         label, routine = f"{purpose} of {self.name}", self._routine
-        if routine.expects_backward and self.schedule:
+        if routine.expects_backward and self._schedule:
             self.run_empty_pass()
         while True:
             mine = payload(), bool(self.unreduced())
             if (replies := routine.still_valid(phase, mine)) is not None:
                 self.group.note(label)
             else:
-                replies = self.group.all_gather_object_unless(
-                    self._announcement, label, self._with_checks(mine)
-                )
+                message = self._with_checks(mine)
+                replies = self.group.all_gather_object_unless(self._announcement, label, message)
                 replies = None if replies is None else self._hear_checks(replies)
             if replies is not None and not any(unreduced for _, unreduced in replies.distinct):
                 routine.record(phase, replies)
                 return replies.map(itemgetter(0))
             self.run_empty_pass()
 
-    # See Note [Following the ranks that go on].
+    def skip_exchange(self, purpose: str, phase: Phase) -> None:
+        """There has just been one. The next checks that the ranks have edited alike since."""
+        self.group.note(f"{purpose} of {self.name} with gradient edits {self._state()}")
+        self._routine.record(phase)
 
-    def progress(self) -> Any:
-        """What this rank has done to its averaged gradients without the other ranks."""
-        self._reconcile()
-        return self._bits(self._averaged)
+    def prepare_use(self, sparam: ShardedParam, together: bool) -> None:
+        """Of a sharded gradient. `together`: by all ranks, some of which may be in backward."""
+        if together or self._pass or self.unreduced():
+            with torch.no_grad():
+                self._exchange_between_passes(f"use of {sparam.name}.grad", lambda: None)
+        self._scale.apply()
 
-    def follow(self, progress: Any, leader: int, behind: bool) -> None:
-        """Every rank calls it; those that are behind do what the leader has done."""
-        if behind:
-            for sparam in self._averaged.difference(self._having(progress)):
-                self.params[sparam].grad = None
+    def zero(self, sparam: ShardedParam) -> bool:
+        """Zero a sharded gradient that `no_sync` left unreduced, without reducing it first."""
+        each = self.grad_buckets[sparam.bucket]
+        if done := not self._pass and sparam in each.unreduced:
+            each.zero(sparam)
+        return done
+
+    def tidy(self) -> None:
+        if self._stepper:
+            self._stepper.end_failed_pass()
+        if self._pass is None:
             self._reconcile()
 
 

@@ -1,11 +1,13 @@
 """`param.grad` at stages 2 and 3: the whole gradient's shape over this rank's elements of it.
 
 Element-wise operators work on those elements. Reductions to one number also combine the ranks'
-results, so every rank must call them. A view is another handle, which notes where it lies and sends
-nothing. Any other operator gathers; see Note [Gathering for one operator].
+results, so every rank must call them. A view only notes its geometry, and sends nothing. Any other
+operator gathers; see Note [Gathering for one operator].
 """
 
+import contextlib
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,50 +19,79 @@ from shardwise import _operators as operators
 from shardwise._comm.agreement import digest, explain_difference
 from shardwise._errors import ShardwiseError
 from shardwise._grads.join import followed
-from shardwise._grads.norms import combine_norms, local_norms
+from shardwise._grads.norms import norms
+from shardwise._log import warn_once
 from shardwise._memory.elements import dense_strides
 from shardwise._params import fallback
 from shardwise._params.fallback import cut_operand, describe_operands
 from shardwise._params.param import ShardedParam
-from shardwise._torch import tensors
+from shardwise._torch import tensors, wrappers
 from shardwise._torch.autograd import in_backward, never_compiled
 from shardwise._torch.geometry import Geometry
-from shardwise._torch.subclasses import before_taken_as_data
 from shardwise._torch.tensors import Operator, leaves, map_only
 
 aten = torch.ops.aten
+_MOST_SCALARS = 16  # that are compared in a step
 
 
-class Keeper(Protocol):
+class EditLog:
+    """The user's edits of sharded gradients, which the ranks compare."""
+
+    def __init__(self) -> None:
+        self.digest = 0
+        self.scalars: dict[int, tuple[ShardedParam, Tensor]] = {}  # operands on a device
+
+    def note(self, what: str, sparam: ShardedParam, operands: Sequence[Any] = ()) -> None:
+        text = f"{what} {sparam.name} {[_number(each) for each in operands]}"
+        self.digest = zlib.crc32(text.encode(), self.digest)
+        for each in operands:
+            is_scalar = isinstance(each, Tensor) and not (each.is_cpu or each.dim())
+            if is_scalar and len(self.scalars) < _MOST_SCALARS:
+                self.scalars.setdefault(id(each), (sparam, each))
+
+
+class GradOwner(Protocol):
+    edits: EditLog
+
     def prepare_use(self, sparam: ShardedParam, together: bool) -> None: ...
     def zero(self, sparam: ShardedParam) -> bool: ...
-    def note_edit(self, description: str) -> None: ...
-    def note_scalar(self, sparam: ShardedParam, scalar: Tensor) -> None: ...
 
 
 @dataclass(eq=False)
-class Share:
+class LocalShard:
     """One rank's elements of a tensor that is laid out like a parameter."""
 
     sparam: ShardedParam
     local: Tensor
-    keeper: Callable[[], Keeper | None] = lambda: None  # while it is the parameter's gradient
+    owner: Callable[[], GradOwner | None] = lambda: None  # while it is the parameter's gradient
     valid: bool = True
 
     def detach(self, own_copy: Tensor | None) -> None:
         """The gradient was discarded, and its memory will be reused."""
-        self.keeper, self.valid = lambda: None, own_copy is not None
+        self.owner, self.valid = lambda: None, own_copy is not None
         self.local = self.local if own_copy is None else own_copy
 
     def read(self, together: bool = False) -> Tensor:
-        if keeper := self.keeper():
-            keeper.prepare_use(self.sparam, together)
+        if owner := self.owner():
+            if in_backward():
+                self._refuse_in_backward()
+            owner.prepare_use(self.sparam, together)
         if not self.valid:
             raise ShardwiseError(
                 f"This gradient of {self.sparam.name} was discarded before it was reduced. Clone "
                 "it, or call shardwise.full_grad(param), before zero_grad()."
             )
         return self.local
+
+    def _refuse_in_backward(self) -> None:
+        message = (
+            f"The gradient of {self.sparam.name} is used while backward is still summing it. If "
+            "the model is wrapped in DDP, drop the wrapper or pass average_gradients=False; "
+            "otherwise use shardwise.full_grad(param) after backward."
+        )
+        if self.sparam.bucket.on_accelerator:  # there torch turns an error in DDP into SystemError
+            warn_once(message)
+        raise ShardwiseError(message)
 
     @property
     def label(self) -> str:
@@ -74,43 +105,43 @@ class Share:
 
 
 class ShardedGrad(fallback.ShardedValues):
-    share: Share
+    source: LocalShard
     geometry: Geometry | None  # of a view
     __torch_function__ = tensors.no_torch_function
 
     @staticmethod
-    def __new__(cls, share: Share, geometry: Geometry | None = None) -> "ShardedGrad":
-        plain = Geometry(share.sparam.shape, share.sparam.strides, 0, share.local.dtype)
+    def __new__(cls, source: LocalShard, geometry: Geometry | None = None) -> "ShardedGrad":
+        plain = Geometry(source.sparam.shape, source.sparam.strides, 0, source.local.dtype)
         with torch.inference_mode(False):  # a view must be able to share its base's version
-            handle = (geometry or plain).without_storage(cls, share.local.device)
-        handle.share, handle.geometry = share, None if geometry == plain else geometry
-        return handle
+            grad = (geometry or plain).without_storage(cls, source.local.device)
+        grad.source, grad.geometry = source, None if geometry == plain else geometry
+        return grad
 
     @property
-    def shows_all(self) -> bool:
+    def covers_all(self) -> bool:
         """Whether it has each element of the gradient once, in whatever shape."""
         if (view := self.geometry) is None:
             return True
-        unchanged = view.dtype == self.share.local.dtype and not (view.conjugated or view.negated)
+        unchanged = view.dtype == self.source.local.dtype and not (view.conjugated or view.negated)
         dense = dense_strides(self.blank()) == view.strides
-        return unchanged and dense and self.numel() == self.share.sparam.shape.numel()
+        return unchanged and dense and self.numel() == self.source.sparam.shape.numel()
 
     def blank(self) -> Tensor:
         """The same view of a tensor on the meta device."""
-        sparam, dtype = self.share.sparam, self.share.local.dtype
+        sparam, dtype = self.source.sparam, self.source.local.dtype
         whole = torch.empty_strided(sparam.shape, sparam.strides, dtype=dtype, device="meta")
         return whole if self.geometry is None else self.geometry.view_of(whole)
 
     @property
     def label(self) -> str:
-        return self.share.label
+        return self.source.label
 
     def finish_sync(self) -> None:
-        self.share.read(together=True)
+        self.source.read(together=True)
 
     def local_for(self, sparam: ShardedParam) -> Tensor:
-        if self.geometry is None and self.share.sparam.lies_like(sparam):
-            return self.share.read()
+        if self.geometry is None and self.source.sparam.lies_like(sparam):
+            return self.source.read()
         return cut_operand(sparam, _values(self, "copy"))
 
     @property
@@ -124,7 +155,7 @@ class ShardedGrad(fallback.ShardedValues):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return (
-            f"Sharded gradient({'view ' if self.geometry else ''}of={self.share.sparam.name}, "
+            f"Sharded gradient({'view ' if self.geometry else ''}of={self.source.sparam.name}, "
             f"shape={tuple(self.shape)}, dtype={self.dtype}; tolist() or "
             "shardwise.full_grad(param) on every rank returns its values)"
         )
@@ -144,7 +175,7 @@ class ShardedGrad(fallback.ShardedValues):
     def _needs_memory(self, *_: object, **__: object) -> Any:
         raise ShardwiseError(
             f"Pickling, and reading its memory, need the whole of {self.label}, of which this rank "
-            "holds a slice. Call shardwise.full_grad(param) on every rank to get it as an ordinary "
+            "holds a shard. Call shardwise.full_grad(param) on every rank to get it as an ordinary "
             "tensor."
         )
 
@@ -156,19 +187,19 @@ class ShardedGrad(fallback.ShardedValues):
         cls, func: Operator, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in (aten.detach.default, aten.alias.default):
-            return ShardedGrad(args[0].share, args[0].geometry)
+            return ShardedGrad(args[0].source, args[0].geometry)
         if func.is_view or func is aten._unsafe_view.default:
             return _view(func, args, kwargs or {})
         return _apply(func, args, kwargs or {})
 
 
-def held_elsewhere(handles: list[ShardedGrad]) -> list[bool]:
-    """Whether anything but this list refers to each handle, or to a view of it."""
+def held_elsewhere(grads: list[ShardedGrad]) -> list[bool]:
+    """Whether anything but this list refers to each gradient, or to a view of it."""
     own = _references([object()])[0]  # what a list and the counting itself add
-    shares = _references([handle.share for handle in handles])
+    sources = _references([grad.source for grad in grads])
     return [
         direct > own or through_view > own + 1
-        for direct, through_view in zip(_references(handles), shares, strict=True)
+        for direct, through_view in zip(_references(grads), sources, strict=True)
     ]
 
 
@@ -177,13 +208,18 @@ def _references(objects: Sequence[object]) -> list[int]:
 
 
 @torch.no_grad()
-def _give_memory(handle: ShardedGrad) -> None:
-    """For the tensor that takes the handle as its `.data`. The handle itself never reads it."""
-    tensors.write_data(handle, _values(handle, "tensor.data = grad"))
+def _give_memory(grad: ShardedGrad) -> None:
+    """For the tensor that takes this one as its `.data`. This one itself never reads it."""
+    tensors.write_data(grad, _values(grad, "tensor.data = grad"))
 
 
-tensors.accept_in_foreach(ShardedGrad)
-before_taken_as_data(ShardedGrad, _give_memory)
+def install() -> Callable[[], None]:
+    """Tell torch of the class. Returns what undoes that."""
+    undo = contextlib.ExitStack()
+    undo.callback(wrappers.before_taken_as_data(ShardedGrad, _give_memory))
+    undo.callback(wrappers.accept_in_foreach(ShardedGrad))
+    return undo.close
+
 
 _SAME_SHAPE = frozenset({"_to_copy", "clone", "zeros_like", "ones_like", "full_like", "empty_like"})
 # How the ranks' results combine, and what a rank without elements contributes.
@@ -207,64 +243,64 @@ def _view(func: Operator, args: Any, kwargs: Any) -> Any:
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     views = func(args[0].blank(), *args[1:], **kwargs)
-    return map_only(Tensor, lambda view: ShardedGrad(args[0].share, Geometry.of(view)), views)
+    return map_only(Tensor, lambda view: ShardedGrad(args[0].source, Geometry.of(view)), views)
 
 
 @followed
-def _values(handle: ShardedGrad, name: str) -> Tensor:
-    operand = fallback.Operand(handle.share, handle.geometry)
+def _values(grad: ShardedGrad, name: str) -> Tensor:
+    operand = fallback.Operand(grad.source, grad.geometry)
     return fallback.as_operand(operand, fallback.gather(name, [operand]))
 
 
 @followed
 def _apply(func: Operator, args: Any, kwargs: Any) -> Any:
     name = func.overloadpacket.__name__
-    handles = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, ShardedGrad)]
-    handle, show_all = handles[0], all(each.shows_all for each in handles)
-    first, result = bool(args) and args[0] is handle, None
-    if show_all and func is tensors.check_and_unscale:
+    grads = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, ShardedGrad)]
+    grad, cover_all = grads[0], all(each.covers_all for each in grads)
+    first, result = bool(args) and args[0] is grad, None
+    if cover_all and func is tensors.check_and_unscale:
         return _check_and_unscale(*args)
-    if show_all and name == "_foreach_norm" and len(handles) == len(args[0]):
+    if cover_all and name == "_foreach_norm" and len(grads) == len(args[0]):
         return _norms(*args, **kwargs)
     if operators.is_for_each(name, args) and "out" not in kwargs:
         return operators.for_each(name, args, kwargs)
-    if show_all and first and name in _REDUCTIONS:
-        result = _reduce(func, name, handle, args[1:], kwargs)
-    elif show_all and (name in _SAME_SHAPE or operators.is_elementwise(name)):
-        result = _elementwise(func, name, handles, args, kwargs)
+    if cover_all and first and name in _REDUCTIONS:
+        result = _reduce(func, name, grad, args[1:], kwargs)
+    elif cover_all and (name in _SAME_SHAPE or operators.is_elementwise(name)):
+        result = _elementwise(func, name, grads, args, kwargs)
     if result is not None:
         return result
     if first and operators.is_factory(name):
-        device = kwargs.get("device") or handle.device
-        return func(handle.blank(), *args[1:], **kwargs | {"device": device})
+        device = kwargs.get("device") or grad.device
+        return func(grad.blank(), *args[1:], **kwargs | {"device": device})
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    operands = {id(each): fallback.Operand(each.share, each.geometry) for each in handles}
+    operands = {id(each): fallback.Operand(each.source, each.geometry) for each in grads}
     return fallback.call_on_gathered(name, func, args, kwargs, operands)[0]
 
 
 def _elementwise(
-    func: Operator, name: str, handles: list[ShardedGrad], args: Any, kwargs: Any
+    func: Operator, name: str, grads: list[ShardedGrad], args: Any, kwargs: Any
 ) -> Tensor | None:
     """On this rank's elements; None if that would not give the result that is wanted."""
-    handle, sparam = handles[0], handles[0].share.sparam
+    grad, sparam = grads[0], grads[0].source.sparam
     target = kwargs.get("out", args[0] if tensors.writes_first_argument(func) else None)
     operands = leaves((args, kwargs))
     others = [leaf for leaf in operands if not isinstance(leaf, ShardedGrad)]
     whole = [each for each in others if isinstance(each, Tensor) and each.dim()]
-    if not all(_lie_alike(handle, each) for each in handles[1:]) or (whole and handle.geometry):
+    if not all(_lie_alike(grad, each) for each in grads[1:]) or (whole and grad.geometry):
         return None
-    if target is None and _gives_ordinary_tensor(handle, operands, kwargs):
+    if target is None and _gives_ordinary_tensor(grad, operands, kwargs):
         return None
     if target is not None and not isinstance(target, ShardedGrad):
         return None
-    keeper = None if target is None else target.share.keeper()
-    if name == "zero_" and keeper and keeper.zero(sparam):
-        return handle
+    owner = None if target is None else target.source.owner()
+    if name == "zero_" and owner and owner.zero(sparam):
+        return grad
     if whole:
-        handle.finish_sync()
-        label, group = f"{name} on {handle.label}", sparam.bucket.group
-        facts = [(f"what `{name}` combines with {handle.label}", describe_operands(whole))]
+        grad.finish_sync()
+        label, group = f"{name} on {grad.label}", sparam.bucket.group
+        facts = [(f"what `{name}` combines with {grad.label}", describe_operands(whole))]
         if len(group.all_gather_object(label, digest(facts)).distinct) > 1:
             if target is None:
                 return None
@@ -274,45 +310,41 @@ def _elementwise(
             )
             explain_difference(group, label, facts, remedy)
 
-    def local(operand: Tensor) -> Tensor:
-        is_handle = isinstance(operand, ShardedGrad)
-        return operand.share.read() if is_handle else cut_operand(sparam, operand)  # type: ignore[attr-defined]
+    def local(each: Tensor) -> Tensor:
+        return each.source.read() if isinstance(each, ShardedGrad) else cut_operand(sparam, each)
 
     local_args, local_kwargs = map_only(Tensor, local, (args, kwargs))
     local_kwargs.pop("memory_format", None)
     result = func(*local_args, **local_kwargs)
     if target is None:
-        geometry = handle.geometry and handle.geometry._replace(dtype=result.dtype)
-        return ShardedGrad(Share(sparam, result), geometry)
-    if keeper:
-        keeper.note_edit(f"{name} {sparam.name} {[_number(each) for each in others]}")
-        for each in others:
-            if isinstance(each, Tensor) and not (each.is_cpu or each.dim()):
-                keeper.note_scalar(sparam, each)
+        geometry = grad.geometry and grad.geometry._replace(dtype=result.dtype)
+        return ShardedGrad(LocalShard(sparam, result), geometry)
+    if owner:
+        owner.edits.note(name, sparam, others)
     return target  # type: ignore[no-any-return]
 
 
 def _lie_alike(first: ShardedGrad, second: ShardedGrad) -> bool:
     same_view = (first.shape, first.stride()) == (second.shape, second.stride())
-    return same_view and first.share.sparam.lies_like(second.share.sparam)
+    return same_view and first.source.sparam.lies_like(second.source.sparam)
 
 
-def _gives_ordinary_tensor(handle: ShardedGrad, operands: list[Any], kwargs: Any) -> bool:
+def _gives_ordinary_tensor(grad: ShardedGrad, operands: list[Any], kwargs: Any) -> bool:
     """A result is of the kind of its first operand: `grad + decay` may become a gradient.
 
-    Autograd is never given a handle, since it would add other ranks' gradients to it.
+    Autograd is never given a sharded one, since it would add other ranks' gradients to it.
     """
     given = [each for each in operands if isinstance(each, Tensor)]
     if in_backward() or (torch.is_grad_enabled() and any(each.requires_grad for each in given)):
         return True
     layout = kwargs.get("memory_format") or torch.preserve_format
-    if layout != torch.preserve_format and not handle.is_contiguous(memory_format=layout):
+    if layout != torch.preserve_format and not grad.is_contiguous(memory_format=layout):
         return True
     if len(given) == 1:
         return False
-    like_it = (each for each in given if each.shape == handle.shape and each.dtype != torch.bool)
-    grows = torch.broadcast_shapes(*(each.shape for each in given)) != handle.shape
-    return grows or not isinstance(next(like_it, handle), ShardedGrad)
+    like_it = (each for each in given if each.shape == grad.shape and each.dtype != torch.bool)
+    grows = torch.broadcast_shapes(*(each.shape for each in given)) != grad.shape
+    return grows or not isinstance(next(like_it, grad), ShardedGrad)
 
 
 def _number(operand: object) -> object:
@@ -322,42 +354,42 @@ def _number(operand: object) -> object:
     return operand.item() if operand.is_cpu and not operand.dim() else None
 
 
-def _reduce(func: Operator, name: str, handle: ShardedGrad, args: Any, kwargs: Any) -> Any:
+def _reduce(func: Operator, name: str, grad: ShardedGrad, args: Any, kwargs: Any) -> Any:
     """The reduction over all elements, or None if this one keeps a dimension."""
-    sparam = handle.share.sparam
+    sparam = grad.source.sparam
     if name == "_local_scalar_dense":
-        return handle.sum().to(handle.dtype).item()
+        return grad.sum().to(grad.dtype).item()
     if any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
         return None
-    expected = func(torch.empty(handle.shape, dtype=handle.dtype, device="meta"), *args, **kwargs)
+    expected = func(torch.empty(grad.shape, dtype=grad.dtype, device="meta"), *args, **kwargs)
     if not isinstance(expected, Tensor) or expected.numel() != 1:
         return None
     if name == "linalg_vector_norm":
-        return _norms([handle], args[0] if args else 2, expected.dtype)[0].view(expected.shape)
-    (combine, neutral), local = _REDUCTIONS[name], handle.share.read(together=True)
+        return _norms([grad], args[0] if args else 2, expected.dtype)[0].view(expected.shape)
+    (combine, neutral), local = _REDUCTIONS[name], grad.source.read(together=True)
     if not local.is_floating_point() and neutral in (torch.inf, -torch.inf):
         return None
     mine = local.new_full((), neutral, dtype=expected.dtype)
     if local.numel():
         mine = combine((local != 0 if name == "count_nonzero" else local).to(expected.dtype))
     total = combine(sparam.bucket.group.stack(f"{name} of the gradient of {sparam.name}", mine))
-    return (total / handle.numel() if name == "mean" else total).view(expected.shape)
+    return (total / grad.numel() if name == "mean" else total).view(expected.shape)
 
 
 def _norms(
-    handles: list[ShardedGrad], order: float = 2, dtype: torch.dtype | None = None
+    grads: list[ShardedGrad], order: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor]:
-    group = handles[0].share.sparam.bucket.group
-    pieces = [handle.share.read(together=not index) for index, handle in enumerate(handles)]
-    label = f"norm of the gradient of {handles[0].share.sparam.name}"
-    norms = combine_norms(group.stack(label, local_norms(pieces, order)), order)
-    return [norm.to(dtype or piece.real.dtype) for norm, piece in zip(norms, pieces, strict=True)]
+    shards = [grad.source.read(together=not index) for index, grad in enumerate(grads)]
+    sparams = [grad.source.sparam for grad in grads]
+    found = norms(f"norm of the gradient of {sparams[0].name}", sparams, shards, order)
+    return [norm.to(dtype or shard.real.dtype) for norm, shard in zip(found, shards, strict=True)]
 
 
 def _check_and_unscale(grads: list[Tensor], found_inf: Tensor, factor: Tensor) -> None:
-    """Torch's own GradScaler: an overflow in any rank's slice must make all ranks skip."""
-    handles = [grad for grad in grads if isinstance(grad, ShardedGrad)]
-    handles[0].share.read(together=True)
-    pieces = [grad.share.read() if isinstance(grad, ShardedGrad) else grad for grad in grads]
-    tensors.check_and_unscale(pieces, found_inf, factor)
-    found_inf.copy_(handles[0].share.sparam.bucket.group.stack("overflow check", found_inf).amax(0))
+    """Torch's own GradScaler: an overflow in any rank's shard must make all ranks skip."""
+    sources = [grad.source for grad in grads if isinstance(grad, ShardedGrad)]
+    sources[0].read(together=True)
+    shards = [grad.source.read() if isinstance(grad, ShardedGrad) else grad for grad in grads]
+    tensors.check_and_unscale(shards, found_inf, factor)
+    for group in dict.fromkeys(source.sparam.bucket.group for source in sources):
+        found_inf.copy_(group.stack("overflow check", found_inf).amax(0))

@@ -5,12 +5,12 @@ linear, as scaling and masking are. A second call could disturb a hook that has 
 operators of its first real call are watched instead. After that it runs as it is.
 
 A Python number may have been worked out from the gradient. So if a hook reads values, the numbers
-that it scales by ride on the next meeting, and must be the same on all ranks.
+that it scales by are sent with the next host exchange, and must be the same on all ranks.
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -136,7 +136,7 @@ class GradientHooks:
 
     def __init__(self) -> None:
         self._calls_left: dict[tuple[ShardedParam, object], int] = {}
-        self._factors: dict[str, set[_Cause]] = {}  # since the last meeting
+        self._factors: dict[str, set[_Cause]] = {}  # since the last host exchange
         self._scaling_sums: dict[ShardedParam, str] = {}  # after accumulation, with the line
         self._step = -1  # of the latest pass
 
@@ -151,11 +151,11 @@ class GradientHooks:
                     report = functools.partial(self._report, name, after_accumulation)
                     table[key] = _Watched(table, key, after_accumulation, report)
 
-    def before_adding_to(self, sharded: Collection[ShardedParam]) -> None:
-        """A pass begins. The earlier gradients of these are shards, which no hook is shown."""
+    def before_adding_to(self, has_gradient: Callable[[ShardedParam], bool]) -> None:
+        """A pass begins. Earlier gradients are sharded, so no hook sees them."""
         accumulates, self._step = self._step == activity.step(), activity.step()
         for sparam, line in self._scaling_sums.items() if accumulates else ():
-            if sparam in sharded:
+            if has_gradient(sparam):
                 warn_at_user_line(
                     ("post-accumulate hook", line),
                     f"A post-accumulate hook scales the gradient of {sparam.name}. At stages 2 "

@@ -6,7 +6,8 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from shardwise._grads import backward_pass, cpu_direct
+from shardwise._grads import cpu_direct
+from shardwise._grads.reducer import MOST_IN_FLIGHT
 from shardwise._memory.buffers import ROOM_BYTES
 from shardwise._params.stage3.runtime import Prefetcher
 from shardwise._params.stage3.unit import Unit
@@ -54,7 +55,7 @@ class _Unit:
 
 def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
     """Those of a step at stage 3, once the first step has shown what to fetch ahead."""
-    log, cache = _Log(), Prefetcher()
+    log, prefetcher = _Log(), Prefetcher()
     holding: dict[Tensor, _Unit] = {}
     declared: dict[nn.Module, list[_Unit]] = {}
     for each in planned:
@@ -73,16 +74,16 @@ def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
         log.gathers, log.backward = [], False
         for log.moment, kind, subject in trace.events:
             if kind is Kind.BACKWARD:
-                cache.restart()
+                prefetcher.restart()
                 log.backward = True
             elif kind is Kind.READ and subject in holding and not holding[subject].use_count:
-                cache.need(cast(Unit, holding[subject]))
+                prefetcher.need(cast(Unit, holding[subject]))
             elif kind in (Kind.ENTER, Kind.LEAVE):
                 for unit in needed_by(subject):
                     if kind is Kind.ENTER and not unit.use_count:
-                        cache.need(cast(Unit, unit))
+                        prefetcher.need(cast(Unit, unit))
                     unit.use_count += 1 if kind is Kind.ENTER else -1
-        cache.clear()
+        prefetcher.clear()
     return log.gathers
 
 
@@ -113,7 +114,7 @@ def staging(
                 early = [param for param in params if on_cpu and writes_in_place(param, bucket)]
                 moments = [arrivals[param] for param in params]
                 first = min(moments + [s.start for param in early for s in trace.gradients[param]])
-                # The rank's own slice is a part of the whole; see `ShardWithRoom`.
+                # The first reduce-scatter runs in place; see `ShardWithRoom`.
                 large = bucket.whole(bucket.gradient_dtype) >= ROOM_BYTES
                 size = bucket.others if bucket.ranks == 1 or (on_cpu and large) else bucket.whole
                 opened.append((max(moments), [Span(size(bucket.gradient_dtype), first)]))
@@ -126,9 +127,7 @@ def staging(
                 opened = [(last, [span for _, spans in opened for span in spans])]
         launches += opened
     launches.sort(key=lambda launch: launch[0])
-    for (_, spans), (moment, _) in zip(
-        launches, launches[backward_pass.MOST_IN_FLIGHT :], strict=False
-    ):
+    for (_, spans), (moment, _) in zip(launches, launches[MOST_IN_FLIGHT:], strict=False):
         for span in spans:
             span.stop = moment + 1
     yield from (span for _, spans in launches for span in spans)

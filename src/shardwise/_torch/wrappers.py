@@ -1,0 +1,36 @@
+"""What torch must be told about a wrapper subclass. Each function returns what undoes it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._foreach_utils import _foreach_supported_types
+
+
+def accept_in_foreach(kind: type[Tensor]) -> Callable[[], None]:
+    """Make torch's gradient utilities pass whole lists of this class to one operator."""
+    _foreach_supported_types.append(kind)
+    return lambda: _foreach_supported_types.remove(kind)
+
+
+def before_taken_as_data(kind: type[Tensor], listener: Callable[[Any], None]) -> Callable[[], None]:
+    """Call `listener(value)` in `tensor.data = value`, if only `value` is of this class.
+
+    The assignment asks neither class, and takes the storage even of a wrapper that has none. It
+    does run one operator, and only a tensor with `__torch_dispatch__` has this key.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+    python_keys = torch.DispatchKeySet(torch.DispatchKey.PythonTLSSnapshot)
+    python_keys = python_keys.add(torch.DispatchKey.Python)
+
+    def kernel(target: Tensor, value: Tensor) -> Any:
+        if isinstance(value, kind) and not isinstance(target, kind):
+            listener(value)
+        with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(python_keys):
+            return operator(target, value)
+
+    library = torch.library.Library("aten", "IMPL")
+    # A forked child that starts a world of its own has inherited its parent's kernel.
+    library.impl(operator, kernel, "PythonTLSSnapshot", allow_override=True)
+    return library._destroy
