@@ -2,13 +2,17 @@
 
 import functools
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 import shardwise as sw
+from shardwise._grads import cpu_direct
+from shardwise._grads.reducer import Reducer
 from tests.scenarios.cases import SCENARIOS
 from tests.scenarios.trainers import ShardedTrainer, Trainer
+from tests.support import devices
 from tests.support.ranks import run_ranks
 
 _NETWORKS = ("gloo", "lazy")
@@ -21,9 +25,10 @@ class Setup(NamedTuple):
     stage: int
     size: int
     transport: str
+    direct: bool = False  # every layer takes the path of large CPU layers; see `cpu_direct`
 
     def __str__(self):
-        return f"stage{self.stage}-ranks{self.size}-{self.transport}"
+        return f"stage{self.stage}-ranks{self.size}-{self.transport}{'-direct' * self.direct}"
 
     @property
     def gathers_collectively(self):
@@ -40,6 +45,15 @@ SETUPS = [
     for stage, (on_two, on_three) in {1: _NETWORKS, 2: _NETWORKS[::-1], 3: _NETWORKS}.items()
     for size, transport in [(1, "shared"), (2, "shared"), (3, "shared"), (2, on_two), (3, on_three)]
 ]
+DIRECT_SETUPS = [
+    Setup(stage, size, transport, direct=True)
+    for stage, size, transport in [
+        (1, 2, "shared"),
+        (2, 3, "shared"),
+        (3, 2, "shared"),
+        (3, 2, "gloo"),
+    ]
+]
 
 
 @functools.cache
@@ -55,11 +69,22 @@ def assert_matches_oracle(name, results):
 def train(setup, names, timeout):
     """Run scenarios one after another in one world. Returns results by name, then by rank."""
 
+    def run(name, rank):
+        return SCENARIOS[name]().train(ShardedTrainer(setup.stage), [rank])[rank]
+
+    def run_direct(name, rank):
+        with (
+            mock.patch.object(cpu_direct, "SMALLEST_WEIGHT", 1),
+            mock.patch.object(
+                Reducer, "destination", autospec=True, side_effect=Reducer.destination
+            ) as writes,
+        ):
+            result = run(name, rank)
+        assert writes.called or devices.kind != "cpu", f"{name} did not take the direct path"
+        return result
+
     def job(world):
-        return {
-            name: SCENARIOS[name]().train(ShardedTrainer(setup.stage), [world.rank])[world.rank]
-            for name in names
-        }
+        return {name: (run_direct if setup.direct else run)(name, world.rank) for name in names}
 
     ranks = run_ranks(setup.size, job, transport=setup.transport, timeout=timeout)
     return {name: {rank: results[name] for rank, results in enumerate(ranks)} for name in names}
@@ -75,7 +100,9 @@ def train_together(setup):
 
 
 @pytest.mark.parametrize(
-    ("setup", "name"), [(setup, name) for setup in SETUPS for name in setup.matching], ids=str
+    ("setup", "name"),
+    [(setup, name) for setup in SETUPS + DIRECT_SETUPS for name in setup.matching],
+    ids=str,
 )
 def test_scenario_matches_one_process(setup, name):
     results, failure = train_together(setup)
@@ -84,7 +111,7 @@ def test_scenario_matches_one_process(setup, name):
     assert_matches_oracle(name, results[name])
 
 
-@pytest.mark.parametrize("setup", SETUPS, ids=str)
+@pytest.mark.parametrize("setup", SETUPS + DIRECT_SETUPS, ids=str)
 def test_one_world_serves_model_after_model(setup):
     results, failure = train_together(setup)
     if failure:
@@ -93,18 +120,18 @@ def test_one_world_serves_model_after_model(setup):
 
 
 class RecordingTrainer(ShardedTrainer):
-    """Keeps this rank's slices as they were at the start and after each step."""
+    """Keeps this rank's shards as they were at the start and after each step."""
 
-    def slices(self):
+    def shards(self):
         return [sw.local_shard(param).clone() for param in self.model.parameters()]
 
     def prepare(self, model, optimizer):
         super().prepare(model, optimizer)
-        self.history = [self.slices()]
+        self.history = [self.shards()]
 
     def step(self):
         super().step()
-        self.history.append(self.slices())
+        self.history.append(self.shards())
 
 
 @pytest.mark.parametrize("name", DIVERGING)
@@ -114,11 +141,11 @@ def test_diverging_ranks_are_stopped_before_a_weight_changes(setup, name):
         trainer = RecordingTrainer(setup.stage)
         with pytest.raises(sw.DivergenceError):
             SCENARIOS[name]().train(trainer, [world.rank])
-        return trainer.history, trainer.slices()
+        return trainer.history, trainer.shards()
 
-    for history, slices in run_ranks(setup.size, job, transport=setup.transport, timeout=30):
+    for history, shards in run_ranks(setup.size, job, transport=setup.transport, timeout=30):
         assert len(history) - 1 == DIVERGING[name]
-        torch.testing.assert_close(slices, history[-1], atol=0, rtol=0)
+        torch.testing.assert_close(shards, history[-1], atol=0, rtol=0)
 
 
 def test_no_scenario_has_gone_missing():
