@@ -12,12 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._log import warn_at_user_line
-from shardwise._params.param import Bucket, stored_param
+from shardwise._params.param import Bucket, sharded_param, sharded_params
 from shardwise._params.stage3.unit import ShardedBucket
-from shardwise._tensor.parameter import local_param
 from shardwise._torch.autograd import in_function_transform
 from shardwise._torch.compiler import compiled_only_inline, on_wrapping, wrapped_by
 from shardwise._torch.fake import faking
@@ -110,7 +108,6 @@ def _worst_loss(name: str, value: Tensor, dtype: torch.dtype) -> Tensor | None:
 
 
 _KEY = "shardwise.cast"
-_checks = WeakIdKeyDictionary()  # the hook that checks a model's inputs
 _AUTOCAST_ADVICE = (
     "Stage 3 is running fp32 weights under autocast. It gathers twice the bytes, and autocast "
     "keeps a whole 16-bit copy of the model on every rank until backward. Pass "
@@ -152,7 +149,7 @@ def cast_inputs(
     model: nn.Module,
     dtype: torch.dtype,
     of_model: bool = True,
-    is_sharded: Callable[[Tensor], object] = stored_param,
+    is_sharded: Callable[[Tensor], object] = sharded_param,
 ) -> None:
     """Cast the floating inputs of torch's own layers, and those of the model if `of_model`.
 
@@ -164,17 +161,12 @@ def cast_inputs(
     for module in model.modules():
         if module is model and not of_model and (is_users or not _is_stock_layer(module)):
             Hooks(_KEY, _cast).remove_from(module)  # of an earlier `shard`
-            _checks.pop(module, None)
             continue
         check = CastCheck() if module is model and _takes_own_inputs(model) else None
         params = own_parameters(module)
         if parametrize.is_parametrized(module):
             params += module.parametrizations.parameters()  # type: ignore[union-attr]
-        params = [
-            param
-            for param in params
-            if is_sharded(local_param(param)) and param.is_floating_point()
-        ]
+        params = [param for param in params if is_sharded(param) and param.is_floating_point()]
         if len({param.dtype for param in params}) == 1 and _is_stock_layer(module):
             # A norm with fp32 statistics takes 16-bit inputs, and then returns 16 bits.
             if not (is_norm_with_statistics(module) and params[0].itemsize > dtype.itemsize):
@@ -189,15 +181,16 @@ def _cast_like(param: Tensor, module: nn.Module, check: CastCheck | None, prepen
     """The hook follows a parameter, so it stays right in a copy of the model that is cast again."""
     hook = functools.partial(_cast, param, check)
     Hooks(_KEY, hook, outermost=prepend, with_kwargs=True).add_to(module)
-    if check:
-        _checks[module] = functools.partial(_check, param, check)
-        on_wrapping(_check_outside)
+    if check and (sparams := sharded_params(module.parameters())):
+        sparams[0].bucket.mesh.install_once(_check_outside, lambda: on_wrapping(_check_outside))
 
 
 def _check_outside(wrapper: nn.Module, module: nn.Module) -> None:
     """Compiled code cannot look at values, but what `torch.compile(model)` returns can."""
-    if module in _checks:
-        Hooks(_KEY, _checks[module], with_kwargs=True).add_to(wrapper)
+    if hook := Hooks(_KEY, _cast).found_on(module):
+        like, check = hook.args
+        if check:
+            Hooks(_KEY, functools.partial(_check, like, check), with_kwargs=True).add_to(wrapper)
 
 
 @compiled_only_inline

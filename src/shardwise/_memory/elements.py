@@ -56,6 +56,19 @@ def chunk_sums(tensor: Tensor) -> Tensor:
     return torch.stack(sums)
 
 
+class HostCopy:
+    """A tensor on its way to the host, which does not wait. Read `values` once it has arrived."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.values, self._event = tensor.to("cpu", non_blocking=True), None
+        if not tensor.is_cpu:
+            self._event = torch.get_device_module(tensor.device).Event()
+            self._event.record()
+
+    def has_arrived(self) -> bool:
+        return self._event is None or self._event.query()
+
+
 def master_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which small updates still add up."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.agreement import failing_together, require_same
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
@@ -31,11 +32,12 @@ def split(param: nn.Parameter, dim: int) -> None:
 
     It keeps its identity and its whole shape. The values of the group's first rank win.
     """
-    group = current_mesh().tensor()
+    mesh = current_mesh()
+    group = mesh.tensor()
     with failing_together(group, "split"):
         require_splittable(param, "The parameter")
         dim = checked_dim(param, dim, "The parameter")
-    split_as(param, Split(group, dim, Ownership.balanced(param.shape[dim], group.size)))
+    split_as(param, Split(group, dim, Ownership.balanced(param.shape[dim], group.size)), mesh=mesh)
 
 
 def tensor_parallel(
@@ -49,7 +51,8 @@ def tensor_parallel(
         example_inputs: A tensor, a tuple of arguments or a dict of keywords, of the same shapes
             on every rank. Hugging Face text and image models need none.
     """
-    group = current_mesh().tensor()
+    mesh = current_mesh()
+    group = mesh.tensor()
     with failing_together(group, "tensor_parallel"):
         if not isinstance(model, nn.Module):
             raise ArgumentError(
@@ -80,7 +83,7 @@ def tensor_parallel(
     ]
     require_same(group, "tensor_parallel", facts, "Pass the same model and plan on every rank.")
     for param, (dim, ownership) in chosen.items():
-        split_as(param, Split(group, dim, ownership))
+        split_as(param, Split(group, dim, ownership), mesh=mesh)
     adopt_first_ranks(group, [*model.parameters(), *model.buffers()])
 
     report = describe(model, group.size)
@@ -124,8 +127,13 @@ def require_splittable(param: object, name: str) -> None:
         raise ShardwiseError(f"{name} has gradient hooks. Register them after splitting it.")
 
 
-def split_as(param: nn.Parameter, how: Split, kind: type[SplitParameter] = SplitParameter) -> None:
-    group = how.group
+def split_as(
+    param: nn.Parameter,
+    how: Split,
+    kind: type[SplitParameter] = SplitParameter,
+    mesh: Mesh | None = None,
+) -> None:
+    mesh, group = mesh or current_mesh(), how.group
     facts = [("the parameter to split", f"{tuple(param.shape)} of {param.dtype} along {how.dim}")]
     require_same(
         group, "split", facts, "Split the same parameters, in the same order, on every rank."
@@ -148,7 +156,5 @@ def split_as(param: nn.Parameter, how: Split, kind: type[SplitParameter] = Split
         unit.retire()
     make_split(param, local, how, kind)
     if sparam and unit:
-        building.shard_alone(
-            sparam.bucket.mesh, sparam.bucket.mesh.sharding(), local, sparam.name, sparam.classes
-        )
-    calls.install()
+        building.shard_alone(mesh, mesh.sharding(), local, sparam.name, sparam.classes)
+    calls.install(mesh)

@@ -1,15 +1,19 @@
-"""What happens around the outermost module of a forward pass that uses split parameters.
+"""Hooks around the outermost module of a tensor-parallel forward pass.
 
-`split` is given no module, so the hooks are torch's global ones, installed at the first split.
+Before it, they check that the group's ranks have the same batch and weights, and align their random
+state. After it, they gather the outputs. `split` is given no module, so these are torch's global
+hooks, installed at a world's first split.
 """
 
+import contextlib
 import dataclasses
-import functools
 import threading
-import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -17,24 +21,20 @@ from torch.nn.modules import module as module_hooks
 
 from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
 from shardwise._errors import DivergenceError
-from shardwise._memory.elements import checksum
+from shardwise._memory.elements import HostCopy, checksum, chunk_sums
 from shardwise._tensor import collectives, first_pass
 from shardwise._tensor.copies import GatheredCopy
-from shardwise._tensor.late_checksums import LateChecksums
 from shardwise._tensor.randomness import random_states, set_random_states
 from shardwise._tensor.tensor import NOT_IN_ONE_GRAPH, SplitTensor
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.fake import faking
 from shardwise._torch.modules import keywords_of_running_call, running_call_is_outermost
-from shardwise._torch.tensors import leaves, map_only, no_torch_function
+from shardwise._torch.tensors import accept_in_foreach, leaves, map_only, no_torch_function
 
 _thread = threading.local()
-# Backward may recompute any module on its own, and must treat it as forward did.
-_ran_outermost: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_has_equal_weights: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_earlier_batches: weakref.WeakKeyDictionary[Group, LateChecksums] = weakref.WeakKeyDictionary()
 _SAME_BATCH = (
     "The ranks of a tensor-parallel group must be fed the same batch: divide the data by "
     "world.data_rank and world.data_size, not by world.rank."
@@ -47,55 +47,68 @@ def running() -> list[nn.Module]:
     return stack
 
 
-@functools.cache
-def install() -> None:
-    module_hooks.register_module_forward_pre_hook(_before_forward)
-    module_hooks.register_module_forward_hook(_after_forward, always_call=True)  # type: ignore[arg-type]
+def install(mesh: Mesh) -> None:
+    mesh.install_once(SplitTensor, lambda: accept_in_foreach(SplitTensor))
+    mesh.install_once(_ForwardHooks, lambda: _ForwardHooks().install())
 
 
-@compiled_only_inline
-def _before_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if torch.compiler.is_compiling():
-        # After a break the whole call runs uncompiled, with both hooks. Others need neither.
-        if any(isinstance(param, SplitTensor) for param in module.parameters()):
-            break_graph(NOT_IN_ONE_GRAPH)
-        return
-    stack = running()
-    if stack and running_call_is_outermost():
-        stack.clear()  # torch calls no hook after a KeyboardInterrupt
-    if not in_backward():
-        (_ran_outermost.discard if stack else _ran_outermost.add)(module)
-    stack.append(module)
-    if len(stack) == 1 and module in _ran_outermost:
+class _ForwardHooks:
+    def __init__(self) -> None:
+        # Backward may recompute any module on its own, and must treat it as forward did.
+        self._ran_outermost: WeakSet[nn.Module] = WeakSet()
+        self._has_equal_weights: WeakSet[nn.Module] = WeakSet()
+        self._batches: defaultdict[Group, _BatchCheck] = defaultdict(_BatchCheck)
+
+    def install(self) -> Callable[[], None]:
+        undo = contextlib.ExitStack()
+        undo.enter_context(module_hooks.register_module_forward_pre_hook(self._before))
+        undo.enter_context(module_hooks.register_module_forward_hook(self._after, always_call=True))  # type: ignore[arg-type]
+        undo.callback(collectives.forget_shared)
+        return undo.close
+
+    @compiled_only_inline
+    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling():
+            # After a break the whole call runs uncompiled, with both hooks. Others need neither.
+            if any(isinstance(param, SplitTensor) for param in module.parameters()):
+                break_graph(NOT_IN_ONE_GRAPH)
+            return
+        stack = running()
+        if stack and running_call_is_outermost():
+            stack.clear()  # torch calls no hook after a KeyboardInterrupt
+        if not in_backward():
+            (self._ran_outermost.discard if stack else self._ran_outermost.add)(module)
+        stack.append(module)
+        if len(stack) > 1 or module not in self._ran_outermost:
+            return
         splits = (param.sharding for param in module.parameters() if isinstance(param, SplitTensor))
         if (split := next(splits, None)) and split.group.size > 1:
             inputs = args, sorted(keywords_of_running_call().items())
-            is_first = module not in _has_equal_weights
-            _start_together(split.group, inputs, may_wait=is_first)
+            is_first = module not in self._has_equal_weights
+            self._batches[split.group].run(split.group, inputs, may_wait=is_first)
             if is_first:
                 _require_equal_weights(split.group, module)
-                _has_equal_weights.add(module)
+                self._has_equal_weights.add(module)
             if not (in_backward() or faking() or collectives.observers):
                 first_pass.begin(module, split.group)
 
-
-@compiled_only_inline
-def _after_forward(module: nn.Module, _args: object, output: object) -> object:
-    if torch.compiler.is_compiling():
-        return None
-    stack = running()
-    if not stack or stack[-1] is not module:
-        return None  # an earlier hook raised
-    try:
-        if len(stack) > 1 or module not in _ran_outermost:
+    @compiled_only_inline
+    def _after(self, module: nn.Module, _args: object, output: object) -> object:
+        if torch.compiler.is_compiling():
             return None
-        output = _made_whole(output, {})
-        first_pass.end(module, output)
-        return output
-    finally:
-        stack.pop()
-        if not stack:
-            collectives.forget_shared()
+        stack = running()
+        if not stack or stack[-1] is not module:
+            return None  # an earlier hook raised
+        try:
+            if len(stack) > 1 or module not in self._ran_outermost:
+                return None
+            output = _made_whole(output, {})
+            first_pass.end(module, output)
+            return output
+        finally:
+            stack.pop()
+            if not stack:
+                collectives.forget_shared()
 
 
 def _members(value: object) -> dict[str, Any]:
@@ -167,31 +180,39 @@ def _require_equal_weights(group: Group, module: nn.Module) -> None:
     require_same(group, "compare unsplit weights", facts, remedy)
 
 
-def _start_together(group: Group, inputs: object, may_wait: bool) -> None:
-    """Check that the ranks have one batch, and give them one stream of random numbers.
+class _BatchCheck:
+    """Checks that a group's ranks have one batch, and gives them one stream of random numbers."""
 
-    Unless the host may wait, a later call compares the values that lie on an accelerator.
-    """
-    facts, late = [], []
-    for each in _batch(inputs):
-        if isinstance(each, Tensor) and not (may_wait or each.is_cpu or faking()):
-            late.append(each)
-            each = each.shape
-        facts.append(("the model's inputs", _summary(each)))
-    states, earlier = random_states(), _earlier_batches.setdefault(group, LateChecksums())
-    mine = digest(facts), list(map(checksum, states)), earlier.arrived()
-    batches, generators, sums = zip(
-        *group.all_gather_object("forward pass of a split model", mine), strict=True
-    )
-    if not earlier.agree(sums):
-        raise DivergenceError(
-            "Ranks differed in the model's inputs in an earlier forward pass, and any step since "
-            f"then is wrong. {_SAME_BATCH}"
-        )
-    if len(set(batches)) > 1:
-        explain_difference(group, "compare batches", facts, _SAME_BATCH)
-    earlier.start(late)
-    if any(theirs != generators[0] for theirs in generators):
-        for state in states:
-            group.broadcast("share the random state", state, 0).wait()
-        set_random_states(states)
+    def __init__(self) -> None:
+        self._pending: deque[list[HostCopy]] = deque()  # checksums of earlier batches
+
+    def run(self, group: Group, inputs: object, may_wait: bool) -> None:
+        """Unless the host may wait, a later call compares the values that are on an accelerator."""
+        facts, late = [], []
+        for each in _batch(inputs):
+            if isinstance(each, Tensor) and not (may_wait or each.is_cpu or faking()):
+                late.append(each)
+                each = each.shape
+            facts.append(("the model's inputs", _summary(each)))
+        done = takewhile(lambda copies: all(each.has_arrived() for each in copies), self._pending)
+        arrived = [[each.values.tolist() for each in copies] for copies in done]
+        states = random_states()
+        mine = digest(facts), list(map(checksum, states)), arrived
+        replies = group.all_gather_object("forward pass of a split model", mine)
+        batches, generators, sums = zip(*replies, strict=True)
+        earlier = list(zip(*sums, strict=False))  # those that have arrived on every rank
+        for _ in earlier:
+            self._pending.popleft()
+        if any(each != row[0] for row in earlier for each in row):
+            raise DivergenceError(
+                "Ranks differed in the model's inputs in an earlier forward pass, and any step "
+                f"since then is wrong. {_SAME_BATCH}"
+            )
+        if len(set(batches)) > 1:
+            explain_difference(group, "compare batches", facts, _SAME_BATCH)
+        if late:
+            self._pending.append([HostCopy(chunk_sums(each)) for each in late])
+        if any(theirs != generators[0] for theirs in generators):
+            for state in states:
+                group.broadcast("share the random state", state, 0).wait()
+            set_random_states(states)

@@ -20,11 +20,10 @@ from shardwise._errors import ShardwiseError
 from shardwise._tensor import collectives
 from shardwise._tensor.collectives import Move, tracked
 from shardwise._tensor.split import Split
-from shardwise._torch import tensors
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.observation import keeping_version, write_counter
 from shardwise._torch.subclasses import set_class
-from shardwise._torch.tensors import ignoring_subclasses
+from shardwise._torch.tensors import ignoring_subclasses, write_data
 from shardwise._torch.unreadable import unreadable
 
 Function = Callable[..., Any]
@@ -127,7 +126,7 @@ class SplitTensor(Tensor):
     def follow_part(self) -> None:
         """Show the dtype and device that the part has now."""
         with ignoring_subclasses():
-            tensors.write_data(self, placeholder(self.part, self.sharding))
+            write_data(self, placeholder(self.part, self.sharding))
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         group = self.sharding.group
@@ -145,9 +144,6 @@ class SplitTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise refusal("Pickling")
-
-
-tensors.accept_in_foreach(SplitTensor)
 
 
 @functools.lru_cache(maxsize=4096)

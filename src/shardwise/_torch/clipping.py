@@ -1,13 +1,13 @@
-"""Gets a word in before torch's clipping functions, which have no hook.
+"""Intercepts torch's clipping functions, which have no hook.
 
-Programs import them by name, so each keeps its identity. It is a thin wrapper around its body, and
-the body is what we wrap.
+Programs import them by name, so they cannot be replaced. But each is a thin `no_grad` wrapper whose
+closure holds the real body, and we swap that.
 """
 
-import functools
+import contextlib
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,17 +24,17 @@ class _Nesting(threading.local):
     inside = False  # one of the functions, which call each other
 
 
-_nesting = _Nesting()
-
-
-@functools.cache
-def around_clipping(clip: Around, measure: Around) -> None:
+def around_clipping(clip: Around, measure: Around) -> Callable[[], object]:
+    """Route the three clipping functions and `get_total_norm` through these. Returns the undo."""
+    undo, nesting = contextlib.ExitStack(), _Nesting()
     for function in utils.clip_grad_norm_, utils.clip_grad_value_, utils.clip_grads_with_norm_:
-        _wrap_body(function, clip)
-    _wrap_body(utils.get_total_norm, measure)
+        undo.enter_context(_intercepted(function, clip, nesting))
+    undo.enter_context(_intercepted(utils.get_total_norm, measure, nesting))
+    return undo.close
 
 
-def _wrap_body(function: Callable[..., Any], around: Around) -> None:
+@contextlib.contextmanager
+def _intercepted(function: Callable[..., Any], around: Around, nesting: _Nesting) -> Iterator[None]:
     body, wrapper = inspect.unwrap(function), function
     while getattr(wrapper, "__wrapped__", body) is not body:  # another library has wrapped it too
         wrapper = wrapper.__wrapped__  # type: ignore[attr-defined]
@@ -42,7 +42,7 @@ def _wrap_body(function: Callable[..., Any], around: Around) -> None:
 
     @compiled_only_inline
     def prepared(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _nesting.inside or not (args or first in kwargs):
+        if torch.compiler.is_compiling() or nesting.inside or not (args or first in kwargs):
             return body(*args, **kwargs)
         given = args[0] if args else kwargs.pop(first)
         tensors = [given] if isinstance(given, Tensor) else list(given)
@@ -50,12 +50,18 @@ def _wrap_body(function: Callable[..., Any], around: Around) -> None:
         def call(tensors: list[Tensor], **options: Any) -> Any:
             return body(tensors or given, **options)  # torch warns of a generator that is used up
 
-        _nesting.inside = True
+        nesting.inside = True
         try:
             return around(call, tensors, dict(zip(others, args[1:], strict=False), **kwargs))
         finally:
-            _nesting.inside = False
+            nesting.inside = False
 
-    for cell in getattr(wrapper, "__closure__", None) or ():
-        if cell.cell_contents is body:
-            cell.cell_contents = prepared
+    _swap_in_closure(wrapper, body, prepared)
+    yield
+    _swap_in_closure(wrapper, prepared, body)
+
+
+def _swap_in_closure(function: object, old: object, new: object) -> None:
+    for cell in getattr(function, "__closure__", None) or ():
+        if cell.cell_contents is old:
+            cell.cell_contents = new

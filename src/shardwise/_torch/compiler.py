@@ -89,35 +89,42 @@ def _outside_graph() -> None:
 
 @functools.cache
 def hide_from_compiler(*kinds: type[torch.Tensor]) -> None:
-    """`torch.compile` then runs the operators on such tensors as they are."""
+    """Operators on such tensors then run eagerly. No undo: the tensors may outlive the world."""
     importlib.import_module("torch._dynamo").config.nontraceable_tensor_subclasses.update(kinds)
 
 
-def before_compiling(listener: Callable[[Any], None]) -> None:
-    """Call `listener` whenever the compiler starts to trace. Asking twice is the same as once."""
-    handler = importlib.import_module("torch._dynamo.callback").callback_handler
-    if listener not in handler.start_callbacks:
-        handler.register_start_callback(listener)
+def _callbacks() -> Any:
+    return importlib.import_module("torch._dynamo.callback").callback_handler
+
+
+def before_compiling(listener: Callable[[Any], None]) -> Callable[[], object]:
+    """Call `listener` whenever the compiler starts to trace. Idempotent; returns its undo."""
+    listeners = _callbacks().start_callbacks
+    if listener not in listeners:
+        listeners.append(listener)
+    return lambda: listener in listeners and listeners.remove(listener)  # a reset empties it
 
 
 _ordinary: dict[Any, object] = {}  # each class with its own `__torch_function__`
 
 
 def trace_as_ordinary(kind: type[torch.Tensor]) -> None:
-    """While the compiler traces, the class has no `__torch_function__`. Call it for each use."""
+    """Disable the class's `__torch_function__` whenever the compiler traces.
+
+    Call it for each use, since a reset drops the callbacks. No undo: tensors may outlive the world.
+    """
     _ordinary.setdefault(kind, vars(kind)["__torch_function__"])
-    handler = importlib.import_module("torch._dynamo.callback").callback_handler
-    if _take_off not in handler.start_callbacks:
-        handler.register_start_callback(_take_off)
-        handler.register_end_callback(_put_back)
+    if _disable not in (handler := _callbacks()).start_callbacks:
+        handler.register_start_callback(_disable)
+        handler.register_end_callback(_restore)
 
 
-def _take_off(_reason: object) -> None:
+def _disable(_reason: object) -> None:
     for kind in _ordinary:
         kind.__torch_function__ = torch._C._disabled_torch_function_impl
 
 
-def _put_back(_reason: object) -> None:
+def _restore(_reason: object) -> None:
     for kind, function in _ordinary.items():
         kind.__torch_function__ = function
 
@@ -127,12 +134,13 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return module._modules.get(_WRAPPED)
 
 
-@functools.cache
-def on_wrapping(listener: Callable[[nn.Module, nn.Module], None]) -> None:
-    """From now on, tell `listener` of the result and the argument of `torch.compile(module)`."""
+def on_wrapping(listener: Callable[[nn.Module, nn.Module], None]) -> Callable[[], object]:
+    """Call `listener(wrapper, module)` in `torch.compile(module)`. Idempotent; returns its undo."""
 
     def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if name == _WRAPPED and child is not None:
             listener(parent, child)
 
-    module_hooks.register_module_module_registration_hook(on_registration)
+    hooks: dict[Any, Any] = module_hooks._global_module_registration_hooks
+    hooks.setdefault(listener, on_registration)
+    return lambda: hooks.pop(listener, None)

@@ -43,6 +43,10 @@ class Hooks:
     def are_on(self, module: nn.Module) -> bool:
         return self.key in vars(module)["_forward_pre_hooks"]
 
+    def found_on(self, module: nn.Module) -> Any:
+        """The pre-hook that the module has under this key, or None."""
+        return vars(module)["_forward_pre_hooks"].get(self.key)
+
     def take_over(self, module: nn.Module, others: "Hooks") -> bool:
         """Stand in the place of `others`, which have the same key, if they are there."""
         state, key = vars(module), self.key

@@ -72,9 +72,10 @@ def as_leaf(cls: type[TensorType], data: Tensor) -> TensorType:
     return Tensor._make_subclass(cls, data, False)
 
 
-def accept_in_foreach(cls: type[Tensor]) -> None:
-    """Make torch's gradient utilities pass whole lists of `cls` to one operator."""
+def accept_in_foreach(cls: type[Tensor]) -> Callable[[], None]:
+    """Make torch's gradient utilities pass lists of `cls` to one operator. Returns the undo."""
     _foreach_utils._foreach_supported_types.append(cls)
+    return lambda: _foreach_utils._foreach_supported_types.remove(cls)
 
 
 def flatten_as_defaultdict(cls: type) -> None:

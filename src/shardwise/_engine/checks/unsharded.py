@@ -2,16 +2,17 @@
 
 A head or an adapter that is added after `shard` often gets a plain optimizer of its own. That is
 right if the program averages those gradients itself, so we warn only once the weights differ.
-Such an optimizer may run on only some ranks, and behind a frozen model the ranks never meet. So
-each leaves a checksum in the job's key-value store, and whoever finds a different one there warns.
-That ends once the weights have changed and agreed a few times.
+Such an optimizer may run on only some ranks, and with a frozen model no collective is certain to
+follow. So each rank leaves a checksum in the job's key-value store, and whoever finds a different
+one there warns. That ends once the weights have changed and agreed a few times.
 """
 
 import functools
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,9 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise._comm.agreement import digest
 from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.watchdog import activity
+from shardwise._comm.world import current_mesh
 from shardwise._grads.reducer import Reducer
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import chunk_sums
@@ -34,51 +37,58 @@ from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import leaves, own_parameters
 
 _COMPARISONS = 3  # of weights that have changed; a warm-up may begin with a rate of zero
-_LONGEST_PAUSE = 64  # steps between two looks at what an optimizer trains
-_MOST_OPTIMIZERS = 16  # on one line; a program may make one for each batch
+_LONGEST_PAUSE = 64  # most steps between two checks of an optimizer
+_MOST_OPTIMIZERS = 16  # checked for one source line; a program may make one for each batch
 _MOST_TENSORS, _MOST_ELEMENTS = 32, 1 << 16  # in a checksum
 _REMEDY = (
     "Add layers before `shard`, give them to the sharded optimizer with add_param_group(), or step "
     "them with a shardwise.ShardedOptimizer of their own."
 )
 
-_models: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-_engines: weakref.WeakKeyDictionary[object, tuple[Group, bool]] = weakref.WeakKeyDictionary()
-_steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-_suspects: "weakref.WeakKeyDictionary[Optimizer, _Suspect]" = weakref.WeakKeyDictionary()
-_lines: Counter[str] = Counter()
+
+class _Monitor:
+    """One world's sharded models and engines, and the optimizers that step beside them."""
+
+    def __init__(self) -> None:
+        self.models: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # with name prefixes
+        self.engines: WeakKeyDictionary[object, tuple[Group, bool]] = WeakKeyDictionary()
+        self.steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self.lines: Counter[str] = Counter()  # how many suspects each source line has stepped
+        self._suspects: WeakKeyDictionary[Optimizer, _Suspect] = WeakKeyDictionary()
+
+    def install(self) -> Callable[[], None]:
+        # Before the step, since a program may average the weights after it.
+        return register_optimizer_step_pre_hook(self._before_step).remove
+
+    @compiled_only_inline
+    def _before_step(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        done = self.steps.get(optimizer, 0)
+        self.steps[optimizer] = done + 1
+        if (done.bit_count() > 1 and done % _LONGEST_PAUSE) or not self.engines:
+            return
+        if params := list(filter(_is_trained_unsharded, parameters(optimizer))):
+            if optimizer not in self._suspects:
+                self._suspects[optimizer] = _Suspect(self)
+            self._suspects[optimizer].check(params, done)
+
+
+_monitors: WeakKeyDictionary[Mesh, _Monitor] = WeakKeyDictionary()
 
 
 def watch(model: nn.Module, group: Group) -> None:
-    """With its children, since it may be a container that was made only for `shard`."""
+    """Also watches its children, since it may be a container that was made only for `shard`."""
     if group.with_replicas.size > 1 and not group.is_fake:
-        _models.update({child: name for name, child in model.named_children()})
-        _models[model] = ""
+        models = _monitors.setdefault(current_mesh(), _Monitor()).models
+        models.update({child: name for name, child in model.named_children()} | {model: ""})
 
 
 def watch_beside(engine: object, group: Group, trains: bool) -> None:
-    _engines[engine] = group.with_replicas, trains
-    _install()
-
-
-@functools.cache
-def _install() -> None:
-    # Before the step, since a program may average the weights after it.
-    register_optimizer_step_pre_hook(_before_step)
-
-
-@compiled_only_inline
-def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    done = _steps.get(optimizer, 0)
-    _steps[optimizer] = done + 1
-    if (done.bit_count() > 1 and done % _LONGEST_PAUSE) or not _engines:
-        return
-    if params := list(filter(_is_trained_unsharded, parameters(optimizer))):
-        if optimizer not in _suspects:
-            _suspects[optimizer] = _Suspect()
-        _suspects[optimizer].look_at(params, done)
+    """Check every optimizer's steps for as long as `engine` lives."""
+    monitor = _monitors.setdefault(mesh := current_mesh(), _Monitor())
+    monitor.engines[engine] = group.with_replicas, trains
+    mesh.install_once(_Monitor, monitor.install)
 
 
 def _is_trained_unsharded(param: Tensor) -> bool:
@@ -89,10 +99,10 @@ def _is_trained_unsharded(param: Tensor) -> bool:
 class _Suspect:
     """A plain optimizer of unsharded parameters."""
 
-    def __init__(self) -> None:
-        self._line, self._first_step = user_line(), activity.step()
-        _lines[self._line] += 1
-        self._number = _lines[self._line]
+    def __init__(self, monitor: _Monitor) -> None:
+        self._monitor, self._line, self._first_step = monitor, user_line(), activity.step()
+        monitor.lines[self._line] += 1
+        self._number = monitor.lines[self._line]
         self._is_watched = self._number <= _MOST_OPTIMIZERS
         self._counts, self._comparisons = (0, 0), 0
         self._checksum: int | None = None
@@ -100,13 +110,14 @@ class _Suspect:
         self._hook: RemovableHandle | None = None
         self._shares_backward = False
 
-    def look_at(self, params: list[Tensor], done: int) -> None:
+    def check(self, params: list[Tensor], done: int) -> None:
         used = [param for param in params if param.grad is not None]
         if len(params) > self._counts[0] or len(used) > self._counts[1]:
             self._counts, self._comparisons, self._owners = (len(params), len(used)), 0, None
         if not self._is_watched or self._comparisons >= _COMPARISONS:
             return
-        names = {id(param): name for name, param in _named_parameters()}
+        models = list(self._monitor.models.items())
+        names = {id(p): name for model, at in models for name, p in model.named_parameters(at)}
         inside = [param for param in params if id(param) in names]
         if done and inside:
             self._compare(names[id(inside[0])], inside, done)
@@ -121,7 +132,7 @@ class _Suspect:
 
     def _is_part_of_the_training(self, params: list[Tensor]) -> bool:
         """Other parameters, such as a perturbation of the inputs, may be each rank's own."""
-        all_frozen = not any(trains for _, trains in _engines.values())
+        all_frozen = not any(trains for _, trains in self._monitor.engines.values())
         # An optimizer for one batch's inputs, or for an inner loop, lives within one step.
         if not all_frozen and activity.step() == self._first_step:
             return False
@@ -133,7 +144,7 @@ class _Suspect:
     def _compare(self, name: str, params: list[Tensor], done: int) -> None:
         before, self._checksum = self._checksum, _checksum(params)
         self._comparisons += before not in (None, self._checksum)
-        group, _ = next(iter(_engines.values()))
+        group, _ = next(iter(self._monitor.engines.values()))
         assert group.keys is not None
         what = self._line, self._number, name, [tuple(param.shape) for param in params]
         key, mine = f"unsharded/{digest(what)}", str(self._checksum)
@@ -162,11 +173,6 @@ def _notice_backward(reference: weakref.ref[_Suspect], _grad: object) -> None:
         AfterBackward(functools.partial(suspect.note_backward, backward_number()))
 
 
-def _named_parameters() -> Iterable[tuple[str, Tensor]]:
-    for model, prefix in list(_models.items()):
-        yield from model.named_parameters(prefix)
-
-
 def _owners(params: list[Tensor]) -> tuple[bool, bool]:
     """Whether a module has one of them, and whether a copy of a sharded model does."""
     ids = set(map(id, params))
@@ -179,12 +185,13 @@ def _owners(params: list[Tensor]) -> tuple[bool, bool]:
 
 
 def compare_before_saving(group: Group, named: dict[Tensor, list[str]], extra: object) -> None:
-    """Every rank calls it. In the model, it also covers weights that no optimizer updates."""
+    """Warn if unsharded weights differ, even ones updated by hand. Every rank calls it."""
     checksums = {}
     trained = list(filter(_is_trained_unsharded, named)) if any(map(stored_param, named)) else []
     if trained:
         checksums[named[trained[0]][0]] = _checksum(trained)
-    stepped = {id(param) for optimizer in list(_steps) for param in parameters(optimizer)}
+    optimizers = list(monitor.steps) if (monitor := _monitors.get(current_mesh())) else []
+    stepped = {id(param) for optimizer in optimizers for param in parameters(optimizer)}
     modules = (each for each in leaves(extra) if isinstance(each, nn.Module))
     params = (param for each in modules for param in each.parameters() if id(param) in stepped)
     if trained := list(filter(_is_trained_unsharded, params)):
@@ -202,6 +209,5 @@ def compare_before_saving(group: Group, named: dict[Tensor, list[str]], extra: o
 def _checksum(params: Sequence[Tensor]) -> int:
     chosen = [param for param in params[:: 1 + len(params) // _MOST_TENSORS] if param.numel()]
     sums = [chunk_sums(param.detach().flatten()[:_MOST_ELEMENTS]) for param in chosen]
-    return (
-        hash(tuple(torch.cat([each.to(sums[0].device) for each in sums]).tolist())) if sums else 0
-    )
+    values = torch.cat([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+    return hash(tuple(values))

@@ -18,7 +18,7 @@ from torch import Tensor
 from shardwise._comm.group import Group
 from shardwise._comm.replies import Replies
 from shardwise._log import warn_at_user_line
-from shardwise._memory.elements import as_bytes, checksum, chunk_sums
+from shardwise._memory.elements import HostCopy, as_bytes, checksum, chunk_sums
 from shardwise._params.param import Bucket, ShardedParam, sharded_param
 from shardwise._params.replicated.bucket import ReplicatedBucket
 from shardwise._params.rounded_copies import plain
@@ -44,29 +44,19 @@ _REMEDIES = {
 }
 
 
-class _Sample:
+class _Sample(HostCopy):
     """Each part has equally many numbers for each of its slots in turn."""
 
     def __init__(self, kind: str, parts: list[_Part]) -> None:
         self.kind = kind
         self._layout = [(sparams, part.nbytes, part.dtype) for sparams, part in parts]
-        values = torch.cat([as_bytes(part) for _, part in parts])
-        self._values, self._event = values.to("cpu", non_blocking=True), None
-        if not values.is_cpu:
-            self._event = torch.get_device_module(values.device).Event()
-            self._event.record()
-
-    def has_arrived(self) -> bool:
-        return self._event is None or self._event.query()
-
-    def digest(self) -> int:
-        return checksum(self._values)
+        super().__init__(torch.cat([as_bytes(part) for _, part in parts]))
 
     def by_tensor(self) -> dict[tuple[str, int], tuple[float, list[Any]]]:
         """The elements, and their relative precision."""
         found: dict[tuple[str, int], tuple[float, list[Any]]] = {}
         seen: Counter[ShardedParam] = Counter()
-        parts = self._values.split([length for _, length, _ in self._layout])
+        parts = self.values.split([length for _, length, _ in self._layout])
         for (all_slots, _, dtype), part in zip(self._layout, parts, strict=True):
             sparams = [sparam for sparam in all_slots if sparam.numel]
             rows = part.clone().view(dtype).view(len(sparams), -1)  # the clone is aligned
@@ -125,7 +115,7 @@ class UntrackedEdits:
 
     def say(self) -> tuple[int, ...]:
         arrived = takewhile(lambda each: each is None or each.has_arrived(), self._samples)
-        return tuple(each.digest() if each else 0 for each in arrived)
+        return tuple(checksum(each.values) if each else 0 for each in arrived)
 
     def hear(self, replies: Replies) -> None:
         for digests in zip(*replies.distinct, strict=False):  # those that all ranks have
