@@ -18,7 +18,7 @@ class Ownership:
 
     @classmethod
     def of(cls, runs: Iterable[tuple[int, int]]) -> "Ownership":
-        """In the one form that makes equal ownerships compare equal."""
+        """Drops empty runs and merges neighbours, so that equal ownerships compare equal."""
         by_rank = groupby((run for run in runs if run[1]), key=lambda run: run[0])
         return cls(tuple((rank, sum(length for _, length in same)) for rank, same in by_rank))
 
@@ -40,7 +40,7 @@ class Ownership:
         return sum(length for owner, length in self.runs if owner == rank)
 
     def placed(self) -> Iterator[tuple[int, int, int, int]]:
-        """Each run as its rank, its starts in the whole and in that rank's part, and its length."""
+        """Each run as its rank, its starts in the whole and in the local tensor, and its length."""
         start, stored = 0, dict.fromkeys((rank for rank, _ in self.runs), 0)
         for rank, length in self.runs:
             yield rank, start, stored[rank], length

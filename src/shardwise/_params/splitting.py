@@ -69,9 +69,7 @@ def tensor_parallel(
             with torch.no_grad(), Tracer() as tracer:
                 run_example(model, call)
             chosen = plan_from_trace(model, tracer, group.size)
-            chosen = {
-                param: how for param, how in chosen.items() if is_ordinary(param) or split_of(param)
-            }
+            chosen = {p: how for p, how in chosen.items() if is_ordinary(p) or split_of(p)}
         else:
             chosen = plan_from_patterns(model, plan, group.size)  # type: ignore[arg-type]
             call = call and _if_accepted(model, call, guessed=example_inputs is None)
@@ -97,7 +95,7 @@ def tensor_parallel(
 
 
 def _if_accepted(model: nn.Module, call: Call, guessed: bool) -> Call | None:
-    """Tried before anything is split. A manual plan needs inputs only for its report."""
+    """Try the inputs before splitting. A guess may fail: a manual plan only reports with it."""
     try:
         with torch.no_grad():
             run_example(model, call)
@@ -135,9 +133,8 @@ def split_as(
 ) -> None:
     mesh, group = mesh or current_mesh(), how.group
     facts = [("the parameter to split", f"{tuple(param.shape)} of {param.dtype} along {how.dim}")]
-    require_same(
-        group, "split", facts, "Split the same parameters, in the same order, on every rank."
-    )
+    remedy = "Split the same parameters, in the same order, on every rank."
+    require_same(group, "split", facts, remedy)
     if construction := building.construction():
         construction.shard([param])
     sparam, unit = stored_param(param), unit_of(param)
@@ -147,9 +144,8 @@ def split_as(
             whole = whole.contiguous()
             whole = whole if group.rank == 0 else torch.empty_like(whole)
             group.broadcast("start a split parameter", whole.view(-1), 0).wait()
-        local = nn.Parameter(
-            how.take(whole).clone(memory_format=torch.contiguous_format), param.requires_grad
-        )
+        values = how.take(whole).clone(memory_format=torch.contiguous_format)
+        local = nn.Parameter(values, param.requires_grad)
     del whole
     if sparam and unit:
         sparam.set_state(ParamState.DETACHED)

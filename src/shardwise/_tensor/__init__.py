@@ -1,10 +1,9 @@
-"""Tensor parallelism: tensors split along one dimension, and the rules that keep them so."""
+"""Tensor parallelism: tensors split along one dimension, and the operator rules for them."""
 
 from shardwise._tensor.rules import (  # noqa: F401
     attention,
     elementwise,
     gradients,
-    lists,
     products,
     reductions,
     shapes,

@@ -102,7 +102,7 @@ class _ForwardHooks:
         try:
             if len(stack) > 1 or module not in self._ran_outermost:
                 return None
-            output = _made_whole(output, {})
+            output = _gather_outputs(output, {})
             first_pass.end(module, output)
             return output
         finally:
@@ -121,8 +121,8 @@ def _members(value: object) -> dict[str, Any]:
     return dict(getattr(value, "__dict__", {}))
 
 
-def _made_whole(value: Any, done: dict[int, tuple[Any, Any]], outer: bool = True) -> Any:
-    """Also in a result object and in dataclasses. Deeper, as in a cache, tensors stay split."""
+def _gather_outputs(value: Any, done: dict[int, tuple[Any, Any]], outer: bool = True) -> Any:
+    """Gathers outputs, also in a result object or a dataclass. A KV cache, deeper, stays split."""
 
     def whole(tensor: Tensor) -> Any:
         if id(tensor) not in done:
@@ -138,7 +138,7 @@ def _made_whole(value: Any, done: dict[int, tuple[Any, Any]], outer: bool = True
             done[id(leaf)] = leaf, leaf
             assign: Any = type(leaf).__setitem__ if isinstance(leaf, dict) else object.__setattr__
             for name, before in _members(leaf).items():
-                if (after := _made_whole(before, done, outer=False)) is not before:
+                if (after := _gather_outputs(before, done, outer=False)) is not before:
                     assign(leaf, name, after)
     ours = (SplitTensor, GatheredCopy)
     return map_only(ours, whole, value) if any(isinstance(each, ours) for each in found) else value
@@ -168,7 +168,7 @@ def _summary(value: object) -> str:
 
 
 def _require_equal_weights(group: Group, module: nn.Module) -> None:
-    """Of those that are whole here. `split` sees one parameter, and cannot align the others."""
+    """Compares the unsplit parameters: `split` is given one, and cannot broadcast the others."""
     facts = [
         (f"the unsplit parameter {name}", _summary(param))
         for name, param in module.named_parameters()

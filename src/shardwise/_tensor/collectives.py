@@ -1,6 +1,7 @@
-"""The four differentiable moves between whole tensors and parts. Each is another's backward.
+"""Megatron's four differentiable mappings to and from a tensor-parallel group.
 
-A whole tensor is equal on all ranks of the group, and so is its gradient.
+`copy_to` and `reduce_from` are each other's backward, and so are `scatter_to` and the gather.
+A whole tensor is replicated: it is equal on all ranks of the group, and so is its gradient.
 """
 
 from collections import deque
@@ -15,7 +16,7 @@ from shardwise._tensor.split import Split
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import version
 
-# Told of each collective: "forward" or "backward", and its kind. A plan's report listens.
+# Called for each collective, with "forward" or "backward" and its kind, to fill a plan's report.
 observers: list[Callable[[str, str], None]] = []
 
 
@@ -24,28 +25,28 @@ def observe(direction: str, kind: str) -> None:
         observer(direction, kind)
 
 
-class Move(torch.autograd.Function):
+class TypedFunction(torch.autograd.Function):
     apply: ClassVar[Callable[..., Tensor]]  # torch leaves it untyped
 
 
 @compiled_only_inline
-class _Sum(Move):
+class _ReduceFrom(TypedFunction):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: Group) -> Tensor:
         ctx.group = group
         with torch.inference_mode(False):
-            total = torch.empty(term.shape, dtype=term.dtype, device=term.device)
+            result = torch.empty(term.shape, dtype=term.dtype, device=term.device)
         label = f"sum a split product {tuple(term.shape)}"
-        group.all_reduce(label, total.view(-1), term.detach().contiguous().view(-1)).wait()
-        return total
+        group.all_reduce(label, result.view(-1), term.detach().contiguous().view(-1)).wait()
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Share.apply(grad, ctx.group), None
+        return _CopyTo.apply(grad, ctx.group), None
 
 
 @compiled_only_inline
-class _Share(Move):
+class _CopyTo(TypedFunction):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -53,11 +54,11 @@ class _Share(Move):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(grad, ctx.group), None
+        return _ReduceFrom.apply(grad, ctx.group), None
 
 
 @compiled_only_inline
-class _Join(Move):
+class _GatherFrom(TypedFunction):
     @staticmethod
     def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
         ctx.split = split
@@ -65,11 +66,11 @@ class _Join(Move):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Take.apply(grad, ctx.split), None
+        return _ScatterTo.apply(grad, ctx.split), None
 
 
 @compiled_only_inline
-class _Take(Move):
+class _ScatterTo(TypedFunction):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, split: Split) -> Tensor:
         ctx.split = split
@@ -77,50 +78,52 @@ class _Take(Move):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Join.apply(grad, ctx.split), None
+        return _GatherFrom.apply(grad, ctx.split), None
 
 
 def tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def total(term: Tensor, group: Group) -> Tensor:
-    """The sum of the ranks' terms."""
+def reduce_from(term: Tensor, group: Group) -> Tensor:
+    """All-reduce in forward, identity in backward: the output of a row-parallel layer."""
     observe("forward", "all-reduce")
-    return _Sum.apply(term, group)
+    return _ReduceFrom.apply(term, group)
 
 
 def join(local: Tensor, split: Split) -> Tensor:
+    """All-gather in forward; backward keeps this rank's indices."""
     observe("forward", "gather")
-    return _Join.apply(local, split)
+    return _GatherFrom.apply(local, split)
 
 
-def take(whole: Tensor, split: Split) -> Tensor:
+def scatter_to(whole: Tensor, split: Split) -> Tensor:
+    """Keeps this rank's indices in forward; all-gather in backward."""
     if not tracked(whole):
         return split.take(whole)
     observe("backward", "gather")
-    return _Take.apply(whole, split)
+    return _ScatterTo.apply(whole, split)
 
 
-# Query, key and value read one input. Sharing it once sums their gradients in one all-reduce.
-_recently_shared: deque[tuple[Tensor, int, Group, Tensor]] = deque(maxlen=4)
+# Query, key and value read one input. One `copy_to` for all three saves two all-reduces.
+_recent_copies: deque[tuple[Tensor, int, Group, Tensor]] = deque(maxlen=4)
 
 
-def share(whole: Tensor, group: Group) -> Tensor:
-    """A whole tensor as an operand of each rank's own part of the work."""
+def copy_to(whole: Tensor, group: Group) -> Tensor:
+    """Identity in forward, all-reduce in backward: the input of a column-parallel layer."""
     if not tracked(whole):
         return whole
-    for source, seen, its_group, shared in _recently_shared:
+    for source, seen, its_group, copy in _recent_copies:
         if source is whole and seen == version(whole) and its_group is group:
-            if shared.is_set_to(whole):  # assigning `.data` leaves the version as it is
-                return shared
+            if copy.is_set_to(whole):  # assigning `.data` leaves the version as it is
+                return copy
             break
     observe("backward", "all-reduce")
-    result: Tensor = _Share.apply(whole, group)
+    result: Tensor = _CopyTo.apply(whole, group)
     if not isinstance(whole, nn.Parameter):  # at stage 3 its memory comes and goes
-        _recently_shared.append((whole, version(whole), group, result))
+        _recent_copies.append((whole, version(whole), group, result))
     return result
 
 
 def forget_shared() -> None:
-    _recently_shared.clear()
+    _recent_copies.clear()

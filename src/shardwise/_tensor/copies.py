@@ -1,4 +1,4 @@
-"""Gathered copies of split tensors, and views of those, which pass writes on to the original."""
+"""All-gathered copies of split tensors. A write to one, or to a view, reaches the original."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ class Gathered:
 
 @compiled_only_inline
 class GatheredCopy(GuardedView):
-    """In one process it would be a view of the tensor that is split here."""
+    """A view of a gathered copy. In one process it would be a view of the split tensor itself."""
 
     origin: Gathered
 
@@ -73,7 +73,7 @@ def guard_copies(result: object, origins: list[Gathered]) -> None:
 
 
 def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Versions do not tell: inference tensors have none, and fused optimizers count nothing."""
+    """The tensors a call writes. Versions miss inference tensors and fused optimizers' writes."""
     if not operators.writes_first_argument(name, kwargs):
         return leaves(kwargs.get("out"))
     first = args[0] if args else next(each for each in kwargs.values() if isinstance(each, Tensor))

@@ -24,12 +24,12 @@ NOTHING = object()  # what a rule returns for an operator that returns None
 COMPOSITES = ("multi_head_attention_forward",)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
-# Told the name of each operator that falls back to a gather. A plan's report listens.
+# Called with the name of each operator that falls back to a gather, to fill a plan's report.
 observers: list[Callable[[str], None]] = []
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
-    """The function gets the operator and then its arguments.
+    """Register the rule for these operators. It is called with the operator and its arguments.
 
     It is not used for a call that does not fit its signature, which includes a first operand that
     is annotated `SplitTensor` and is none.
@@ -56,7 +56,7 @@ def _look_up(func: Function) -> tuple[str, Function | None, bool]:
 
 
 def _wants_ordinary_result(name: str) -> bool:
-    """Autograd's own code reads what a custom function saves or returns as a gradient."""
+    """A custom function must not save or return split tensors: autograd's C++ code reads them."""
     if name == "detach":  # how checkpointing takes hold of tensors, in any mode
         return directly_in_custom_function()
     if torch.is_grad_enabled():
@@ -112,7 +112,7 @@ def on_gathered(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     result = func(*args, **kwargs)
     targets = written_by(name, args, kwargs)
     for each in gathered.values():
-        # Some write unannounced, as an embedding does for max_norm.
+        # Not every in-place operator is named so: an embedding writes for max_norm.
         written = any(target is each.whole for target in targets) or each.edits()
         if written:
             each.write_back()

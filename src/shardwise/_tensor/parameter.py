@@ -1,6 +1,6 @@
-"""A split parameter: the object that the model holds, over an ordinary parameter for the part.
+"""A split parameter: the object that the model holds, around a parameter for its local tensor.
 
-Everything else in Shardwise shards that inner parameter like any other.
+ZeRO shards that inner parameter like any other.
 """
 
 import copy
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._tensor.collectives import take
+from shardwise._tensor.collectives import scatter_to
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor, part_of, placeholder, wrap
 from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
@@ -27,7 +27,7 @@ class SplitParameter(SplitTensor, nn.Parameter):
     def local(self) -> Tensor:
         return self.part
 
-    def gradient_reaches_part(self) -> bool:
+    def gradient_reaches_local(self) -> bool:
         return True
 
     @property
@@ -69,49 +69,50 @@ class SplitParameter(SplitTensor, nn.Parameter):
 
 
 def make_split(
-    param: nn.Parameter, part: nn.Parameter, split: Split, kind: type[SplitParameter]
+    param: nn.Parameter, local: nn.Parameter, split: Split, kind: type[SplitParameter]
 ) -> None:
-    """Turn the object `param` into the split parameter over `part`."""
+    """Turn the object `param` into a split parameter whose local tensor is `local`."""
     set_class(param, nn.Parameter)
     if param.grad is not None:
-        part.grad, param.grad = split.take(param.grad).clone(), None
+        local.grad, param.grad = split.take(param.grad).clone(), None
     if "sharding" not in vars(param):
         param.requires_grad_(True)
-        vars(param)["passing_on"] = param.register_post_accumulate_grad_hook(_pass_gradient_on)
-        param.requires_grad_(part.requires_grad)
-    vars(param).update(part=part, sharding=split)
+        vars(param)["scatter_hook"] = param.register_post_accumulate_grad_hook(_scatter_gradient)
+        param.requires_grad_(local.requires_grad)
+    vars(param).update(part=local, sharding=split)
     show_split(param, kind)
     hide_from_compiler(kind, SplitTensor)
 
 
 def show_split(param: nn.Parameter, kind: type[nn.Parameter]) -> None:
+    """Give the parameter its split class, and a placeholder of the whole shape as its data."""
     set_class(param, kind, placeholder(vars(param)["part"], vars(param)["sharding"]))
 
 
 def make_whole(param: SplitParameter) -> None:
     """Undo `make_split`. Every rank of the group calls it."""
-    split, part = vars(param).pop("sharding"), vars(param).pop("part")
-    vars(param).pop("passing_on").remove()
-    set_class(param, nn.Parameter, split.join(part.detach(), "undo a split"))
-    param.grad = None if part.grad is None else split.join(part.grad, "undo a split")
+    split, local = vars(param).pop("sharding"), vars(param).pop("part")
+    vars(param).pop("scatter_hook").remove()
+    set_class(param, nn.Parameter, split.join(local.detach(), "undo a split"))
+    param.grad = None if local.grad is None else split.join(local.grad, "undo a split")
 
 
-def _pass_gradient_on(param: Tensor) -> None:
+def _scatter_gradient(param: Tensor) -> None:
     """A whole gradient has reached the parameter itself; see Note [Two ways for a gradient]."""
     with ignoring_subclasses():
         grad = read_grad(param)
         write_grad(param, None)
     if grad is not None:
-        local = take(grad, vars(param)["sharding"])
+        local = scatter_to(grad, vars(param)["sharding"])
         torch.autograd.backward(local_param(param), local, create_graph=torch.is_grad_enabled())
 
 
 def split_of(param: Tensor) -> Split | None:
-    """Also inside `gathered`, where the parameter is of the plain class."""
+    """How a parameter is split, even inside `gathered`, where its class is `nn.Parameter`."""
     split = vars(param).get("sharding")
     return split if isinstance(split, Split) else None
 
 
 def local_param(param: Tensor) -> Any:
-    """The parameter that holds this rank's part: the parameter itself unless it is split."""
+    """The parameter that holds the local tensor: the parameter itself unless it is split."""
     return param.__dict__["part"] if "sharding" in param.__dict__ and split_of(param) else param

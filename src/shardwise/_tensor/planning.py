@@ -15,40 +15,31 @@ Plan = dict[nn.Parameter, tuple[int, Ownership]]
 
 def plan_from_trace(model: nn.Module, tracer: Tracer, ranks: int) -> Plan:
     own = set(model.parameters())
-    layers = {
-        weight: layer
-        for weight, layer in tracer.layers.items()
-        if weight in own and layer.consistent
-    }
+    layers = {w: layer for w, layer in tracer.layers.items() if w in own and layer.consistent}
     vocabularies = _vocabularies(model, [table for table in tracer.tables if table in own], layers)
     plan: Plan = {}
     for family in _families(layers, tracer):
-        starts = {
-            weight: roots for weight, roots in family.items() if not layers[weight].ends_split
-        }
-        # With no layer to end it a split costs a gather, which only a widening layer is worth.
-        worthwhile = len(starts) < len(family) or any(
+        columns = {w: roots for w, roots in family.items() if not layers[w].row_parallel}
+        # With no row-parallel layer a split costs a gather, which only a widening layer is worth.
+        worthwhile = len(columns) < len(family) or any(
             len(roots) > weight.shape[1 - layers[weight].outputs_dim]
             or len(roots) in map(len, vocabularies)
-            for weight, roots in starts.items()
+            for weight, roots in columns.items()
             if weight.dim() == 2
         )
         sets = torch.cat(list(family.values())).unique()
         if not worthwhile or len(sets) < 2:
             continue
         owners = Ownership.balanced(len(sets), ranks).runs
-        rank_of_set = torch.cat(
-            [torch.full((length,), rank, device="cpu") for rank, length in owners]
-        )
+        rank_of_set = torch.cat([torch.full((count,), at, device="cpu") for at, count in owners])
         for weight, roots in family.items():
             layer = layers[weight]
             ownership = _ownership(rank_of_set[torch.searchsorted(sets, roots)])
-            plan[weight] = (
-                (1 - layer.outputs_dim if layer.ends_split else layer.outputs_dim),
-                ownership,
-            )
-            if layer.bias in own and not layer.ends_split and layer.bias.shape[0] == ownership.size:
-                plan[layer.bias] = 0, ownership
+            dim = 1 - layer.outputs_dim if layer.row_parallel else layer.outputs_dim
+            plan[weight] = dim, ownership
+            bias = None if layer.row_parallel else layer.bias
+            if bias in own and bias.shape[0] == ownership.size:
+                plan[bias] = 0, ownership
     for table in vocabularies:
         plan.setdefault(table, (0, Ownership.balanced(table.shape[0], ranks)))
     return plan
@@ -63,24 +54,18 @@ def _families(
         tracer.features.unite_along(layer.features, [0])
     families: dict[int, dict[nn.Parameter, Tensor]] = {}
     for weight, layer in layers.items():
-        families.setdefault(int(tracer.features.roots(layer.features[:1])), {})[weight] = roots[
-            weight
-        ]
+        family = int(tracer.features.roots(layer.features[:1]))
+        families.setdefault(family, {})[weight] = roots[weight]
     return list(families.values())
 
 
 def _vocabularies(
     model: nn.Module, tables: list[nn.Parameter], layers: dict[nn.Parameter, Layer]
 ) -> list[nn.Parameter]:
-    """Each split table costs an all-reduce, so tables of positions and the like stay whole."""
-    if not tables:
-        return []
+    """The embeddings to split. Each costs an all-reduce, so those of positions stay whole."""
     tokens = getattr(getattr(model, "config", None), "vocab_size", None)
-    rows = (
-        tokens
-        if tokens in [table.shape[0] for table in tables]
-        else max(table.shape[0] for table in tables)
-    )
+    sizes = [table.shape[0] for table in tables]
+    rows = tokens if tokens in sizes else max(sizes, default=0)
     return [table for table in tables if table.shape[0] == rows or table in layers]
 
 

@@ -23,21 +23,18 @@ class TensorPlan:
     # None if the model had no example inputs to run on.
     collectives: dict[str, Counter[str]] | None = None
     gathers: list[tuple[str, str]] = field(default_factory=list)  # operator, module
-    _parts: dict[str, str] = field(default_factory=dict, repr=False)
+    _descriptions: dict[str, str] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
         lines = [f"Tensor-parallel plan for {len(self.bytes_per_rank)} ranks", "Split parameters:"]
-        lines += [f"  {name}: {parts}" for name, parts in self._parts.items()] or ["  none"]
-        lines.append(
-            "Parameter bytes a rank: " + " + ".join(f"{each:,}" for each in self.bytes_per_rank)
-        )
+        lines += [f"  {name}: {how}" for name, how in self._descriptions.items()] or ["  none"]
+        sizes = " + ".join(f"{each:,}" for each in self.bytes_per_rank)
+        lines.append(f"Parameter bytes a rank: {sizes}")
         if self.collectives is None:
             return "\n".join([*lines, "Collectives and gathers: not counted; pass example_inputs."])
         lines.append("Collectives a block:")
         for block, counts in self.collectives.items():
-            listed = ", ".join(
-                f"{count} {kind}" for kind, count in sorted(counts.items(), reverse=True)
-            )
+            listed = ", ".join(f"{counts[kind]} {kind}" for kind in sorted(counts, reverse=True))
             lines.append(f"  {block}: {listed}")
         lines.append("Operators that fell back to a gather:")
         lines += [f"  {operator} in {module}" for operator, module in self.gathers] or ["  none"]
@@ -57,9 +54,8 @@ def describe(model: nn.Module, ranks: int) -> TensorPlan:
             )
         if split:
             report.splits[name] = split.dim
-            report._parts[name] = (
-                f"{tuple(param.shape)} along {split.dim} as {' + '.join(map(str, counts))}"
-            )
+            sizes = " + ".join(map(str, counts))
+            report._descriptions[name] = f"{tuple(param.shape)} along {split.dim} as {sizes}"
     return report
 
 

@@ -1,4 +1,4 @@
-"""How one tensor is split, and the moves between its parts and its whole."""
+"""How one tensor is split, and how to scatter it into local tensors and gather it again."""
 
 import math
 from collections.abc import Sequence
@@ -26,15 +26,14 @@ class Split(NamedTuple):
         return self._with_length(local_shape, self.ownership.size)
 
     def local_shape(self, shape: Sequence[int], rank: int | None = None) -> tuple[int, ...]:
-        return self._with_length(
-            shape, self.ownership.count(self.group.rank if rank is None else rank)
-        )
+        rank = self.group.rank if rank is None else rank
+        return self._with_length(shape, self.ownership.count(rank))
 
     def _with_length(self, shape: Sequence[int], length: int) -> tuple[int, ...]:
         return (*shape[: self.dim], length, *shape[self.dim + 1 :])
 
     def take(self, whole: Tensor) -> Tensor:
-        """This rank's part; a view if it is one run."""
+        """This rank's local tensor, without communication; a view if its indices are adjacent."""
         runs = [
             whole.narrow(self.dim, start, length)
             for rank, start, _, length in self.ownership.placed()
@@ -43,48 +42,42 @@ class Split(NamedTuple):
         return runs[0] if len(runs) == 1 else torch.cat(runs, self.dim)
 
     def join(self, local: Tensor, label: str) -> Tensor:
-        """The whole, in new memory. Every rank of the group calls it."""
+        """All-gather the whole tensor into new memory. Every rank of the group calls it."""
         shape, local = self.whole_shape(local.shape), local.detach()
-        if type(local) is not Tensor and not is_fake(local):  # a part that is itself sharded
+        if type(local) is not Tensor and not is_fake(local):  # it is itself sharded
             local = torch.empty(local.shape, dtype=local.dtype, device=local.device).copy_(local)
         rows = math.prod(shape[: self.dim])
         if rows < _ROUNDS or math.prod(shape) * local.itemsize < _LARGE_BYTES:
-            return self._join_at_once(local, label)
-        # Parts arrive side by side and must be interleaved, which would hold the whole twice.
+            return self._gather_at_once(local, label)
+        # Local tensors arrive end to end. Interleaving them all at once would hold the whole twice.
         whole = torch.empty(shape, dtype=local.dtype, device=local.device)
         sources = local.reshape(rows, *local.shape[self.dim :]).chunk(_ROUNDS)
         targets = whole.view(rows, *shape[self.dim :]).chunk(_ROUNDS)
         for source, target in zip(sources, targets, strict=True):
-            self.at(1)._join_at_once(source, label, out=target)
+            self.at(1)._gather_at_once(source, label, out=target)
         return whole
 
-    def _join_at_once(self, local: Tensor, label: str, out: Tensor | None = None) -> Tensor:
-        shapes = [
-            torch.Size(self.local_shape(local.shape, rank)) for rank in range(self.group.size)
-        ]
-        longest = max(1, *map(torch.Size.numel, shapes))
+    def _gather_at_once(self, local: Tensor, label: str, out: Tensor | None = None) -> Tensor:
+        shapes = [self.local_shape(local.shape, rank) for rank in range(self.group.size)]
+        longest = max(1, *map(math.prod, shapes))
         if local.numel() == longest:
             padded = local.reshape(-1)
         else:
             padded = torch.empty(longest, dtype=local.dtype, device=local.device)
             padded[: local.numel()].view(local.shape).copy_(local)
         stacked = self.group.stack(f"{label} {self.whole_shape(local.shape)}", padded)
-        parts = [
-            flat[: shape.numel()].view(shape) for flat, shape in zip(stacked, shapes, strict=True)
-        ]
-        runs = [
-            parts[rank].narrow(self.dim, at, length)
-            for rank, _, at, length in self.ownership.placed()
-        ]
-        return torch.cat(runs or parts[:1], self.dim, out=out)
+        tensors = [stacked[at][: math.prod(shape)].view(shape) for at, shape in enumerate(shapes)]
+        placed = self.ownership.placed()
+        runs = [tensors[rank].narrow(self.dim, at, length) for rank, _, at, length in placed]
+        return torch.cat(runs or tensors[:1], self.dim, out=out)
 
-    def local_indices(self, device: torch.device) -> Tensor:
-        """For each index of the whole, its place in this rank's part, or -1."""
-        places = torch.full((self.ownership.size,), -1, device=device)
+    def local_indices(self, indices: Tensor) -> Tensor:
+        """For each of these indices of the whole, its place in the local tensor, or -1."""
+        places = torch.full((self.ownership.size,), -1, device=indices.device)
         for rank, start, at, length in self.ownership.placed():
             if rank == self.group.rank:
                 torch.arange(at, at + length, out=places[start : start + length])
-        return places
+        return places.index_select(0, indices.reshape(-1)).view(indices.shape)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
         return self

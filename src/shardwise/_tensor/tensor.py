@@ -1,10 +1,11 @@
-"""A tensor that shows its whole shape and holds one rank's part.
+"""A tensor that has its whole shape and holds one rank's local tensor, much as a DTensor does.
 
 Note [Two ways for a gradient]
-Rules compute on the parts, which carry the ordinary autograd history. But a custom autograd
-function sees only the split tensor itself, and deals in whole gradients. So each split tensor is
-also a node of its own, whose backward cuts a whole gradient down to the part. A split tensor that
-something else has given a history, or made a leaf, is used through such a node in reverse.
+Operator rules compute on local tensors, which carry the ordinary autograd history. But a custom
+autograd function sees only the split tensor, and returns whole gradients for it. So each split
+tensor also has a node of its own, `_FromLocal`, whose backward scatters a whole gradient. If the
+split tensor is a leaf, or got its history elsewhere, rules reach its local tensor through
+`_ToLocal`, whose backward gathers.
 """
 
 import functools
@@ -18,7 +19,7 @@ from torch import Tensor
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._tensor import collectives
-from shardwise._tensor.collectives import Move, tracked
+from shardwise._tensor.collectives import TypedFunction, tracked
 from shardwise._tensor.split import Split
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.observation import keeping_version, write_counter
@@ -38,8 +39,8 @@ NOT_IN_ONE_GRAPH = (
 @compiled_only_inline
 class SplitTensor(Tensor):
     sharding: Split
-    part: Tensor  # use `local`, which also sees to the gradient
-    bridge: object  # this tensor's autograd node when it was last joined to its part
+    part: Tensor  # the local tensor; `local` also connects it to autograd
+    local_node: object  # this tensor's `grad_fn` when it was last connected to its local tensor
 
     # Set by the dispatcher, which needs this class.
     dispatch: Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
@@ -62,14 +63,14 @@ class SplitTensor(Tensor):
                 return self.part
             node = self.grad_fn
         if node is None:
-            return _ToPart.apply(self)
-        if node is not self.bridge:
-            self.part, self.bridge = _ToPart.apply(self), node
+            return _ToLocal.apply(self)
+        if node is not self.local_node:
+            self.part, self.local_node = _ToLocal.apply(self), node
         return self.part
 
-    def gradient_reaches_part(self) -> bool:
-        """Whether all of it does; otherwise all of it reaches this tensor itself."""
-        return getattr(self.grad_fn, "leads_to_part", False)
+    def gradient_reaches_local(self) -> bool:
+        """Whether the gradient ends at the local tensor, rather than at this tensor itself."""
+        return getattr(self.grad_fn, "leads_to_local", False)
 
     def become(self, local: Tensor, split: Split) -> Tensor:
         """Take on the result of an in-place operator, with its history."""
@@ -77,27 +78,27 @@ class SplitTensor(Tensor):
         self.follow_part()
         if tracked(local):
             with ignoring_subclasses(), keeping_version(self):
-                _FromPart.apply(self, local, split)
-                self.bridge = self.grad_fn
+                _FromLocal.apply(self, local, split)
+                self.local_node = self.grad_fn
         return self
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         """The hook is given the whole gradient."""
-        if not self.gradient_reaches_part():
+        if not self.gradient_reaches_local():
             return super().register_hook(hook)  # type: ignore[no-untyped-call]
         split = self.sharding
 
-        def on_part(grad: Tensor | None) -> Tensor | None:
+        def on_local(grad: Tensor | None) -> Tensor | None:
             if grad is None:
                 return None
             whole = collectives.join(grad, split)
             replaced = hook(whole)
             return part_of(whole if replaced is None else replaced, split).contiguous()
 
-        return self.part.register_hook(on_part)
+        return self.part.register_hook(on_local)
 
     def retain_grad(self) -> None:
-        if self.is_leaf or not self.gradient_reaches_part():
+        if self.is_leaf or not self.gradient_reaches_local():
             super().retain_grad()
         elif not self.retains_grad:
             super().retain_grad()  # lets `.grad` be read
@@ -124,7 +125,7 @@ class SplitTensor(Tensor):
         self.follow_part()
 
     def follow_part(self) -> None:
-        """Show the dtype and device that the part has now."""
+        """Take on the local tensor's current dtype and device."""
         with ignoring_subclasses():
             write_data(self, placeholder(self.part, self.sharding))
 
@@ -152,7 +153,7 @@ def _is_metadata(func: Function) -> bool:
 
 
 def _retain(reference: Callable[[], Tensor | None], seen: list[Tensor], grad: Tensor) -> None:
-    """Replaces what torch retains, which is only the share that came through the bridge."""
+    """Replaces what torch retains, which lacks what went straight to the local tensor."""
     if (tensor := reference()) is not None:
         seen[:] = [seen[0] + grad if seen and tensor.grad is not None else grad]
         tensor.grad = seen[0].clone()
@@ -172,9 +173,9 @@ def placeholder(local: Tensor, split: Split) -> Tensor:
 
 def wrap(local: Tensor, split: Split) -> SplitTensor:
     tensor: Any = (
-        _FromPart.apply(None, local, split) if tracked(local) else placeholder(local, split)
+        _FromLocal.apply(None, local, split) if tracked(local) else placeholder(local, split)
     )
-    tensor.bridge, tensor.part, tensor.sharding = tensor.grad_fn, local, split
+    tensor.local_node, tensor.part, tensor.sharding = tensor.grad_fn, local, split
     set_class(tensor, SplitTensor)
     return tensor  # type: ignore[no-any-return]
 
@@ -184,17 +185,17 @@ def whole_of(tensor: Tensor) -> Tensor:
 
 
 def part_of(tensor: Tensor, split: Split) -> Tensor:
-    """This rank's part under `split`, however the tensor is split now."""
+    """This rank's local tensor under `split`, however the tensor is split now."""
     if isinstance(tensor, SplitTensor) and tensor.sharding == split:
         return tensor.local
-    return collectives.take(whole_of(tensor), split)
+    return collectives.scatter_to(whole_of(tensor), split)
 
 
 @compiled_only_inline
-class _FromPart(Move):
+class _FromLocal(TypedFunction):
     @staticmethod
     def forward(ctx: Any, edited: Tensor | None, local: Tensor, split: Split) -> Tensor:
-        ctx.split, ctx.writes, ctx.leads_to_part = split, write_counter(local), True
+        ctx.split, ctx.writes, ctx.leads_to_local = split, write_counter(local), True
         ctx.set_materialize_grads(False)
         if edited is None:
             return placeholder(local, split)
@@ -214,7 +215,7 @@ class _FromPart(Move):
 
 
 @compiled_only_inline
-class _ToPart(Move):
+class _ToLocal(TypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
         ctx.split = tensor.sharding

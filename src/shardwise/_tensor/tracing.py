@@ -1,9 +1,10 @@
-"""Follows the output features of each linear layer through one forward pass.
+"""Finds column- and row-parallel layers by following output features through one forward pass.
 
 Beside each activation runs a tensor that says which feature every element comes from. Operators
 that only move elements are applied to it as they are. Operators that combine elements tie their
-features together: a head's, or a gate's with what it gates. A layer whose input still tells
-several sets apart can be split on its input side, and so ends the split.
+features into a set that must live on one rank: a head's, or a gate's with what it gates. A layer
+whose input still has several sets can be row-parallel; the layers that made them are then
+column-parallel.
 """
 
 import contextlib
@@ -17,7 +18,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _operators as operators
 from shardwise._tensor.dispatch import COMPOSITES
-from shardwise._tensor.features import Features
 from shardwise._tensor.rules.reductions import reduced_dims
 from shardwise._tensor.rules.shapes import REORDERINGS, RESHAPES
 from shardwise._tensor.tensor import Function
@@ -33,14 +33,48 @@ _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")
 _KEEPS = frozenset({*operators.CONVERSIONS, "clone", "detach", "dropout", "softmax", "log_softmax"})
 
 
+class Features:
+    """Union-find over numbered features, a tensor of them at a time. A set's root is its least."""
+
+    def __init__(self) -> None:
+        self._parents = torch.empty(0, dtype=torch.int64, device="cpu")
+        self._count = 0
+
+    def new(self, count: int) -> Tensor:
+        first, self._count = self._count, self._count + count
+        if self._count > len(self._parents):
+            more = torch.arange(len(self._parents), 2 * self._count, device="cpu")
+            self._parents = torch.cat([self._parents, more])
+        return torch.arange(first, self._count, device="cpu")
+
+    def roots(self, features: Tensor) -> Tensor:
+        while not torch.equal(parents := self._parents[features], features):
+            self._parents[features] = self._parents[parents]  # halves the paths
+            features = parents
+        return features
+
+    def unite(self, first: Tensor, second: Tensor) -> Tensor:
+        """Element by element, with broadcasting. Returns the roots."""
+        first, second = torch.broadcast_tensors(self.roots(first), self.roots(second))
+        while not torch.equal(first, second):
+            greater, lesser = torch.maximum(first, second), torch.minimum(first, second)
+            self._parents.scatter_reduce_(0, greater.reshape(-1), lesser.reshape(-1), "amin")
+            first, second = self.roots(first), self.roots(second)
+        return first
+
+    def unite_along(self, features: Tensor, dims: list[int]) -> Tensor:
+        """Returns the roots, with size 1 in those dimensions."""
+        return self.unite(features, features.amin(dims, keepdim=True)).amin(dims, keepdim=True)
+
+
 @dataclass
 class Layer:
     """The first use of a weight as a linear layer."""
 
     outputs_dim: int
     bias: nn.Parameter | None
-    features: Tensor  # of its outputs if it starts a split, and of its inputs if it ends one
-    ends_split: bool
+    features: Tensor  # of its inputs if it is row-parallel, else of its outputs
+    row_parallel: bool
     consistent: bool = True  # all its uses are of the same kind
 
 
@@ -73,7 +107,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _origin(self, value: object) -> Tensor | None:
-        """None also once all the features are tied together, since nothing can split them."""
+        """Each element's feature set. None if unknown, or if there is one set, which cannot split."""
         origin: Tensor | None = self._origins.get(value) if isinstance(value, Tensor) else None
         if origin is None or not origin.numel():
             return None
@@ -99,7 +133,7 @@ class Tracer(TorchFunctionMode):
         if name in _KEEPS:
             return origins[0]
         if name in _MOVES:
-            return self._move(func, args, kwargs, operands, origins)
+            return self._move(func, args, kwargs, list(zip(operands, origins, strict=True)))
         if operators.acts_elementwise(name):
             united = self._unite_all(origins)
             for operand in operands:
@@ -140,20 +174,13 @@ class Tracer(TorchFunctionMode):
         if origin is not None and operand.shape == origin.shape[-1:]:
             rows = origin.reshape(-1, len(operand))
             if (rows == rows[0]).all():
-                self.layers[operand] = Layer(0, None, rows[0], ends_split=False)
+                self.layers[operand] = Layer(0, None, rows[0], row_parallel=False)
 
     def _move(
-        self,
-        func: Function,
-        args: Any,
-        kwargs: Any,
-        operands: list[Tensor],
-        origins: list[Tensor | None],
+        self, func: Function, args: Any, kwargs: Any, traced: list[tuple[Tensor, Tensor | None]]
     ) -> Any:
-        if any(
-            origin is None and operand.numel()
-            for operand, origin in zip(operands, origins, strict=True)
-        ):
+        """Apply the operator to the origins. `traced` pairs each operand with its origin."""
+        if any(origin is None and operand.numel() for operand, origin in traced):
             return None
         if any(isinstance(leaf, torch.dtype) for leaf in leaves((args, kwargs))):
             return None
@@ -161,7 +188,7 @@ class Tracer(TorchFunctionMode):
             id(operand): torch.empty(operand.shape, dtype=torch.int64, device="cpu")
             if origin is None
             else origin.contiguous()
-            for operand, origin in zip(operands, origins, strict=True)
+            for operand, origin in traced
         }
         args, kwargs = map_only(Tensor, lambda operand: stand_ins[id(operand)], (args, kwargs))
         return func(*args, **kwargs)
@@ -170,7 +197,7 @@ class Tracer(TorchFunctionMode):
         return None if origin is None else self.features.unite_along(origin, dims)
 
     def _unite_all(self, origins: list[Tensor | None]) -> Tensor | None:
-        """One set alone is whole, and ties nothing: all heads may share one key head."""
+        """An operand with a single set is replicated and ties nothing: heads may share a key head."""
         united = None
         for origin in origins:
             if origin is not None and origin.min() != origin.max():
@@ -178,13 +205,10 @@ class Tracer(TorchFunctionMode):
         return united
 
     def _attention(self, query: Any, key: Any, value: Any) -> Tensor | None:
-        heads = [self._along(each, [-2, -1]) for each in (query, key, value)]
+        given = (each for each in (query, key, value) if each is not None)
+        heads = [self.features.unite_along(each, [-2, -1]) for each in given]
         return self._unite_all(
-            [
-                each.repeat_interleave(query.shape[-3] // each.shape[-3], -3)
-                for each in heads
-                if each is not None
-            ]
+            [each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in heads]
         )
 
     def _layer(
@@ -200,11 +224,9 @@ class Tracer(TorchFunctionMode):
         if weight not in self.layers:
             features = self.features.new(weight.shape[outputs_dim]) if origin is None else origin
             own_bias = bias if isinstance(bias, nn.Parameter) and bias.dim() == 1 else None
-            self.layers[weight] = Layer(
-                outputs_dim, own_bias, features, ends_split=origin is not None
-            )
+            self.layers[weight] = Layer(outputs_dim, own_bias, features, origin is not None)
         layer = self.layers[weight]
-        if (layer.outputs_dim, layer.ends_split) != (outputs_dim, origin is not None):
+        if (layer.outputs_dim, layer.row_parallel) != (outputs_dim, origin is not None):
             layer.consistent = False
             return None
         if origin is None:

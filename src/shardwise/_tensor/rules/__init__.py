@@ -1,1 +1,1 @@
-"""One small function for each kind of operator. It returns None to have its operands gathered."""
+"""How each operator runs on local tensors. A rule returns None to have its operands gathered."""

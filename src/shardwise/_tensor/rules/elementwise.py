@@ -1,4 +1,4 @@
-"""Operators that treat each element by itself, and those that read no elements."""
+"""Element-wise operators, their `_foreach_` and fused forms, and those that read no values."""
 
 from typing import Any
 
@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise import _operators as operators
-from shardwise._tensor.dispatch import ELEMENTWISE, rule
-from shardwise._tensor.rules.operands import broadcast_part, broadcast_shapes
+from shardwise._tensor.dispatch import ELEMENTWISE, FOR_EACH, NOTHING, on_gathered, rule
+from shardwise._tensor.rules.operands import broadcast_shapes, local_operand
 from shardwise._tensor.tensor import Function, SplitTensor, wrap
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, write_data
 
 
-def on_parts(func: Function, writes: bool, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def on_local_tensors(
+    func: Function, writes: bool, args: Any, kwargs: dict[str, Any]
+) -> Tensor | None:
     operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
     with ignoring_subclasses():
         shapes = [operand.shape for operand in operands]
@@ -29,7 +31,7 @@ def on_parts(func: Function, writes: bool, args: Any, kwargs: dict[str, Any]) ->
     def local(value: Any) -> Any:
         if value is lead:
             return lead.local
-        return broadcast_part(value, split, len(shape)) if isinstance(value, Tensor) else value
+        return local_operand(value, split, len(shape)) if isinstance(value, Tensor) else value
 
     result = func(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
     if not writes:
@@ -42,7 +44,7 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Tensor | None:
     name = operators.name_of(func)
     if name == "where" and len(args) + len(kwargs) == 1:
         return None
-    return on_parts(func, operators.writes_first_argument(name, kwargs), args, kwargs)
+    return on_local_tensors(func, operators.writes_first_argument(name, kwargs), args, kwargs)
 
 
 @rule(*operators.CONVERSIONS, "bool", "int", "long", "clone", "detach")
@@ -77,7 +79,7 @@ def without_values(func: Function, input: SplitTensor, *args: Any, **kwargs: Any
 
 @rule("stride", "storage_offset", "dim_order")
 def geometry(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
-    """That of a gathered copy."""
+    """Answers as a gathered copy would."""
     return func(torch.empty(input.shape, device="meta"), *args, **kwargs)
 
 
@@ -112,3 +114,44 @@ def dropout(
     ones = torch.ones(input.shape, dtype=input.dtype, device=input.device)
     mask = wrap(input.sharding.take(F.dropout(ones, p, inplace=True)).clone(), input.sharding)
     return input.mul_(mask) if inplace else input * mask
+
+
+@rule(FOR_EACH)
+def for_each(func: Function, *args: Any, **kwargs: Any) -> Any:
+    """One position of the lists at a time, since each is split in its own way."""
+    name = operators.name_of(func).removeprefix("_foreach_")
+    writes, listed = name.endswith("_"), [isinstance(arg, list | tuple) for arg in args]
+    if not any(listed) or any(isinstance(arg, Tensor) and arg.numel() > 1 for arg in args):
+        return None
+
+    def single(*items: Any, **named: Any) -> Any:
+        lists = [[item] if is_list else item for item, is_list in zip(items, listed, strict=True)]
+        result = func(*lists, **named)
+        return items[0] if writes else result[0]
+
+    def apply(items: list[Any]) -> Any:
+        if name == "norm":
+            return torch.linalg.vector_norm(*items, **kwargs)
+        if not any(isinstance(item, SplitTensor) for item in items):
+            return single(*items, **kwargs)
+        if operators.acts_elementwise(name.removesuffix("_")) or operators.acts_elementwise(name):
+            result = on_local_tensors(single, writes, items, kwargs)
+            if result is not None:
+                return result
+        return on_gathered(single, tuple(items), kwargs)
+
+    single.__name__ = name
+    results = [
+        apply([arg[index] if is_list else arg for arg, is_list in zip(args, listed, strict=True)])
+        for index in range(len(args[listed.index(True)]))
+    ]
+    return NOTHING if writes else results
+
+
+@rule("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+def fused_step(func: Function, *args: Any, **kwargs: Any) -> object:
+    for position in zip(*(tensors for tensors in args if tensors), strict=True):
+        if len({getattr(each, "sharding", None) for each in position if each.dim()}) > 1:
+            return None
+    func(*map_only(SplitTensor, lambda tensor: tensor.part, args), **kwargs)
+    return NOTHING

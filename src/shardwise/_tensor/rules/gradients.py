@@ -19,16 +19,16 @@ def _whole(tree: Any) -> Any:
         return map_only(SplitTensor, SplitTensor.whole, tree)
 
 
-def _entrances(tensor: Any) -> list[Any]:
-    """Where the gradient of a tensor arrives."""
+def _grad_targets(tensor: Any) -> list[Any]:
+    """What to ask autograd for, to get all of a tensor's gradient."""
     if not isinstance(tensor, SplitTensor):
         return [tensor]
-    part = [tensor.part] if tensor.gradient_reaches_part() else []
+    local = [tensor.part] if tensor.gradient_reaches_local() else []
     if not tensor.requires_grad:
         return [tensor.part]  # for torch's own complaint
     if tensor.grad_fn is None:
-        return [*part, GradientEdge(accumulator(tensor), 0)]
-    return part or [GradientEdge(tensor.grad_fn, tensor.output_nr)]
+        return [*local, GradientEdge(accumulator(tensor), 0)]
+    return local or [GradientEdge(tensor.grad_fn, tensor.output_nr)]
 
 
 @rule("backward")
@@ -39,7 +39,7 @@ def backward(func: Function, *args: Any, inputs: Any = None, **kwargs: Any) -> o
         for each in wanted:
             if isinstance(each, SplitTensor):
                 each.retain_grad()
-        inputs = [entrance for each in wanted for entrance in _entrances(each)]
+        inputs = [target for each in wanted for target in _grad_targets(each)]
     args, kwargs = _whole((args, kwargs))
     func(*args, inputs=inputs, **kwargs)
     return NOTHING
@@ -56,15 +56,15 @@ def grad(
     **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:
     """Gradients with respect to split tensors are split like them."""
-    entrances = [_entrances(each) for each in inputs]
+    targets = [_grad_targets(each) for each in inputs]
     outputs, kwargs = _whole((outputs, kwargs))
-    flat = [entrance for own in entrances for entrance in own]
+    flat = [target for own in targets for target in own]
     arrived = iter(func(outputs, flat, allow_unused=True, **kwargs))
     grads = []
-    for each, own in zip(inputs, entrances, strict=True):
+    for each, own in zip(inputs, targets, strict=True):
         terms = [
-            _on_part(each, entrance, term)
-            for entrance, term in zip(own, arrived, strict=False)
+            _local_gradient(each, target, term)
+            for target, term in zip(own, arrived, strict=False)
             if term is not None
         ]
         if not terms and not allow_unused:
@@ -81,7 +81,7 @@ def grad(
     return tuple(grads)
 
 
-def _on_part(tensor: object, entrance: object, grad: Tensor) -> Tensor:
-    if isinstance(tensor, SplitTensor) and isinstance(entrance, GradientEdge):
+def _local_gradient(tensor: object, target: object, grad: Tensor) -> Tensor:
+    if isinstance(tensor, SplitTensor) and isinstance(target, GradientEdge):
         return part_of(grad, tensor.sharding)
     return grad

@@ -1,4 +1,4 @@
-"""Linear layers, matrix products and embeddings."""
+"""Column- and row-parallel linear layers, matrix products, and vocabulary-parallel embeddings."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,14 @@ from torch import Tensor
 
 from shardwise._errors import ShardwiseError
 from shardwise._tensor import calls
-from shardwise._tensor.collectives import total
+from shardwise._tensor.collectives import reduce_from
 from shardwise._tensor.dispatch import rule
-from shardwise._tensor.rules.operands import broadcast_part, broadcast_shapes, idle, shared
+from shardwise._tensor.rules.operands import (
+    broadcast_shapes,
+    dummy_result,
+    local_operand,
+    replicated,
+)
 from shardwise._tensor.tensor import Function, SplitTensor, part_of, whole_of, wrap
 from shardwise._torch.autograd import in_backward
 
@@ -29,25 +34,24 @@ def _layer(
     last = inputs.dim() - 1
     if weight.dim() != 2 or last < 0 or inputs.shape[-1] != weight.shape[1 - outputs_dim]:
         return None
-    if isinstance(weight, SplitTensor) and weight.sharding.dim == outputs_dim:
+    if isinstance(weight, SplitTensor) and weight.sharding.dim == outputs_dim:  # column-parallel
         split = weight.sharding.at(last)
-        own_bias = None if bias is None else broadcast_part(bias, split, inputs.dim())
-        return wrap(product(shared(inputs, split), weight.local, own_bias), split)
+        own_bias = None if bias is None else local_operand(bias, split, inputs.dim())
+        return wrap(product(replicated(inputs, split), weight.local, own_bias), split)
     if isinstance(weight, SplitTensor):
         split = weight.sharding
     elif not isinstance(inputs, SplitTensor):
         return None
     elif inputs.sharding.dim != last:
         split = inputs.sharding
-        own_bias = None if bias is None else broadcast_part(bias, split, inputs.dim())
-        return wrap(product(inputs.local, shared(weight, split), own_bias), split)
+        own_bias = None if bias is None else local_operand(bias, split, inputs.dim())
+        return wrap(product(inputs.local, replicated(weight, split), own_bias), split)
     elif weight.numel() < inputs.numel():  # whichever is smaller gets gathered
         split = inputs.sharding.at(1 - outputs_dim)
     else:
         return None
-    result = total(
-        product(part_of(inputs, split.at(last)), part_of(weight, split), None), split.group
-    )
+    term = product(part_of(inputs, split.at(last)), part_of(weight, split), None)  # row-parallel
+    result = reduce_from(term, split.group)
     return result if bias is None else result + whole_of(bias).to(result.dtype)
 
 
@@ -108,39 +112,36 @@ def matmul(func: Function, input: Tensor, other: Tensor) -> Tensor | None:
     if from_end < -2:
         if broadcast_shapes(left.shape[:-2], right.shape[:-2])[split.dim] != split.ownership.size:
             return None
-        return wrap(broadcast_part(left, split, ndim) @ broadcast_part(right, split, ndim), split)
+        return wrap(local_operand(left, split, ndim) @ local_operand(right, split, ndim), split)
     if lead is left and from_end == -2:
-        return wrap(lead.local @ shared(right, split), split)
+        return wrap(lead.local @ replicated(right, split), split)
     if lead is right and from_end == -1:
-        return wrap(shared(left, split) @ lead.local, split)
+        return wrap(replicated(left, split) @ lead.local, split)
     term = part_of(left, split.at(left.dim() - 1)) @ part_of(right, split.at(right.dim() - 2))
-    return total(term, split.group)
+    return reduce_from(term, split.group)
 
 
 @rule("embedding")
 def embedding(func: Function, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-    if (
-        not isinstance(weight, SplitTensor)
-        or isinstance(input, SplitTensor)
-        or func is not F.embedding
-    ):
+    if not isinstance(weight, SplitTensor) or isinstance(input, SplitTensor):
         return None
-    if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
+    if (
+        func is not F.embedding
+        or options.get("max_norm") is not None
+        or options.get("scale_grad_by_freq")
+    ):
         return None
     if options.get("sparse"):
         raise ShardwiseError("A split embedding has dense gradients. Build it with sparse=False.")
     split, table, padding = weight.sharding, weight.local, options.get("padding_idx")
     if not table.numel():
-        rows = idle(table).to(table.dtype).expand(*input.shape, table.shape[1])
+        rows = dummy_result(table).to(table.dtype).expand(*input.shape, table.shape[1])
     elif split.dim == 1:
         rows = F.embedding(input, table, padding)
     else:
-        places = (
-            split.local_indices(input.device).index_select(0, input.reshape(-1)).view(input.shape)
-        )
+        places = split.local_indices(input)
         rows = F.embedding(places.clamp(min=0), table).masked_fill((places < 0).unsqueeze(-1), 0)
         if padding is not None:
-            rows = torch.where(
-                (input == padding % weight.shape[0]).unsqueeze(-1), rows.detach(), rows
-            )
-    return wrap(rows, split.at(input.dim())) if split.dim == 1 else total(rows, split.group)
+            is_padding = input == padding % weight.shape[0]
+            rows = torch.where(is_padding.unsqueeze(-1), rows.detach(), rows)
+    return wrap(rows, split.at(input.dim())) if split.dim == 1 else reduce_from(rows, split.group)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from shardwise import _operators as operators
-from shardwise._tensor.collectives import observe, share, total
+from shardwise._tensor.collectives import copy_to, observe, reduce_from
 from shardwise._tensor.dispatch import rule
-from shardwise._tensor.rules.operands import shared
+from shardwise._tensor.rules.operands import replicated
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor, wrap
 from shardwise._torch.tensors import map_only
@@ -47,9 +47,9 @@ def add_up(
         return _after_reduction(input, dims, func(input.local, dim, keepdim, dtype=dtype))
     is_mean, wanted = operators.name_of(func) == "mean", dtype or input.dtype
     if not wanted.is_floating_point:
-        return None if is_mean else total(input.local.sum(dim, keepdim, dtype=dtype), group)
+        return None if is_mean else reduce_from(input.local.sum(dim, keepdim, dtype=dtype), group)
     # A sum in half precision may overflow where the mean does not.
-    result = total(input.local.sum(dim, keepdim, dtype=_wide(wanted)), group)
+    result = reduce_from(input.local.sum(dim, keepdim, dtype=_wide(wanted)), group)
     return (result / math.prod(input.shape[d] for d in dims) if is_mean else result).to(wanted)
 
 
@@ -85,7 +85,7 @@ def norm(
     wide = _wide(dtype or input.dtype)
     mine = vector_norm(local, order if local.numel() else 2, dim, keepdim, dtype=wide)
     own_place = torch.arange(group.size, device=mine.device) == group.rank
-    norms = total(torch.where(own_place, mine.unsqueeze(-1), 0), group)
+    norms = reduce_from(torch.where(own_place, mine.unsqueeze(-1), 0), group)
     result: Tensor = vector_norm(norms, order, -1)
     return result.to((dtype or input.dtype).to_real())
 
@@ -96,19 +96,18 @@ def normalise(
 ) -> Tensor | None:
     if input.sharding.dim >= input.dim() - len(normalized_shape):
         return None
-    args, kwargs = map_only(Tensor, lambda weight: shared(weight, input.sharding), (args, kwargs))
+    args, kwargs = map_only(
+        Tensor, lambda weight: replicated(weight, input.sharding), (args, kwargs)
+    )
     return wrap(func(input.local, normalized_shape, *args, **kwargs), input.sharding)
 
 
 def _largest(local: Tensor, split: Split) -> Tensor:
-    """Along the split dimension, in at least fp32."""
+    """The maximum over all ranks along the split dimension, in at least fp32."""
     shape = [1 if dim == split.dim else size for dim, size in enumerate(local.shape)]
     with torch.no_grad():
-        mine = (
-            local.amax(split.dim, keepdim=True)
-            if local.shape[split.dim]
-            else local.new_full(shape, -math.inf)
-        )
+        is_empty = not local.shape[split.dim]
+        mine = local.new_full(shape, -math.inf) if is_empty else local.amax(split.dim, keepdim=True)
         observe("forward", "all-reduce")
         return split.group.stack(f"largest value {shape}", mine).amax(0).to(_wide(local.dtype))
 
@@ -122,16 +121,14 @@ def softmax(
         return None
     if range(input.dim())[dim] != split.dim:
         return wrap(func(input.local, dim, *args, **kwargs), split)
-    dtype = kwargs.get("dtype") or next(
-        (each for each in args if isinstance(each, torch.dtype)), input.dtype
-    )
+    positional = (each for each in args if isinstance(each, torch.dtype))
+    dtype = kwargs.get("dtype") or next(positional, input.dtype)
     local = input.local.to(dtype)
     shifted = local - _largest(local, split)
     powers = shifted.exp()
-    whole_sum = share(total(powers.sum(dim, keepdim=True), split.group), split.group)
-    result = (
-        powers / whole_sum if operators.name_of(func) == "softmax" else shifted - whole_sum.log()
-    )
+    whole_sum = copy_to(reduce_from(powers.sum(dim, keepdim=True), split.group), split.group)
+    is_log = operators.name_of(func) == "log_softmax"
+    result = shifted - whole_sum.log() if is_log else powers / whole_sum
     return wrap(result.to(dtype), split)
 
 
@@ -157,13 +154,12 @@ def cross_entropy(
     ):
         return None
     counted, largest = target != ignore_index, _largest(local, split)
-    classes = torch.where(counted, target, 0).reshape(-1)
-    places = split.local_indices(target.device).index_select(0, classes).view(target.shape)
+    places = split.local_indices(torch.where(counted, target, 0))
     chosen = local.gather(1, places.clamp(min=0).unsqueeze(1)) if local.shape[1] else local
     terms = [(local - largest).exp_().sum(1), torch.where(places >= 0, chosen.sum(1), 0)]
     if label_smoothing:
         terms.append(local.sum(1, dtype=largest.dtype) / split.ownership.size)
-    powers, score, *mean = total(torch.stack(terms), split.group)
+    powers, score, *mean = reduce_from(torch.stack(terms), split.group)
     if label_smoothing:
         score = torch.lerp(score, mean[0], label_smoothing)
     result = torch.where(counted, powers.log() - (score - largest.squeeze(1)), 0)

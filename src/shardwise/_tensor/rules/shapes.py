@@ -1,7 +1,7 @@
-"""Operators that rearrange, cut or join tensors."""
+"""Operators that rearrange, cut or concatenate tensors."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ REORDERINGS = (
 )  # fmt: skip
 
 
-def _rehearse(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
+def _on_meta(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     """Torch's own result, and its own errors, for a tensor of the whole shape."""
     shape = input.sharding.whole_shape(input.part.shape)
     return func(torch.empty(shape, dtype=input.part.dtype, device="meta"), *args, **kwargs)
@@ -29,7 +29,7 @@ def _rehearse(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> 
 
 @rule(*RESHAPES)
 def reshape(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    result, (group, dim, ownership) = _rehearse(func, input, *args, **kwargs), input.sharding
+    result, (group, dim, ownership) = _on_meta(func, input, *args, **kwargs), input.sharding
     found = after_reshape(input.shape, dim, ownership, result.shape)
     if found is None or result.dtype != input.part.dtype:
         return None
@@ -60,16 +60,14 @@ def reshape_in_place(func: Function, input: SplitTensor, *args: Any, **kwargs: A
 
 @rule(*REORDERINGS)
 def reorder(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor:
-    marked = torch.empty(
-        [1 + (dim == input.sharding.dim) for dim in range(input.dim())], device="meta"
-    )
-    dim = func(marked, *args, **kwargs).shape.index(2)
+    marked = [1 + (dim == input.sharding.dim) for dim in range(input.dim())]  # 2 where it is split
+    dim = func(torch.empty(marked, device="meta"), *args, **kwargs).shape.index(2)
     return wrap(func(input.local, *args, **kwargs), input.sharding.at(dim))
 
 
 @rule("expand", "broadcast_to")
 def expand(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    shape = _rehearse(func, input, *args, **kwargs).shape
+    shape = _on_meta(func, input, *args, **kwargs).shape
     split = input.sharding.at(input.sharding.dim + len(shape) - input.dim())
     if shape[split.dim] != split.ownership.size:
         return None
@@ -94,12 +92,10 @@ def index(func: Function, tensor: SplitTensor, where: Any) -> Tensor | None:
     basic = all(item is None or item is ... or type(item) in (int, slice) for item in items)
     if not basic:
         return None
-    _rehearse(func, tensor, where)
-    rest = [slice(None)] * (
-        tensor.dim() - sum(item is not None and item is not ... for item in items)
-    )
+    _on_meta(func, tensor, where)
+    indexed = sum(item is not None and item is not ... for item in items)
     at = items.index(...) if ... in items else len(items)
-    items[at : at + 1] = rest
+    items[at : at + 1] = [slice(None)] * (tensor.dim() - indexed)
     place = [number for number, item in enumerate(items) if item is not None][tensor.sharding.dim]
     group, _, ownership = tensor.sharding
     if not isinstance(items[place], slice) or items[place].step not in (None, 1):
@@ -113,7 +109,7 @@ def index(func: Function, tensor: SplitTensor, where: Any) -> Tensor | None:
 
 @rule("narrow")
 def narrow(func: Function, input: SplitTensor, dim: int, start: int, length: int) -> Tensor:
-    _rehearse(func, input, dim, int(start), length)
+    _on_meta(func, input, dim, int(start), length)
     first = int(start) + (input.shape[dim] if start < 0 else 0)
     return input[(*[slice(None)] * range(input.dim())[dim], slice(first, first + length))]
 
@@ -129,26 +125,20 @@ def unbind(func: Function, input: SplitTensor, dim: int = 0) -> tuple[Tensor, ..
     dim, split = range(input.dim())[dim], input.sharding
     if dim == split.dim:
         return None
-    return tuple(
-        wrap(each, split.at(split.dim - (dim < split.dim))) for each in input.local.unbind(dim)
-    )
+    split = split.at(split.dim - (dim < split.dim))
+    return tuple(wrap(each, split) for each in input.local.unbind(dim))
 
 
 @rule("split", "split_with_sizes", "chunk")
 def cut(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % input.dim()
-    sizes = [each.shape[dim] for each in _rehearse(func, input, *args, **kwargs)]
+    sizes = [each.shape[dim] for each in _on_meta(func, input, *args, **kwargs)]
     group, split_dim, ownership = input.sharding
     if dim != split_dim:
         return tuple(wrap(each, input.sharding) for each in input.local.split(sizes, dim))
-    owners = [
-        ownership.between(stop - size, stop)
-        for size, stop in zip(sizes, accumulate(sizes), strict=True)
-    ]
-    parts = input.local.split([each.count(group.rank) for each in owners], dim)
-    return tuple(
-        wrap(part, Split(group, dim, each)) for part, each in zip(parts, owners, strict=True)
-    )
+    owners = [ownership.between(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+    chunks = input.local.split([each.count(group.rank) for each in owners], dim)
+    return tuple(map(wrap, chunks, [Split(group, dim, each) for each in owners]))
 
 
 @rule("cat", "concat", "concatenate")
@@ -157,15 +147,10 @@ def concatenate(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tens
     tensors = [each for each in tensors if each is lead or each.shape != (0,)]  # torch skips these
     dim, split = range(lead.dim())[dim], lead.sharding
     if dim != split.dim:
-        fits = all(
-            each.dim() == lead.dim() and each.shape[split.dim] == lead.shape[split.dim]
-            for each in tensors
-        )
-        return (
-            wrap(torch.cat([part_of(each, split) for each in tensors], dim), split)
-            if fits
-            else None
-        )
+        size = lead.shape[split.dim]
+        if any(each.dim() != lead.dim() or each.shape[split.dim] != size for each in tensors):
+            return None
+        return wrap(torch.cat([part_of(each, split) for each in tensors], dim), split)
     alike = [t for t in tensors if isinstance(t, SplitTensor) and t.sharding[:2] == split[:2]]
     if len(alike) < len(tensors):
         return None
