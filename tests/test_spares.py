@@ -18,7 +18,7 @@ def made(monkeypatch):
 
 
 def held(spares):
-    return sum(each.size for each in (*spares._leased, *spares._returned, *spares._spare)) // PAGE
+    return sum(each.size for each in (*spares._leased, *spares._returned, *spares._free)) // PAGE
 
 
 def test_a_steady_step_maps_nothing(made):
@@ -63,7 +63,7 @@ def test_few_buffers_are_kept_when_no_step_follows():
     spares = pool.BufferPool()
     buffers = [spares.lease(PAGE) for _ in range(30)]
     del buffers
-    assert held(spares) == pool._MOST_SPARES
+    assert held(spares) == pool._MOST_FREE
 
 
 def test_a_part_that_stays_in_use_does_not_keep_the_rest():

@@ -1,4 +1,4 @@
-"""Messages that are said once for a job, not once for each rank or step."""
+"""Warnings that are logged once for a job, not once for each rank or step."""
 
 import logging
 from collections.abc import Hashable

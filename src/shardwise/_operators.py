@@ -75,8 +75,8 @@ def is_factory(name: str) -> bool:
 
 
 def selects_all(index: object) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return all(part is ... or (isinstance(part, slice) and part == slice(None)) for part in parts)
+    items = index if isinstance(index, tuple) else (index,)
+    return all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items)
 
 
 def writes_first_argument(name: str, kwargs: dict[str, Any]) -> bool:
@@ -87,7 +87,7 @@ def writes_first_argument(name: str, kwargs: dict[str, Any]) -> bool:
 
 @functools.cache
 def is_elementwise(name: str) -> bool:
-    """Whether the operator gives the same on slices as on whole tensors."""
+    """Whether the operator gives the same on shards as on whole tensors."""
     if name in _FILLS | _MISTAGGED:
         return name in _FILLS
     packet = getattr(torch.ops.aten, name, None)
@@ -101,7 +101,7 @@ def acts_elementwise(name: str) -> bool:
 
 
 def can_nudge(name: str, operands: Iterable[object]) -> bool:
-    """Whether it can change values by less than 16 bits show. A product with a mask cannot."""
+    """Whether its change can be lost in rounding to 16 bits. That of a mask's product cannot."""
     stem = name.removeprefix("_foreach_").strip("_").replace("true", "")
     stem = stem if stem in ARITHMETIC else stem.removeprefix("r")
     if stem != "mul" or name.startswith("_foreach_"):
@@ -118,9 +118,8 @@ def in_place_form(
     if out is None or name not in ARITHMETIC or not (args and isinstance(args[0], torch.Tensor)):
         return None
     rest = {key: value for key, value in kwargs.items() if key != "out"}
-    return (
-        (getattr(torch.Tensor, f"{name}_"), (out, *args[1:]), rest) if same(out, args[0]) else None
-    )
+    method = getattr(torch.Tensor, f"{name}_")
+    return (method, (out, *args[1:]), rest) if same(out, args[0]) else None
 
 
 def _method_of(name: str) -> str:

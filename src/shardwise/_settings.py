@@ -1,7 +1,4 @@
-"""The options of an engine, checked once.
-
-Checks of single arguments, which raise our own error.
-"""
+"""The options of an engine, and checks of single arguments."""
 
 import math
 import numbers
@@ -17,7 +14,7 @@ from shardwise._layout.buckets import BucketSize
 
 
 class _Default(float):
-    """Tells an option that was left out from the same number, given."""
+    """Marks a default, to tell it from the same number passed by the user."""
 
 
 DEFAULT_BUCKET_MB: float = _Default(32)

@@ -1,4 +1,4 @@
-"""Finds the line of the user's program that led to a call. Only a failure pays for its text."""
+"""Finds the line of the user's program that led to a call. Its text is read only to report it."""
 
 import contextlib
 import functools

@@ -11,7 +11,7 @@ from torch import nn
 import shardwise as sw
 from shardwise._comm.world import current_mesh
 from shardwise._tensor.parameter import local_param, split_of
-from shardwise._torch.modules import look_inside
+from shardwise._torch.calls import look_inside
 from tests.tensor.checks import assert_close, assert_same_model, in_one_group
 from tests.tensor.models import FAMILIES, SmallNet, assert_trains_alike, batch_for, build
 

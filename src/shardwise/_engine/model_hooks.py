@@ -1,4 +1,4 @@
-"""Tells an engine of calls on its model. The hooks hold no state, so a copy can keep them."""
+"""Hooks that tell an engine of a model's forward and load. Stateless, so a copy can keep them."""
 
 import torch
 from torch import nn
@@ -26,10 +26,12 @@ def before_load(model: nn.Module, *_: object) -> None:
 
 
 @compiled_only_inline
-def _tidy(model: nn.Module, _args: object) -> None:
-    """`model.zero_grad()` tells nobody, and the activations should get that memory."""
+def _free_gradients(model: nn.Module, _args: object) -> None:
+    """`model.zero_grad()` has no hook, so free its gradient buffers before activations grow."""
     if not torch.compiler.is_compiling() and (engine := next(engines_of(model.parameters()), None)):
         engine.gradients.tidy_if_discarded()
 
 
-_BEFORE_FORWARD = Hooks("shardwise.free_gradients", _tidy, outermost=True, dispensable=True)
+_BEFORE_FORWARD = Hooks(
+    "shardwise.free_gradients", _free_gradients, outermost=True, dispensable=True
+)

@@ -1,6 +1,6 @@
-"""Which parameters compute in 16 bits, and the casts of inputs that this needs.
+"""Mixed precision: which parameters compute in 16 bits, and the casts of inputs that this needs.
 
-Warns if casting the model's inputs to 16 bits loses more than ordinary rounding does.
+Warns if casting the model's inputs loses more than ordinary rounding does.
 """
 
 import functools
@@ -22,7 +22,7 @@ from shardwise._torch.fake import faking
 from shardwise._torch.hooks import Hooks
 from shardwise._torch.tensors import is_norm_with_statistics, leaves, map_only, own_parameters
 
-_CALLS_ON_HOST, _CALLS_ON_DEVICE = 8, 2  # a look at a device's tensor makes the host wait
+_CALLS_ON_HOST, _CALLS_ON_DEVICE = 8, 2  # reading a device's tensor makes the host wait
 _MOST_ELEMENTS = 1 << 20  # of one input
 _TARGETS = re.compile(r"label|target|^y$")
 _TIMES = re.compile(r"time_?steps?$|^ts?$")
@@ -30,7 +30,7 @@ _MASK = 1e4  # below minus this, a value only stands for minus infinity
 
 
 class CastCheck:
-    """Looks at the first calls of one model."""
+    """Checks the inputs of a model's first calls for values that the cast would damage."""
 
     def __init__(self) -> None:
         self.calls = 0
@@ -39,7 +39,7 @@ class CastCheck:
     def is_done(self) -> bool:
         return self.calls >= _CALLS_ON_HOST
 
-    def look(self, module: nn.Module, dtype: torch.dtype, args: Any, kwargs: Any) -> None:
+    def run(self, module: nn.Module, dtype: torch.dtype, args: Any, kwargs: Any) -> None:
         if faking() or in_function_transform():
             return
         self.calls += 1
@@ -178,15 +178,16 @@ def cast_inputs(
 
 
 def _cast_like(param: Tensor, module: nn.Module, check: CastCheck | None, prepend: bool) -> None:
-    """The hook follows a parameter, so it stays right in a copy of the model that is cast again."""
+    """The hook reads the dtype from `param`, so it stays right in a copy that is cast again."""
     hook = functools.partial(_cast, param, check)
     Hooks(_KEY, hook, outermost=prepend, with_kwargs=True).add_to(module)
     if check and (sparams := sharded_params(module.parameters())):
-        sparams[0].bucket.mesh.install_once(_check_outside, lambda: on_wrapping(_check_outside))
+        mesh = sparams[0].bucket.mesh
+        mesh.install_once(_check_on_wrapper, lambda: on_wrapping(_check_on_wrapper))
 
 
-def _check_outside(wrapper: nn.Module, module: nn.Module) -> None:
-    """Compiled code cannot look at values, but what `torch.compile(model)` returns can."""
+def _check_on_wrapper(wrapper: nn.Module, module: nn.Module) -> None:
+    """Compiled code cannot read values, so check in a hook on `torch.compile`'s wrapper."""
     if hook := Hooks(_KEY, _cast).found_on(module):
         like, check = hook.args
         if check:
@@ -197,11 +198,11 @@ def _check_outside(wrapper: nn.Module, module: nn.Module) -> None:
 def _check(like: Tensor, check: CastCheck, module: nn.Module, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling() and not check.is_done:
         inside = wrapped_by(module)
-        check.look(module if inside is None else inside, like.dtype, args, kwargs)
+        check.run(module if inside is None else inside, like.dtype, args, kwargs)
 
 
 def _takes_own_inputs(module: nn.Module) -> bool:
-    """Whether code of the user's sees them first, and could use more bits than a layer does."""
+    """Whether user code gets the inputs first. It could need more bits than a layer does."""
     if isinstance(module, nn.Sequential) and _is_stock(type(module).forward) and len(module):
         return _takes_own_inputs(module[0])
     return not _is_stock(type(module).forward)

@@ -1,4 +1,4 @@
-"""Rectangular parts of a tensor."""
+"""Rectangular regions of a tensor."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Tensors in flat buckets, and each rank's slice of a bucket."""
+"""Tensors in flat buckets, and each rank's shard of a bucket."""
 
 import sys
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 # Vectorised kernels round the tail of a run differently. With every start and cut on a multiple
-# of this, stepping on slices gives the bits of stepping on whole tensors.
+# of this, stepping on shards gives the bits of stepping on whole tensors.
 ALIGNMENT = 64
 _GROWN_BUCKETS = 32  # about as many as a model has blocks
 
@@ -18,14 +18,14 @@ class BucketSize(NamedTuple):
     grows: bool
 
     def limit(self, total_bytes: int, one_unit: bool) -> int:
-        """The bytes of a bucket, among tensors that are one unit or else a whole model."""
+        """The most bytes in a bucket. `total_bytes` is that of a stage-3 unit, or of the model."""
         if not self.grows:
             return self.nbytes
         return sys.maxsize if one_unit else max(self.nbytes, total_bytes // _GROWN_BUCKETS)
 
 
 class ShardRange(NamedTuple):
-    """The elements of one tensor that lie in one rank's slice."""
+    """The elements of one tensor that lie in one rank's shard."""
 
     in_tensor: int
     in_shard: int
@@ -51,7 +51,7 @@ def pack(sizes: Sequence[int], capacity: int) -> list[range]:
 
 
 class BucketLayout:
-    """Tensors end to end, cut into equal slices with no regard for where a tensor ends."""
+    """Tensors end to end, cut into equal shards with no regard for where a tensor ends."""
 
     def __init__(self, sizes: Sequence[int], ranks: int) -> None:
         self.sizes = tuple(sizes)
@@ -68,8 +68,6 @@ class BucketLayout:
         start, cut = self.starts[index], rank * self.shard_size
         first = max(start, cut)
         last = min(start + self.sizes[index], cut + self.shard_size)
-        return (
-            ShardRange(first - start, first - cut, last - first)
-            if first < last
-            else ShardRange(0, 0, 0)
-        )
+        if first >= last:
+            return ShardRange(0, 0, 0)
+        return ShardRange(first - start, first - cut, last - first)

@@ -1,4 +1,4 @@
-"""Large host buffers, kept for their next use: filling fresh memory takes several times as long."""
+"""A pool of large host buffers: page faults make fresh memory several times slower to fill."""
 
 import contextlib
 import mmap
@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
 
-_MOST_SPARES = 8  # bounds what is kept of a model that is gone, when no step follows
+_MOST_FREE = 8  # bounds what is kept of a model that is gone, when no step follows
 
 
 def new_mapping(nbytes: int) -> mmap.mmap:
@@ -28,31 +28,31 @@ class _Pages:
         self.start, self.size = self.start + size, self.size - size
         return _Pages(self.mapping, self.start - size, size)
 
-    def give_up(self) -> None:
-        """Other pages may keep the mapping alive."""
+    def release_to_system(self) -> None:
+        """Dropping this object is not enough while other pages keep the mapping alive."""
         if self.size < len(self.mapping):
             self.mapping.madvise(mmap.MADV_DONTNEED, self.start, self.size)
 
 
 class BufferPool:
-    """Buffers in use and spare ones together never exceed the most that was lately in use at once.
+    """A caching allocator. Used and free buffers together never exceed the recent peak of use.
 
-    A large spare is lent in parts, which join again: an embedding's buffer then serves the blocks.
+    Free buffers are cut up and merged again, so an embedding's buffer can then serve the blocks.
     """
 
     def __init__(self) -> None:
         self._leased: set[_Pages] = set()
         self._returned: deque[_Pages] = deque()
-        self._spare: list[_Pages] = []
+        self._free: list[_Pages] = []
         self._peak = self._last_peak = 0  # of this step, and of the one before
         self._lock = threading.RLock()
 
     def lease(self, nbytes: int) -> memoryview:
-        """The memory becomes spare when the view is collected."""
+        """The memory returns to the pool when the view is collected."""
         size = nbytes + -nbytes % mmap.PAGESIZE
         with self._lock:
-            self._gather()
-            fit = next((each for each in self._spare if each.size >= size), None)
+            self._merge()
+            fit = next((each for each in self._free if each.size >= size), None)
             pages = fit.cut_off(size) if fit else _Pages(new_mapping(size), 0, size)
             self._leased.add(pages)
             self._peak = max(self._peak, self._in_use())
@@ -66,37 +66,37 @@ class BufferPool:
         self._leased.discard(pages)
         self._returned.append(pages)
         with contextlib.suppress(IndexError):
-            while len({each.mapping for each in self._returned.copy()}) > _MOST_SPARES:
-                self._returned.popleft().give_up()
+            while len({each.mapping for each in self._returned.copy()}) > _MOST_FREE:
+                self._returned.popleft().release_to_system()
 
     def _in_use(self) -> int:
         return sum(each.size for each in self._leased.copy())
 
-    def _gather(self) -> None:
-        """Joins what has come back to its neighbours, and puts the smallest first."""
+    def _merge(self) -> None:
+        """Merge returned buffers with their free neighbours, and sort by size."""
         with contextlib.suppress(IndexError):
             while True:
-                self._spare.append(self._returned.popleft())
-        # Should an interrupt come now, spares are lost and never listed twice.
-        apart, self._spare = self._spare, []
-        joined: list[_Pages] = []
+                self._free.append(self._returned.popleft())
+        # Should an interrupt come now, free buffers are lost rather than listed twice.
+        apart, self._free = self._free, []
+        merged: list[_Pages] = []
         for pages in sorted(apart, key=lambda each: (id(each.mapping), each.start)):
-            last = joined[-1] if joined else None
+            last = merged[-1] if merged else None
             if last and last.mapping is pages.mapping and last.start + last.size == pages.start:
                 last.size += pages.size
             elif pages.size:
-                joined.append(pages)
-        self._spare = sorted(joined, key=attrgetter("size"))
+                merged.append(pages)
+        self._free = sorted(merged, key=attrgetter("size"))
 
     def _keep_within(self, nbytes: int) -> None:
-        self._gather()
-        excess = self._in_use() + sum(each.size for each in self._spare) - nbytes
-        while self._spare and (excess > 0 or len(self._spare) > _MOST_SPARES):
-            excess -= self._spare[0].size
-            self._spare.pop(0).give_up()
+        self._merge()
+        excess = self._in_use() + sum(each.size for each in self._free) - nbytes
+        while self._free and (excess > 0 or len(self._free) > _MOST_FREE):
+            excess -= self._free[0].size
+            self._free.pop(0).release_to_system()
 
     def end_step(self) -> None:
-        """Let go of what a whole step has had no use for."""
+        """Release the memory that a whole step did not need."""
         with self._lock:
             self._keep_within(self._peak)
             self._last_peak, self._peak = self._peak, self._in_use()

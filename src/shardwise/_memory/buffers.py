@@ -30,7 +30,7 @@ def _is_mapped(nbytes: int, device: torch.device) -> bool:
 
 
 def return_to_system(freed_bytes: int) -> None:
-    """After a tensor of torch's own was freed: glibc would keep its hole in the heap resident."""
+    """Call after freeing a tensor that torch allocated, whose memory glibc would keep resident."""
     if freed_bytes >= _HUGE_PAGE:
         buffer_pool.release()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
@@ -38,7 +38,7 @@ def return_to_system(freed_bytes: int) -> None:
 
 
 class ShardWithRoom:
-    """One of `count` equal slices, with room around it for the others if they are large.
+    """One of `count` equal shards. A large one has room around it for an in-place collective.
 
     On the host the room is address space, which takes memory only from its use until `shrink`.
     """
@@ -47,11 +47,8 @@ class ShardWithRoom:
         self, numel: int, index: int, count: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._count, self._mapping = count, None
-        self._start, self._stop = (
-            index * numel * dtype.itemsize,
-            (index + 1) * numel * dtype.itemsize,
-        )
-        nbytes = count * numel * dtype.itemsize
+        size = numel * dtype.itemsize
+        self._start, self._stop, nbytes = index * size, (index + 1) * size, count * size
         if count > 1 and nbytes >= ROOM_BYTES and _is_mapped(nbytes, device):
             self._mapping = new_mapping(nbytes)
             with torch.inference_mode(False):
@@ -62,7 +59,7 @@ class ShardWithRoom:
             self.part = allocate(numel, dtype, device)
 
     def whole(self) -> Tensor | None:
-        """All the slices, of which `part` is one; None if there is no room."""
+        """All the shards, including this rank's; None if there is no room."""
         if self._mapping is None:
             return self.part if self._count == 1 else None
         with torch.inference_mode(False):

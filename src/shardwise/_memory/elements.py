@@ -29,7 +29,7 @@ def in_memory_order(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 def with_own_storage(
     flat: Tensor, start: int, shape: Sequence[int], strides: Sequence[int]
 ) -> Tensor:
-    """Part of `flat` as a tensor that savers take for an independent one."""
+    """A view of `flat` with a storage object of its own, so that saving it saves no more."""
     if faking():
         return flat.as_strided(shape, strides, flat.storage_offset() + start).data
     first = (flat.storage_offset() + start) * flat.itemsize
@@ -75,6 +75,6 @@ def master_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def sum_dtype(dtype: torch.dtype, reduce_dtype: torch.dtype | None) -> torch.dtype:
-    """In which the gradients of such weights are summed and kept."""
+    """The dtype in which the gradients of such weights are reduced and kept."""
     usual = master_dtype(dtype)
     return reduce_dtype or usual if usual.is_floating_point else usual

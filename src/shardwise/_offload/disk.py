@@ -1,11 +1,9 @@
-"""A mapped file without a name, and control over which of its pages are in RAM.
+"""Offload to disk: master weights and optimizer state in memory-mapped files without a name.
 
 Note [State as mappings]
 A tensor on disk is a shared mapping of a file, so any code may read or write it at any time and
 the kernel fetches what is missing. Code that walks over much of it says when it is done with a
-stretch, which is then written and dropped. That bounds the memory, and cannot change a value.
-
-Masters and optimizer state in files; see Note [State as mappings].
+range, which is then written and dropped from RAM. That bounds memory, and cannot change a value.
 """
 
 import contextlib
@@ -35,7 +33,7 @@ from shardwise._offload.store import HOST, Store
 
 _POPULATE_WRITE = 23  # Linux 5.14's advice, which Python does not name
 _WRITE_AND_WAIT = 7  # all flags of sync_file_range
-# The kernel maps and drops whole runs of pages, so a stretch takes the rest of the last with it.
+# The kernel maps and drops whole runs of pages, so `drop` rounds its start down to one.
 _LONGEST_RUN = 2 << 20
 
 _files: "weakref.WeakValueDictionary[int, DiskFile]" = weakref.WeakValueDictionary()
@@ -90,7 +88,7 @@ class DiskFile:
         )
 
 
-class Stretch(NamedTuple):
+class Extent(NamedTuple):
     file: DiskFile
     start: int
     stop: int
@@ -105,47 +103,45 @@ def file_of(tensor: Tensor) -> DiskFile | None:
     return None
 
 
-def stretches(tensors: Iterable[Tensor]) -> list[Stretch]:
-    """Where those of the tensors that are on disk lie, with neighbours joined."""
+def extents(tensors: Iterable[Tensor]) -> list[Extent]:
+    """The file ranges of those tensors that are on disk, with neighbours merged."""
     found = []
     for tensor in tensors:
         if tensor.numel() and (file := file_of(tensor)):
             start = tensor.data_ptr() - file.address
-            last = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            found.append(Stretch(file, start, start + (last + 1) * tensor.itemsize))
-    joined: list[Stretch] = []
+            last = sum((tensor.size(dim) - 1) * step for dim, step in enumerate(tensor.stride()))
+            found.append(Extent(file, start, start + (last + 1) * tensor.itemsize))
+    merged: list[Extent] = []
     for each in sorted(found, key=lambda each: each.file.address + each.start):
-        if joined and joined[-1].file is each.file and each.start < joined[-1].stop + mmap.PAGESIZE:
-            joined[-1] = joined[-1]._replace(stop=max(each.stop, joined[-1].stop))
+        if merged and merged[-1].file is each.file and each.start < merged[-1].stop + mmap.PAGESIZE:
+            merged[-1] = merged[-1]._replace(stop=max(each.stop, merged[-1].stop))
         else:
-            joined.append(each)
-    return joined
+            merged.append(each)
+    return merged
 
 
 def page_out(*tensors: Tensor) -> None:
     """Take those of the tensors that are on disk out of RAM; see Note [State as mappings]."""
-    for file, start, stop in stretches(tensors) if _files else ():
+    for file, start, stop in extents(tensors) if _files else ():
         file.drop(start, stop)
 
 
 _stores: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
 
 
-class _Lane:
-    """A thread that works on one list of stretches at a time."""
+class _IOThread:
+    """A thread that works on one list of extents at a time."""
 
     def __init__(self, name: str, action: Callable[[DiskFile, int, int], None]) -> None:
         self._thread, self._action = ThreadPoolExecutor(1, f"shardwise-{name}"), action
         self._running: Future[None] | None = None
 
-    def start(self, work: list[Stretch]) -> None:
+    def start(self, work: list[Extent]) -> None:
         self.wait()
         if work:
             self._running = self._thread.submit(self._run, work)
 
-    def _run(self, work: list[Stretch]) -> None:
+    def _run(self, work: list[Extent]) -> None:
         for each in work:
             self._action(*each)
 
@@ -164,9 +160,12 @@ class DiskStore(Store):
         self._folder, self._peers = _usable_folder(folder), peers
         self._files: list[DiskFile] = []
         self._used = 0  # of the last file
-        self._freed: defaultdict[int, list[Stretch]] = defaultdict(list)  # by size
+        self._freed: defaultdict[int, list[Extent]] = defaultdict(list)  # by size
         self._shortage: ShardwiseError | None = None
-        self._reads, self._writes = _Lane("read", DiskFile.fetch), _Lane("write", DiskFile.drop)
+        self._reads, self._writes = (
+            _IOThread("read", DiskFile.fetch),
+            _IOThread("write", DiskFile.drop),
+        )
         _stores.add(self)
 
     def reserve(self, nbytes: int) -> None:
@@ -185,7 +184,7 @@ class DiskStore(Store):
         self.disk_bytes += nbytes
 
     def new(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """Without room it is in RAM, so that the ranks can finish what they do together."""
+        """On a full disk it uses RAM, so that collectives can finish; `flush` then raises."""
         try:
             return self._on_disk(numel, dtype)
         except ShardwiseError as error:
@@ -209,23 +208,23 @@ class DiskStore(Store):
         with torch.inference_mode(False):
             return torch.frombuffer(lease, dtype=dtype)
 
-    def _unused(self, size: int) -> Stretch:
+    def _unused(self, size: int) -> Extent:
         if not self._files or self._used + size > self._files[-1].nbytes:
             try:
                 self.reserve(max(size, self.disk_bytes // 8))  # so that the files stay few
             except ShardwiseError:
                 self.reserve(size)
         self._used += size
-        return Stretch(self._files[-1], self._used - size, self._used)
+        return Extent(self._files[-1], self._used - size, self._used)
 
     def holds(self, tensor: Tensor) -> bool:
         return file_of(tensor) in self._files
 
     def prefetch(self, tensors: Iterable[Tensor]) -> None:
-        self._reads.start(stretches(tensors))
+        self._reads.start(extents(tensors))
 
     def write_behind(self, tensors: Iterable[Tensor]) -> None:
-        self._writes.start(stretches(tensors))
+        self._writes.start(extents(tensors))
 
     def evict(self, tensor: Tensor) -> None:
         page_out(tensor)

@@ -13,7 +13,7 @@ _COPY_ELEMENTS = 1 << 21
 
 
 def is_apart(device: torch.device) -> bool:
-    """Whether the host cannot work on this device's tensors where they are."""
+    """Whether this device's memory is separate from the host's."""
     return device.type != "cpu"
 
 
@@ -32,7 +32,7 @@ class Store:
         return self.staging(numel, dtype) if self._pins else allocate(numel, dtype, HOST)
 
     def staging(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """For a copy to or from the device. Torch reuses it only once that copy has ended."""
+        """Pinned memory for a copy to or from the device. Torch reuses it only after the copy."""
         with torch.inference_mode(False):
             return torch.empty(numel, dtype=dtype, device=HOST, pin_memory=self._pins)
 
@@ -52,7 +52,7 @@ class Store:
         return flat if tensor.dim() == 1 else flat.as_strided(tensor.shape, strides)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Between flat tensors, of which the store may hold either, with little of them in RAM."""
+        """Copy flat tensors in chunks, so that little of one that is on disk is in RAM at once."""
         for pair in zip(target.split(_COPY_ELEMENTS), source.split(_COPY_ELEMENTS), strict=True):
             pair[0].copy_(pair[1])
             self.write_behind(pair)

@@ -29,9 +29,9 @@ from shardwise._tensor.copies import GatheredCopy
 from shardwise._tensor.randomness import random_states, set_random_states
 from shardwise._tensor.tensor import NOT_IN_ONE_GRAPH, SplitTensor
 from shardwise._torch.autograd import in_backward
+from shardwise._torch.calls import keywords_of_running_call, running_call_is_outermost
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.fake import faking
-from shardwise._torch.modules import keywords_of_running_call, running_call_is_outermost
 from shardwise._torch.tensors import accept_in_foreach, leaves, map_only, no_torch_function
 
 _thread = threading.local()

@@ -13,7 +13,7 @@ from shardwise._tensor.copies import Gathered, guard_copies, written_by
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.tensor import Function, SplitTensor, refusal
 from shardwise._torch.autograd import in_backward, in_custom_function, never_compiled
-from shardwise._torch.modules import directly_in_custom_function, look_inside
+from shardwise._torch.calls import directly_in_custom_function, look_inside
 from shardwise._torch.tensors import leaves, map_only
 
 Rule = TypeVar("Rule", bound=Function)

@@ -21,7 +21,7 @@ from shardwise._tensor.dispatch import COMPOSITES
 from shardwise._tensor.rules.reductions import reduced_dims
 from shardwise._tensor.rules.shapes import REORDERINGS, RESHAPES
 from shardwise._tensor.tensor import Function
-from shardwise._torch.modules import look_inside
+from shardwise._torch.calls import look_inside
 from shardwise._torch.tensors import leaves, map_only
 
 _MOVES = frozenset({
@@ -107,7 +107,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _origin(self, value: object) -> Tensor | None:
-        """Each element's feature set. None if unknown, or if there is one set, which cannot split."""
+        """Each element's set. None if unknown, or if one set leaves nothing to split."""
         origin: Tensor | None = self._origins.get(value) if isinstance(value, Tensor) else None
         if origin is None or not origin.numel():
             return None
@@ -197,7 +197,7 @@ class Tracer(TorchFunctionMode):
         return None if origin is None else self.features.unite_along(origin, dims)
 
     def _unite_all(self, origins: list[Tensor | None]) -> Tensor | None:
-        """An operand with a single set is replicated and ties nothing: heads may share a key head."""
+        """An operand with one set is replicated, and ties nothing: heads may share a key head."""
         united = None
         for origin in origins:
             if origin is not None and origin.min() != origin.max():

@@ -1,13 +1,13 @@
 """Lets a sampler see which of its indices a DataLoader has handed to the loop."""
 
-import sys
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import BatchSampler, dataloader
+
+from shardwise._torch.calls import frames
 
 
 class Deliveries:
@@ -30,7 +30,7 @@ class Deliveries:
     @classmethod
     def of_caller(cls, on_end: Callable[[], None]) -> "Deliveries | None":
         """For the DataLoader that is now drawing an index, if one is."""
-        for frame, _ in traceback.walk_stack(sys._getframe()):
+        for frame in frames():
             if frame.f_code is dataloader._BaseDataLoaderIter._next_index.__code__:
                 return cls(frame.f_locals["self"], on_end)
         return None
@@ -44,7 +44,7 @@ class Deliveries:
             self._waiting.append(iterator._send_idx)
 
     def start_again(self) -> None:
-        """With a new pass of the sampler, and without the batches that workers have prefetched."""
+        """Restart with a new pass of the sampler, dropping the batches that workers prefetched."""
         self._is_outdated = self._prefetches and self.in_order
 
     def _next_data(self) -> Any:

@@ -44,7 +44,7 @@ def _callers(module: str, most: int) -> Iterator[FrameType]:
 
 
 def called_by_state_dict_helpers() -> bool:
-    """By `get_state_dict` or a relative, perhaps through wrappers. They have no hook to tell."""
+    """Whether `get_state_dict` or a relative is a near caller. They have no hook."""
     return f"{_PACKAGE}.state_dict" in sys.modules and any(_callers("state_dict", 8))
 
 

@@ -21,7 +21,7 @@ _WRAPPED = "_orig_mod"
 
 
 def compiled_only_inline(function: Function) -> Function:
-    """The compiler may trace it as a part of its caller, and otherwise leaves it and its callees.
+    """The compiler may inline it into a caller, and otherwise skips it and its callees.
 
     A hook would otherwise be compiled by itself, once for each kind of module and input.
     """
@@ -29,13 +29,13 @@ def compiled_only_inline(function: Function) -> Function:
 
 
 def _skip(function: Function, callees: object) -> Function:
-    """Of a class, every method and property that it defines."""
+    """Given a class, it marks every method and property that the class defines."""
     strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, callees)
     for member in vars(function).values() if isinstance(function, type) else [function]:
-        parts = (member.fget, member.fset) if isinstance(member, property) else (member,)
-        for part in (getattr(each, "__func__", each) for each in parts):
-            if isinstance(part, FunctionType):
-                _frames.set_code_exec_strategy(part.__code__, strategy)
+        accessors = (member.fget, member.fset) if isinstance(member, property) else (member,)
+        for plain in (getattr(each, "__func__", each) for each in accessors):
+            if isinstance(plain, FunctionType):
+                _frames.set_code_exec_strategy(plain.__code__, strategy)
     return function
 
 

@@ -1,12 +1,13 @@
 """`Module.to_empty`, which reaches each submodule only through a private method."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from shardwise._torch.calls import frames
 
 Listener = Callable[[nn.Module, torch.device], bool]
 
@@ -35,7 +36,4 @@ def _apply(
 
 
 def called_by_to_empty() -> bool:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code is not nn.Module.to_empty.__code__:
-        frame = frame.f_back
-    return frame.f_code is nn.Module.to_empty.__code__
+    return any(frame.f_code is nn.Module.to_empty.__code__ for frame in frames())

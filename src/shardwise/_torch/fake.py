@@ -24,15 +24,15 @@ def is_fake_group(group: dist.ProcessGroup) -> bool:
 
 
 class _StaysFake(FakeTensor):
-    """Assigning a class to a fake parameter would take away what makes it fake, so it is added."""
+    """Setting `__class__` would make a fake parameter real, so the new class is mixed in."""
 
     @property
     def __class__(self) -> Any:
         return type(self)
 
     @__class__.setter
-    def __class__(self, guise: type[Any]) -> None:
-        vars(object)["__class__"].__set__(self, _fake_form(guise))  # type: ignore[arg-type]
+    def __class__(self, cls: type[Any]) -> None:
+        vars(object)["__class__"].__set__(self, _fake_form(cls))  # type: ignore[arg-type]
 
     def is_set_to(self, tensor: Tensor) -> bool:
         """Torch would answer by filling real tensors of this size."""
@@ -41,8 +41,8 @@ class _StaysFake(FakeTensor):
 
 
 @functools.cache
-def _fake_form(guise: type[nn.Parameter]) -> type:
-    return type(f"Fake{guise.__name__}", (guise, _StaysFake), {})
+def _fake_form(cls: type[nn.Parameter]) -> type:
+    return type(f"Fake{cls.__name__}", (cls, _StaysFake), {})
 
 
 def keep_fake(param: nn.Parameter) -> None:

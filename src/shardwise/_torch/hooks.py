@@ -24,7 +24,7 @@ class Hooks:
     after: Callable[..., Any] | None = None
     outermost: bool = False  # around the module's other hooks; otherwise inside them
     with_kwargs: bool = False  # for `before`
-    dispensable: bool = False  # they only save time or memory, and give way to `torch.jit.script`
+    dispensable: bool = False  # they only save time or memory, so `torch.jit.script` drops them
 
     def add_to(self, module: nn.Module) -> None:
         state, key = vars(module), self.key
@@ -48,7 +48,7 @@ class Hooks:
         return vars(module)["_forward_pre_hooks"].get(self.key)
 
     def take_over(self, module: nn.Module, others: "Hooks") -> bool:
-        """Stand in the place of `others`, which have the same key, if they are there."""
+        """Replace `others`, which have the same key, if they are there."""
         state, key = vars(module), self.key
         if state["_forward_pre_hooks"].get(key) is not others.before:
             return False

@@ -48,7 +48,7 @@ def bare_step(
     """Take the step of `template`'s class on the keys of `state`, leaving `template` as it was.
 
     The step's wrappers are skipped: global optimizer hooks belong to the step the user called,
-    and would otherwise fire again for every slice.
+    and would otherwise fire again for every shard.
     """
     optimizer = object.__new__(type(template))
     vars(optimizer).update(

@@ -38,7 +38,7 @@ def in_classes(tensors: Iterable[Tensor], classes: Mapping[type, type]) -> Itera
 
 @compiled_only_inline
 class GuardedView(Tensor):
-    """A view of a gathered tensor. A subclass sees to it that writes reach the shards."""
+    """A view of a gathered tensor. Subclasses pass writes on to the shards."""
 
     @classmethod
     def guard(cls, result: object, source: Tensor, span: range | None = None, **notes: Any) -> None:

@@ -159,5 +159,5 @@ def map_inside(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Apply it to the plain tensors that a wrapper subclass consists of, or to a plain tensor."""
     if (flat := flatten_subclass(tensor)) is None:
         return function(tensor)
-    inner = map_only(Tensor, lambda part: map_inside(function, part), flat[0])
+    inner = map_only(Tensor, lambda each: map_inside(function, each), flat[0])
     return unflatten_subclass(type(tensor), inner, flat[1], tensor.shape, tensor.stride())

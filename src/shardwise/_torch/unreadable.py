@@ -2,6 +2,7 @@
 
 `torch.tensor(t)` and C++ extensions never consult `__torch_function__`. Every operator does pass
 through the dispatcher, and a dispatch key survives `param.data = t` and the taking of views.
+The kernels for our two keys are never removed, since such tensors may outlive the world.
 """
 
 import functools

@@ -48,5 +48,5 @@ class AdamBatch(NamedTuple):
 
 
 # Updates a batch in place and leaves its gradients as they are. The last argument scales them.
-# `bias_correction` is not its concern: see `adam_update`.
+# It ignores `bias_correction`, which `adam_update` handles through `steps`.
 Kernel = Callable[[AdamBatch, AdamOptions, Tensor | None], None]

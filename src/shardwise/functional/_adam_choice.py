@@ -1,4 +1,4 @@
-"""Which Adam kernel serves a device. One of ours must first agree with torch's there."""
+"""Chooses the Adam kernel for a device. Ours is used only after it has matched torch's there."""
 
 import importlib
 from functools import cache

@@ -63,7 +63,7 @@ def _stage(grads: Sequence[Tensor], scratch: Tensor, factor: Tensor | None) -> S
 
 
 def _chunks(batch: AdamBatch, sizes: Sequence[int], limit: int) -> Iterator[AdamBatch]:
-    """Batches of at most `limit` elements: runs of small tensors, and parts of large ones."""
+    """Batches of at most `limit` elements: runs of small tensors, and chunks of large ones."""
     start = filled = 0
     for index, size in enumerate(sizes):
         if filled + size > limit:
@@ -71,7 +71,7 @@ def _chunks(batch: AdamBatch, sizes: Sequence[int], limit: int) -> Iterator[Adam
                 yield _select(batch, slice(start, index))
             start, filled = index, 0
         if size > limit:
-            yield from _parts(batch, index, limit)
+            yield from _chunks_of_one(batch, index, limit)
             start = index + 1
         else:
             filled += size
@@ -83,10 +83,10 @@ def _select(batch: AdamBatch, run: slice) -> AdamBatch:
     return AdamBatch._make(None if column is None else column[run] for column in batch)
 
 
-def _parts(batch: AdamBatch, index: int, limit: int) -> Iterator[AdamBatch]:
+def _chunks_of_one(batch: AdamBatch, index: int, limit: int) -> Iterator[AdamBatch]:
     masters, grads, exp_avgs, exp_avg_sqs = (column[index].split(limit) for column in batch[:4])
     copies = None if batch.copies is None else batch.copies[index].split(limit)
     steps = [batch.steps[index]] * len(masters)
-    parts = AdamBatch(masters, grads, exp_avgs, exp_avg_sqs, steps, copies)
-    for part in range(len(masters)):
-        yield _select(parts, slice(part, part + 1))
+    chunks = AdamBatch(masters, grads, exp_avgs, exp_avg_sqs, steps, copies)
+    for at in range(len(masters)):
+        yield _select(chunks, slice(at, at + 1))

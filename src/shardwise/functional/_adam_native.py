@@ -39,8 +39,8 @@ def build(grad_dtype: torch.dtype, copy_dtype: torch.dtype | None) -> Kernel:
         total = sum(sizes)
         threads = max(1, min(torch.get_num_threads(), total // ELEMENTS_PER_THREAD))
 
-        def run(part: int) -> None:
-            start, stop = total * part // threads, total * (part + 1) // threads
+        def run(thread: int) -> None:
+            start, stop = total * thread // threads, total * (thread + 1) // threads
             loop(table.buffer_info()[0], len(sizes), start, stop, numbers.buffer_info()[0])
 
         if threads == 1:

@@ -1,8 +1,8 @@
-"""Finds whole weights and gradients that ranks have edited differently behind autograd's back.
+"""Finds whole weights and gradients that ranks have edited differently, unseen by autograd.
 
-A write through `.data` leaves no trace in a version counter. So each step takes a few elements of
-each tensor, and their digest rides on a meeting that takes place anyway. An accelerator's sample
-joins whichever meeting follows its arrival on the host, and nothing waits for it. Scalars on a
+A write through `.data` does not change the version counter. So each step samples a few elements of
+each tensor, and adds their checksum to a host exchange that takes place anyway. On an accelerator
+it goes with the first exchange after the sample reaches the host, so nothing waits. Scalars on a
 device that have scaled sharded gradients are compared in the same way. `save` compares all weights.
 """
 
@@ -26,7 +26,7 @@ from shardwise._torch.tensors import norms
 
 WEIGHTS, GRADIENTS = "weights", "gradients"
 _ELEMENTS = 8  # of each tensor
-_PATTERNS = 17  # of positions, in turn; a prime, so that a bucket that skips steps meets them all
+_PATTERNS = 17  # of positions, in turn; a prime, so that a bucket that skips steps gets them all
 _BUCKETS_ON_ACCELERATOR = 4  # in each step, in turn: each costs a launch
 _LATER_STEPS = frozenset(16**power for power in range(1, 6))  # that read all elements again
 _FALSE_ALARMS = 3  # after which ranks are known to differ by rounding, and are left alone
@@ -34,7 +34,7 @@ _FLOATS = frozenset(
     {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 )
 
-_Part = tuple[Sequence[ShardedParam], Tensor]
+_Values = tuple[Sequence[ShardedParam], Tensor]  # equally many numbers for each, in order
 
 _REMEDIES = {
     WEIGHTS: "Make the same edit on every rank, or make it on one inside "
@@ -45,21 +45,21 @@ _REMEDIES = {
 
 
 class _Sample(HostCopy):
-    """Each part has equally many numbers for each of its slots in turn."""
+    """One step's sampled weights or gradients, copied to the host as one tensor."""
 
-    def __init__(self, kind: str, parts: list[_Part]) -> None:
+    def __init__(self, kind: str, picks: list[_Values]) -> None:
         self.kind = kind
-        self._layout = [(sparams, part.nbytes, part.dtype) for sparams, part in parts]
-        super().__init__(torch.cat([as_bytes(part) for _, part in parts]))
+        self._layout = [(sparams, pick.nbytes, pick.dtype) for sparams, pick in picks]
+        super().__init__(torch.cat([as_bytes(pick) for _, pick in picks]))
 
     def by_tensor(self) -> dict[tuple[str, int], tuple[float, list[Any]]]:
         """The elements, and their relative precision."""
         found: dict[tuple[str, int], tuple[float, list[Any]]] = {}
         seen: Counter[ShardedParam] = Counter()
-        parts = self.values.split([length for _, length, _ in self._layout])
-        for (all_slots, _, dtype), part in zip(self._layout, parts, strict=True):
-            sparams = [sparam for sparam in all_slots if sparam.numel]
-            rows = part.clone().view(dtype).view(len(sparams), -1)  # the clone is aligned
+        picks = self.values.split([length for _, length, _ in self._layout])
+        for (listed, _, dtype), pick in zip(self._layout, picks, strict=True):
+            sparams = [sparam for sparam in listed if sparam.numel]
+            rows = pick.clone().view(dtype).view(len(sparams), -1)  # the clone is aligned
             precision = _precision(dtype)
             for sparam, row in zip(sparams, rows.tolist(), strict=True):
                 found[sparam.name, seen[sparam]] = precision, row
@@ -68,23 +68,23 @@ class _Sample(HostCopy):
 
 
 class UntrackedEdits:
-    """Every rank makes the same calls."""
+    """Every rank makes the same calls: sample buckets, finish the step, exchange checksums."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._positions: dict[Bucket, Sequence[Tensor]] = {}
         self._numbers: dict[Bucket, int] = {}
-        self._parts: dict[Bucket, list[Tensor]] = {}
+        self._picks: dict[Bucket, list[Tensor]] = {}
         self._samples: deque[_Sample | None] = deque()
         self._rounds: Counter[str] = Counter()
         self._alarms: Counter[str] = Counter()
 
     def look_at(self, kind: str, bucket: Bucket, whole: Tensor) -> None:
         """`whole` is laid out like the bucket, and should be the same on every rank."""
-        if self._alarms[kind] >= _FALSE_ALARMS or bucket in self._parts or not len(whole):
+        if self._alarms[kind] >= _FALSE_ALARMS or bucket in self._picks or not len(whole):
             return
         whole = _as_numbers(whole)
-        parts, is_new = [], bucket not in self._positions
+        picks, is_new = [], bucket not in self._positions
         if is_new:
             self._numbers[bucket] = len(self._numbers)
             self._positions[bucket] = _positions(bucket)
@@ -92,25 +92,25 @@ class UntrackedEdits:
             # Most such edits are made while setting up, and some change only a row.
             tensors = [sparam.in_bucket(whole) for sparam in bucket.sparams if sparam.numel]
             if _precision(whole.dtype):
-                parts = [torch.stack(norms(tensors, 2))]
+                picks = [torch.stack(norms(tensors, 2))]
             else:  # these sums wrap around, which needs no wider copy
-                parts = [torch.stack([each.sum(dtype=each.dtype) for each in tensors])]
+                picks = [torch.stack([each.sum(dtype=each.dtype) for each in tensors])]
         elif bucket.on_accelerator:
             turns = math.ceil(len(self._numbers) / _BUCKETS_ON_ACCELERATOR)
             if (self._numbers[bucket] - self._rounds[kind]) % turns:
                 return
         positions = self._positions[bucket][self._rounds[kind] % _PATTERNS]
-        self._parts[bucket] = [*parts, whole.index_select(0, positions)]
+        self._picks[bucket] = [*picks, whole.index_select(0, positions)]
 
     def finish(self, kind: str, scalars: Sequence[tuple[ShardedParam, Tensor]] = ()) -> None:
         """All buckets of this step have been looked at."""
         self._rounds[kind] += 1
-        parts, self._parts = self._parts, {}
+        picks, self._picks = self._picks, {}
         if self._alarms[kind] < _FALSE_ALARMS:
-            listed: list[_Part] = [(b.sparams, part) for b, each in parts.items() for part in each]
-            listed += [
-                ([sparam], each.real.float().view(1)) for sparam, each in scalars if sparam.numel
+            listed: list[_Values] = [
+                (b.sparams, pick) for b, each in picks.items() for pick in each
             ]
+            listed += [([of], each.real.float().view(1)) for of, each in scalars if of.numel]
             self._samples.append(_Sample(kind, listed) if listed else None)
 
     def say(self) -> tuple[int, ...]:
@@ -138,13 +138,13 @@ class UntrackedEdits:
                         ("untracked edit", kind),
                         f"Ranks 0 and {replies.index(other)} have edited {what} differently, "
                         "in this step or shortly before, through `.data` or with a tensor of their "
-                        f"own. Each rank's edit reaches only its own slice. {_REMEDIES[kind]}",
+                        f"own. Each rank's edit reaches only its own shard. {_REMEDIES[kind]}",
                     )
                     return
 
 
 def compare_whole_weights(named: Mapping[Tensor, list[str]]) -> None:
-    """Of stages 1 and 2, before they are saved. Every rank calls it."""
+    """Compare the replicated weights of stages 1 and 2 before a save. Every rank calls it."""
     groups: dict[Group, dict[str, Tensor]] = {}
     for param, (name, *_) in named.items():
         if (sparam := sharded_param(param)) and isinstance(sparam.bucket, ReplicatedBucket):
@@ -160,13 +160,13 @@ def compare_whole_weights(named: Mapping[Tensor, list[str]]) -> None:
                 warn_at_user_line(
                     ("untracked edit", "saved"),
                     f"Ranks 0 and {rank} have edited {name} differently, and the checkpoint gets "
-                    f"each rank's own slice. {_REMEDIES[WEIGHTS]}",
+                    f"each rank's own shard. {_REMEDIES[WEIGHTS]}",
                 )
                 break
 
 
 def _rank_that_differs(group: Group, name: str, weight: Tensor) -> int:
-    """From rank 0, by more than rounding; 0 if none does."""
+    """The first rank whose weight differs from rank 0's by more than rounding, or 0."""
     first = weight.clone(memory_format=torch.contiguous_format)
     group.broadcast(f"compare {name}", first.view(-1), 0).wait()
     differs = not torch.equal(weight, first)
