@@ -26,7 +26,7 @@ from tests.compile.models import (
     stock_block,
     wrapped,
 )
-from tests.params.checks import all_partitioned, case
+from tests.params.checks import all_sharded, case
 from tests.params.test_costs import BLOCK_BYTES, WIDTH, Tower, WholeBuffers, step
 from tests.support.ranks import run_ranks
 from tests.support.training import batch, one_process, sgd, sharded, train
@@ -115,7 +115,7 @@ def test_habits_and_evaluation_between_steps():
                         with torch.no_grad():
                             inputs = batch(world.rank)[0]
                             torch.testing.assert_close(model.eval()(inputs), plain(inputs))
-                assert all_partitioned(model)
+                assert all_sharded(model)
                 assert_trained_like(model, plain)
 
     run_ranks(2, job, transport="lazy", timeout=300)

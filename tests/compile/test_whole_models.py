@@ -16,7 +16,7 @@ from tests.compile.models import (
     no_more_compiling,
 )
 from tests.params import families
-from tests.params.checks import all_partitioned, case, refused
+from tests.params.checks import all_sharded, case, refused
 from tests.support.ranks import run_ranks
 from tests.support.training import INPUTS, one_process, sgd, sharded, train
 
@@ -66,7 +66,7 @@ def test_one_graph_over_several_units_is_refused_and_the_remedies_work():
         model, optimizer = sharded(Stack())
         with refused("Compile each block"):
             train(torch.compile(model, backend=Counting(), fullgraph=True), optimizer, [world.rank])
-        assert all_partitioned(model)
+        assert all_sharded(model)
         in_place(model.blocks, backend=Counting(), fullgraph=True)
         assert_trained_like(train(model, optimizer, [world.rank]), plain)
 
