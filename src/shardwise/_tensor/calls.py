@@ -32,7 +32,8 @@ from shardwise._torch.autograd import in_backward
 from shardwise._torch.calls import keywords_of_running_call, running_call_is_outermost
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.fake import faking
-from shardwise._torch.tensors import accept_in_foreach, leaves, map_only, no_torch_function
+from shardwise._torch.tensors import leaves, map_only, no_torch_function
+from shardwise._torch.wrappers import accept_in_foreach
 
 _thread = threading.local()
 _SAME_BATCH = (

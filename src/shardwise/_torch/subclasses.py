@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,6 @@ from torch.nn.parameter import _ParameterMeta  # type: ignore[attr-defined]
 
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import ignoring_subclasses, plain_views_in, write_data
-
-_libraries: list[torch.library.Library] = []  # the registrations last as long as these objects
 
 
 def set_class(tensor: Tensor, cls: type, data: Tensor | None = None) -> None:
@@ -90,23 +88,3 @@ def as_new_parameter(tensor: GivesPlainParameters) -> Tensor:
         alias = Tensor.detach(tensor)
     set_class(alias, type(tensor))
     return alias
-
-
-def before_taken_as_data(kind: type[Tensor], listener: Callable[[Any], None]) -> None:
-    """Call `listener(value)` in `tensor.data = value`, if only `value` is of this class.
-
-    The assignment asks neither class, and takes the storage even of a wrapper that has none. It
-    does run one operator, and only a tensor with `__torch_dispatch__` has this key.
-    """
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
-    keys = torch.DispatchKey
-    python_keys = torch.DispatchKeySet(keys.PythonTLSSnapshot).add(keys.Python)
-
-    def kernel(target: Tensor, value: Tensor) -> Any:
-        if isinstance(value, kind) and not isinstance(target, kind):
-            listener(value)
-        with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(python_keys):
-            return operator(target, value)
-
-    _libraries.append(torch.library.Library("aten", "IMPL"))
-    _libraries[-1].impl(operator, kernel, "PythonTLSSnapshot")

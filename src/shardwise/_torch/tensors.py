@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _pytree
 
 TensorType = TypeVar("TensorType", bound=Tensor)
 Operator = torch._ops.OpOverload
@@ -70,12 +70,6 @@ def without_storage(
 
 def as_leaf(cls: type[TensorType], data: Tensor) -> TensorType:
     return Tensor._make_subclass(cls, data, False)
-
-
-def accept_in_foreach(cls: type[Tensor]) -> Callable[[], None]:
-    """Make torch's gradient utilities pass lists of `cls` to one operator. Returns the undo."""
-    _foreach_utils._foreach_supported_types.append(cls)
-    return lambda: _foreach_utils._foreach_supported_types.remove(cls)
 
 
 def flatten_as_defaultdict(cls: type) -> None:
