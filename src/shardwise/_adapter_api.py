@@ -21,7 +21,6 @@ from shardwise._checkpoint.export_reading import load_converted
 from shardwise._checkpoint.folder import SET_ASIDE, lost_manifest, survey
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.model_state import MODEL, ModelState
-from shardwise._checkpoint.randomness import random_states, set_random_states
 from shardwise._checkpoint.rank_state import EXTRA
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.recipe import recipe_for
@@ -34,6 +33,7 @@ from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.cluster import Task, adopt_task, current_task
 from shardwise._comm.group import Group
 from shardwise._comm.loader_workers import STOP_SIGNALS, shelter
+from shardwise._comm.signal_handlers import minding_signal_handlers
 from shardwise._comm.stopping import listen, request_stop
 from shardwise._comm.world import current_mesh, init, stop_reason
 from shardwise._engine.engine import engines_of
@@ -42,14 +42,15 @@ from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._layout.ownership import Ownership
 from shardwise._log import warn, warn_at_user_line, warn_once
-from shardwise._optim.state_dict import gather_whole, load_whole, save_whole
+from shardwise._optim.state_dict import gather_whole, load_whole, save_whole, whole_state_dict
 from shardwise._optim.swap import REDIRECTED, parameters
-from shardwise._params.access import local_shard, parameters_in, whole_values
-from shardwise._params.init import building
+from shardwise._optim.updater import OptimizerAdapter
+from shardwise._params.access import full_state_dict, local_shard, parameters_in, whole_values
 from shardwise._params.init.sharded_init import adopt, constructing
 from shardwise._params.param import ParamClasses, stored_param
 from shardwise._params.selection import is_ordinary
 from shardwise._params.splitting import require_splittable, split_as
+from shardwise._params.stage3 import building
 from shardwise._params.stage3.placeholder import Placeholder
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
@@ -64,6 +65,7 @@ from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.autograd import in_backward, never_compiled
 from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
+from shardwise._torch.random_state import random_states, set_random_states
 from shardwise._torch.subclasses import CopiedAsPlain, set_class
 from shardwise._torch.tensors import (
     as_leaf,
@@ -141,6 +143,33 @@ def shard_for_evaluation(model: nn.Module, options: dict[str, Any]) -> None:
 
 
 # Optimizers and gradients.
+
+
+def whole_weights(model: nn.Module) -> StateDict:
+    """On rank 0. The others get their own state dict, so that hooks find the same keys."""
+    with minding_signal_handlers():
+        return full_state_dict(model, main_only=True) or model.state_dict(keep_vars=True)
+
+
+def _adapter_of(optimizer: Optimizer) -> OptimizerAdapter | None:
+    if (sharded := sharded_form(optimizer)) is None:
+        return None
+    sharded._engine.require_current()
+    return next(a for a in sharded._engine.adapters if optimizer in (sharded, a.optimizer))
+
+
+def whole_optimizer_state(optimizer: Optimizer) -> StateDict:
+    """What the plain optimizer's `state_dict` would be, on rank 0. Every rank calls it."""
+    if (adapter := _adapter_of(optimizer)) is None:
+        return optimizer.state_dict()
+    return whole_state_dict(current_mesh().all, adapter)
+
+
+def load_optimizer_state(optimizer: Optimizer, saved: StateDict) -> None:
+    if adapter := _adapter_of(optimizer):
+        load_whole(adapter, saved)
+    else:
+        optimizer.load_state_dict(saved)
 
 
 def settings_of(optimizer: ShardedOptimizer) -> Settings:

@@ -26,6 +26,7 @@ from typing import IO, Any
 import torch
 
 from shardwise._checkpoint import runs
+from shardwise._checkpoint.chunks import Item, Key
 from shardwise._checkpoint.folder import (
     MANIFEST,
     SET_ASIDE,
@@ -49,7 +50,6 @@ from shardwise._checkpoint.metadata import (
     parse_metadata,
     read_index,
 )
-from shardwise._checkpoint.parts import Item, Key
 from shardwise._checkpoint.recipe import Recipe
 from shardwise._checkpoint.runs import found_altered as found_altered
 from shardwise._checkpoint.stages import stage

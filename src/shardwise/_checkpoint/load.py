@@ -13,8 +13,7 @@ from shardwise._checkpoint.metadata import METADATA
 from shardwise._checkpoint.model_state import ModelLoad, ModelState
 from shardwise._checkpoint.optimizer_load import OptimizerLoad
 from shardwise._checkpoint.optimizer_state import OptimizerState
-from shardwise._checkpoint.randomness import stream_leaders
-from shardwise._checkpoint.rank_state import RankLoad
+from shardwise._checkpoint.rank_state import RankLoad, stream_leaders
 from shardwise._checkpoint.reader import AlteredError, Reader
 from shardwise._checkpoint.runs import found_altered, history_of, note_time
 from shardwise._checkpoint.stages import stage
@@ -53,7 +52,7 @@ def load(
     with stage(group, "load", "prepare to load", remedy):
         finish_background_save()
         folder, state = locate(path), ModelState(model)
-        optimizers = OptimizerState(optimizer, state)
+        optimizers = OptimizerState(optimizer, state, group)
     reader, leaders = _verified(group, folder), stream_leaders(group, world)
     remedy = "Check that it was saved from this model and optimizer, and these kinds of extra."
     with stage(group, "load: match", f"load {folder}", remedy):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise._checkpoint.chunks import Key
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.manifest import damaged, is_file_name
-from shardwise._checkpoint.parts import Key
 from shardwise._errors import CheckpointError
 from shardwise._layout.boxes import Box
 from shardwise._torch import checkpoint as names

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._checkpoint.parts import Item, Key, chunks_of, is_first_holder, whole_item
+from shardwise._checkpoint.chunks import Item, Key, chunks_of, is_first_holder, whole_item
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import encode
 from shardwise._comm.group import Group

@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._checkpoint.chunks import Key, chunks_of
 from shardwise._checkpoint.optimizer_state import (
     BY_RANK,
     EXTRAS,
@@ -18,7 +18,6 @@ from shardwise._checkpoint.optimizer_state import (
     Wrapper,
     whole_strides,
 )
-from shardwise._checkpoint.parts import Key, chunks_of
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import fingerprint
 from shardwise._memory.elements import master_dtype
@@ -125,7 +124,7 @@ class OptimizerLoad:
         def owners(params: list[Tensor]) -> list[int]:
             return [self._notes[param]["rank"] for param in params if param in self._notes]
 
-        fallback = dist.get_rank() if dist.get_rank() in ranks else 0
+        fallback = self._state.group.rank if self._state.group.rank in ranks else 0
         earlier = owners(parameters(optimizer)) or [fallback]
         if len({fingerprint(saved_by(rank)["rest"]) for rank in set(earlier)}) > 1:
             self.problems.append(

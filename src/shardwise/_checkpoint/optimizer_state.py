@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._checkpoint.chunks import Item, Key, chunks_of, is_first_holder, whole_item
 from shardwise._checkpoint.model_state import ModelState
-from shardwise._checkpoint.parts import Item, Key, chunks_of, is_first_holder, whole_item
 from shardwise._checkpoint.values import encode
+from shardwise._comm.group import Group
 from shardwise._engine.engine import engines_of
 from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
 from shardwise._errors import ArgumentError, CheckpointError
@@ -124,7 +125,8 @@ def _nothing() -> dict[str, Any]:
 
 
 class OptimizerState:
-    def __init__(self, given: object, model: ModelState) -> None:
+    def __init__(self, given: object, model: ModelState, group: Group) -> None:
+        self.group = group
         self.members: list[Member] = []
         self.wrappers: list[Wrapper] = []
         listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
@@ -174,7 +176,7 @@ class OptimizerState:
             for param in params:
                 yield from self._state_entries(member, param, captured.states.get(param, {}))
                 has_state = param in captured.states or param in captured.others
-                is_first = is_first_holder(member.sparam(param), None)
+                is_first = is_first_holder(member.sparam(param), None, self.group)
                 if has_state and is_first and not member.is_torchs:
                     yield from self._notes(member, param, captured, rank)
             packer, name = Packer(member.packages), type(member.optimizer).__name__
@@ -223,18 +225,22 @@ class OptimizerState:
     ) -> Iterator[tuple[Key, Any]]:
         sparam, split = member.sparam(param), split_of(param)
         sharded = sparam is not None and member.shards_state
-        writes_the_rest = is_first_holder(sparam, None)
+        writes_the_rest = is_first_holder(sparam, None, self.group)
         if sharded and sparam:  # the rank with the first element also writes the counters
             own = chunks_of(sparam.in_shard(sparam.bucket.master), sparam, split)
             has_first = any(not any(chunk.offsets) for chunk in own)
-            writes_the_rest = has_first and is_first_holder(sparam, split)
+            writes_the_rest = has_first and is_first_holder(sparam, split, self.group)
         for name, value in state.items():
             key = (OPTIMIZER, "state", self.names[param], name)
             if sharded and sparam and has_elements(name, value):
                 require_local_shard(sparam, f"{name!r} of {self.names[param]}", value)
-                chunks = chunks_of(value, sparam, split) if is_first_holder(sparam, split) else []
+                chunks = (
+                    chunks_of(value, sparam, split)
+                    if is_first_holder(sparam, split, self.group)
+                    else []
+                )
             elif isinstance(value, SplitTensor):
-                is_first = is_first_holder(None, value.sharding)
+                is_first = is_first_holder(None, value.sharding, self.group)
                 chunks = chunks_of(value.part, None, value.sharding) if is_first else []
             else:
                 if writes_the_rest and _is_read_back_alike(member, param, value):

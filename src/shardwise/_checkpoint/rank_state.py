@@ -1,15 +1,14 @@
 """What may differ from rank to rank: random state, buffers and the user's `extra`."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise._checkpoint.chunks import Item, Key, whole_item
 from shardwise._checkpoint.model_state import ModelState
-from shardwise._checkpoint.parts import Item, Key, whole_item
-from shardwise._checkpoint.randomness import states_for_new_layout
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import decode, encode, fingerprint
 from shardwise._comm.group import Group
@@ -17,7 +16,12 @@ from shardwise._comm.mesh import World
 from shardwise._log import warn
 from shardwise._memory.elements import checksum
 from shardwise._optim.plain_data import Packer, Unpacker
-from shardwise._torch.random_state import States, random_states, set_random_states
+from shardwise._torch.random_state import (
+    States,
+    random_fingerprints,
+    random_states,
+    set_random_states,
+)
 from shardwise._torch.tensors import leaves, map_only
 
 RANKS, EXTRA = "ranks", "extra"
@@ -140,3 +144,22 @@ class RankLoad:
                 "saving."
             )
         set_random_states(self._random, self._world.device)
+
+
+def stream_leaders(group: Group, world: World) -> dict[str, int]:
+    """For each generator, the first data rank that draws the same numbers as this rank."""
+    own = random_fingerprints(world.device)
+    ranks = group.all_gather_object("load: compare generators", (world.data_rank, own))
+    return {
+        name: next(data_rank for data_rank, theirs in ranks if theirs.get(name) == own[name])
+        for name in own
+    }
+
+
+def states_for_new_layout(leaders: dict[str, int], saved_by: Callable[[int], States]) -> States:
+    """Ranks that share a stream go on sharing it, as a tensor-parallel group must.
+
+    `saved_by` gives a data rank's states, or none; a new rank then keeps its own.
+    """
+    saved = {rank: saved_by(rank) for rank in set(leaders.values())}
+    return {name: saved[rank][name] for name, rank in leaders.items() if name in saved[rank]}

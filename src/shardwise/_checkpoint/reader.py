@@ -13,11 +13,11 @@ from typing import IO, Any, cast
 import torch
 from torch import Tensor
 
+from shardwise._checkpoint.chunks import Chunk, Key, chunks_of
 from shardwise._checkpoint.folder import lost_manifest, survey
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.manifest import damaged
 from shardwise._checkpoint.metadata import METADATA, Extent, name_of, parse_metadata, read_index
-from shardwise._checkpoint.parts import Chunk, Key, chunks_of
 from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._checkpoint.values import decode
 from shardwise._errors import CheckpointError

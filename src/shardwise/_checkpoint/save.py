@@ -9,11 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._checkpoint.background import BackgroundSave, finish_background_save, in_background
+from shardwise._checkpoint.chunks import Chunk, Item
 from shardwise._checkpoint.commit import Writer
 from shardwise._checkpoint.manifest import Manifest
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.optimizer_state import OptimizerState
-from shardwise._checkpoint.parts import Chunk, Item
 from shardwise._checkpoint.rank_state import RankSave
 from shardwise._checkpoint.recipe import recipe_for
 from shardwise._checkpoint.runs import history_of, require_count
@@ -60,7 +60,7 @@ def save(
         require_count(keep)
         weights = ModelState(model)
         weights.require_values()
-        optimizers = OptimizerState(optimizer, weights)
+        optimizers = OptimizerState(optimizer, weights, group)
         for member in optimizers.members:
             if member.strategy:
                 cut_whole_state(member.optimizer, member.strategy)

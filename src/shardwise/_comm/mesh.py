@@ -92,7 +92,7 @@ class Mesh:
         tensor = self.coordinate(TENSOR_AXES), self.size(TENSOR_AXES)
         self.world = World(rank, size, device, *data, *tensor)
         self.watchdog = Watchdog(rank, size, options.timeout, device.type != "cpu")
-        self.forked = self.init_failed = False
+        self.forked = self.init_failed = self.made_default_group = False
         self._shards_over_others = False  # some optimizer's process group is not the data ranks
         self._process_groups = {self._grid.ranks(self._grid.axes): self.default_group}
         self._tensor_grids = {options.tensor_parallel: self._grid}

@@ -86,6 +86,7 @@ def init(
         start_default_group(chosen, timeout)
     options = Options(tensor_parallel, replicas, timeout, bool(shared_memory), bool(watchdog))
     mesh = Mesh(options, chosen)
+    mesh.made_default_group = made_default_group
     _watch_forks()
     try:
         mesh.connect(is_guess(device))
@@ -97,8 +98,6 @@ def init(
     mesh.on_close(loader_workers.install())
     mesh.on_close(mesh.stop.stop_listening)
     mesh.on_close(after_world_is_destroyed(functools.partial(_close_if_idle, mesh)))
-    at_exit = atexit.register(functools.partial(_exit, mesh, made_default_group))
-    mesh.on_close(lambda: atexit.unregister(at_exit))
     return mesh.world
 
 
@@ -138,9 +137,10 @@ def _close_if_idle(mesh: Mesh) -> None:
         Mesh.live()
 
 
-def _exit(mesh: Mesh, made_default_group: bool) -> None:
-    if not mesh.forked:
-        owns_groups = made_default_group and mesh.default_group is dist.group.WORLD
+@atexit.register  # at import, so that it runs after the program's own exit handlers
+def _exit() -> None:
+    if (mesh := Mesh.latest) and not (mesh.forked or mesh.init_failed):
+        owns_groups = mesh.made_default_group and mesh.default_group is dist.group.WORLD
         try:
             mesh.watchdog.end_process_groups(owns_groups)
         finally:

@@ -1,7 +1,4 @@
-"""Builds an engine. Everything is checked, on every rank, before anything is changed.
-
-What is asked of a model and its optimizers before an engine is built. It changes nothing.
-"""
+"""Builds an engine. Everything is checked, on every rank, before anything is changed."""
 
 from collections.abc import Iterable
 from types import NoneType
@@ -12,7 +9,7 @@ from torch.optim import Optimizer
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
-from shardwise._comm.world import current_mesh, init
+from shardwise._comm.mesh import Mesh
 from shardwise._engine import model_hooks, precision
 from shardwise._engine.checks.per_rank_layers import PerRankLayers
 from shardwise._engine.engine import Engine, engines_of
@@ -23,22 +20,24 @@ from shardwise._memory.buffers import return_to_system
 from shardwise._memory.elements import dense_strides
 from shardwise._optim.offload import open_store, reserve_room
 from shardwise._optim.updater import OptimizerAdapter
-from shardwise._params.access import keep_ranks_in_step
 from shardwise._params.build import Placement, adopt_first_ranks
-from shardwise._params.init import building
 from shardwise._params.init.meta import give_memory
-from shardwise._params.param import sharded_param, stored_param
+from shardwise._params.param import sharded_params, stored_param
 from shardwise._params.replicated import deferred_gather
 from shardwise._params.selection import Named, check_views, is_ordinary, shardable
+from shardwise._params.stage3 import building
 from shardwise._params.stage3.discovery import UnitChoice, UnitPlan, plan_units
-from shardwise._params.stage3.runtime import runtime
+from shardwise._params.stage3.runtime import keep_ranks_in_step, runtime
 from shardwise._params.stage3.unit import unit_of
 from shardwise._settings import Settings
 from shardwise._tensor.parameter import SplitParameter, local_param
 from shardwise._torch.fake import move_to
 
+_SAME_SETUP = "Every rank must build the same model and optimizer, and pass the same options."
+
 
 def assemble(
+    mesh: Mesh,
     group: Group,
     device: torch.device | None,
     settings: Settings,
@@ -48,7 +47,7 @@ def assemble(
 ) -> Engine:
     """Without a device, the parameters stay where they are."""
     deferred_gather.wait_for_all()
-    peers = group if init().tensor_size == 1 else current_mesh().all
+    peers = mesh.holders(group)
     with failing_together(peers, "shard"):
         settings.check()
         if building.construction():
@@ -60,7 +59,7 @@ def assemble(
             give_memory(model, device)
         named = {} if model is None else {param: name for name, param in model.named_parameters()}
         named |= {param: name for param, name in held.items() if param not in named}
-        managed = shardable(_parts(named))
+        managed = shardable(_local_params(named))
         if model is not None:
             check_views(model, managed)
         device = device or common_device(managed)
@@ -71,17 +70,17 @@ def assemble(
         (f"unit {i}", f"{managed[p.params[0]]} and {len(p.params) - 1} more")
         for i, p in enumerate(plans)
     ]
-    require_same(peers, "shard", facts, SAME_SETUP)
+    require_same(peers, "shard", facts, _SAME_SETUP)
     with failing_together(peers, "check optimizers"):
         store, loads = open_store(settings, device, peers), [0] * group.size
         adapters = [
             OptimizerAdapter(each, group, device, settings, loads, store) for each in optimizers
         ]
-        trained, kept = _parts(held), set()
+        trained, kept = _local_params(held), set()
         if model is not None and settings.compute_dtype:
             kept = set(map(local_param, precision.kept_as_they_are(model)))
         placement = Placement(
-            current_mesh(),
+            mesh,
             lambda _: group,
             device,
             settings.bucket_size(group.uses_backend(device)),
@@ -98,10 +97,8 @@ def assemble(
         reserve_room(placement, managed, optimizers)
 
     _retire_engines_of(managed)
-    if init().tensor_size > 1:
-        adopt_first_ranks(
-            current_mesh().tensor(), [*named, *(() if model is None else model.buffers())]
-        )
+    if mesh.world.tensor_size > 1:
+        adopt_first_ranks(mesh.tensor(), [*named, *(() if model is None else model.buffers())])
     if settings.stage == 3:
         buckets = placement.shard(
             [{param: managed[param] for param in plan.params} for plan in plans]
@@ -111,7 +108,7 @@ def assemble(
     else:
         buckets = placement.replicate(managed)
     gathers = any((unit := unit_of(param)) and unit.communicates for param in managed)
-    engine = Engine(group, settings, adapters, gathers)
+    engine = Engine(mesh, group, settings, adapters, gathers)
     if model is not None and engine.gradients.model_collectives:
         engine.gradients.model_collectives.look_at(model)
     engine.add(buckets)
@@ -129,7 +126,7 @@ def assemble(
 
 def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, object]) -> None:
     """Give the optimizer another group. Parameters that are new to the engine stay whole."""
-    optimizer, group = adapter.optimizer, engine.group
+    optimizer, mesh, group = adapter.optimizer, engine.mesh, engine.group
     engine.require_current()
     before = len(optimizer.param_groups)
     try:
@@ -142,11 +139,11 @@ def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, obje
             added = {param: held[param] for param in optimizer.param_groups[-1]["params"]}
             known = engine.gradients.params
             new = shardable(
-                {p: n for p, n in _parts(added).items() if stored_param(p) not in known}
+                {p: n for p, n in _local_params(added).items() if stored_param(p) not in known}
             )
             adapter.check()
         require_same(
-            group, "add_param_group", describe(added, None, [optimizer], state=False), SAME_SETUP
+            group, "add_param_group", describe(added, None, [optimizer], state=False), _SAME_SETUP
         )
     except ShardwiseError:
         del optimizer.param_groups[before:]
@@ -161,7 +158,7 @@ def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, obje
         buckets = engine.gradients.buckets
         device = buckets[0].device if buckets else common_device(new)
         placement = Placement(
-            current_mesh(),
+            mesh,
             lambda _: group,
             device,
             engine.settings.bucket_size(group.uses_backend(device)),
@@ -170,15 +167,15 @@ def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, obje
             store=adapter.store,
             compute_dtype=engine.settings.compute_dtype,
         )
-        if init().tensor_size > 1:
-            adopt_first_ranks(current_mesh().tensor(), added)
+        if mesh.world.tensor_size > 1:
+            adopt_first_ranks(mesh.tensor(), added)
         engine.add(placement.replicate(new))
         _link_split(added)
-    adapter.add([sparam for param in _parts(added) if (sparam := stored_param(param))])
+    adapter.add(sharded_params(added))
 
 
-def _parts(named: Named) -> Named:
-    """Of a split parameter, the engine shards this rank's part."""
+def _local_params(named: Named) -> Named:
+    """Of a split parameter, the engine shards this rank's local tensor."""
     return {local_param(param): name for param, name in named.items()}
 
 
@@ -212,9 +209,7 @@ def _prepare_model(
             # On a GPU, `to` and many a forward pass would move the weights out of their buckets.
             # This does nothing, and can be pickled with the model.
             vars(module)["flatten_parameters"] = NoneType
-    escaped = {
-        sparam: sparam.data_escaped for p in model.parameters() if (sparam := sharded_param(p))
-    }
+    escaped = {each: each.data_escaped for each in sharded_params(model.parameters())}
     move_to(model, device)  # what is left to move: buffers, and parameters that stay whole
     for sparam, before in escaped.items():
         sparam.data_escaped = before  # `to` assigns each `.data` to itself, and keeps nothing
@@ -233,9 +228,6 @@ def _prepare_model(
     if settings.compute_dtype:
         precision.cast_inputs(model, settings.compute_dtype, settings.cast_inputs)
     cpu_direct.install(model)
-
-
-SAME_SETUP = "Every rank must build the same model and optimizer, and pass the same options."
 
 
 def held_by(optimizers: list[Optimizer]) -> Named:

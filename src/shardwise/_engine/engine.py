@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.watchdog import activity
 from shardwise._engine.checks.unsharded import watch_beside
 from shardwise._engine.checks.untracked_edits import GRADIENTS, WEIGHTS, UntrackedEdits
@@ -24,7 +25,8 @@ from shardwise._grads.reducer import Reducer
 from shardwise._memory.buffer_pool import buffer_pool
 from shardwise._memory.elements import checksum
 from shardwise._optim.in_backward import StepInBackward
-from shardwise._optim.updater import OptimizerAdapter, Options, offload_stats
+from shardwise._optim.swap import Groups
+from shardwise._optim.updater import OptimizerAdapter, offload_stats
 from shardwise._params.access import require_parameter
 from shardwise._params.param import (
     Bucket,
@@ -58,10 +60,15 @@ def _options(adapters: list[OptimizerAdapter]) -> list[tuple[str, str]]:
 
 class Engine:
     def __init__(
-        self, group: Group, settings: Settings, adapters: list[OptimizerAdapter], gathers: bool
+        self,
+        mesh: Mesh,
+        group: Group,
+        settings: Settings,
+        adapters: list[OptimizerAdapter],
+        gathers: bool,
     ) -> None:
-        """`gathers` says that backward issues collectives of its own to fetch weights."""
-        self.group, self.settings, self._adapters = group, settings, adapters
+        """`group` is for host exchanges. `gathers` says that backward all-gathers weights."""
+        self.mesh, self.group, self.settings, self._adapters = mesh, group, settings, adapters
         averages = settings.average_gradients
         self._stepper = StepInBackward(self) if averages and settings.step_in_backward else None
         self.reducer = Reducer(group, settings, gathers, self._stepper) if averages else None
@@ -74,7 +81,7 @@ class Engine:
         self._edited: set[ShardedParam] = set()  # by the user, since the ranks last compared
         self._loss_scale = ""  # the latest
         self._written: dict[ShardedParam, None] = {}  # by an update, and not yet all-gathered
-        self._groups: dict[OptimizerAdapter, dict[ShardedParam, Options]] = {}  # for one update
+        self._groups: dict[OptimizerAdapter, Groups] = {}  # for one update
         # See Note [Meeting before torch clips].
         self._clipped: tuple[int, list[_Note]] | None = None  # after how many passes; the notes
         self._steps_after_clipping = False  # the last time, with no pass in between
@@ -233,31 +240,17 @@ class Engine:
     def _update(
         self,
         adapters: list[OptimizerAdapter],
-        choose: Callable[[dict[ShardedParam, Options]], list[ShardedParam]],
+        choose: Callable[[Groups], list[ShardedParam]],
     ) -> None:
         for adapter in adapters:
             if adapter not in self._groups:
-                self._groups[adapter] = self._read_groups(adapter)
+                self._groups[adapter] = adapter.groups(self.gradients.params)
             groups = self._groups[adapter]
             chosen = {sparam: groups[sparam] for sparam in choose(groups)}
             for bucket in {sparam.bucket for sparam in chosen}:
                 bucket.ensure_master()
             with named_range("update"):
                 self._written.update(dict.fromkeys(adapter.update(chosen, self.gradients)))
-
-    def _read_groups(self, adapter: OptimizerAdapter) -> dict[ShardedParam, Options]:
-        groups, known = {}, self.gradients.params
-        for group in adapter.optimizer.param_groups:
-            for param in group["params"]:
-                if (sparam := sharded_param(param)) and sparam in known:
-                    groups[sparam] = group
-                elif param.requires_grad:
-                    raise ShardwiseError(
-                        f"The optimizer holds a trainable parameter of shape {tuple(param.shape)} "
-                        "that was not sharded with it. Add new parameters with add_param_group(); "
-                        "subclasses of Parameter must stay frozen."
-                    )
-        return groups
 
     def all_gather_params(self) -> None:
         written, self._written, self._groups = self._written, {}, {}
@@ -282,7 +275,7 @@ class Engine:
         return [
             sparam
             for adapter in adapters
-            for sparam in self._read_groups(adapter)
+            for sparam in adapter.groups(self.gradients.params)
             if self.gradients.has(sparam)
         ]
 

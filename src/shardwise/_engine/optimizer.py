@@ -76,8 +76,9 @@ class ShardedOptimizer(Optimizer):
     def _shard(self, optimizer: Optimizer, settings: Settings, process_group: Any = None) -> None:
         first = next(iter(parameters(optimizer)), None)
         device = first.device if first is not None and not first.is_meta else None
-        group = current_mesh(device).sharding(process_group)
-        self._attach(assemble(group, None, settings, [optimizer]))
+        mesh = current_mesh(device)
+        group = mesh.sharding(process_group)
+        self._attach(assemble(mesh, group, None, settings, [optimizer]))
 
     @classmethod
     def _of(cls, engine: Engine) -> Self:

@@ -1,9 +1,4 @@
-"""`shard`: the entry point for a model and its optimizers.
-
-An optimizer that holds none of the model's parameters.
-
-That is right for a learned prompt or a probe on top of the model, and otherwise a mix-up.
-"""
+"""`shard`: the entry point for a model and its optimizers."""
 
 import contextlib
 import functools
@@ -18,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardwise._comm.agreement import failing_together
-from shardwise._comm.world import current_mesh, init
+from shardwise._comm.world import current_mesh
 from shardwise._engine.build import assemble
 from shardwise._engine.engine import Engine
 from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
@@ -81,7 +76,8 @@ def shard(  # type: ignore[misc]
         bucket_mb: The most that one collective moves, in MiB, unless one parameter is larger.
             If it is left out, an accelerator takes larger buckets: a whole unit at stage 3.
     """
-    device, group = init().device, current_mesh().sharding()
+    mesh = current_mesh()
+    device, group = mesh.world.device, mesh.sharding()
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     optimizers = [] if optimizer is None else optimizers
     under_ddp = isinstance(model, DistributedDataParallel)
@@ -119,7 +115,7 @@ def shard(  # type: ignore[misc]
                 "A model in a DDP wrapper can only be sharded at stage 1, with no other options. "
                 "Pass the model without the wrapper: Shardwise averages the gradients itself."
             )
-    engine = assemble(group, device, settings, optimizers, model, units)  # type: ignore[arg-type]
+    engine = assemble(mesh, group, device, settings, optimizers, model, units)  # type: ignore[arg-type]
     if is_foreign:
         engine.checks.append(ForeignOptimizer(engine))
     sharded = ShardedOptimizer._of(engine) if optimizers else None
@@ -160,7 +156,10 @@ _REMEDY = (
 
 
 def trains_nothing_of(model: nn.Module, optimizers: list[Optimizer]) -> bool:
-    """Whether the model could be trained, and is not. Raises for the optimizer of a twin."""
+    """Whether the model could be trained, and is not. Raises for the optimizer of a copy.
+
+    That is right for a learned prompt or a probe on top of the model, and otherwise a mix-up.
+    """
     held = [param for optimizer in optimizers for param in parameters(optimizer)]
     own = list(model.parameters())
     trainable = [param for param in own if param.requires_grad]

@@ -24,8 +24,15 @@ from shardwise._optim.elementwise import ELEMENTWISE, ElementwiseUpdate, require
 from shardwise._optim.functional_step import FunctionalStep
 from shardwise._optim.state_view import PER_ELEMENT, Absent, plain_tables, replace_state
 from shardwise._optim.strategy import Method, UpdateStrategy
-from shardwise._optim.swap import Groups, Tensors, is_torchs, parameters, sparams_of, with_wrapped
-from shardwise._optim.swap import Options as Options
+from shardwise._optim.swap import (
+    Groups,
+    Options,
+    Tensors,
+    is_torchs,
+    parameters,
+    sparams_of,
+    with_wrapped,
+)
 from shardwise._optim.whole_tensor import TENSORWISE, WholeTensorUpdate
 from shardwise._params.param import Bucket, ShardedParam, sharded_param
 from shardwise._settings import Settings

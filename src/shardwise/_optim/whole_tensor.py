@@ -19,13 +19,13 @@ from shardwise._grads.gradients import Gradients
 from shardwise._layout.owners import assign_owners
 from shardwise._log import warn_once
 from shardwise._optim.functional_step import FunctionalStep
-from shardwise._optim.noise import own_noise
 from shardwise._optim.probe import require_independent
 from shardwise._optim.state_view import has_elements
 from shardwise._optim.strategy import Method, UpdateStrategy, like_master, local_grads, scaled
 from shardwise._optim.swap import Groups, State, Tensors, call_on, parameters, sparams_of, swap_data
 from shardwise._params.param import Bucket, ShardedParam, by_bucket
 from shardwise._tensor.parameter import split_of
+from shardwise._torch.random_state import seeded
 from shardwise._torch.tensors import copy_all, ignoring_subclasses, map_only
 
 # These need whole tensors, and count nothing for a step as a whole.
@@ -70,7 +70,7 @@ class WholeTensorUpdate(UpdateStrategy):
         for bucket in by_bucket(sparams):
             bucket.ensure_master()
         name = type(optimizer).__name__
-        with own_noise(self._device, group) if self._draws_noise else contextlib.nullcontext():
+        with _own_noise(self._device, group) if self._draws_noise else contextlib.nullcontext():
             for batch in self._batches(sparams):
                 with self._at_owners(batch, grads, factor) as owned, failing_together(group, name):
                     try:
@@ -231,3 +231,11 @@ def _gradients_hidden(params: list[Tensor]) -> Iterator[None]:
         with ignoring_subclasses():
             for param, grad in zip(params, grads, strict=True):
                 param.grad = grad
+
+
+def _own_noise(device: torch.device, group: Group) -> contextlib.AbstractContextManager[None]:
+    """Ranks seeded alike must not add the same noise to different parameters; replicas must."""
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    if group.with_replicas is not group:
+        seed = group.all_gather_object("draw noise", None if group.replica else seed)[group.rank]
+    return seeded(device, seed + group.rank)

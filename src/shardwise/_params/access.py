@@ -14,7 +14,6 @@ from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._memory.elements import checksum, dense_strides, in_memory_order
 from shardwise._params.build import current_values
-from shardwise._params.init import building
 from shardwise._params.init.meta import share_initial_values
 from shardwise._params.param import (
     ParamState,
@@ -26,6 +25,7 @@ from shardwise._params.param import (
     stored_tensors,
 )
 from shardwise._params.selection import Named, is_ordinary
+from shardwise._params.stage3 import building
 from shardwise._params.stage3.placeholder import PlaceholderData
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import ShardedBucket, finish_writes, unit_of
@@ -50,24 +50,6 @@ class _Hold:
 
 
 _holds: dict[int, _Hold] = runtime.gathered
-
-
-class _UnlessGathered:
-    def __bool__(self) -> bool:
-        return not _holds
-
-
-def keep_ranks_in_step(modules: Iterable[nn.Module], needed: bool) -> None:
-    """Tell Hugging Face models whether a rank must run the layers that the others run.
-
-    They then go on generating until all ranks have finished, and compute the layers they drop.
-    """
-    for module in modules:
-        if needed:
-            vars(module)["_is_fsdp_managed_module"] = _UnlessGathered()
-            vars(module)["_fsdp_use_orig_params"] = True  # or torch.compile refuses the module
-        elif isinstance(vars(module).get("_is_fsdp_managed_module"), _UnlessGathered):
-            del vars(module)["_is_fsdp_managed_module"]
 
 
 @contextlib.contextmanager

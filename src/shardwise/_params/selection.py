@@ -9,10 +9,10 @@ from torch import nn
 
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
-from shardwise._params.init.building import is_building
 from shardwise._params.param import stored_param
 from shardwise._params.replicated.rounded import RoundedParameter
 from shardwise._params.rounded_copies import CopiedParameter
+from shardwise._params.stage3.building import is_building
 from shardwise._params.stage3.unit import unit_of
 from shardwise._torch.fake import is_fake, keep_fake
 from shardwise._torch.tensors import has_pre_hooks

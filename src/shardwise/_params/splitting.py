@@ -11,9 +11,9 @@ from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.ownership import Ownership
 from shardwise._params.build import adopt_first_ranks, current_values
-from shardwise._params.init import building
 from shardwise._params.param import ParamState, stored_param
 from shardwise._params.selection import is_ordinary
+from shardwise._params.stage3 import building
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._params.stage3.unit import unit_of
 from shardwise._tensor import calls

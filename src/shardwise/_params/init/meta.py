@@ -19,8 +19,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise._comm.mesh import Mesh
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
-from shardwise._params.init import building
 from shardwise._params.param import stored_param
+from shardwise._params.stage3 import building
 from shardwise._params.stage3.placeholder import CLASSES
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of

@@ -11,12 +11,11 @@ from torch.nn.modules import module as module_hooks
 
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
-from shardwise._params.access import keep_ranks_in_step
-from shardwise._params.init import building
 from shardwise._params.param import ParamClasses, stored_param
 from shardwise._params.selection import is_ordinary, overlapping
+from shardwise._params.stage3 import building
 from shardwise._params.stage3.placeholder import CLASSES, PlaceholderData
-from shardwise._params.stage3.runtime import runtime
+from shardwise._params.stage3.runtime import keep_ranks_in_step, runtime
 from shardwise._torch.fake import keep_fake
 
 

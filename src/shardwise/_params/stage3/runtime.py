@@ -274,6 +274,24 @@ class Runtime:
 runtime = Runtime()
 
 
+class _UnlessGathered:
+    def __bool__(self) -> bool:
+        return not runtime.gathered
+
+
+def keep_ranks_in_step(modules: Iterable[nn.Module], needed: bool) -> None:
+    """Tell Hugging Face models whether a rank must run the layers that the others run.
+
+    They then go on generating until all ranks have finished, and compute the layers they drop.
+    """
+    for module in modules:
+        if needed:
+            vars(module)["_is_fsdp_managed_module"] = _UnlessGathered()
+            vars(module)["_fsdp_use_orig_params"] = True  # or torch.compile refuses the module
+        elif isinstance(vars(module).get("_is_fsdp_managed_module"), _UnlessGathered):
+            del vars(module)["_is_fsdp_managed_module"]
+
+
 def _watch_wrapper(wrapper: nn.Module, module: nn.Module) -> None:
     if _HOOKS.are_on(module):
         runtime.watch(wrapper)

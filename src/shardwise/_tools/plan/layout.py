@@ -39,12 +39,12 @@ class PlannedBucket:
     def whole(self, dtype: torch.dtype) -> int:
         return self.layout.size * dtype.itemsize
 
-    def slice(self, dtype: torch.dtype) -> int:
+    def shard(self, dtype: torch.dtype) -> int:
         return self.layout.shard_size * dtype.itemsize
 
     def others(self, dtype: torch.dtype) -> int:
         """Bytes of the other ranks' shards, which an all-gather or a reduce-scatter sends."""
-        return self.whole(dtype) - self.slice(dtype)
+        return self.whole(dtype) - self.shard(dtype)
 
 
 @dataclass(eq=False)

@@ -64,11 +64,11 @@ def estimate(
         gathered = [bucket for bucket, _ in gathers] if work.trace else buckets * 2
         sent += [bucket.others(bucket.dtype) for bucket in gathered]
     within = sum(sent) + update.bytes_sent
-    across = [2 * b.slice(b.gradient_dtype) * (replicas - 1) // replicas for b in trained]
+    across = [2 * b.shard(b.gradient_dtype) * (replicas - 1) // replicas for b in trained]
     collectives = (len(sent) + update.collectives) * (ranks > 1) + len(across) * (replicas > 1)
 
     masters = sum(
-        bucket.slice(master_dtype(bucket.dtype))
+        bucket.shard(master_dtype(bucket.dtype))
         for bucket in trained
         if master_dtype(bucket.dtype) != bucket.dtype or (offload and not job.on_cpu)
     )
@@ -88,9 +88,9 @@ def estimate(
         offload=offload,
         replicas=replicas if stage else 1,
         tensor_parallel=work.tensor_parallel,
-        weight_bytes=sum(b.slice(b.dtype) if stage == 3 else b.whole(b.dtype) for b in buckets)
+        weight_bytes=sum(b.shard(b.dtype) if stage == 3 else b.whole(b.dtype) for b in buckets)
         + sum(param.nbytes for param in work.model.parameters() if not is_shardable(param)),
-        gradient_bytes=sum((b.slice if stage > 1 else b.whole)(b.gradient_dtype) for b in trained),
+        gradient_bytes=sum((b.shard if stage > 1 else b.whole)(b.gradient_dtype) for b in trained),
         master_bytes=0 if offload else masters,
         state_bytes=0 if offload else update.state_bytes,
         buffer_bytes=buffers,
@@ -110,7 +110,7 @@ def _gradient_buffers(
     trained = [bucket for unit in units for bucket in unit.buckets if bucket.trained]
     spans = list(replay.autograd_gradients(trace, trained, job.on_cpu and stage > 0))
     if stage == 1:  # the means wait until backward ends
-        spans += [Span(bucket.slice(bucket.gradient_dtype), 0) for bucket in trained]
+        spans += [Span(bucket.shard(bucket.gradient_dtype), 0) for bucket in trained]
     elif stage > 1:
         spans += replay.staging(trace, units, job.on_cpu, by_unit=gathering)
     return spans

@@ -84,7 +84,7 @@ class Update:
             return UpdateCost(state)
         # Torch's own step takes gradients in the master's dtype.
         widened = sum(
-            bucket.slice(master_dtype(bucket.dtype))
+            bucket.shard(master_dtype(bucket.dtype))
             for bucket in buckets
             if bucket.gradient_dtype != master_dtype(bucket.dtype)
         )
@@ -98,7 +98,7 @@ class Update:
         owners = assign_owners([param.numel() for param in params], [0] * ranks)
         own = [param for param, owner in zip(params, owners, strict=True) if owner == 0]
         weights = sum(param.numel() * master_dtype(param.dtype).itemsize for param in own)
-        shards = sum(bucket.slice(master_dtype(bucket.dtype)) for bucket in buckets)
+        shards = sum(bucket.shard(master_dtype(bucket.dtype)) for bucket in buckets)
         sent = (2 * shards + weights) * (ranks - 1) // ranks
         return UpdateCost(sum(map(self._whole_state, own)), 2 * weights, sent, 3 * len(buckets))
 

@@ -14,15 +14,15 @@ from torch.optim import Optimizer
 
 from shardwise import CheckpointError
 from shardwise import _adapter_api as api
-from shardwise._adapter_api import ArgumentError
-from shardwise.integrations.lightning import _checkpoints as checkpoints
-from shardwise.integrations.lightning import _gradients as gradients
-from shardwise.integrations.lightning._options import FindsTasks, Options, sampler_options
-from shardwise.integrations.lightning._whole_state import (
+from shardwise._adapter_api import (
+    ArgumentError,
     load_optimizer_state,
     whole_optimizer_state,
     whole_weights,
 )
+from shardwise.integrations.lightning import _checkpoints as checkpoints
+from shardwise.integrations.lightning import _gradients as gradients
+from shardwise.integrations.lightning._options import FindsTasks, Options, sampler_options
 
 State = dict[str, Any]
 _IN_FOLDER = "shardwise: in the folder"  # stands for a module or an optimizer among the rest

@@ -17,16 +17,17 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from shardwise import CheckpointError, ShardwiseError, gathered, init
 from shardwise import _adapter_api as api
-from shardwise._adapter_api import current_mesh, warn_once
+from shardwise._adapter_api import (
+    current_mesh,
+    load_optimizer_state,
+    warn_once,
+    whole_optimizer_state,
+    whole_weights,
+)
 from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
 from shardwise.integrations.lightning._options import FindsTasks, Options, sampler_options
 from shardwise.integrations.lightning._signals import defer_signals
-from shardwise.integrations.lightning._whole_state import (
-    load_optimizer_state,
-    whole_optimizer_state,
-    whole_weights,
-)
 
 _FOLDER = "shardwise_folder"  # in a loaded checkpoint whose tensors are still on disk
 

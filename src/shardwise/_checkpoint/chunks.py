@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.group import Group
-from shardwise._comm.world import current_mesh
 from shardwise._layout.boxes import Box, boxes_of_run
 from shardwise._params.param import ShardedParam
 from shardwise._tensor.split import Split
@@ -68,9 +67,6 @@ def chunks_of(
     return [chunk for chunk in chunks if chunk.values.numel()]
 
 
-Part, parts_of = Chunk, chunks_of  # as optimizer state and the Lightning strategy import them
-
-
 def _of_shard(shard: Tensor, sparam: ShardedParam) -> Iterator[Chunk]:
     order = sorted(range(len(sparam.shape)), key=lambda dim: -sparam.strides[dim])
     back = [order.index(dim) for dim in range(len(order))]
@@ -91,17 +87,14 @@ def _in_whole(chunk: Chunk, split: Split) -> Iterator[Chunk]:
             yield chunk.narrow(dim, begin - first, end - begin, in_whole + begin - in_local)
 
 
-def is_first_holder(
-    sparam: ShardedParam | None, split: Split | None, group: Group | None = None
-) -> bool:
+def is_first_holder(sparam: ShardedParam | None, split: Split | None, group: Group) -> bool:
     """Whether this rank writes its elements, of which other ranks of `group` may hold copies.
 
-    The copy that is written is the one in which the first rank of `group`, by default the whole
-    job, has a share. That also holds where a user's process groups each shard a copy.
+    The copy that is written is the one in which the first rank of `group` has a share. That also
+    holds where a user's process groups each shard a copy.
     """
     if sparam and split:  # each local tensor has its own bucket, which only replicas repeat
         return sparam.bucket.group.replica == 0
-    group = group or current_mesh().all
     holders = sparam.bucket.group if sparam else split.group if split else None
     if holders is None:
         return group.rank == 0
