@@ -19,8 +19,6 @@ PERMANENT = (
     "pytree nodes: shardwise.",
     "kernels: TESTING_ONLY_GenericWrapper",
 )
-# Stage 3's hook for `torch.compile(model)` stays too.
-PERMANENT += ("_global_module_registration_hooks: shardwise._params.stage3.runtime.",)
 
 
 def snapshot():

@@ -305,7 +305,12 @@ def split_again(
     try:
         require_splittable(param, "The parameter")
         group = current_mesh().tensor(ranks)
-        split_as(param, Split(group, dim, Ownership.chunked(param.shape[dim], ranks)), kind)
+        split_as(
+            param,
+            Split(group, dim, Ownership.chunked(param.shape[dim], ranks)),
+            current_mesh(),
+            kind,
+        )
     finally:
         if not split_of(param):
             set_class(param, fallback)

@@ -144,3 +144,16 @@ def test_format_version_2_stays_readable(size):
         assert_same_bits(advance(model, optimizers, range(2, 4)), advance(*build(), range(4)))
 
     run_ranks(size, job)
+
+
+def test_a_model_that_the_first_release_pickled_whole_still_runs():
+    """From `torch.save(model)` inside `gathered`, with the hooks of stage 3, of `compute_dtype`
+    and of a large layer.
+    """
+
+    def job(_):
+        model = torch.load(Path(__file__).with_name("pickled_model.pt"), weights_only=False)
+        model(torch.ones(1, 3)).sum().backward()
+        return model(torch.ones(1, 3)).tolist(), model[0].weight.grad.tolist()
+
+    assert run_ranks(1, job, transport=None) == [([[4, 13]], [[1, 1, 1]] * 2)]

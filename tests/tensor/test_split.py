@@ -58,7 +58,7 @@ def the_first_ranks_values_win(world):
     assert isinstance(param, nn.Parameter)
     assert param.shape == (2, 3)
     assert torch.equal(
-        param.part, torch.arange(6.0).view(2, 3).tensor_split(world.size, 1)[world.rank]
+        param.local_tensor, torch.arange(6.0).view(2, 3).tensor_split(world.size, 1)[world.rank]
     )
     assert_close([param], [torch.arange(6.0).view(2, 3)])
 
@@ -86,7 +86,7 @@ def test_a_large_tensor_is_joined_in_rounds():
         runs = [(0, 1000), (1, 3), (0, 4000)]  # the last rank has no part
         split = Split(current_mesh().tensor(), 2, Ownership.of(runs))
         before = split.group.collectives
-        assert torch.equal(split.join(split.take(whole), "join"), whole)
+        assert torch.equal(split.gather(split.scatter(whole), "join"), whole)
         return split.group.collectives - before
 
     assert run_ranks(3, job, transport=None) == [8] * 3

@@ -241,7 +241,7 @@ class OptimizerState:
                 )
             elif isinstance(value, SplitTensor):
                 is_first = is_first_holder(None, value.sharding, self.group)
-                chunks = chunks_of(value.part, None, value.sharding) if is_first else []
+                chunks = chunks_of(value.local_tensor, None, value.sharding) if is_first else []
             else:
                 if writes_the_rest and _is_read_back_alike(member, param, value):
                     yield key, whole_item(key, value)

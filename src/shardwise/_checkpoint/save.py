@@ -72,7 +72,7 @@ def save(
         (names[0], f"shape {tuple(tensor.shape)}") for tensor, names in weights.tensors.items()
     ]
     require_same(group, "save", facts, "Call save() with the same arguments on every rank.")
-    compare_before_saving(group, weights.tensors, extra)
+    compare_before_saving(mesh, weights.tensors, extra)
     compare_whole_weights(weights.tensors)
     own_items, own_values = own.contents()
     items: Iterable[Item] = chain(weights.items(group), state_items, own_items)

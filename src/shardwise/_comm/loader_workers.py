@@ -15,8 +15,6 @@ from collections.abc import Callable
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
-from torch.utils.data._utils import signal_handling, worker
-
 from shardwise._torch.loader import after_worker_sets_signals
 
 STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -24,13 +22,7 @@ STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGUSR1") if hasat
 
 def install() -> Callable[[], None]:
     """Workers that start from now on can be sheltered. Returns what removes the hook."""
-    handlers, loop = vars(signal_handling)["_set_worker_signal_handlers"], worker._worker_loop
-    after_worker_sets_signals(functools.partial(_start_in_worker, _flag(os.getpid())))
-
-    def remove() -> None:
-        vars(signal_handling)["_set_worker_signal_handlers"], worker._worker_loop = handlers, loop
-
-    return remove
+    return after_worker_sets_signals(functools.partial(_start_in_worker, _flag(os.getpid())))
 
 
 def shelter(sheltered: bool = True) -> None:

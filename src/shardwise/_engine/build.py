@@ -11,6 +11,7 @@ from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
 from shardwise._engine import model_hooks, precision
+from shardwise._engine.checks import unsharded
 from shardwise._engine.checks.per_rank_layers import PerRankLayers
 from shardwise._engine.engine import Engine, engines_of
 from shardwise._errors import ArgumentError, ShardwiseError
@@ -117,6 +118,7 @@ def assemble(
         adapter.add(list(adapter.groups()))
     if model is not None:
         _prepare_model(model, group, device, settings, plans)
+        unsharded.watch(mesh, model, group)
         keep_ranks_in_step(model.modules(), gathers)
         if adapters and group.with_replicas.size > 1 and not group.is_fake:
             engine.checks.append(PerRankLayers(model, group, device))
@@ -181,9 +183,9 @@ def _local_params(named: Named) -> Named:
 
 def _link_split(params: Iterable[nn.Parameter]) -> None:
     for param in params:
-        if isinstance(param, SplitParameter) and (sparam := stored_param(param.part)):
+        if isinstance(param, SplitParameter) and (sparam := stored_param(param.local_tensor)):
             sparam.store_for(param)
-            param.follow_part()
+            param.follow_local()
 
 
 def _compute_dtype(param: nn.Parameter, wanted: torch.dtype | None) -> torch.dtype:

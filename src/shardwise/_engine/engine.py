@@ -82,14 +82,14 @@ class Engine:
         self._loss_scale = ""  # the latest
         self._written: dict[ShardedParam, None] = {}  # by an update, and not yet all-gathered
         self._groups: dict[OptimizerAdapter, Groups] = {}  # for one update
-        # See Note [Meeting before torch clips].
+        # See Note [Syncing before torch clips].
         self._clipped: tuple[int, list[_Note]] | None = None  # after how many passes; the notes
         self._steps_after_clipping = False  # the last time, with no pass in between
         self._untracked: UntrackedEdits | None = None
         if group.with_replicas.size > 1 and not group.is_fake:
             self._untracked = UntrackedEdits(group)
             self.gradients.checks.append(self._untracked)
-            watch_beside(self, group, trains=bool(adapters))
+            watch_beside(mesh, self, group, trains=bool(adapters))
 
     @property
     def adapters(self) -> list[OptimizerAdapter]:
@@ -163,7 +163,7 @@ class Engine:
         notes = self._sync_for_update(purpose, adapters, touched)
         if untracked:
             for bucket, whole in self.gradients.whole_buckets().items():
-                untracked.look_at(GRADIENTS, bucket, whole)
+                untracked.sample(GRADIENTS, bucket, whole)
             scalars, self.gradients.edits.scalars = self.gradients.edits.scalars, {}
             untracked.finish(GRADIENTS, list(scalars.values()))
         if len({note.options for note in notes}) > 1:
@@ -231,7 +231,7 @@ class Engine:
                     )
             self._edited.update(bucket.before_update())
             if self._untracked and isinstance(bucket, ReplicatedBucket):
-                self._untracked.look_at(WEIGHTS, bucket, bucket.weights)
+                self._untracked.sample(WEIGHTS, bucket, bucket.weights)
 
     def update(self, sparams: list[ShardedParam]) -> None:
         """Step the given parameters, in the middle of backward."""
@@ -285,7 +285,7 @@ class Engine:
 
     @followed
     @torch.no_grad()
-    def meet_before_torch_clips(self) -> bool:
+    def sync_before_torch_clips(self) -> bool:
         """Once for several calls in a row. Returns whether that has changed the gradients."""
         reducer = self.reducer
         assert reducer is not None
@@ -382,7 +382,7 @@ def full_grad(param: Tensor) -> Tensor | None:
     require_parameter("full_grad", param)
     if split := split_of(param):
         local = full_grad(local_param(param))
-        return None if local is None else split.join(local, "read a split gradient")
+        return None if local is None else split.gather(local, "read a split gradient")
     sparam = stored_param(param)
     engine = engine_of(sparam.bucket) if sparam else None
     if sparam is None or engine is None:

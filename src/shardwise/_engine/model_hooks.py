@@ -4,14 +4,12 @@ import torch
 from torch import nn
 
 from shardwise._comm.group import Group
-from shardwise._engine.checks import unsharded
 from shardwise._engine.engine import engines_of
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.hooks import Hooks
 
 
 def install(model: nn.Module, group: Group, device: torch.device, step_in_backward: bool) -> None:
-    unsharded.watch(model, group)
     if isinstance(model, torch.jit.ScriptModule):
         return
     if group.uses_backend(device) or step_in_backward:

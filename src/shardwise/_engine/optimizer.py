@@ -88,7 +88,7 @@ class ShardedOptimizer(Optimizer):
 
     def _attach(self, engine: Engine) -> None:
         self._wrap_originals(engine)
-        torch_clipping.install()
+        torch_clipping.install(engine.mesh)
         link = _Link(self)
         for adapter in engine.adapters:
             _redirect(link, adapter, alone=len(engine.adapters) == 1)

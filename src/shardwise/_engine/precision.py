@@ -179,7 +179,7 @@ def cast_inputs(
 
 def _cast_like(param: Tensor, module: nn.Module, check: CastCheck | None, prepend: bool) -> None:
     """The hook reads the dtype from `param`, so it stays right in a copy that is cast again."""
-    hook = functools.partial(_cast, param, check)
+    hook = functools.partial(_cast, param, check=check)
     Hooks(_KEY, hook, outermost=prepend, with_kwargs=True).add_to(module)
     if check and (sparams := sharded_params(module.parameters())):
         mesh = sparams[0].bucket.mesh
@@ -188,10 +188,8 @@ def _cast_like(param: Tensor, module: nn.Module, check: CastCheck | None, prepen
 
 def _check_on_wrapper(wrapper: nn.Module, module: nn.Module) -> None:
     """Compiled code cannot read values, so check in a hook on `torch.compile`'s wrapper."""
-    if hook := Hooks(_KEY, _cast).found_on(module):
-        like, check = hook.args
-        if check:
-            Hooks(_KEY, functools.partial(_check, like, check), with_kwargs=True).add_to(wrapper)
+    if (hook := Hooks(_KEY, _cast).found_on(module)) and (check := hook.keywords.get("check")):
+        Hooks(_KEY, functools.partial(_check, *hook.args, check), with_kwargs=True).add_to(wrapper)
 
 
 @compiled_only_inline
@@ -218,7 +216,9 @@ def _is_stock_layer(module: nn.Module) -> bool:
 
 
 @compiled_only_inline
-def _cast(like: Tensor, check: CastCheck | None, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _cast(
+    like: Tensor, module: nn.Module, args: Any, kwargs: Any, check: CastCheck | None = None
+) -> Any:
     if check is not None:
         _check(like, check, module, args, kwargs)
     dtype = like.dtype

@@ -1,6 +1,6 @@
 """Makes torch's clipping functions see complete, averaged gradients.
 
-Note [Meeting before torch clips]
+Note [Syncing before torch clips]
 A gradient that was assigned, or left by `no_sync`, is not averaged yet, and another rank may have
 one more backward pass to run. Clipping is not linear, so the ranks first finish gradient sync,
 which takes a host exchange. If the loop went straight from clipping to the step last time, the step
@@ -16,15 +16,15 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from shardwise._comm.world import current_mesh
+from shardwise._comm.mesh import Mesh
 from shardwise._engine.engine import Engine, engines_of
 from shardwise._log import warn_at_user_line
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.clipping import around_clipping
 
 
-def install() -> None:
-    current_mesh().install_once(_Clipping, lambda: _Clipping().install())
+def install(mesh: Mesh) -> None:
+    mesh.install_once(_Clipping, lambda: _Clipping().install())
 
 
 class _Clipping:
@@ -55,7 +55,7 @@ class _Clipping:
         if not (isinstance(limit, float) and limit == math.inf):  # which only measures
             is_latest = norm is not None and norm is self._norm()
             measured = self._measured(params, engines) if is_latest else None
-            changed = [engine.meet_before_torch_clips() for engine in engines if engine.reduces]
+            changed = [engine.sync_before_torch_clips() for engine in engines if engine.reduces]
             if any(changed) and measured is not None:
                 grads = [param.grad for param in measured if param.grad is not None]
                 norm.copy_(get_total_norm(grads, **self._options))

@@ -171,7 +171,7 @@ class ShardedGradBucket(GradBucket):
         self._filled, self._in_place = True, False
         if in_place and self.bucket.group.with_replicas.size == 1:
             return Then(None)
-        work = self._reduce_scatter(output.part, whole, accumulate)
+        work = self._reduce_scatter(output.shard, whole, accumulate)
         return Then(work, output.shrink) if in_place else work
 
     def finish_pass(self, present: list[ShardedParam]) -> None:
@@ -200,11 +200,13 @@ class ShardedGradBucket(GradBucket):
                 self.shards[sparam].zero_()
 
     def full_grad(self, sparam: ShardedParam) -> Tensor:
-        return self.bucket.assemble("read the gradient of", self._ensure_output().part, [sparam])[0]
+        return self.bucket.assemble("read the gradient of", self._ensure_output().shard, [sparam])[
+            0
+        ]
 
     @property
     def nbytes(self) -> int:
-        apart = self._output.part.nbytes if self._output and not self._in_place else 0
+        apart = self._output.shard.nbytes if self._output and not self._in_place else 0
         return super().nbytes + apart
 
     def _writable(self) -> Tensor:
@@ -224,14 +226,14 @@ class ShardedGradBucket(GradBucket):
             size = bucket.layout.shard_size
             self._output = ShardWithRoom(size, group.rank, group.size, self.dtype, bucket.device)
             with torch.inference_mode(False):
-                self.shards = {s: s.in_shard(self._output.part) for s in self.params}
+                self.shards = {s: s.in_shard(self._output.shard) for s in self.params}
         return self._output
 
     def _clear_output(self) -> None:
         """An accelerator frees it for activations. On the host, a new one costs page faults."""
         self._filled = False
         if self.bucket.on_accelerator and self._output and self.whole is None and not self.grads:
-            nothing = self._output.part.new_empty(0)
+            nothing = self._output.shard.new_empty(0)
             self._output, self.shards = None, {}
             for grad in self._reusable.values():
                 grad.source.local = nothing
@@ -244,7 +246,7 @@ class ShardedGradBucket(GradBucket):
         if self._in_place:
             self._replace_whole(self._writable().clone())
         if not self._filled:
-            self._ensure_output().part.zero_()
+            self._ensure_output().shard.zero_()
             self._filled = True
         self.shards[sparam].copy_(local)
         self.averaged.add(sparam)

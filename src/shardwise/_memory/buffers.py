@@ -52,18 +52,18 @@ class ShardWithRoom:
         if count > 1 and nbytes >= ROOM_BYTES and _is_mapped(nbytes, device):
             self._mapping = new_mapping(nbytes)
             with torch.inference_mode(False):
-                self.part = torch.frombuffer(
+                self.shard = torch.frombuffer(
                     self._mapping, dtype=dtype, count=numel, offset=self._start
                 )
         else:
-            self.part = allocate(numel, dtype, device)
+            self.shard = allocate(numel, dtype, device)
 
     def whole(self) -> Tensor | None:
         """All the shards, including this rank's; None if there is no room."""
         if self._mapping is None:
-            return self.part if self._count == 1 else None
+            return self.shard if self._count == 1 else None
         with torch.inference_mode(False):
-            return torch.frombuffer(self._mapping, dtype=self.part.dtype)
+            return torch.frombuffer(self._mapping, dtype=self.shard.dtype)
 
     def shrink(self) -> None:
         if self._mapping is not None:

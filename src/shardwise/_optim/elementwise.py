@@ -109,7 +109,7 @@ class ElementwiseUpdate(UpdateStrategy):
 
     def local_state(self, sparam: ShardedParam, state: State) -> State:
         def cut(name: str) -> Tensor:
-            local = sparam.split.take(state[name]) if sparam.split else state[name]
+            local = sparam.split.scatter(state[name]) if sparam.split else state[name]
             return like_master(sparam, sparam.cut(local))
 
         return _with_elements(state, cut)

@@ -103,13 +103,13 @@ class WholeTensorUpdate(UpdateStrategy):
             for sparam in owned:
                 weight, grad = wholes[sparam], whole_grads.pop(sparam, None)
                 if split := sparam.split:  # each rank of its group then makes the same update
-                    weight = split.join(weight, f"gather {sparam.name} for its update")
-                    grad = None if grad is None else split.join(grad, "gather its gradient")
+                    weight = split.gather(weight, f"gather {sparam.name} for its update")
+                    grad = None if grad is None else split.gather(grad, "gather its gradient")
                 stack.enter_context(swap_data(sparam.key, weight, grad))
             yield {sparam: sparam.key for sparam in owned}
             for sparam in owned:
                 if sparam.split:
-                    wholes[sparam].copy_(sparam.split.take(sparam.key))
+                    wholes[sparam].copy_(sparam.split.scatter(sparam.key))
                 elif not sparam.key.is_set_to(wholes[sparam]):  # the optimizer assigned to `.data`
                     wholes[sparam].copy_(sparam.key)
         for route, flat in flats.items():

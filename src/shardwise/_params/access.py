@@ -29,7 +29,7 @@ from shardwise._params.stage3 import building
 from shardwise._params.stage3.placeholder import PlaceholderData
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import ShardedBucket, finish_writes, unit_of
-from shardwise._tensor.parameter import SplitParameter, local_param, show_split, split_of
+from shardwise._tensor.parameter import SplitParameter, local_param, set_split_class, split_of
 from shardwise._torch.subclasses import set_class
 from shardwise._torch.tensors import map_inside
 
@@ -132,7 +132,7 @@ def _make_whole(params: list[nn.Parameter]) -> None:
         sparam.set_state(ParamState.GATHERED, whole)
     for param in params:
         if split := split_of(param):
-            whole = split.join(local_param(param).detach(), "gather a split parameter")
+            whole = split.gather(local_param(param).detach(), "gather a split parameter")
             set_class(param, nn.Parameter, whole)
 
 
@@ -142,10 +142,10 @@ def _release(hold: _Hold) -> None:
         return
     del _holds[id(hold.param)]
     if split_of(hold.param):
-        show_split(hold.param, hold.kind)
+        set_split_class(hold.param, hold.kind)
     if (sparam := sharded_param(hold.param)) and isinstance(sparam.bucket, ShardedBucket):
         sparam.note_version()
-        sparam.bucket.unit.take(sparam)
+        sparam.bucket.unit.admit(sparam)
     elif sparam and sparam.state is ParamState.GATHERED:
         sparam.set_state(ParamState.REPLICATED)
 
@@ -164,7 +164,7 @@ def _broadcast_edits(group: Group, holds: list[_Hold]) -> None:
         if None in hold.modifiers:
             hold.checksum = checksum(value)
         if split:
-            value = local_param(hold.param).detach().copy_(split.take(value))
+            value = local_param(hold.param).detach().copy_(split.scatter(value))
         if not (sparam := sharded_param(hold.param)):
             continue
         if not isinstance(bucket := sparam.bucket, ShardedBucket):
@@ -268,7 +268,10 @@ def whole_values(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
 
     for tensor in tensors:
         if isinstance(tensor, SplitParameter):
-            yield tensor, tensor.sharding.join(whole(tensor.part), "read a split parameter")
+            yield (
+                tensor,
+                tensor.sharding.gather(whole(tensor.local_tensor), "read a split parameter"),
+            )
         else:
             is_wrapper = not split_of(tensor) and sharded_params([tensor])
             yield tensor, map_inside(whole, tensor) if is_wrapper else whole(tensor)

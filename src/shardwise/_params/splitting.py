@@ -37,7 +37,7 @@ def split(param: nn.Parameter, dim: int) -> None:
     with failing_together(group, "split"):
         require_splittable(param, "The parameter")
         dim = checked_dim(param, dim, "The parameter")
-    split_as(param, Split(group, dim, Ownership.balanced(param.shape[dim], group.size)), mesh=mesh)
+    split_as(param, Split(group, dim, Ownership.balanced(param.shape[dim], group.size)), mesh)
 
 
 def tensor_parallel(
@@ -81,7 +81,7 @@ def tensor_parallel(
     ]
     require_same(group, "tensor_parallel", facts, "Pass the same model and plan on every rank.")
     for param, (dim, ownership) in chosen.items():
-        split_as(param, Split(group, dim, ownership), mesh=mesh)
+        split_as(param, Split(group, dim, ownership), mesh)
     adopt_first_ranks(group, [*model.parameters(), *model.buffers()])
 
     report = describe(model, group.size)
@@ -126,12 +126,9 @@ def require_splittable(param: object, name: str) -> None:
 
 
 def split_as(
-    param: nn.Parameter,
-    how: Split,
-    kind: type[SplitParameter] = SplitParameter,
-    mesh: Mesh | None = None,
+    param: nn.Parameter, how: Split, mesh: Mesh, kind: type[SplitParameter] = SplitParameter
 ) -> None:
-    mesh, group = mesh or current_mesh(), how.group
+    group = how.group
     facts = [("the parameter to split", f"{tuple(param.shape)} of {param.dtype} along {how.dim}")]
     remedy = "Split the same parameters, in the same order, on every rank."
     require_same(group, "split", facts, remedy)
@@ -144,7 +141,7 @@ def split_as(
             whole = whole.contiguous()
             whole = whole if group.rank == 0 else torch.empty_like(whole)
             group.broadcast("start a split parameter", whole.view(-1), 0).wait()
-        values = how.take(whole).clone(memory_format=torch.contiguous_format)
+        values = how.scatter(whole).clone(memory_format=torch.contiguous_format)
         local = nn.Parameter(values, param.requires_grad)
     del whole
     if sparam and unit:

@@ -64,7 +64,7 @@ class _ForwardHooks:
         undo = contextlib.ExitStack()
         undo.enter_context(module_hooks.register_module_forward_pre_hook(self._before))
         undo.enter_context(module_hooks.register_module_forward_hook(self._after, always_call=True))  # type: ignore[arg-type]
-        undo.callback(collectives.forget_shared)
+        undo.callback(collectives.forget_copies)
         return undo.close
 
     @compiled_only_inline
@@ -109,7 +109,7 @@ class _ForwardHooks:
         finally:
             stack.pop()
             if not stack:
-                collectives.forget_shared()
+                collectives.forget_copies()
 
 
 def _members(value: object) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class _GatherFrom(TypedFunction):
     @staticmethod
     def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
         ctx.split = split
-        return split.join(local, "gather a split tensor")
+        return split.gather(local, "gather a split tensor")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -74,7 +74,7 @@ class _ScatterTo(TypedFunction):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, split: Split) -> Tensor:
         ctx.split = split
-        return split.take(whole)
+        return split.scatter(whole)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -91,7 +91,7 @@ def reduce_from(term: Tensor, group: Group) -> Tensor:
     return _ReduceFrom.apply(term, group)
 
 
-def join(local: Tensor, split: Split) -> Tensor:
+def gather_from(local: Tensor, split: Split) -> Tensor:
     """All-gather in forward; backward keeps this rank's indices."""
     observe("forward", "gather")
     return _GatherFrom.apply(local, split)
@@ -100,7 +100,7 @@ def join(local: Tensor, split: Split) -> Tensor:
 def scatter_to(whole: Tensor, split: Split) -> Tensor:
     """Keeps this rank's indices in forward; all-gather in backward."""
     if not tracked(whole):
-        return split.take(whole)
+        return split.scatter(whole)
     observe("backward", "gather")
     return _ScatterTo.apply(whole, split)
 
@@ -125,5 +125,5 @@ def copy_to(whole: Tensor, group: Group) -> Tensor:
     return result
 
 
-def forget_shared() -> None:
+def forget_copies() -> None:
     _recent_copies.clear()

@@ -18,14 +18,17 @@ from shardwise._torch.tensors import leaves
 class Gathered:
     def __init__(self, source: SplitTensor) -> None:
         self.source, self.whole = source, source.whole()
-        self.edits, self.source_edits = write_counter(self.whole), write_counter(source.part)
+        self.edits, self.source_edits = (
+            write_counter(self.whole),
+            write_counter(source.local_tensor),
+        )
         self._history = self.whole.grad_fn
 
     def write_back(self) -> None:
         with torch.set_grad_enabled(self.whole.grad_fn is not self._history):
             self.source.copy_(self.whole)
         self._history = self.whole.grad_fn
-        self.source_edits = write_counter(self.source.part)
+        self.source_edits = write_counter(self.source.local_tensor)
 
 
 @compiled_only_inline

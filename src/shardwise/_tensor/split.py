@@ -32,7 +32,7 @@ class Split(NamedTuple):
     def _with_length(self, shape: Sequence[int], length: int) -> tuple[int, ...]:
         return (*shape[: self.dim], length, *shape[self.dim + 1 :])
 
-    def take(self, whole: Tensor) -> Tensor:
+    def scatter(self, whole: Tensor) -> Tensor:
         """This rank's local tensor, without communication; a view if its indices are adjacent."""
         runs = [
             whole.narrow(self.dim, start, length)
@@ -41,7 +41,7 @@ class Split(NamedTuple):
         ] or [whole.narrow(self.dim, 0, 0)]
         return runs[0] if len(runs) == 1 else torch.cat(runs, self.dim)
 
-    def join(self, local: Tensor, label: str) -> Tensor:
+    def gather(self, local: Tensor, label: str) -> Tensor:
         """All-gather the whole tensor into new memory. Every rank of the group calls it."""
         shape, local = self.whole_shape(local.shape), local.detach()
         if type(local) is not Tensor and not is_fake(local):  # it is itself sharded

@@ -39,7 +39,7 @@ NOT_IN_ONE_GRAPH = (
 @compiled_only_inline
 class SplitTensor(Tensor):
     sharding: Split
-    part: Tensor  # the local tensor; `local` also connects it to autograd
+    local_tensor: Tensor  # the local tensor; `local` also connects it to autograd
     local_node: object  # this tensor's `grad_fn` when it was last connected to its local tensor
 
     # Set by the dispatcher, which needs this class.
@@ -60,13 +60,13 @@ class SplitTensor(Tensor):
     def local(self) -> Tensor:
         with ignoring_subclasses():
             if not tracked(self):
-                return self.part
+                return self.local_tensor
             node = self.grad_fn
         if node is None:
             return _ToLocal.apply(self)
         if node is not self.local_node:
-            self.part, self.local_node = _ToLocal.apply(self), node
-        return self.part
+            self.local_tensor, self.local_node = _ToLocal.apply(self), node
+        return self.local_tensor
 
     def gradient_reaches_local(self) -> bool:
         """Whether the gradient ends at the local tensor, rather than at this tensor itself."""
@@ -74,8 +74,8 @@ class SplitTensor(Tensor):
 
     def become(self, local: Tensor, split: Split) -> Tensor:
         """Take on the result of an in-place operator, with its history."""
-        self.part, self.sharding = local, split
-        self.follow_part()
+        self.local_tensor, self.sharding = local, split
+        self.follow_local()
         if tracked(local):
             with ignoring_subclasses(), keeping_version(self):
                 _FromLocal.apply(self, local, split)
@@ -91,11 +91,11 @@ class SplitTensor(Tensor):
         def on_local(grad: Tensor | None) -> Tensor | None:
             if grad is None:
                 return None
-            whole = collectives.join(grad, split)
+            whole = collectives.gather_from(grad, split)
             replaced = hook(whole)
-            return part_of(whole if replaced is None else replaced, split).contiguous()
+            return local_of(whole if replaced is None else replaced, split).contiguous()
 
-        return self.part.register_hook(on_local)
+        return self.local_tensor.register_hook(on_local)
 
     def retain_grad(self) -> None:
         if self.is_leaf or not self.gradient_reaches_local():
@@ -105,11 +105,11 @@ class SplitTensor(Tensor):
             self.register_hook(functools.partial(_retain, weakref.ref(self), []))
 
     def whole(self) -> Tensor:
-        return collectives.join(self.local, self.sharding)
+        return collectives.gather_from(self.local, self.sharding)
 
     @property
     def data(self) -> Tensor:
-        return wrap(self.part.data, self.sharding)
+        return wrap(self.local_tensor.data, self.sharding)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -118,30 +118,30 @@ class SplitTensor(Tensor):
                 f"A split tensor of shape {tuple(self.shape)} cannot take the shape "
                 f"{tuple(value.shape)}. Resize parameters before splitting them."
             )
-        if not isinstance(value, SplitTensor) or value.part is not self.part:
+        if not isinstance(value, SplitTensor) or value.local_tensor is not self.local_tensor:
             with torch.no_grad():
-                local = part_of(value, self.sharding)
-                self.part.data = local if isinstance(value, SplitTensor) else local.clone()
-        self.follow_part()
+                local = local_of(value, self.sharding)
+                self.local_tensor.data = local if isinstance(value, SplitTensor) else local.clone()
+        self.follow_local()
 
-    def follow_part(self) -> None:
+    def follow_local(self) -> None:
         """Take on the local tensor's current dtype and device."""
         with ignoring_subclasses():
-            write_data(self, placeholder(self.part, self.sharding))
+            write_data(self, placeholder(self.local_tensor, self.sharding))
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         group = self.sharding.group
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, split along "
             f"{self.sharding.dim}; rank {group.rank} of {group.size} holds "
-            f"{tuple(self.part.shape)})"
+            f"{tuple(self.local_tensor.shape)})"
         )
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return wrap(self.part.detach().clone(), self.sharding)
+        return wrap(self.local_tensor.detach().clone(), self.sharding)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise refusal("Pickling")
@@ -175,7 +175,7 @@ def wrap(local: Tensor, split: Split) -> SplitTensor:
     tensor: Any = (
         _FromLocal.apply(None, local, split) if tracked(local) else placeholder(local, split)
     )
-    tensor.local_node, tensor.part, tensor.sharding = tensor.grad_fn, local, split
+    tensor.local_node, tensor.local_tensor, tensor.sharding = tensor.grad_fn, local, split
     set_class(tensor, SplitTensor)
     return tensor  # type: ignore[no-any-return]
 
@@ -184,7 +184,7 @@ def whole_of(tensor: Tensor) -> Tensor:
     return tensor.whole() if isinstance(tensor, SplitTensor) else tensor
 
 
-def part_of(tensor: Tensor, split: Split) -> Tensor:
+def local_of(tensor: Tensor, split: Split) -> Tensor:
     """This rank's local tensor under `split`, however the tensor is split now."""
     if isinstance(tensor, SplitTensor) and tensor.sharding == split:
         return tensor.local
@@ -211,7 +211,7 @@ class _FromLocal(TypedFunction):
                 "A split activation was edited in place, and also went to a custom autograd "
                 "function. Use the out-of-place form of the operator."
             )
-        return None, part_of(grad, ctx.split), None
+        return None, local_of(grad, ctx.split), None
 
 
 @compiled_only_inline
@@ -219,8 +219,8 @@ class _ToLocal(TypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
         ctx.split = tensor.sharding
-        return tensor.part.detach()
+        return tensor.local_tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return collectives.join(grad, ctx.split)
+        return collectives.gather_from(grad, ctx.split)

@@ -121,12 +121,12 @@ def _local_between_passes(name: str) -> Any:
                 "part of a split ColoParameter, so the result is not that of one process. Use an "
                 "element-wise optimizer, or shardwise.split and shardwise.shard.",
             )
-        return getattr(self.part, name)
+        return getattr(self.local_tensor, name)
 
     def write(self: api.SplitParameter, value: Any) -> None:
         if not api.in_forward_or_backward():
-            setattr(self.part, name, value)
-            self.follow_part()
+            setattr(self.local_tensor, name, value)
+            self.follow_local()
         else:
             whole.__set__(self, value)
 
@@ -149,9 +149,9 @@ class _SplitColoParameter(api.SplitParameter, ColoParameter):
         if api.in_forward_or_backward() or differentiates:
             result = super().__torch_function__(func, types, args, kwargs)
             if func is torch.autograd.grad and not api.in_forward_or_backward():
-                return api.map_only(api.SplitTensor, lambda grad: grad.part, result)
+                return api.map_only(api.SplitTensor, lambda grad: grad.local_tensor, result)
             return result
-        args, kwargs = api.map_only(cls, lambda param: param.part, (args, kwargs or {}))
+        args, kwargs = api.map_only(cls, lambda param: param.local_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

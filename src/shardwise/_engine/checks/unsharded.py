@@ -25,7 +25,6 @@ from shardwise._comm.agreement import digest
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
 from shardwise._comm.watchdog import activity
-from shardwise._comm.world import current_mesh
 from shardwise._grads.reducer import Reducer
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import chunk_sums
@@ -77,16 +76,16 @@ class _Monitor:
 _monitors: WeakKeyDictionary[Mesh, _Monitor] = WeakKeyDictionary()
 
 
-def watch(model: nn.Module, group: Group) -> None:
+def watch(mesh: Mesh, model: nn.Module, group: Group) -> None:
     """Also watches its children, since it may be a container that was made only for `shard`."""
     if group.with_replicas.size > 1 and not group.is_fake:
-        models = _monitors.setdefault(current_mesh(), _Monitor()).models
+        models = _monitors.setdefault(mesh, _Monitor()).models
         models.update({child: name for name, child in model.named_children()} | {model: ""})
 
 
-def watch_beside(engine: object, group: Group, trains: bool) -> None:
+def watch_beside(mesh: Mesh, engine: object, group: Group, trains: bool) -> None:
     """Check every optimizer's steps for as long as `engine` lives."""
-    monitor = _monitors.setdefault(mesh := current_mesh(), _Monitor())
+    monitor = _monitors.setdefault(mesh, _Monitor())
     monitor.engines[engine] = group.with_replicas, trains
     mesh.install_once(_Monitor, monitor.install)
 
@@ -184,19 +183,19 @@ def _owners(params: list[Tensor]) -> tuple[bool, bool]:
     )
 
 
-def compare_before_saving(group: Group, named: dict[Tensor, list[str]], extra: object) -> None:
+def compare_before_saving(mesh: Mesh, named: dict[Tensor, list[str]], extra: object) -> None:
     """Warn if unsharded weights differ, even ones updated by hand. Every rank calls it."""
     checksums = {}
     trained = list(filter(_is_trained_unsharded, named)) if any(map(stored_param, named)) else []
     if trained:
         checksums[named[trained[0]][0]] = _checksum(trained)
-    optimizers = list(monitor.steps) if (monitor := _monitors.get(current_mesh())) else []
+    optimizers = list(monitor.steps) if (monitor := _monitors.get(mesh)) else []
     stepped = {id(param) for optimizer in optimizers for param in parameters(optimizer)}
     modules = (each for each in leaves(extra) if isinstance(each, nn.Module))
     params = (param for each in modules for param in each.parameters() if id(param) in stepped)
     if trained := list(filter(_is_trained_unsharded, params)):
         checksums["those of a module in `extra`"] = _checksum(trained)
-    first, *others = group.all_gather_object("compare unsharded weights", checksums).distinct
+    first, *others = mesh.all.all_gather_object("compare unsharded weights", checksums).distinct
     for name, checksum in first.items():
         if any(each.get(name, checksum) != checksum for each in others):
             warn_at_user_line(

@@ -79,7 +79,7 @@ class UntrackedEdits:
         self._rounds: Counter[str] = Counter()
         self._alarms: Counter[str] = Counter()
 
-    def look_at(self, kind: str, bucket: Bucket, whole: Tensor) -> None:
+    def sample(self, kind: str, bucket: Bucket, whole: Tensor) -> None:
         """`whole` is laid out like the bucket, and should be the same on every rank."""
         if self._alarms[kind] >= _FALSE_ALARMS or bucket in self._picks or not len(whole):
             return

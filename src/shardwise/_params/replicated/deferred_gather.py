@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from shardwise import _operators as operators
 from shardwise._comm.transport import Work
 from shardwise._log import warn_once
-from shardwise._params.param import Bucket, ParamState, ShardedParam, stored_param
+from shardwise._params.param import Bucket, ParamState, ShardedParam, sharded_params, stored_param
 from shardwise._torch.compiler import before_compiling, compiled_only_inline
 from shardwise._torch.fake import faking
 from shardwise._torch.hooks import Hooks
@@ -101,7 +101,8 @@ class DeferredGather:
 
 def can_defer(sparams: list[ShardedParam]) -> bool:
     """Ask once a step."""
-    before_compiling(_give_up)  # again, since `torch.compiler.reset` forgets it
+    undo = before_compiling(_give_up)  # again, since `torch.compiler.reset` forgets it
+    sparams[0].bucket.mesh.install_once(_give_up, lambda: undo)
     called = all(sparam.module_called for sparam in sparams)
     for sparam in sparams:
         sparam.module_called = False
@@ -115,7 +116,8 @@ def wait_for_all() -> None:
 
 def watch(model: nn.Module) -> None:
     """The hooks hold no state, so a copy of the model can keep them."""
-    before_compiling(_give_up)
+    for sparam in sharded_params(model.parameters())[:1]:
+        sparam.bucket.mesh.install_once(_give_up, lambda: before_compiling(_give_up))
     for module in model.modules():
         if own_parameters(module) and not isinstance(module, torch.jit.ScriptModule):
             _HOOKS.add_to(module)

@@ -26,7 +26,7 @@ _KEPT_WHOLE = 2  # a layer sets up its weight and its bias together
 def _install(sparam: ShardedParam, bucket: ShardedBucket) -> ShardedParam:
     earlier = unit_of(sparam.param)
     bucket.master = bucket.shard
-    Unit([bucket], from_construction=True).take(sparam)
+    Unit([bucket], from_construction=True).admit(sparam)
     if earlier:
         earlier.retire()
     return sparam

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import ShardedParam, sharded_params
 from shardwise._params.stage3.managed import ManagedParams
 from shardwise._params.stage3.saved import WeightHooks
 from shardwise._params.stage3.unit import ForwardOrder, Position, Unit
@@ -157,10 +157,11 @@ class Runtime:
         self.managed.forget()
         _HOOKS.remove_from(module)
 
-    def add_needs(self, module: nn.Module, params: Iterable[nn.Parameter]) -> None:
+    def add_needs(self, module: nn.Module, params: list[nn.Parameter]) -> None:
         """Keep the units of `params` unsharded throughout the module's forward."""
         self.watch(module)
-        on_wrapping(_watch_wrapper)
+        for sparam in sharded_params(params):
+            sparam.bucket.mesh.install_once(_watch_wrapper, lambda: on_wrapping(_watch_wrapper))
         self.managed.declare(module, params)
         for scope in self._scopes:
             if scope.owner is module:  # asked for by the forward pass itself

@@ -99,7 +99,9 @@ class _Saver:
     def _wrapper(self, tensor: Tensor) -> _SavedWrapper | None:
         if isinstance(tensor, SplitParameter):  # a custom function saves it
             split = tensor.sharding
-            return _SavedWrapper({"": self(tensor.part)}, lambda t: collectives.join(t[""], split))
+            return _SavedWrapper(
+                {"": self(tensor.local_tensor)}, lambda t: collectives.gather_from(t[""], split)
+            )
         inner, context = flatten_subclass(tensor) or ({}, None)
         if not any(isinstance(each, Tensor) and self.find(each) for each in inner.values()):
             return None

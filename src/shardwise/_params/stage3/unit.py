@@ -56,7 +56,7 @@ class ShardedBucket(Bucket):
         if shard.dtype != self.dtype:
             self._set_master(shard)
         for sparam in self.sparams:
-            self.unit.take(sparam)
+            self.unit.admit(sparam)
 
     def _allocate_shard(self) -> Tensor:
         return self.new_shard(self.dtype)
@@ -269,7 +269,7 @@ class Unit:
         if edits:
             self._keep(edits)
 
-    def take(self, sparam: ShardedParam) -> None:
+    def admit(self, sparam: ShardedParam) -> None:
         """Put a parameter that is new, or leaves a `gathered` block, into the unit's state."""
         bucket = sparam.bucket
         assert isinstance(bucket, ShardedBucket)

@@ -22,7 +22,7 @@ def _key_heads(tensor: Tensor, split: Split, ndim: int, grouped: bool) -> Tensor
         group, dim, ownership = tensor.sharding
         if Split(group, dim, ownership.stretched(repeats)) == split:
             return tensor.local
-    heads = split.at(0).take(torch.arange(split.ownership.size, device=tensor.device))
+    heads = split.at(0).scatter(torch.arange(split.ownership.size, device=tensor.device))
     return replicated(tensor, split).index_select(split.dim, heads // repeats)
 
 

@@ -67,7 +67,9 @@ def _like(tensor: Tensor) -> Tensor:
 @rule("zeros_like", "ones_like", "full_like", "empty_like")
 def filled_like(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor:
     requires_grad = kwargs.pop("requires_grad", False)
-    return wrap(func(input.part, *args, **kwargs), input.sharding).requires_grad_(requires_grad)
+    return wrap(func(input.local_tensor, *args, **kwargs), input.sharding).requires_grad_(
+        requires_grad
+    )
 
 
 @rule("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "rand_like", "randn_like")
@@ -85,16 +87,16 @@ def geometry(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> A
 
 @rule("is_contiguous")
 def is_contiguous(func: Function, tensor: SplitTensor, *args: Any, **kwargs: Any) -> Any:
-    return func(tensor.part, *args, **kwargs)
+    return func(tensor.local_tensor, *args, **kwargs)
 
 
 @rule("detach_")
 def detach_in_place(func: Function, tensor: SplitTensor) -> Tensor:
-    func(tensor.part)
+    func(tensor.local_tensor)
     with ignoring_subclasses():
         write_data(tensor, _like(tensor))  # the placeholder refuses this operator too
         func(tensor)
-    tensor.follow_part()
+    tensor.follow_local()
     return tensor
 
 
@@ -112,7 +114,7 @@ def dropout(
     if p == 0 or not (training and train):
         return input
     ones = torch.ones(input.shape, dtype=input.dtype, device=input.device)
-    mask = wrap(input.sharding.take(F.dropout(ones, p, inplace=True)).clone(), input.sharding)
+    mask = wrap(input.sharding.scatter(F.dropout(ones, p, inplace=True)).clone(), input.sharding)
     return input.mul_(mask) if inplace else input * mask
 
 
@@ -153,5 +155,5 @@ def fused_step(func: Function, *args: Any, **kwargs: Any) -> object:
     for position in zip(*(tensors for tensors in args if tensors), strict=True):
         if len({getattr(each, "sharding", None) for each in position if each.dim()}) > 1:
             return None
-    func(*map_only(SplitTensor, lambda tensor: tensor.part, args), **kwargs)
+    func(*map_only(SplitTensor, lambda tensor: tensor.local_tensor, args), **kwargs)
     return NOTHING

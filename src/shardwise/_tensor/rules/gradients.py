@@ -9,7 +9,7 @@ from torch.autograd.graph import GradientEdge
 
 from shardwise._errors import ShardwiseError
 from shardwise._tensor.dispatch import NOTHING, rule
-from shardwise._tensor.tensor import Function, SplitTensor, part_of, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, local_of, wrap
 from shardwise._torch.autograd import accumulator
 from shardwise._torch.tensors import map_only
 
@@ -23,9 +23,9 @@ def _grad_targets(tensor: Any) -> list[Any]:
     """What to ask autograd for, to get all of a tensor's gradient."""
     if not isinstance(tensor, SplitTensor):
         return [tensor]
-    local = [tensor.part] if tensor.gradient_reaches_local() else []
+    local = [tensor.local_tensor] if tensor.gradient_reaches_local() else []
     if not tensor.requires_grad:
-        return [tensor.part]  # for torch's own complaint
+        return [tensor.local_tensor]  # for torch's own complaint
     if tensor.grad_fn is None:
         return [*local, GradientEdge(accumulator(tensor), 0)]
     return local or [GradientEdge(tensor.grad_fn, tensor.output_nr)]
@@ -83,5 +83,5 @@ def grad(
 
 def _local_gradient(tensor: object, target: object, grad: Tensor) -> Tensor:
     if isinstance(tensor, SplitTensor) and isinstance(target, GradientEdge):
-        return part_of(grad, tensor.sharding)
+        return local_of(grad, tensor.sharding)
     return grad

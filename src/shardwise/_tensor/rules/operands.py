@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwise._errors import ShardwiseError
 from shardwise._tensor import collectives
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import part_of, whole_of
+from shardwise._tensor.tensor import local_of, whole_of
 
 broadcast_shapes = functools.lru_cache(maxsize=1024)(torch.broadcast_shapes)  # slow Python
 
@@ -29,7 +29,7 @@ def local_operand(tensor: Tensor, split: Split, ndim: int) -> Tensor:
             f"The size of a tensor of shape {tuple(shape)} must match {size} at dimension {dim}. "
             "Split tensors combine with whole tensors, not with one rank's local tensor."
         )
-    return part_of(tensor, split.at(dim))
+    return local_of(tensor, split.at(dim))
 
 
 def dummy_result(*operands: Tensor) -> Tensor:

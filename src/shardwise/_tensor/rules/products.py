@@ -17,7 +17,7 @@ from shardwise._tensor.rules.operands import (
     local_operand,
     replicated,
 )
-from shardwise._tensor.tensor import Function, SplitTensor, part_of, whole_of, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, local_of, whole_of, wrap
 from shardwise._torch.autograd import in_backward
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -50,7 +50,7 @@ def _layer(
         split = inputs.sharding.at(1 - outputs_dim)
     else:
         return None
-    term = product(part_of(inputs, split.at(last)), part_of(weight, split), None)  # row-parallel
+    term = product(local_of(inputs, split.at(last)), local_of(weight, split), None)  # row-parallel
     result = reduce_from(term, split.group)
     return result if bias is None else result + whole_of(bias).to(result.dtype)
 
@@ -117,7 +117,7 @@ def matmul(func: Function, input: Tensor, other: Tensor) -> Tensor | None:
         return wrap(lead.local @ replicated(right, split), split)
     if lead is right and from_end == -1:
         return wrap(replicated(left, split) @ lead.local, split)
-    term = part_of(left, split.at(left.dim() - 1)) @ part_of(right, split.at(right.dim() - 2))
+    term = local_of(left, split.at(left.dim() - 1)) @ local_of(right, split.at(right.dim() - 2))
     return reduce_from(term, split.group)
 
 

@@ -12,7 +12,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._layout.ownership import Ownership, after_reshape
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import Function, SplitTensor, part_of, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, local_of, wrap
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "ravel")
 REORDERINGS = (
@@ -23,15 +23,15 @@ REORDERINGS = (
 
 def _on_meta(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     """Torch's own result, and its own errors, for a tensor of the whole shape."""
-    shape = input.sharding.whole_shape(input.part.shape)
-    return func(torch.empty(shape, dtype=input.part.dtype, device="meta"), *args, **kwargs)
+    shape = input.sharding.whole_shape(input.local_tensor.shape)
+    return func(torch.empty(shape, dtype=input.local_tensor.dtype, device="meta"), *args, **kwargs)
 
 
 @rule(*RESHAPES)
 def reshape(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
     result, (group, dim, ownership) = _on_meta(func, input, *args, **kwargs), input.sharding
     found = after_reshape(input.shape, dim, ownership, result.shape)
-    if found is None or result.dtype != input.part.dtype:
+    if found is None or result.dtype != input.local_tensor.dtype:
         return None
     split = Split(group, *found)
     return wrap(input.local.reshape(split.local_shape(result.shape)), split)
@@ -51,7 +51,7 @@ def reshape_in_place(func: Function, input: SplitTensor, *args: Any, **kwargs: A
     if name[:-1] in (*RESHAPES, *REORDERINGS) and not isinstance(input, torch.nn.Parameter):
         result = getattr(input, name[:-1])(*args, **kwargs)
         if isinstance(result, SplitTensor):
-            return input.become(result.part, result.sharding)
+            return input.become(result.local_tensor, result.sharding)
     raise ShardwiseError(
         f"`{name}` cannot change the shape or memory of a split tensor. Use the out-of-place "
         "form, or do it before splitting."
@@ -150,7 +150,7 @@ def concatenate(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tens
         size = lead.shape[split.dim]
         if any(each.dim() != lead.dim() or each.shape[split.dim] != size for each in tensors):
             return None
-        return wrap(torch.cat([part_of(each, split) for each in tensors], dim), split)
+        return wrap(torch.cat([local_of(each, split) for each in tensors], dim), split)
     alike = [t for t in tensors if isinstance(t, SplitTensor) and t.sharding[:2] == split[:2]]
     if len(alike) < len(tensors):
         return None

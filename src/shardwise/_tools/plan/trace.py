@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._params.param import stored_tensors
-from shardwise._tensor.collectives import forget_shared
+from shardwise._tensor.collectives import forget_copies
 from shardwise._tensor.example import Call
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._tools.plan.shapes_only import ShapesOnly
@@ -68,10 +68,10 @@ def trace_step(model: nn.Module, call: Call) -> Trace:
     """The model keeps the hooks, so it is traced once."""
     recorder = _Recorder(model)
     with recorder, contextlib.ExitStack() as cleanup:
-        cleanup.callback(forget_shared)
+        cleanup.callback(forget_copies)
         args, kwargs = map_only(Tensor, Tensor.clone, call)
         loss = _loss(model(*args, **kwargs))
-        forget_shared()
+        forget_copies()
         recorder.note(Kind.BACKWARD, None)
         loss.backward()
     return recorder.finish()
