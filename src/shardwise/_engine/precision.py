@@ -189,7 +189,9 @@ def _cast_like(param: Tensor, module: nn.Module, check: CastCheck | None, prepen
 def _check_on_wrapper(wrapper: nn.Module, module: nn.Module) -> None:
     """Compiled code cannot read values, so check in a hook on `torch.compile`'s wrapper."""
     if (hook := Hooks(_KEY, _cast).found_on(module)) and (check := hook.keywords.get("check")):
-        Hooks(_KEY, functools.partial(_check, *hook.args, check), with_kwargs=True).add_to(wrapper)
+        Hooks(_KEY, functools.partial(_check, hook.args[0], check), with_kwargs=True).add_to(
+            wrapper
+        )
 
 
 @compiled_only_inline
