@@ -32,6 +32,9 @@ class Settings:
     bucket_mb: float = DEFAULT_BUCKET_MB
     overlap: bool = True
     prefer_fused: bool = False  # where the user left Adam's implementation open
+    chunked_loss: bool = False
+    recompute: bool | float = False
+    memory: int | str | None = None
     offload: str | None = None
     offload_dir: str | os.PathLike[str] | None = None
 

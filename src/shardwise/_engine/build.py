@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._activations.chunked_loss import ChunkedLoss
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
@@ -119,6 +120,8 @@ def assemble(
     if model is not None:
         _prepare_model(model, group, device, settings, plans)
         unsharded.watch(mesh, model, group)
+        if settings.chunked_loss:
+            engine.chunked_loss = ChunkedLoss(mesh, model, required=True)
         keep_ranks_in_step(model.modules(), gathers)
         if adapters and group.with_replicas.size > 1 and not group.is_fake:
             engine.checks.append(PerRankLayers(model, group, device))

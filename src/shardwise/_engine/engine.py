@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._activations.chunked_loss import ChunkedLoss
 from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
@@ -77,6 +78,7 @@ class Engine:
         (counts := _sharded_so_far.setdefault(group, Counter()))[kind] += 1
         self.gradients.name = f"{kind} {counts[kind]}"  # the same on all ranks: they shard together
         self.retired = False
+        self.chunked_loss: ChunkedLoss | None = None
         self.checks: list[Callable[[], None]] = []  # run by every rank before each update
         self._edited: set[ShardedParam] = set()  # by the user, since the ranks last compared
         self._loss_scale = ""  # the latest

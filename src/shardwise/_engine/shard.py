@@ -55,6 +55,9 @@ def shard(  # type: ignore[misc]
     step_in_backward: bool = False,
     units: UnitChoice | None = None,
     bucket_mb: float = DEFAULT_BUCKET_MB,
+    chunked_loss: bool = False,
+    recompute: bool | float = False,
+    memory: int | str | None = None,
 ) -> ShardedOptimizer | None:
     """Shard a model in place, on this rank's device, and return the optimizer to step.
 
@@ -95,6 +98,9 @@ def shard(  # type: ignore[misc]
             step_in_backward=step_in_backward,
             bucket_mb=bucket_mb,
             prefer_fused=True,
+            chunked_loss=flag("chunked_loss", chunked_loss),
+            recompute=recompute,
+            memory=memory,
             offload=offload,
             offload_dir=offload_dir,
         )

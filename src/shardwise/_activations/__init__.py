@@ -1,0 +1,1 @@
+"""Less activation memory: the chunked loss, recomputation, offload, and the memory budget."""
