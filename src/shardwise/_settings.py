@@ -3,8 +3,10 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 
 import torch
 from torch import Tensor
@@ -19,6 +21,15 @@ class _Default(float):
 
 DEFAULT_BUCKET_MB: float = _Default(32)
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_QUANTITY = re.compile(
+    r"(?P<number>(\d{1,3}(,\d{3})+|\d+(_\d+)*|(?=\.\d))(\.\d*)?(e\+?\d{1,2})?)\s*(?P<unit>[a-z]*)"
+)
+_BYTES = {"": 1, "b": 1, "bytes": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for ending, base in [("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024)]
+}
+_LEAST_MEMORY, _LEAST_WITHOUT_UNIT = 4096, 10**6
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,13 @@ class Settings:
             raise ArgumentError(
                 f"The bucket size must be a positive number of MiB, not {self.bucket_mb!r}."
             )
+        if not 0 <= as_number(self.recompute) <= 1:
+            raise ArgumentError(
+                "recompute must be True, False or the share of the blocks from 0 to 1, such as "
+                f"0.5, not {self.recompute!r}."
+            )
+        if self.memory is not None:
+            parse_bytes(self.memory)
         self._check_offload()
 
     def _check_offload(self) -> None:
@@ -72,8 +90,9 @@ class Settings:
         return BucketSize(int(self.bucket_mb * 2**20), grows=on_accelerator and not chosen)
 
     def shared(self) -> dict[str, object]:
-        """Those that all ranks must agree on. Each may have a disk of its own."""
+        """Those that all ranks must agree on. Each may have its own disk and memory limit."""
         options = {name: value for name, value in vars(self).items() if name != "offload_dir"}
+        options["memory"] = self.memory is not None
         return options | ({"bucket_mb": None} if isinstance(self.bucket_mb, _Default) else {})
 
 
@@ -94,3 +113,22 @@ def as_number(value: object) -> float:
 def require_number(name: str, value: object, holds: Callable[[float], bool], what: str) -> None:
     if isinstance(value, bool) or not holds(as_number(value)):
         raise ArgumentError(f"{name} must be {what}, not {value!r}.")
+
+
+def parse_quantity(value: object, units: dict[str, int]) -> int | None:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return int(value) if math.isfinite(value) else None
+    match = _QUANTITY.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if match is None or match["unit"] not in units:
+        return None
+    return int(Decimal(match["number"].replace(",", "")) * units[match["unit"]])
+
+
+def parse_bytes(value: object) -> int:
+    nbytes = parse_quantity(value, _BYTES)
+    bare = isinstance(value, str) and not value.strip()[-1:].isalpha()
+    if nbytes is None or nbytes < (_LEAST_WITHOUT_UNIT if bare else _LEAST_MEMORY):
+        raise ArgumentError(
+            f"memory must be a size with a unit, such as 80GB or 22.5GiB, not {value!r}."
+        )
+    return nbytes

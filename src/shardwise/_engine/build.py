@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._activations import recompute
 from shardwise._activations.chunked_loss import ChunkedLoss
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
@@ -122,6 +123,9 @@ def assemble(
         unsharded.watch(mesh, model, group)
         if settings.chunked_loss:
             engine.chunked_loss = ChunkedLoss(mesh, model, required=True)
+        recompute.remove_from(model)
+        if settings.recompute:
+            recompute.Recompute(model, float(settings.recompute))
         keep_ranks_in_step(model.modules(), gathers)
         if adapters and group.with_replicas.size > 1 and not group.is_fake:
             engine.checks.append(PerRankLayers(model, group, device))

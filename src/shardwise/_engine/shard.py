@@ -78,6 +78,11 @@ def shard(  # type: ignore[misc]
             function that says whether a module is one.
         bucket_mb: The most that one collective moves, in MiB, unless one parameter is larger.
             If it is left out, an accelerator takes larger buckets: a whole unit at stage 3.
+        chunked_loss: Compute the output layer and its loss in chunks, without building the logits.
+        recompute: Run the model's blocks again in backward instead of keeping their activations:
+            all of them, or a share such as 0.5.
+        memory: The most that this rank's tensors may take, such as "70GB". It turns on the chunked
+            loss, and for each batch recomputes and offloads as few activations as fit.
     """
     mesh = current_mesh()
     device, group = mesh.world.device, mesh.sharding()
@@ -99,7 +104,7 @@ def shard(  # type: ignore[misc]
             bucket_mb=bucket_mb,
             prefer_fused=True,
             chunked_loss=flag("chunked_loss", chunked_loss),
-            recompute=recompute,
+            recompute=False if recompute is None else recompute,
             memory=memory,
             offload=offload,
             offload_dir=offload_dir,

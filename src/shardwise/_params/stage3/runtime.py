@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shardwise._params.param import ShardedParam, sharded_params
 from shardwise._params.stage3.managed import ManagedParams
 from shardwise._params.stage3.saved import WeightHooks
-from shardwise._params.stage3.unit import ForwardOrder, Position, Unit
+from shardwise._params.stage3.unit import ForwardOrder, Position, ShardedBucket, Unit
 from shardwise._torch.autograd import AfterBackward, in_backward, innermost_saved_tensor_hooks
 from shardwise._torch.compiler import break_graph, compiled_only_inline, on_wrapping
 from shardwise._torch.hooks import Hooks
@@ -40,10 +40,22 @@ class Prefetcher:
         self._context: object = None  # direction and previous unit: tells apart two uses of one
         self._uses: dict[Unit, object] = {}  # in this pass, with the context of the latest
         self._kept: Unit | None = None
+        self._held: list[Unit] = []
 
     def need(self, unit: Unit) -> None:
-        if not unit.communicates:
-            return
+        if unit.communicates and unit not in self._held:
+            self._held = []
+            self._advance_to(unit)
+
+    def hold(self, units: Iterable[Unit]) -> None:
+        """Keep these together until another is needed, as a block that is recomputed does."""
+        self._held = []
+        for unit in units:
+            if unit.communicates and not unit.retired and not unit.in_gathered_block:
+                self._held.append(unit)
+                self._advance_to(unit)
+
+    def _advance_to(self, unit: Unit) -> None:
         previous = self._latest
         if unit is not previous:
             if previous is not None:
@@ -53,7 +65,7 @@ class Prefetcher:
         elif unit in self._resident:
             return
         expected = unit.successors.get(self._context)
-        self._evict(but=(previous, unit, expected, self._kept))
+        self._evict(but=(previous, unit, expected, self._kept, *self._held))
         self._fetch(unit)
         if expected and not expected.retired and not expected.in_gathered_block:
             self._fetch(expected)
@@ -71,7 +83,7 @@ class Prefetcher:
             self._latest.successors[self._context] = None
         if self._kept is not None:  # it was kept in vain
             self._kept.successors.pop((_AGAIN, self._uses[self._kept]), None)
-        self._latest, self._kept, self._uses = None, None, {}
+        self._latest, self._kept, self._uses, self._held = None, None, {}, []
 
     def await_backward(self) -> None:
         """Forward has ended. If backward last began with its last unit, free what that evicts."""
@@ -259,6 +271,23 @@ class Runtime:
         self.prefetcher.need(unit)
         if progress and position:
             progress.reach(position)
+
+    def regathering(self, block: nn.Module, others: list[Tensor]) -> Callable[[], None]:
+        """What backward calls when it reaches this block, whose forward pass has just ended."""
+        scope = self._innermost()
+        position = scope.order.now() if scope and scope.order else None
+        return functools.partial(self._gather_block, block, others, position)
+
+    def _gather_block(
+        self, block: nn.Module, others: list[Tensor], position: Position | None
+    ) -> None:
+        buckets = [sparam.bucket for sparam in sharded_params([*others, *block.parameters()])]
+        units = {each.unit: None for each in buckets if isinstance(each, ShardedBucket)}
+        if units and in_backward():
+            progress = self._progress()
+            self.prefetcher.hold(reversed(units))
+            if position:
+                progress.reach(position)
 
     def _progress(self) -> _BackwardProgress:
         if self._backward is None or self._backward.end.failed:

@@ -21,7 +21,7 @@ from shardwise._params.stage3.unit import ShardedBucket, Unit
 from shardwise._tensor import collectives
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.tensor import whole_of
-from shardwise._torch.autograd import SavedTensorHooks
+from shardwise._torch.autograd import SavedTensorHooks, innermost_saved_tensor_hooks
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import (
     flatten_subclass,
@@ -94,7 +94,7 @@ class _Saver:
                 tensor = tensor.data
         if self.outer:
             return self.outer[0](tensor)
-        return tensor.detach(), version(tensor)
+        return _keep(tensor)
 
     def _wrapper(self, tensor: Tensor) -> _SavedWrapper | None:
         if isinstance(tensor, SplitParameter):  # a custom function saves it
@@ -126,6 +126,15 @@ class _Unpacker:
         if version(tensor) != saved[1]:  # torch skips its own check under hooks
             raise _modified(f"a tensor of shape {tuple(tensor.shape)}")
         return whole_of(tensor)  # autograd would strip a split tensor of its local tensor
+
+
+def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), version(tensor)
+
+
+def hooks_in_force() -> SavedTensorHooks:
+    """The innermost saved-tensor hooks, or a pair that does what autograd does without any."""
+    return innermost_saved_tensor_hooks() or (_keep, _Unpacker(None))
 
 
 def _modified(what: str) -> ShardwiseError:

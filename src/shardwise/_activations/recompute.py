@@ -1,0 +1,278 @@
+"""`recompute=`: blocks drop what they saved for backward, and run again when backward needs it.
+
+Note [Dropping after the fact]
+Unlike torch's checkpoint, a block first saves its tensors as usual, each in a slot. The slots can
+be emptied at any later time, so a memory budget need not know the future. Stage 3's hooks lie above
+these, and keep the weights out of the slots. Backward gathers a recorded block's units when it
+reaches the block, whether or not its slots are empty, so ranks that choose differently still issue
+the same collectives.
+"""
+
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from shardwise._activations.blocks import recomputable_blocks
+from shardwise._activations.snapshot import Snapshot, Written, tensors_in
+from shardwise._errors import ShardwiseError
+from shardwise._log import warn_once
+from shardwise._params.stage3.runtime import runtime
+from shardwise._params.stage3.saved import hooks_in_force
+from shardwise._tensor.tensor import whole_of
+from shardwise._torch.autograd import (
+    backward_number,
+    in_backward,
+    in_function_transform,
+    never_compiled,
+)
+from shardwise._torch.compiler import break_graph, compiled_only_inline, not_compiled_alone
+from shardwise._torch.hooks import Hooks
+from shardwise._torch.replay import Ambient, graph_is_retained, is_checkpoint_hook, running_compiler
+from shardwise._torch.tensors import (
+    ignoring_subclasses,
+    saved_tensor_hooks_allowed,
+    storage_id,
+    view_base,
+)
+
+NOT_IN_ONE_GRAPH = (
+    "With recompute= or memory=, each block begins and ends outside of compiled code, so "
+    "fullgraph=True cannot cover code that calls a block. Compile each block instead, with "
+    "`block.compile(fullgraph=True)`, or leave out fullgraph=True."
+)
+
+
+def saves_for_backward() -> bool:
+    """Whether a forward pass that starts now saves tensors, and not for another's checkpoint."""
+    allowed = saved_tensor_hooks_allowed() and not in_function_transform()
+    return allowed and torch.is_grad_enabled() and not in_backward()
+
+
+def _is_checkpointed(pack: object) -> bool:
+    while pack is not None and not is_checkpoint_hook(pack):
+        pack = (getattr(pack, "outer", None) or [None])[0]
+    return pack is not None
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return None if tensor.is_nested else tuple(tensor.shape), tensor.dtype, tensor.device
+
+
+class _Slot:
+    __slots__ = ("__weakref__", "call", "kind", "packed", "recomputed", "storage")
+
+    def __init__(self, call: "Call", packed: object, tensor: Tensor) -> None:
+        self.call, self.packed = call, packed
+        self.recomputed: Tensor | None = None
+        with ignoring_subclasses():
+            is_weight = isinstance(view_base(tensor), nn.Parameter)
+            self.kind, self.storage = _kind(tensor), None if is_weight else storage_id(tensor)
+
+    @compiled_only_inline
+    def unpack(self) -> Tensor:
+        call = self.call
+        call.gather()
+        if self.packed is not None:
+            return call.outer[1](self.packed)
+        if self.recomputed is None:
+            call.repeat()
+        tensor = self.recomputed
+        assert tensor is not None
+        if graph_is_retained():  # otherwise autograd is about to free the slot
+            self.recomputed = None
+        return whole_of(tensor)
+
+
+class _Done(Exception):
+    """Ends a repeat when the last empty slot has been filled."""
+
+
+class Call:
+    """One forward pass of a block. It lives for as long as autograd holds one of its slots."""
+
+    def __init__(
+        self, block: nn.Module, args: Any, kwargs: Any, written: Written, compiler: object
+    ) -> None:
+        self.block, self.outer, self.dropped = block, hooks_in_force(), False
+        self.storages: set[int | None] = set()  # that dropping lets go of
+        self._slots: list[weakref.ref[_Slot]] = []
+        self._regather: Callable[[], None] | None = None
+        self._gathered_in: int | None = None
+        device = next(block.parameters(), torch.empty(0)).device
+        self._ambient = Ambient(device, compiler)
+        self._snapshot: Snapshot | None = Snapshot(block, (args, kwargs), self.outer, written)
+
+    @compiled_only_inline
+    def pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot(self, self.outer[0](tensor), tensor)
+        self._slots.append(weakref.ref(slot))
+        return slot
+
+    def _live_slots(self) -> dict[int, _Slot]:
+        return {index: slot for index, ref in enumerate(self._slots) if (slot := ref())}
+
+    def finish(self, output: object) -> None:
+        assert self._snapshot is not None
+        if (inputs := self._snapshot.finish()) is None:
+            warn_once(
+                f"{type(self.block).__name__} writes to an input or a large buffer in place, so "
+                "this call cannot be recomputed. Later calls keep a copy, and can."
+            )
+        else:
+            with ignoring_subclasses():
+                stay = {None, *map(storage_id, [*inputs, *tensors_in(output)])}
+            self.storages = {slot.storage for slot in self._live_slots().values()} - stay
+        if self.storages:
+            self._regather = runtime.regathering(self.block, self._snapshot.params)
+        else:  # as when it checkpoints itself
+            self._snapshot = None
+
+    def drop(self) -> None:
+        self.dropped = bool(self.storages)
+        for slot in self._live_slots().values():
+            if slot.storage in self.storages:
+                slot.packed = None
+
+    def gather(self) -> None:
+        if self._regather and self._gathered_in != (number := backward_number()):
+            self._gathered_in = number
+            self._regather()
+
+    @never_compiled
+    def repeat(self) -> None:
+        assert self._snapshot is not None
+        empty = {index: slot for index, slot in self._live_slots().items() if slot.packed is None}
+        count = 0
+
+        @compiled_only_inline
+        def fill(tensor: Tensor) -> None:
+            nonlocal count
+            slot, count = empty.get(count), count + 1
+            if slot is not None:
+                with ignoring_subclasses():
+                    if (kind := _kind(tensor)) != slot.kind:
+                        raise self._differs(f"it saved {kind} in place of {slot.kind}")
+                slot.recomputed = tensor.detach()
+                del empty[count - 1]
+            if not empty:
+                raise _Done
+
+        try:
+            with self._ambient.restored(), self._snapshot.restored() as (args, kwargs):
+                _running.repeat = self.block, saved_tensors_hooks(fill, self._refuse), args, kwargs
+                self._ambient.call(self.block, args, kwargs)
+        except _Done:
+            return
+        except (ShardwiseError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise self._differs(f"it raised {type(error).__name__}: {error}") from error
+        finally:
+            _running.repeat = None
+        raise self._differs("it saved fewer tensors")
+
+    def _refuse(self, _packed: object) -> Tensor:
+        raise self._differs("it runs a backward pass of its own")
+
+    def _differs(self, how: str) -> ShardwiseError:
+        return ShardwiseError(
+            f"{type(self.block).__name__} could not be recomputed in backward: {how}. A block must "
+            "depend only on its arguments and its own state, and their tensors must not be written "
+            "before backward. Change that, or leave out recompute= and memory=."
+        )
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.calls: dict[nn.Module, tuple[saved_tensors_hooks, Call | None]] = {}
+        self.repeat: tuple[nn.Module, saved_tensors_hooks, Any, Any] | None = None
+
+
+_running = _Running()
+# Not on the modules, so the hooks of a copy find nothing, and do nothing.
+_owners: weakref.WeakKeyDictionary[nn.Module, "Recompute"] = weakref.WeakKeyDictionary()
+
+
+class Recompute:
+    """Recomputes the first `share` of a model's blocks. The model need not be sharded."""
+
+    def __init__(
+        self, model: nn.Module, share: float, listener: Callable[[Call], None] | None = None
+    ) -> None:
+        """With a `listener` every block is recorded, and it may drop the calls that it is given."""
+        remove_from(model)
+        blocks = recomputable_blocks(model)
+        self.total, self.count = len(blocks), math.ceil(round(share * len(blocks), 6))
+        self._chosen, self._listener = weakref.WeakSet(blocks[: self.count]), listener
+        self._written: dict[type, Written] = defaultdict(set)
+        for block in blocks if listener else blocks[: self.count]:
+            _owners[block] = self
+            _HOOKS.add_to(block)
+        if share and not blocks:
+            warn_once(
+                f"recompute= found no blocks in {type(model).__name__}, so nothing is recomputed. "
+                "Group its layers into modules, and keep those in an nn.ModuleList or Sequential."
+            )
+
+    def remove(self) -> None:
+        for block in [block for block, owner in _owners.items() if owner is self]:
+            remove_from(block)
+
+    def _begin(self, block: nn.Module, args: Any, kwargs: Any, compiler: object) -> Call:
+        return Call(block, args, kwargs, self._written[type(block)], compiler)
+
+    def _end(self, call: Call, output: object) -> None:
+        call.finish(output)
+        if call.block in self._chosen:
+            call.drop()
+        if self._listener:
+            self._listener(call)
+
+
+def remove_from(model: nn.Module) -> None:
+    for module in filter(_HOOKS.are_on, model.modules()):
+        _HOOKS.remove_from(module)
+        _owners.pop(module, None)
+
+
+@not_compiled_alone
+def _before(block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    if torch.compiler.is_compiling():
+        if torch.is_grad_enabled():
+            break_graph(NOT_IN_ONE_GRAPH)
+        return None
+    return _enter(block, args, kwargs, running_compiler())
+
+
+@compiled_only_inline
+def _enter(block: nn.Module, args: Any, kwargs: Any, compiler: object) -> tuple[Any, Any] | None:
+    _after(block, args, None)  # torch calls no hook after a KeyboardInterrupt
+    if _running.repeat and _running.repeat[0] is block:
+        (_, hooks, args, kwargs), _running.repeat, call = _running.repeat, None, None
+    elif block in _owners and saves_for_backward() and not _is_checkpointed(hooks_in_force()[0]):
+        call = _owners[block]._begin(block, args, kwargs, compiler)
+        hooks = saved_tensors_hooks(call.pack, _Slot.unpack)
+    else:
+        return None
+    hooks.__enter__()
+    _running.calls[block] = hooks, call
+    return args, kwargs  # in a repeat, this undoes what earlier hooks have done a second time
+
+
+@compiled_only_inline
+def _after(block: nn.Module, _args: object, output: object) -> None:
+    if not torch.compiler.is_compiling() and block in _running.calls:
+        hooks, call = _running.calls.pop(block)
+        hooks.__exit__()
+        if call and output is not None and block in _owners:
+            _owners[block]._end(call, output)
+
+
+_HOOKS = Hooks("shardwise.recompute", _before, _after, outermost=True, with_kwargs=True)

@@ -1,0 +1,172 @@
+"""A block's arguments and state as they were before a call, so that the call can be repeated.
+
+Note [Repeating a call without its effects]
+The repeat gets copies of the containers and objects among the arguments, and of the block's
+buffers and attributes. What it writes to a key-value cache or a running mean is thrown away with
+them. Tensors are shared and not copied, except small buffers and those that an earlier call of
+such a block wrote in place.
+"""
+
+import contextlib
+import copy
+import enum
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.autograd import SavedTensorHooks
+from shardwise._torch.tensors import is_norm_with_statistics, leaves, version
+
+_SMALL = 1 << 14  # elements
+_DEEPEST = 8
+_ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
+_OPAQUE = (nn.Module, enum.Enum, types.ModuleType)
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+
+_Memo = dict[int, Any]
+Written = set[object]  # the places of tensors that blocks of one class write in place
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version(tensor)
+
+
+class _Held:
+    """A tensor in a snapshot."""
+
+    def __init__(self, tensor: Tensor, copies: bool, hooks: SavedTensorHooks | None) -> None:
+        self.copies, self._requires_grad = copies, tensor.requires_grad
+        self._is_plain = type(tensor) is Tensor or copies
+        if self._is_plain:
+            tensor = tensor.detach().clone() if copies else tensor.detach()
+        self._unpack = hooks[1] if hooks and self._is_plain else None
+        self._value = hooks[0](tensor) if hooks and self._unpack else tensor
+        self._version = _version(tensor)
+
+    def get(self) -> Tensor:
+        tensor: Tensor = self._unpack(self._value) if self._unpack else self._value
+        if not self._unpack and _version(tensor) != self._version:
+            # Such as another layer's part of a cache. It does no harm unless the block reads it.
+            return torch.empty_like(tensor, device="meta")
+        if self._is_plain:
+            tensor = tensor.detach().requires_grad_(self._requires_grad)
+        return tensor.clone() if self.copies else tensor
+
+
+def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _DEEPEST) -> Any:
+    """A copy of containers and plain objects, with `leaf` applied to the tensors in them."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, Tensor | _Held | torch.Generator):
+        new = value.clone_state() if isinstance(value, torch.Generator) else leaf(value)
+        return memo.setdefault(id(value), new)
+    if not depth or callable(value) or isinstance(value, _OPAQUE):
+        return value
+    if isinstance(value, tuple):
+        items = [_rebuilt(each, leaf, memo, depth - 1) for each in value]
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
+    if isinstance(value, list | dict | set):
+        new = copy.copy(value)
+    elif kind.__new__ is object.__new__ and hasattr(value, "__dict__"):
+        new = copy.copy(value) if hasattr(kind, "__slots__") else object.__new__(kind)
+    else:
+        return value
+    memo[id(value)] = new
+    if isinstance(value, list | dict):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            new[key] = _rebuilt(each, leaf, memo, depth - 1)
+    for name, each in getattr(value, "__dict__", {}).items():
+        vars(new)[name] = _rebuilt(each, leaf, memo, depth - 1)
+    return new
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Also inside objects, such as caches and dataclasses."""
+    found: list[Tensor] = []
+    _rebuilt(value, lambda tensor: found.append(tensor) or tensor, {})  # type: ignore[func-returns-value]
+    return found
+
+
+def _state_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    state = vars(module)
+    return {name: state[name] for name in state if name not in _TORCHS_OWN}, dict(state["_buffers"])
+
+
+def _set_state(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:
+    state = vars(module)
+    for name in state.keys() - _TORCHS_OWN - attributes.keys():
+        del state[name]
+    state.update(attributes)
+    state["_buffers"].clear()
+    state["_buffers"].update(buffers)
+
+
+def _rebuilt_state(state: dict[str, Any], leaf: Callable[[Any], Any], memo: _Memo) -> Any:
+    """A module's other objects, such as its configuration, stay as they are."""
+    return {
+        name: _rebuilt(value, leaf, memo, depth=2 * (type(value) in (list, dict, set, tuple)))
+        for name, value in state.items()
+    }
+
+
+class Snapshot:
+    def __init__(
+        self, block: nn.Module, call: tuple[Any, Any], hooks: SavedTensorHooks, written: Written
+    ) -> None:
+        """The call's own tensors are saved through `hooks`, like any that backward needs."""
+        self._written = written
+        self._shared: list[tuple[object, Tensor, int]] = []
+        self.params: list[Tensor] = []  # that are arguments, or in the attributes
+        direct, count = set(map(id, leaves(call))), 0
+        owner: nn.Module | None = None
+
+        def hold(tensor: Tensor) -> object:
+            nonlocal count
+            if isinstance(tensor, nn.Parameter):
+                self.params.append(tensor)
+                return tensor
+            count += 1
+            # A cache grows from block to block, so a position in it would say little.
+            place = type(owner), count if id(tensor) in direct else (tensor.dtype, tensor.dim())
+            # Batch norm's kernels do not count their writes.
+            is_cheap = owner is not None and type(tensor) is Tensor
+            is_cheap = is_cheap and (tensor.numel() <= _SMALL or is_norm_with_statistics(owner))  # type: ignore[arg-type]
+            if not (copies := is_cheap or place in written):
+                self._shared.append((place, tensor, _version(tensor)))
+            return _Held(tensor, copies, hooks if copies or id(tensor) in direct else None)
+
+        memo: _Memo = {}
+        self._call = _rebuilt(call, hold, memo)
+        self._states = {}
+        for owner in block.modules():
+            self._states[owner] = [_rebuilt_state(each, hold, memo) for each in _state_of(owner)]
+
+    def finish(self) -> list[Tensor] | None:
+        """After the call: the tensors that the snapshot shares, or None if the call wrote one."""
+        shared, self._shared = self._shared, []
+        written = {place for place, tensor, before in shared if _version(tensor) != before}
+        self._written |= written
+        return None if written else [tensor for _, tensor, _ in shared]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[tuple[Any, Any]]:
+        """Yields the arguments."""
+
+        def get(held: _Held | Tensor) -> Tensor:
+            return held.get() if isinstance(held, _Held) else held
+
+        memo: _Memo = {}
+        current = {module: _state_of(module) for module in self._states}
+        try:
+            for module, state in self._states.items():
+                _set_state(module, *(_rebuilt_state(each, get, memo) for each in state))
+            yield _rebuilt(self._call, get, memo)
+        finally:
+            for module, (attributes, buffers) in current.items():
+                _set_state(module, attributes, buffers)
