@@ -1,10 +1,260 @@
-"""`chunked_loss=True`: the output layer and its loss run in chunks of rows."""
+"""`chunked_loss=True`: the output layer and its loss run in chunks of rows.
 
-from torch import nn
+While the output layer runs, its matrix product returns a stand-in; see logits/tensor.py. The
+layer's own `forward` still runs, so its hooks, adapters and scales apply as they always do.
+"""
 
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from shardwise._activations.logits import losses  # noqa: F401 (registers the rules)
+from shardwise._activations.logits.formula import Projection, autocast_dtype
+from shardwise._activations.logits.output_layer import find_output_layers
+from shardwise._activations.logits.tensor import Logits
+from shardwise._activations.logits.usage import Usage
 from shardwise._comm.mesh import Mesh
+from shardwise._log import warn_once
+from shardwise._params.param import stored_param
+from shardwise._params.stage3.runtime import runtime
+from shardwise._params.stage3.unit import unit_of
+from shardwise._params.stage3.unsharded import UnshardedView
+from shardwise._tensor.collectives import tracked
+from shardwise._tensor.rules.operands import local_operand, replicated
+from shardwise._tensor.tensor import SplitTensor, whole_of
+from shardwise._torch.autograd import in_backward, in_function_transform
+from shardwise._torch.compiler import (
+    compiled_only_inline,
+    hide_from_compiler,
+    not_compiled_alone,
+    run_while_tracing,
+    under_compiler,
+)
+from shardwise._torch.fake import is_fake
+from shardwise._torch.hooks import Hooks
+from shardwise._torch.stand_ins import has_own_kernels
+from shardwise._torch.tensors import ignoring_subclasses, map_only, view_base
+
+_LAYER, _MODEL = "shardwise.output_layer", "shardwise.logits"
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+_NOT_FOUND = (
+    "chunked_loss=True saves nothing here: {}. The output layer must be an `nn.Linear`, or a "
+    "product with the embedding's weight. A model can name it in `get_output_embeddings()`."
+)
 
 
 class ChunkedLoss:
+    """Puts the hooks on a model. It keeps neither the model nor its weights alive."""
+
     def __init__(self, mesh: Mesh, model: nn.Module, required: bool) -> None:
-        self.enabled = True
+        remove_from(model)
+        self._model, self._usage = weakref.ref(model), Usage(required)
+        scripted = isinstance(model, torch.jit.ScriptModule)
+        if scripted or not (layers := find_output_layers(model)):
+            if required:
+                warn_once(_NOT_FOUND.format("the model has no output layer that can be hooked"))
+            return
+        hide_from_compiler(Logits)
+        weight = layers[0].weight
+        self._usage.layer = layers[0].classes, weight.shape[1], weight.is_cpu
+        for layer in layers:
+            enter = functools.partial(_enter, self._usage, layer.classes)
+            for module in layer.modules:
+                Hooks(_LAYER, enter, _leave, dispensable=True).add_to(module)
+        begin, end = (functools.partial(hook, self._usage) for hook in (_begin, _end))
+        Hooks(_MODEL, begin, end, outermost=True, dispensable=True).add_to(model)
+
+    @property
+    def enabled(self) -> bool:
+        return self._usage.enabled
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        self._usage.enabled = value
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The most working memory, with a weight gradient that forward has formed."""
+        return self._usage.chunk_bytes
+
+    @chunk_bytes.setter
+    def chunk_bytes(self, value: int) -> None:
+        self._usage.limit = value
+
+    @property
+    def logits_bytes(self) -> int:
+        """The size that the latest forward pass's logits had, or would have had."""
+        return self._usage.logits_bytes
+
+    @property
+    def was_built(self) -> bool:
+        return self._usage.was_built
+
+    def remove(self) -> None:
+        if (model := self._model()) is not None:
+            hook = Hooks(_MODEL, _begin).found_on(model)
+            if hook and hook.args[0] is self._usage:  # and not those of a later `shard`
+                remove_from(model)
+
+
+def remove_from(model: nn.Module) -> None:
+    """Whoever put them there: a copy of a model has its hooks too."""
+    for module in model.modules():
+        for key in _LAYER, _MODEL:
+            Hooks(key, _begin).remove_from(module)
+
+
+@compiled_only_inline
+def _begin(usage: Usage, _model: nn.Module, _args: object) -> None:
+    if not torch.compiler.is_compiling() and not in_backward():
+        usage.logits_bytes, usage.was_built = 0, False
+        for snapshot in list(usage.snapshots.values()):
+            snapshot.release_if_stale()  # the last step's output may still be held
+
+
+@compiled_only_inline
+def _end(usage: Usage, _model: nn.Module, _args: object, output: object) -> None:
+    if torch.compiler.is_compiling() or output is None or usage.has_run:
+        return
+    if usage.required and usage.enabled:
+        warn_once(_NOT_FOUND.format("the forward pass did not use the layer that was found"))
+
+
+class _Running(threading.local):
+    """Torch keeps a stack of modes for each thread."""
+
+    def __init__(self) -> None:
+        self.modes: list[tuple[nn.Module, _Defer]] = []
+
+
+_running = _Running()
+
+
+@run_while_tracing
+def _warn_of_compiler() -> bool:
+    warn_once(
+        "The output layer is inside compiled code or a function transform, so the chunked loss "
+        "builds its logits. Compile the blocks instead of the model, with `block.compile()`."
+    )
+    return True
+
+
+@not_compiled_alone
+def _enter(usage: Usage, classes: int, module: nn.Module, _args: object) -> None:
+    if under_compiler() or in_function_transform():
+        if usage.enabled:
+            _warn_of_compiler()
+        usage.has_run = usage.was_built = True
+    else:
+        _running.modes.append((module, _Defer(usage, classes).__enter__()))  # type: ignore[no-untyped-call]
+
+
+@compiled_only_inline
+def _leave(module: nn.Module, _args: object, _output: object) -> None:
+    if not torch.compiler.is_compiling() and _running.modes and _running.modes[-1][0] is module:
+        _running.modes.pop()[1].__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+
+@compiled_only_inline
+class _Defer(TorchFunctionMode):
+    def __init__(self, usage: Usage, classes: int) -> None:
+        super().__init__()
+        self._usage, self._classes = usage, classes
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: tuple[type, ...],
+        args: tuple[Any, ...] = (),
+        kwargs: Any = None,
+    ) -> Any:
+        kwargs, result = kwargs or {}, None
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if func is F.linear:
+            result = self._linear(*args, **kwargs)
+        elif func in _MATMULS and not kwargs and self._has_classes(args[1], dim=1):
+            result = self._linear(args[0], _transposed(args[1]))
+        return func(*args, **kwargs) if result is None else result
+
+    def _has_classes(self, weight: object, dim: int) -> bool:
+        return (
+            isinstance(weight, Tensor) and weight.dim() == 2 and weight.shape[dim] == self._classes
+        )
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        usage = self._usage
+        if not self._has_classes(weight, dim=0) or input.is_nested or not input.dim():
+            return None
+        dtype = autocast_dtype(input.device) if input.dtype != torch.float64 else None
+        rows = input.shape[:-1].numel()
+        nbytes = rows * self._classes * (dtype or input.dtype).itemsize
+        usage.has_run, usage.logits_bytes = True, max(usage.logits_bytes, nbytes)
+        if usage.enabled and rows and self._classes > 1:
+            if layer := _projection(usage, input, weight, bias, dtype):
+                usage.layer = layer.columns, layer.hidden.shape[1], input.is_cpu
+                return Logits.of(layer, input.shape[:-1])
+            if usage.required:
+                warn_once(
+                    "The chunked loss builds the logits, since the output layer's operands are not "
+                    "ordinary floating tensors. Leave that layer out of quantisation."
+                )
+        usage.was_built = True
+        return None
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """The parameter itself for `param.T`, whose gradient can then go straight to its bucket."""
+    with ignoring_subclasses():
+        base = view_base(matrix)
+        sparam = stored_param(base) if base is not matrix else None
+        follows = matrix.grad_fn is not None or not tracked(base)
+        layout = matrix.shape[::-1], matrix.stride()[::-1]
+        if sparam and follows and layout == (sparam.shape, sparam.strides):
+            return base
+    return matrix.t()
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or not tensor.is_floating_point():
+        return False
+    known = type(tensor) in (Tensor, UnshardedView) or isinstance(
+        tensor, nn.Parameter | SplitTensor
+    )
+    return is_fake(tensor) or (known and not has_own_kernels(tensor))
+
+
+def _projection(
+    usage: Usage, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None
+) -> Projection | None:
+    input = input.values("A second layer") if isinstance(input, Logits) else input
+    operands = [each for each in (input, weight, bias) if each is not None]
+    if not all(map(_is_ordinary, operands)) or input.shape[-1] != weight.shape[1]:
+        return None
+    if dtype is None and len({each.dtype for each in operands}) > 1:
+        return None  # torch will raise
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return None
+    if isinstance(weight, SplitTensor) and weight.sharding.dim == 0:
+        split = weight.sharding
+        if not all(map(split.ownership.count, range(split.group.size))):
+            return None
+        input, weight = replicated(input, split), weight.local
+        bias = None if bias is None else local_operand(bias, split, 1)
+    else:
+        split, input, weight = None, whole_of(input), whole_of(weight)
+        bias = None if bias is None else whole_of(bias)
+    # A weight that is used away from its module is still sharded.
+    units = [unit for each in (weight, bias) if each is not None and (unit := unit_of(each))]
+    with runtime.using(units) if any(not unit.use_count for unit in units) else nullcontext():
+        if dtype is not None:
+            input, weight, bias = map_only(Tensor, lambda t: t.to(dtype), (input, weight, bias))
+        return Projection(usage, input, weight, bias, split)

@@ -99,21 +99,39 @@ def _eligible(weight: Tensor, inputs: Tensor) -> ShardedParam | None:
     return None
 
 
+def _is_unwanted(sparam: ShardedParam) -> bool:
+    """Only other gradients were asked for, or it was frozen since forward."""
+    reducer = _reducer_of(sparam)
+    if reducer is None:
+        return False
+    return will_run(reducer.arrivals.node(sparam)) is False or not sparam.param.requires_grad
+
+
+def destination(
+    sparam: ShardedParam, dtype: torch.dtype | None = None
+) -> tuple[Tensor, bool] | None:
+    """In backward: the gradient's place in its bucket, and whether that holds nothing yet.
+
+    None if the gradient must go to autograd, because someone waits for it there, or if the bucket
+    is not of `dtype`.
+    """
+    reducer = _reducer_of(sparam)
+    if reducer is None or dtype not in (None, reducer.grad_buckets[sparam.bucket].dtype):
+        return None
+    if not will_run(reducer.arrivals.node(sparam)) or not sparam.param.requires_grad:
+        return None
+    if torch.is_grad_enabled() or has_gradient_hooks(sparam.param) or EmptyBatch.is_running():
+        return None
+    return reducer.destination(sparam)
+
+
 def _deliver(
     sparam: ShardedParam, write: Callable[[Tensor, bool], object], compute: Callable[[], Tensor]
 ) -> Tensor | None:
-    """Write into the bucket if nobody else waits for this gradient; else give it to autograd."""
-    reducer = _reducer_of(sparam)
-    if reducer is None:
-        return compute()
-    accumulates = will_run(reducer.arrivals.node(sparam))
-    if accumulates is False or not sparam.param.requires_grad:
-        return None  # only other gradients were asked for, or it was frozen since forward
-    is_edited = has_gradient_hooks(sparam.param) or EmptyBatch.is_running()
-    if accumulates is None or torch.is_grad_enabled() or is_edited:
-        return compute()
-    write(*reducer.destination(sparam))
-    return None
+    if place := destination(sparam):
+        write(*place)
+        return None
+    return None if _is_unwanted(sparam) else compute()
 
 
 @compiled_only_inline

@@ -155,6 +155,8 @@ class Reducer(Gradients):
         self._ensure_pass()
         if self._pass and sparam in self._batch:  # its earlier gradient is still in `param.grad`
             self._collect_batch(self._pass)
+        if replicated := self._replicated.get(sparam.bucket):
+            replicated.wait_until_sent()
         place = (each := self.grad_buckets[sparam.bucket]).destination(sparam)
         each.unreduced.add(sparam)
         return place

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from shardwise._comm.group import Group
 from shardwise._log import warn_at_user_line
+from shardwise._memory.elements import checksum
 from shardwise._torch.random_state import random_fingerprints
+from shardwise._torch.stand_ins import has_own_kernels
 from shardwise._torch.tensors import leaves
 
 _TOLERANCE = 0.01  # kernels that sum in no fixed order may round differently on each rank
@@ -48,7 +50,8 @@ def end(module: nn.Module, output: object) -> None:
         )
     if module not in _compared_gradients:
         for each in leaves(output):
-            if isinstance(each, Tensor) and each.grad_fn is not None:
+            # A hook would build the logits of a chunked loss, which compares the targets instead.
+            if isinstance(each, Tensor) and each.grad_fn is not None and not has_own_kernels(each):
                 each.register_hook(functools.partial(_compare, weakref.ref(module), group))
 
 
@@ -71,10 +74,19 @@ def _compare(reference: weakref.ref[nn.Module], group: Group, grad: Tensor | Non
     ).distinct
     gaps = [abs(a - b) for other in others for a, b in zip(first, other, strict=True)]
     if any(gap > _TOLERANCE * max(first[:2]) for gap in gaps):
-        warn_at_user_line(
-            "own losses in a split model",
-            "The ranks of a tensor-parallel group computed different losses from the model's "
-            "output, so their gradients are wrong. Give them the same targets: divide the data by "
-            "world.data_rank and world.data_size, not by world.rank.",
-            any_rank=True,
-        )
+        _warn_of_own_losses()
+
+
+def compare_targets(group: Group, targets: Tensor) -> None:
+    if len(group.all_gather_object("compare the targets", checksum(targets)).distinct) > 1:
+        _warn_of_own_losses()
+
+
+def _warn_of_own_losses() -> None:
+    warn_at_user_line(
+        "own losses in a split model",
+        "The ranks of a tensor-parallel group computed different losses from the model's "
+        "output, so their gradients are wrong. Give them the same targets: divide the data by "
+        "world.data_rank and world.data_size, not by world.rank.",
+        any_rank=True,
+    )

@@ -1,0 +1,171 @@
+"""Runs a formula in chunks of rows, as one autograd node.
+
+Note [Gradients in forward]
+Backward must compute each chunk's logits again: four matrix products where the plain layer has
+three. But the gradients of a sum over rows are known in forward, up to one factor. They are formed
+there, and backward scales them and adds them to the bucket. That is not done in fp16, where they
+would underflow without the loss scale, and only for one loss of a weight at a time.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._activations.logits.formula import (
+    Formula,
+    Operand,
+    Projection,
+    evaluate,
+    note_built,
+    without_autocast,
+)
+from shardwise._activations.logits.kernels import Kernel, as_whole_rows, kernel_for
+from shardwise._activations.logits.rowwise import wide
+from shardwise._activations.logits.sums import GradientSums
+from shardwise._errors import ShardwiseError
+from shardwise._tensor.collectives import TypedFunction
+from shardwise._tensor.tensor import whole_of
+from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.stand_ins import keeps_graph
+
+
+def _start(formula: Formula) -> Kernel:
+    for layer in formula.layers:
+        layer.check()
+    return kernel_for(formula)
+
+
+def _gradient_bytes(formula: Formula) -> int:
+    trained = [layer for layer in formula.layers if layer.weight_anchor is not None]
+    return sum(layer.weight.values.numel() * wide(layer.dtype).itemsize for layer in trained)
+
+
+def _chunks(kernel: Kernel, count: int, held_bytes: int = 0) -> Iterator[slice]:
+    """Without rows there is one empty chunk, so that the gradients are zeros and not None."""
+    layer = kernel.formula.layers[0]
+    # Ranks that split a vocabulary unevenly must still cut the same chunks.
+    share = max(each.columns for each in kernel.formula.layers)
+    row_bytes = kernel.row_bytes // share * max(map(_most_columns, kernel.formula.layers))
+    step = layer.usage.rows_in_chunk(len(layer.hidden), row_bytes, held_bytes)
+    return (slice(start, start + step) for start in range(0, max(count, 1), step))
+
+
+def _most_columns(layer: Projection) -> int:
+    if (split := layer.split) is None:
+        return layer.columns
+    return max(map(split.ownership.count, range(split.group.size)))
+
+
+def _values(formula: Formula, ids: Tensor) -> Tensor:
+    with torch.no_grad(), without_autocast(ids.device):
+        kernel = _start(formula)
+        values = torch.empty(len(ids), formula.width, dtype=formula.dtype, device=ids.device)
+        for chunk in _chunks(kernel, len(ids)):
+            values[chunk] = kernel.forward(ids[chunk])
+    return values
+
+
+def compute(formula: Formula, ids: Tensor) -> Tensor:
+    """The rows `ids`."""
+    return _with_history(_values(formula, ids), formula, ids, None)
+
+
+def compute_sum(formula: Formula, ids: Tensor) -> Tensor:
+    """The sum of the rows `ids` of a single column. See Note [Gradients in forward]."""
+    if not (formula.inputs and torch.is_grad_enabled() and _may_start_early(formula)):
+        return compute(formula, ids).sum()
+    with torch.no_grad(), without_autocast(ids.device):
+        kernel, sums = _start(formula), GradientSums(formula, list(formula.inputs), False)
+        values = torch.ones(len(ids), 1, dtype=formula.dtype, device=ids.device)
+        for chunk in _chunks(kernel, len(ids), _gradient_bytes(formula)):
+            values[chunk] = kernel.both(ids[chunk], values[chunk], sums)
+        total = values.sum()
+    for layer in formula.layers:
+        layer.weight.has_waiting_gradient = layer.weight_anchor is not None
+    return _with_history(total, formula, ids, sums)
+
+
+def _may_start_early(formula: Formula) -> bool:
+    """Ranks that split a vocabulary could decide differently, and then not meet."""
+    for layer in formula.layers:
+        layer.check()
+        if layer.dtype == torch.float16 or layer.split or layer.weight.has_waiting_gradient:
+            return False
+    return formula.layers[0].usage.has_room_for(_gradient_bytes(formula))
+
+
+def _with_history(
+    values: Tensor, formula: Formula, ids: Tensor, sums: GradientSums | None
+) -> Tensor:
+    if not (formula.inputs and torch.is_grad_enabled()):
+        return values
+    return _Chunked.apply([values], formula, ids, sums, *formula.inputs)
+
+
+@compiled_only_inline
+class _Chunked(TypedFunction):
+    """It saves nothing through hooks; see Note [Holding the gathered weight]."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        result: list[Tensor],
+        formula: Formula,
+        ids: Tensor,
+        sums: GradientSums | None,
+        *inputs: Tensor,
+    ) -> Tensor:
+        ctx.formula, ctx.ids, ctx.sums = formula, ids, sums
+        ctx.set_materialize_grads(False)
+        return result.pop()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        formula, ids, sums, ctx.sums = ctx.formula, ctx.ids, ctx.sums, None
+        if formula is None:
+            raise ShardwiseError(
+                "Trying to backward through the graph a second time, after the chunked loss has "
+                "freed what it needs. Pass retain_graph=True to the first backward."
+            )
+        if not keeps_graph():
+            ctx.formula = ctx.ids = None
+        for layer in formula.layers if sums else ():
+            layer.weight.has_waiting_gradient = False
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if sums is None or torch.is_grad_enabled():
+            grads = pull_back(formula, ids, grad.expand(len(ids), formula.width))
+        else:
+            for layer in formula.layers:
+                layer.check()
+            grads = sums.results(grad)
+        return None, None, None, None, *grads
+
+
+def pull_back(formula: Formula, ids: Tensor, grad: Tensor) -> list[Tensor | None]:
+    """In backward: the gradients of the formula's inputs, from that of its rows `ids`."""
+    with without_autocast(ids.device):
+        kernel = _start(formula)
+        if torch.is_grad_enabled():
+            return _with_graph(formula, ids, grad)
+        sums = GradientSums(formula, list(formula.inputs), True)
+        for chunk in _chunks(kernel, len(ids)):
+            kernel.backward(ids[chunk], grad[chunk], sums)
+        return sums.results()
+
+
+def _with_graph(formula: Formula, ids: Tensor, grad: Tensor) -> list[Tensor | None]:
+    # One input may depend on another, and the gradient of that way is not ours to give.
+    aliases = {id(each): each.view_as(each) for each in formula.inputs}
+
+    def read(leaf: Projection | Operand, rows: Tensor) -> Tensor:
+        if isinstance(leaf, Operand):
+            return leaf.rows(rows, aliases.get(id(leaf.tensor), leaf.tensor.detach()))
+        return as_whole_rows(leaf, leaf.tracked_rows(rows, aliases))
+
+    note_built(formula.layers[0], len(ids), "create_graph=True")
+    values = whole_of(evaluate(formula, ids, read, {}))
+    inputs = list(aliases.values())
+    return list(torch.autograd.grad(values, inputs, grad, create_graph=True, allow_unused=True))
