@@ -150,7 +150,7 @@ def _warn_of_compiler() -> bool:
 @not_compiled_alone
 def _enter(usage: Usage, classes: int, module: nn.Module, _args: object) -> None:
     if under_compiler() or in_function_transform():
-        if usage.enabled:
+        if usage.enabled and usage.required:
             _warn_of_compiler()
         usage.has_run = usage.was_built = True
     else:
@@ -200,7 +200,7 @@ class _Defer(TorchFunctionMode):
         usage.has_run, usage.logits_bytes = True, max(usage.logits_bytes, nbytes)
         if usage.enabled and rows and self._classes > 1:
             if layer := _projection(usage, input, weight, bias, dtype):
-                usage.layer = layer.columns, layer.hidden.shape[1], input.is_cpu
+                usage.layer = layer.most_columns, usage.layer[1], input.is_cpu
                 return Logits.of(layer, input.shape[:-1])
             if usage.required:
                 warn_once(
@@ -235,7 +235,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 def _projection(
     usage: Usage, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None
 ) -> Projection | None:
-    input = input.values("A second layer") if isinstance(input, Logits) else input
+    input = input.real_values("A second layer") if isinstance(input, Logits) else input
     operands = [each for each in (input, weight, bias) if each is not None]
     if not all(map(_is_ordinary, operands)) or input.shape[-1] != weight.shape[1]:
         return None
@@ -250,6 +250,11 @@ def _projection(
         input, weight = replicated(input, split), weight.local
         bias = None if bias is None else local_operand(bias, split, 1)
     else:
+        if isinstance(weight, SplitTensor):
+            warn_once(
+                "The chunked loss gathers the output layer, which is split along its inputs. Split "
+                "it along the vocabulary instead."
+            )
         split, input, weight = None, whole_of(input), whole_of(weight)
         bias = None if bias is None else whole_of(bias)
     # A weight that is used away from its module is still sharded.

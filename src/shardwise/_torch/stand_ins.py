@@ -9,13 +9,13 @@ from torch.utils import _python_dispatch
 
 def shapes_only() -> AbstractContextManager[object]:
     """For operators on meta tensors, which no tracer or memory tracker should count."""
-    modes: AbstractContextManager[object] = _python_dispatch._disable_current_modes()  # type: ignore[no-untyped-call]
+    modes: AbstractContextManager[object] = _python_dispatch._disable_current_modes()
     return modes
 
 
 def keeps_graph() -> bool:
     """Whether the running backward pass has `retain_graph=True`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
@@ -25,7 +25,7 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 def has_own_kernels(tensor: Tensor) -> bool:
     """Whether its class defines `__torch_dispatch__`, as quantised and distributed tensors do."""
-    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl  # type: ignore[comparison-overlap]
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
 def with_autograd() -> AbstractContextManager[object]:
@@ -34,3 +34,9 @@ def with_autograd() -> AbstractContextManager[object]:
     for each in key.AutogradFunctionality, key.AutogradOther, key.ADInplaceOrView:
         excluded = excluded.remove(each)
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, which must not depend on what the host sees now."""
+    capturing = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    return bool(capturing and capturing())

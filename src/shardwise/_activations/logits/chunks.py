@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._activations.logits.counted import Rows
 from shardwise._activations.logits.formula import (
     Formula,
     Operand,
@@ -42,66 +43,55 @@ def _gradient_bytes(formula: Formula) -> int:
     return sum(layer.weight.values.numel() * wide(layer.dtype).itemsize for layer in trained)
 
 
-def _chunks(kernel: Kernel, count: int, held_bytes: int = 0) -> Iterator[slice]:
-    """Without rows there is one empty chunk, so that the gradients are zeros and not None."""
+def _chunks(kernel: Kernel, rows: Rows, held_bytes: int = 0) -> Iterator[slice]:
     layer = kernel.formula.layers[0]
-    # Ranks that split a vocabulary unevenly must still cut the same chunks.
-    share = max(each.columns for each in kernel.formula.layers)
-    row_bytes = kernel.row_bytes // share * max(map(_most_columns, kernel.formula.layers))
-    step = layer.usage.rows_in_chunk(len(layer.hidden), row_bytes, held_bytes)
-    return (slice(start, start + step) for start in range(0, max(count, 1), step))
+    return rows.chunks(layer.usage.rows_in_chunk(len(layer.hidden), kernel.row_bytes, held_bytes))
 
 
-def _most_columns(layer: Projection) -> int:
-    if (split := layer.split) is None:
-        return layer.columns
-    return max(map(split.ownership.count, range(split.group.size)))
-
-
-def _values(formula: Formula, ids: Tensor) -> Tensor:
+def compute(formula: Formula, rows: Rows) -> Tensor:
+    ids = rows.ids
     with torch.no_grad(), without_autocast(ids.device):
-        kernel = _start(formula)
-        values = torch.empty(len(ids), formula.width, dtype=formula.dtype, device=ids.device)
-        for chunk in _chunks(kernel, len(ids)):
+        kernel, new = _start(formula), torch.zeros if rows.wanted else torch.empty
+        values = new(len(ids), formula.width, dtype=formula.dtype, device=ids.device)
+        for chunk in _chunks(kernel, rows):
             values[chunk] = kernel.forward(ids[chunk])
-    return values
+    return _with_history(values, formula, rows, None)
 
 
-def compute(formula: Formula, ids: Tensor) -> Tensor:
-    """The rows `ids`."""
-    return _with_history(_values(formula, ids), formula, ids, None)
-
-
-def compute_sum(formula: Formula, ids: Tensor) -> Tensor:
-    """The sum of the rows `ids` of a single column. See Note [Gradients in forward]."""
-    if not (formula.inputs and torch.is_grad_enabled() and _may_start_early(formula)):
-        return compute(formula, ids).sum()
+def compute_sum(formula: Formula, rows: Rows) -> Tensor:
+    """Of a single column. See Note [Gradients in forward]."""
+    ids = rows.ids
+    kernel = _start(formula)
+    if not (formula.inputs and torch.is_grad_enabled() and _may_start_early(formula, len(ids))):
+        return compute(formula, rows).sum()
     with torch.no_grad(), without_autocast(ids.device):
-        kernel, sums = _start(formula), GradientSums(formula, list(formula.inputs), False)
-        values = torch.ones(len(ids), 1, dtype=formula.dtype, device=ids.device)
-        for chunk in _chunks(kernel, len(ids), _gradient_bytes(formula)):
-            values[chunk] = kernel.both(ids[chunk], values[chunk], sums)
-        total = values.sum()
+        sums = GradientSums(formula, in_backward=False)
+        values = torch.zeros(len(ids), 1, dtype=formula.dtype, device=ids.device)
+        ones = torch.ones_like(values)
+        for chunk in _chunks(kernel, rows, _gradient_bytes(formula)):
+            values[chunk] = kernel.both(ids[chunk], ones[chunk], sums)
     for layer in formula.layers:
         layer.weight.has_waiting_gradient = layer.weight_anchor is not None
-    return _with_history(total, formula, ids, sums)
+    return _with_history(values.sum(), formula, rows, sums)
 
 
-def _may_start_early(formula: Formula) -> bool:
+def _may_start_early(formula: Formula, rows: int) -> bool:
     """Ranks that split a vocabulary could decide differently, and then not meet."""
     for layer in formula.layers:
-        layer.check()
         if layer.dtype == torch.float16 or layer.split or layer.weight.has_waiting_gradient:
             return False
-    return formula.layers[0].usage.has_room_for(_gradient_bytes(formula))
+    nbytes = _gradient_bytes(formula)  # not worth holding if the logits are smaller
+    return nbytes <= 4 * rows * formula.layers[0].width and formula.layers[0].usage.has_room_for(
+        nbytes
+    )
 
 
 def _with_history(
-    values: Tensor, formula: Formula, ids: Tensor, sums: GradientSums | None
+    values: Tensor, formula: Formula, rows: Rows, sums: GradientSums | None
 ) -> Tensor:
     if not (formula.inputs and torch.is_grad_enabled()):
         return values
-    return _Chunked.apply([values], formula, ids, sums, *formula.inputs)
+    return _Chunked.apply([values], formula, rows, sums, *formula.inputs)
 
 
 @compiled_only_inline
@@ -113,30 +103,30 @@ class _Chunked(TypedFunction):
         ctx: Any,
         result: list[Tensor],
         formula: Formula,
-        ids: Tensor,
+        rows: Rows,
         sums: GradientSums | None,
         *inputs: Tensor,
     ) -> Tensor:
-        ctx.formula, ctx.ids, ctx.sums = formula, ids, sums
+        ctx.formula, ctx.rows, ctx.sums = formula, rows, sums
         ctx.set_materialize_grads(False)
         return result.pop()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        formula, ids, sums, ctx.sums = ctx.formula, ctx.ids, ctx.sums, None
+        formula, rows, sums, ctx.sums = ctx.formula, ctx.rows, ctx.sums, None
         if formula is None:
             raise ShardwiseError(
                 "Trying to backward through the graph a second time, after the chunked loss has "
                 "freed what it needs. Pass retain_graph=True to the first backward."
             )
         if not keeps_graph():
-            ctx.formula = ctx.ids = None
+            ctx.formula = ctx.rows = None
         for layer in formula.layers if sums else ():
             layer.weight.has_waiting_gradient = False
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         if sums is None or torch.is_grad_enabled():
-            grads = pull_back(formula, ids, grad.expand(len(ids), formula.width))
+            grads = pull_back(formula, rows, grad.expand(len(rows.ids), formula.width))
         else:
             for layer in formula.layers:
                 layer.check()
@@ -144,14 +134,15 @@ class _Chunked(TypedFunction):
         return None, None, None, None, *grads
 
 
-def pull_back(formula: Formula, ids: Tensor, grad: Tensor) -> list[Tensor | None]:
-    """In backward: the gradients of the formula's inputs, from that of its rows `ids`."""
+def pull_back(formula: Formula, rows: Rows, grad: Tensor) -> list[Tensor | None]:
+    """In backward: the gradients of the formula's inputs, from that of these rows."""
+    ids = rows.ids
     with without_autocast(ids.device):
         kernel = _start(formula)
         if torch.is_grad_enabled():
             return _with_graph(formula, ids, grad)
-        sums = GradientSums(formula, list(formula.inputs), True)
-        for chunk in _chunks(kernel, len(ids)):
+        sums = GradientSums(formula, in_backward=True)
+        for chunk in _chunks(kernel, rows):
             kernel.backward(ids[chunk], grad[chunk], sums)
         return sums.results()
 

@@ -56,7 +56,7 @@ def _dispatch(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     elif name in _ON_GRADIENT and not ours[0].has_foreign_history:
         _require_gradient(ours)
     elif name in ("grad", "retains_grad") and not (ours[0].is_lazy or ours[0].has_foreign_history):
-        return func(ours[0].values(name), *args[1:])
+        return func(ours[0].real_values(name), *args[1:])
     elif name in _ANSWERED or _needs_only_shape(name, args, ours):
         return _on_shape(func, name, args, kwargs)
     if found and kwargs.get("out") is None and all(each.is_lazy for each in ours):
@@ -121,7 +121,7 @@ def _on_values(
         # A view of a copy would not pass a write on to the other stand-ins.
         if not any(each.is_lazy and plain_views_in(result, copies[id(each)]) for each in ours):
             return result
-    args, kwargs = map_only(Logits, lambda each: each.values(cause), (args, kwargs))
+    args, kwargs = map_only(Logits, lambda each: each.real_values(cause), (args, kwargs))
     result = func(*args, **kwargs)
     for each in written:
         each.store.was_written()

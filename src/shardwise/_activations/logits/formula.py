@@ -41,9 +41,15 @@ class Projection(Formula):
         self.hidden = rows if torch.is_grad_enabled() else rows.detach().clone()
         self._writes = write_counter(self.hidden)
         self.weight, self.weight_anchor = self._hold(weight)
-        self.bias, self.bias_anchor = (None, None) if bias is None else self._hold(bias)
+        self.bias: Snapshot | None = None
+        self.bias_anchor: Tensor | None = None
+        if bias is not None:
+            self.bias, self.bias_anchor = self._hold(bias)
         self.columns, self.dtype = len(self.weight.values), hidden.dtype
         self.width = split.ownership.size if split else self.columns
+        # Ranks that split a vocabulary unevenly must still cut the same chunks.
+        shares = map(split.ownership.count, range(split.group.size)) if split else [self.columns]
+        self.most_columns = max(shares)
         anchors = self.hidden, self.weight_anchor, self.bias_anchor
         self.inputs = tuple(each for each in anchors if each is not None and each.requires_grad)
 
@@ -106,7 +112,8 @@ class Reindex(Formula):
 
     def __init__(self, inner: Formula, index: Tensor) -> None:
         if isinstance(inner, Reindex):
-            inner, index = inner.inner, inner.index.index_select(0, index)
+            index = inner.index.index_select(0, index)
+            inner = inner.inner
         self.inner: Formula = inner
         self.index: Tensor = index
         self.width, self.dtype, self.steps = inner.width, inner.dtype, inner.steps
@@ -217,13 +224,14 @@ def _keeps_values(formula: Apply) -> bool:
 
 def note_built(formula: Formula, rows: int, cause: str) -> None:
     """One position of each sequence, which is what generation reads, is not worth a word."""
-    for layer in formula.layers:
-        if formula.inputs or rows > layer.sequences:
-            layer.usage.was_built = True
-            megabytes = rows * formula.width * formula.dtype.itemsize / 1e6
-            warn_at_user_line(
-                "logits built",
-                f"{cause} needs the logits themselves, so the chunked loss built them "
-                f"({megabytes:.3g} MB). The result is the same. To save that memory, use them only "
-                "through cross_entropy, log_softmax with gather or nll_loss, logsumexp and argmax.",
-            )
+    layer, nbytes = formula.layers[0], rows * formula.width * formula.dtype.itemsize
+    if not formula.inputs and rows <= layer.sequences:
+        return
+    layer.usage.was_built = True
+    if layer.usage.required or nbytes > layer.usage.chunk_bytes:
+        warn_at_user_line(
+            "logits built",
+            f"{cause} needs the logits themselves, so the chunked loss built them "
+            f"({nbytes / 1e6:.3g} MB). The result is the same. To save that memory, use them only "
+            "through cross_entropy, log_softmax with gather or nll_loss, logsumexp and argmax.",
+        )

@@ -32,7 +32,7 @@ class Kernel:
 
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
-        columns = max(layer.columns for layer in formula.layers)
+        columns = max(layer.most_columns for layer in formula.layers)
         # Each step's result, and the temporaries of the last step and of backward.
         temporaries = len(formula.layers) + formula.steps + 2
         self.row_bytes = temporaries * columns * rowwise.wide(formula.layers[0].dtype).itemsize

@@ -8,18 +8,19 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._activations.logits import chunks, rowwise
+from shardwise._activations.logits.counted import Rows, counted_rows
 from shardwise._activations.logits.dispatch import rule
 from shardwise._activations.logits.formula import Apply, Formula, Operand, Reindex, no_rows
 from shardwise._activations.logits.passing import class_axis
 from shardwise._activations.logits.tensor import Function, Logits
 from shardwise._tensor import first_pass
-from shardwise._torch.fake import faking, is_fake
+from shardwise._torch.fake import faking
 
 
 def _at_every_position(formula: Formula, input: Logits, axis: int, keepdim: bool) -> Tensor:
     shape = input.positions(axis)
     ids = torch.arange(torch.Size(shape).numel(), device=input.device)
-    values = chunks.compute(formula, ids).view(*shape, formula.width).movedim(-1, axis)
+    values = chunks.compute(formula, Rows(ids)).view(*shape, formula.width).movedim(-1, axis)
     return values.contiguous() if keepdim else values.squeeze(axis)
 
 
@@ -58,8 +59,9 @@ def largest(func: Function, input: Logits, dim: Any = None, keepdim: bool = Fals
     if (axis := class_axis(input, dim)) is None:
         return None
     index = input.argmax(axis, keepdim=True)
-    pair = input.gather(axis, index), index
-    return torch.return_types.max([each if keepdim else each.squeeze(axis) for each in pair])
+    values = input.gather(axis, index)
+    pair = (values, index) if keepdim else (values.squeeze(axis), index.squeeze(axis))
+    return torch.return_types.max(pair)
 
 
 @rule("take_along_dim")
@@ -114,19 +116,13 @@ def loss(
     if weight is not None:
         scale = scale * weight.index_select(0, labels[:, 0])[:, None]
     formula = _row_losses(func, scores, labels, scale, counted, weight, **options)
-    # On an accelerator the host would have to wait to learn how many rows count.
-    can_skip = counted.is_cpu and not (faking() or is_fake(counted))
-    ids = (
-        counted[:, 0].nonzero()[:, 0]
-        if can_skip
-        else torch.arange(len(labels), device=input.device)
-    )
+    rows = counted_rows(counted[:, 0], in_step=any(layer.split for layer in scores.layers))
     # As in torch, an ignored row gets no gradient even from an infinite one, such as that of 0 / 0.
     if reduction == "none":
-        values = chunks.compute(formula, ids)
-        values = values.new_zeros(labels.shape).index_copy(0, ids, values)
+        values = chunks.compute(formula, rows)
+        values = values.new_zeros(labels.shape).index_copy(0, rows.ids, values)
         return torch.where(counted, values, 0).view(target.shape).to(dtype)
-    total = torch.where(counted.any(), chunks.compute_sum(formula, ids), 0)
+    total = torch.where(counted.any(), chunks.compute_sum(formula, rows), 0)
     return (total / scale.sum() if reduction == "mean" else total).to(dtype)
 
 

@@ -155,7 +155,7 @@ def log_softmax(
         return None
     formula = input.matrix()
     if dtype not in (None, input.dtype):
-        formula = Apply(Cast(dtype), [formula])  # type: ignore[arg-type]
+        formula = Apply(Cast(dtype), [formula])
     return derived(Apply(rowwise.log_softmax, [formula]), input.positions(axis), axis)
 
 

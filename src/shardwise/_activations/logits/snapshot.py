@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise._errors import ShardwiseError
-from shardwise._params.param import stored_param
+from shardwise._params.param import ParamState, stored_param
 from shardwise._tensor.collectives import TypedFunction
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.fake import is_fake
@@ -51,12 +51,16 @@ class Snapshot:
         self.sparam = self._owner if base is tensor else None  # whose bucket takes the gradient
         self.has_waiting_gradient = False
         self._stamp = self._current_stamp()
-        self._is_gathered = self._owner is not None and not self._owner.bucket.is_replicated
+        self._is_gathered = self._is_unsharded()
         # An alias of a whole weight would keep the step from deferring its all-gather.
-        self._held: Tensor | None = tensor if self.sparam and not self._is_gathered else values
-        # A write through `.data` is counted only at stage 3.
+        is_whole = self.sparam is not None and self.sparam.bucket.is_replicated
+        self._held: Tensor | None = tensor if is_whole else values
+        # A write through `.data` is counted only in a stage-3 forward pass.
         needs_sample = not (self._is_gathered or is_fake(values) or values.is_meta)
         self._sample = _sample(values) if needs_sample else None
+
+    def _is_unsharded(self) -> bool:
+        return self._owner is not None and self._owner.state is ParamState.UNSHARDED
 
     def _current_stamp(self) -> tuple[int, ...] | None:
         if (base := self._base()) is None:
@@ -68,7 +72,8 @@ class Snapshot:
 
     def is_of(self, tensor: Tensor) -> bool:
         """Only counted writes tell that a gathered copy is as good as a new one."""
-        return self._is_gathered and self._tensor() is tensor and self.release_if_stale()
+        is_counted = self._is_gathered and self._is_unsharded()
+        return is_counted and self._tensor() is tensor and self.release_if_stale()
 
     def release_if_stale(self) -> bool:
         """Returns whether it is still current."""

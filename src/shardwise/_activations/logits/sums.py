@@ -14,9 +14,9 @@ _PIECES = 8  # of a 16-bit product, whose result is added to an fp32 sum
 class GradientSums:
     """In backward, a weight's sum is made in its bucket, unless that would round each chunk."""
 
-    def __init__(self, formula: Formula, wanted: list[Tensor], in_backward: bool) -> None:
+    def __init__(self, formula: Formula, in_backward: bool) -> None:
         self._formula, self._in_backward = formula, in_backward
-        self._wanted = {id(tensor) for tensor in wanted}
+        self._wanted = {id(tensor) for tensor in formula.inputs}
         self._sums: dict[int, Tensor] = {}
         self._delivered: set[int] = set()
 

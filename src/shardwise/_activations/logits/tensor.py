@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from shardwise._activations.logits import chunks
+from shardwise._activations.logits.counted import Rows
 from shardwise._activations.logits.formula import (
     Apply,
     Formula,
@@ -64,7 +65,7 @@ class Storage:
 def _build(formula: Formula, ids: Tensor, cause: str) -> Tensor:
     """With its history, in whatever mode it is first read."""
     with torch.inference_mode(False), torch.enable_grad():
-        values = chunks.compute(formula, ids)
+        values = chunks.compute(formula, Rows(ids))
     note_built(formula, len(ids), cause)
     return values
 
@@ -190,7 +191,7 @@ class Logits(Tensor):
             return matrix.view(geometry.shape)  # its backward is cheaper
         return matrix.as_strided(geometry.shape, geometry.stride(), geometry.storage_offset())
 
-    def values(self, cause: str) -> Tensor:
+    def real_values(self, cause: str) -> Tensor:
         """A real view of the storage, which is built for that."""
         with ignoring_subclasses():
             history = self.has_foreign_history and (self.grad_fn, self.requires_grad)
@@ -205,7 +206,7 @@ class Logits(Tensor):
         """For reading. If it has only some of the storage's rows, only those are computed."""
         layout, store = self.classes, self.store
         if not (layout and self.is_lazy) or self.geometry.numel() == store.rows * store.width:
-            return self.values(cause)
+            return self.real_values(cause)
         if self._real is None or self._real[0] is not store.formula:
             shape = self.positions(layout.axis)
             ids = torch.arange(torch.Size(shape).numel(), device=store.device)
@@ -265,4 +266,4 @@ class _Whole(TypedFunction):
             whole = grad.new_zeros(store.rows, store.width).as_strided_scatter(grad, *place)
         if ctx.formula is None:
             return None, whole
-        return None, *chunks.pull_back(ctx.formula, store.ids(), whole)
+        return None, *chunks.pull_back(ctx.formula, Rows(store.ids()), whole)
