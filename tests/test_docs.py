@@ -52,3 +52,14 @@ def test_links_lead_to_files_and_headings(page):
         target = page.parent / (file or page.name)
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_architecture_page_names_code_that_exists():
+    """In a table's row, a class or method is in the file that the row names."""
+    source, checked = ROOT / "src" / "shardwise", 0
+    for line in (ROOT / "docs" / "architecture.md").read_text("utf-8").splitlines():
+        texts = [(source / path).read_text("utf-8") for path in re.findall(r"`(\S+\.py)`", line)]
+        for kind, method in re.findall(r"`(_?[A-Z]\w+)\.(\w+)`", line) if texts else ():
+            assert re.search(rf"^class {kind}\b.*def {method}\(", texts[0], re.M | re.S), line
+            checked += 1
+    assert checked > 15
