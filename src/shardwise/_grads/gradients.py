@@ -29,8 +29,8 @@ _DIGITS = bytes.maketrans(b"\0\1", b"01")
 class Check(Protocol):
     """A comparison between ranks that is sent along with the exchanges of `finish_sync`."""
 
-    def say(self) -> object: ...
-    def hear(self, replies: Replies) -> None: ...
+    def payload(self) -> object: ...
+    def compare(self, replies: Replies) -> None: ...
 
 
 class Stepper(Protocol):
@@ -82,12 +82,12 @@ class Gradients(abc.ABC):
         """A host exchange after which all gradients are complete. Returns every rank's note."""
 
     def _with_checks(self, payload: object) -> object:
-        return payload, *(check.say() for check in self.checks)
+        return payload, *(check.payload() for check in self.checks)
 
     def _hear_checks(self, replies: Replies) -> Replies:
         """Returns the payloads."""
         for index, check in enumerate(self.checks, start=1):
-            check.hear(replies.map(itemgetter(index)))
+            check.compare(replies.map(itemgetter(index)))
         return replies.map(itemgetter(0))
 
     # What the update reads, after `finish_sync`.

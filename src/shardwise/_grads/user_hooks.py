@@ -164,10 +164,10 @@ class GradientHooks:
                     line=line,
                 )
 
-    def say(self) -> dict[str, list[_Cause]]:
+    def payload(self) -> dict[str, list[_Cause]]:
         return {name: sorted(causes) for name, causes in self._factors.items()}
 
-    def hear(self, replies: Replies) -> None:
+    def compare(self, replies: Replies) -> None:
         self._factors = {}
         first: dict[str, list[_Cause]] = {}
         for reply in replies.distinct:

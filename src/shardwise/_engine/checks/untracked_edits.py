@@ -113,11 +113,11 @@ class UntrackedEdits:
             listed += [([of], each.real.float().view(1)) for of, each in scalars if of.numel]
             self._samples.append(_Sample(kind, listed) if listed else None)
 
-    def say(self) -> tuple[int, ...]:
+    def payload(self) -> tuple[int, ...]:
         arrived = takewhile(lambda each: each is None or each.has_arrived(), self._samples)
         return tuple(checksum(each.values) if each else 0 for each in arrived)
 
-    def hear(self, replies: Replies) -> None:
+    def compare(self, replies: Replies) -> None:
         for digests in zip(*replies.distinct, strict=False):  # those that all ranks have
             sample = self._samples.popleft()
             if len(set(digests)) > 1 and 0 not in digests:
