@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
+from shardwise._comm.mesh import Mesh
 from tests.support.commands import run_command
 from tests.support.ranks import run_ranks
 from tests.support.training import batch, loss_of, sharded, small_model
@@ -17,6 +18,7 @@ PERMANENT = (
     "untraced classes: shardwise.",
     "compiler callbacks: shardwise._torch.compiler.",
     "pytree nodes: shardwise.",
+    "kernels: PythonTLSSnapshot _has_compatible_shallow_copy_type",
     "kernels: TESTING_ONLY_GenericWrapper",
 )
 
@@ -115,6 +117,7 @@ def test_each_world_installs_its_hooks_and_removes_them(tmp_path):
             installed.append(changes(before, snapshot()))
             dist.barrier()
             dist.destroy_process_group()
+            assert Mesh.live() is None  # as the next Shardwise call finds
             left += changes(before, snapshot())
         return installed, left
 

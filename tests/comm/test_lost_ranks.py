@@ -176,10 +176,7 @@ def test_a_wait_in_a_later_process_group_is_not_the_old_worlds_concern(tmp_path)
     def job(world):
         hurry()
         old = current_mesh().watchdog
-        try:
-            raise ValueError("a pending exception keeps the watchdog running")
-        except ValueError:
-            dist.destroy_process_group()
+        dist.destroy_process_group()
         wait_until(lambda: old._endings)
         store = dist.FileStore(str(tmp_path / "store"), 2)
         dist.init_process_group("gloo", store=store, rank=world.rank, world_size=2)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.utils.data._utils import signal_handling, worker
 
 import shardwise as sw
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.world import current_mesh
 from shardwise._torch.distributed import serves
 from tests.comm.faults import die, message
@@ -62,9 +63,32 @@ def test_destroying_the_process_group_leaves_the_process_as_it_was():
             sw.should_stop()
             assert all(now != was for now, was in zip(process_state(), before, strict=True))
             dist.destroy_process_group()
+            assert Mesh.live() is None  # as the next Shardwise call finds
             assert process_state() == before
 
     run_ranks(2, job, transport=None)
+
+
+def test_a_model_can_still_be_evaluated_after_its_process_group():
+    def job(world):
+        model, inputs = train(*sharded(small_model()), [world.rank]), torch.ones(2, 13)
+        before = model(inputs)
+        dist.destroy_process_group()
+        assert torch.equal(model(inputs), before)
+
+    run_ranks(2, job, transport="gloo")
+
+
+def test_a_sharded_gradient_that_outlives_its_world_raises():
+    def job(world):
+        model, _ = sharded(small_model(), stage=2)
+        model(torch.ones(2, 13)).sum().backward()
+        dist.destroy_process_group()
+        assert Mesh.live() is None
+        with pytest.raises(sw.ShardwiseError, match="has been destroyed"):
+            torch.zeros(37, 13).data = model[0].weight.grad
+
+    run_ranks(2, job)
 
 
 def test_a_job_that_is_stopping_outlives_a_repeated_signal_after_its_world():
@@ -73,6 +97,7 @@ def test_a_job_that_is_stopping_outlives_a_repeated_signal_after_its_world():
         signal.raise_signal(signal.SIGTERM)
         assert sw.should_stop()
         dist.destroy_process_group()
+        assert Mesh.live() is None
         signal.raise_signal(signal.SIGTERM)
 
     run_ranks(1, job)

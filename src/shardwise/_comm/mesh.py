@@ -78,7 +78,7 @@ class Options(NamedTuple):
 
 
 class Mesh:
-    """Every rank must ask for a group the first time, unless it has one rank or all."""
+    """The job's axes and groups. A group's first use is collective, unless it has 1 rank or all."""
 
     latest: ClassVar["Mesh | None"] = None
 

@@ -4,8 +4,6 @@ import atexit
 import functools
 import inspect
 import os
-import sys
-import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -18,7 +16,6 @@ from shardwise._comm.launcher import is_guess, resolve_device, start_default_gro
 from shardwise._comm.mesh import Mesh, Options, require_divisor
 from shardwise._comm.mesh import World as World
 from shardwise._errors import ArgumentError
-from shardwise._torch.distributed import after_world_is_destroyed
 
 Arguments = ParamSpec("Arguments")
 
@@ -97,7 +94,6 @@ def init(
         Mesh.latest = mesh
     mesh.on_close(loader_workers.install())
     mesh.on_close(mesh.stop.stop_listening)
-    mesh.on_close(after_world_is_destroyed(functools.partial(_close_if_idle, mesh)))
     return mesh.world
 
 
@@ -124,17 +120,6 @@ def stop_reason() -> str:
     """Like `should_stop()`, but it sets no handler, and gives a signal's name, a reason or ""."""
     stop = current_mesh().stop
     return stop.reason if stop.decide() else ""
-
-
-def _close_if_idle(mesh: Mesh) -> None:
-    """Called as the process group is destroyed. Otherwise the next call or the exit closes it.
-
-    A background save still needs its group, and the watchdog must stay for a failure that it has
-    yet to report, such as the exception behind a `finally` block.
-    """
-    saving = any(thread.name == "shardwise-save" for thread in threading.enumerate())
-    if not (saving or sys.exception() or mesh.watchdog.has_failed):
-        Mesh.live()
 
 
 @atexit.register  # at import, so that it runs after the program's own exit handlers

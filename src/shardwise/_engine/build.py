@@ -184,7 +184,7 @@ def _local_params(named: Named) -> Named:
 def _link_split(params: Iterable[nn.Parameter]) -> None:
     for param in params:
         if isinstance(param, SplitParameter) and (sparam := stored_param(param.local_tensor)):
-            sparam.store_for(param)
+            sparam.set_outer(param)
             param.follow_local()
 
 

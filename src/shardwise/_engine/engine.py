@@ -30,7 +30,6 @@ from shardwise._optim.updater import OptimizerAdapter, offload_stats
 from shardwise._params.access import require_parameter
 from shardwise._params.param import (
     Bucket,
-    ParamState,
     ShardedParam,
     mark_written,
     sharded_param,
@@ -193,7 +192,7 @@ class Engine:
         adapters: list[OptimizerAdapter],
         edited: Collection[ShardedParam],
     ) -> list[_Note]:
-        """The different notes. Each phase sends all of it; see Note [Two exchanges a step]."""
+        """The distinct notes. Each phase sends a whole one; see Note [Two exchanges a step]."""
         note = tuple(self._note(adapters, edited))
         return list(map(_Note._make, self.gradients.finish_sync(purpose, note, phase).distinct))
 
@@ -225,7 +224,7 @@ class Engine:
     def prepare(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
             for sparam in bucket.sparams if runtime.gathered else ():
-                if sparam.state is ParamState.GATHERED:
+                if id(sparam.key) in runtime.gathered:  # also if it was sharded inside the block
                     raise ShardwiseError(
                         f"{sparam.name} is inside a `gathered` block. Step after the block."
                     )
@@ -280,7 +279,7 @@ class Engine:
         ]
 
     def _edited_by_now(self) -> set[ShardedParam]:
-        """As the step will find them: a rank with news by then would be alone in an exchange."""
+        """With pending edits, or one rank could later enter the step's exchange alone."""
         return self._edited.union(*(bucket.edited() for bucket in self.gradients.buckets))
 
     @followed

@@ -156,7 +156,7 @@ class ShardedGradBucket(GradBucket):
         self._output: ShardWithRoom | None = None
         self._filled = False  # the output holds gradients, and zeros for the other parameters
         self._in_place = False  # the output lies inside `whole`, as it may while it is not filled
-        self._reusable: dict[ShardedParam, ShardedGrad] = {}  # a new one costs as much as a layer
+        self._reusable: dict[ShardedParam, ShardedGrad] = {}  # a new one takes a layer's host time
         bucket.mesh.install_once(ShardedGrad, install)
 
     def collect(self, sparams: list[ShardedParam]) -> None:

@@ -116,8 +116,8 @@ class Phase(enum.IntEnum):
 
 
 @dataclass
-class _Habit:
-    """Each exception doubles the run that it takes to be trusted again."""
+class _Streak:
+    """Each miss doubles the streak that it takes to be trusted again."""
 
     run: int = 0
     exceptions: int = 0
@@ -137,8 +137,8 @@ class Routine:
         self.enabled = False  # host collectives compare labels in exchanges of their own anyway
         self._latest: Phase | None = None
         self._replies: Replies | None = None  # of the latest event, if it was an exchange
-        self._backward_after_step = _Habit()
-        self._follows_exchange: dict[Phase, _Habit] = defaultdict(_Habit)
+        self._backward_after_step = _Streak()
+        self._follows_exchange: dict[Phase, _Streak] = defaultdict(_Streak)
 
     def record(self, phase: Phase | None, replies: Replies | None = None) -> None:
         """None stands for any other use of the gradients."""

@@ -49,7 +49,9 @@ class ReplicatedGradBucket(GradBucket):
         """The second half of the all-reduce, once every reduce-scatter has been awaited."""
         assert self.whole is not None and self._mean is not None
         self._sending = None
-        return self.bucket.group.all_gather(f"spread {self.bucket.label}", self.whole, self._mean)
+        return self.bucket.group.all_gather(
+            f"all-gather the gradients of {self.bucket.label}", self.whole, self._mean
+        )
 
     def finish_pass(self, present: list[ShardedParam]) -> None:
         for sparam in present:

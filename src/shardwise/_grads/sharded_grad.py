@@ -5,7 +5,6 @@ results, so every rank must call them. A view only notes its geometry, and sends
 operator gathers; see Note [Gathering for one operator].
 """
 
-import contextlib
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -140,7 +139,7 @@ class ShardedGrad(fallback.ShardedValues):
         self.source.read(together=True)
 
     def local_for(self, sparam: ShardedParam) -> Tensor:
-        if self.geometry is None and self.source.sparam.lies_like(sparam):
+        if self.geometry is None and self.source.sparam.has_same_layout(sparam):
             return self.source.read()
         return cut_operand(sparam, _values(self, "copy"))
 
@@ -214,11 +213,9 @@ def _give_memory(grad: ShardedGrad) -> None:
 
 
 def install() -> Callable[[], None]:
-    """Tell torch of the class. Returns what undoes that."""
-    undo = contextlib.ExitStack()
-    undo.callback(wrappers.before_taken_as_data(ShardedGrad, _give_memory))
-    undo.callback(wrappers.accept_in_foreach(ShardedGrad))
-    return undo.close
+    """Tell torch of the class. Returns what undoes as much as can be undone."""
+    wrappers.before_taken_as_data(ShardedGrad, _give_memory)
+    return wrappers.accept_in_foreach(ShardedGrad)
 
 
 _SAME_SHAPE = frozenset({"_to_copy", "clone", "zeros_like", "ones_like", "full_like", "empty_like"})
@@ -326,7 +323,7 @@ def _elementwise(
 
 def _lie_alike(first: ShardedGrad, second: ShardedGrad) -> bool:
     same_view = (first.shape, first.stride()) == (second.shape, second.stride())
-    return same_view and first.source.sparam.lies_like(second.source.sparam)
+    return same_view and first.source.sparam.has_same_layout(second.source.sparam)
 
 
 def _gives_ordinary_tensor(grad: ShardedGrad, operands: list[Any], kwargs: Any) -> bool:

@@ -26,7 +26,7 @@ from shardwise._params.param import ShardedParam
 from shardwise._torch.tensors import copy_all
 from shardwise.functional._fused_adam import AdamOptions, adam_update, supports
 
-# Exactly these classes, since a subclass may do anything; and each one's state tensors a weight.
+# Exactly these classes, since a subclass may do anything; with their state tensors a parameter.
 ELEMENTWISE: dict[type[Optimizer], int] = {
     optim.SGD: 0, optim.Adagrad: 1, optim.ASGD: 1, optim.RMSprop: 1, optim.Adam: 2, optim.AdamW: 2,
     optim.Adadelta: 2, optim.Adamax: 2, optim.Rprop: 2, optim.NAdam: 2, optim.RAdam: 2,

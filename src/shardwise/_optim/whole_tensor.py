@@ -28,7 +28,7 @@ from shardwise._tensor.parameter import split_of
 from shardwise._torch.random_state import seeded
 from shardwise._torch.tensors import copy_all, ignoring_subclasses, map_only
 
-# These need whole tensors, and count nothing for a step as a whole.
+# These need whole tensors, and keep no state that parameters share.
 TENSORWISE = frozenset({optim.Adafactor, optim.Muon})
 
 

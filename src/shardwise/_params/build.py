@@ -77,7 +77,7 @@ class Placement:
             _map([b for b in buckets if isinstance(b, MappedBucket) and b.group is group])
         self._fill(buckets)
         for group in groups:
-            group.all_gather_object("publish weights")
+            group.all_gather_object("finish writing shared weights")
         return buckets
 
     def _buckets(

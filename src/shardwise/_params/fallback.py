@@ -58,7 +58,7 @@ class ShardedValues(Tensor):
         raise NotImplementedError
 
     def local_for(self, sparam: ShardedParam) -> Tensor:
-        """The elements that meet a parameter's local shard. Every rank calls it."""
+        """Its elements at the positions of a parameter's local shard. Every rank calls it."""
         raise NotImplementedError
 
 
@@ -162,7 +162,7 @@ def _assemble(name: str, source: Source, shard: Tensor) -> Tensor:
     with torch.inference_mode(False):
         padded = shard.new_zeros(max(1, *lengths))
         padded[: len(shard)] = shard
-        sparam.bucket.done_with(shard)
+        sparam.bucket.evict(shard)
         stacked = group.stack(f"gather {source.label}", padded)
         whole = torch.empty_strided(
             sparam.shape, sparam.strides, dtype=shard.dtype, device=shard.device
@@ -202,7 +202,7 @@ def describe_operands(operands: object) -> str:
 
 
 def cut_operand(sparam: ShardedParam, operand: Tensor) -> Tensor:
-    """The elements of an operand that meet the local shard."""
+    """An operand's elements at the positions of the local shard."""
     if isinstance(operand, ShardedValues):
         return operand.local_for(sparam)
     if operand.dim() == 0:

@@ -139,7 +139,7 @@ def change(sparam: ShardedParam, func: Callable[..., Any], args: Any, kwargs: An
 
     args, kwargs = map_only(Tensor, fit, (args, kwargs))
     func(exact, *args, **kwargs)
-    sparam.bucket.done_with(master if exact is master else master.copy_(exact))
+    sparam.bucket.evict(master if exact is master else master.copy_(exact))
 
 
 @torch.no_grad()

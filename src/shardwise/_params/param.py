@@ -129,7 +129,7 @@ class ShardedParam:
         assert param is not None
         return param
 
-    def store_for(self, outer: nn.Parameter) -> None:
+    def set_outer(self, outer: nn.Parameter) -> None:
         """This tensor is what `outer` is stored in; see `stored_tensors`."""
         self._key, self.split = weakref.ref(outer), split_of(outer)
 
@@ -166,7 +166,7 @@ class ShardedParam:
         flat = in_memory_order(tensor.expand(self.shape), self.strides)
         return flat[self.local.in_tensor : self.local.in_tensor + self.local.length]
 
-    def lies_like(self, other: "ShardedParam") -> bool:
+    def has_same_layout(self, other: "ShardedParam") -> bool:
         """Whether both hold the same elements of equally shaped tensors, on every rank."""
         mine, theirs = self.bucket, other.bucket
         return (self.shape, self.strides, self.start, mine.layout.shard_size, mine.group) == (
@@ -193,18 +193,19 @@ def stored_tensors(param: Tensor) -> list[nn.Parameter]:
 
 
 def stored_param(tensor: Tensor) -> ShardedParam | None:
-    """Of this very tensor."""
+    """The tensor's own `ShardedParam`, without unwrapping a split parameter."""
     return _registry.get(id(tensor))
 
 
 def sharded_param(param: Tensor) -> ShardedParam | None:
-    """Of a parameter as the model holds it: for a split one, that of its local tensor."""
+    """The `ShardedParam` of a model's parameter; for a split one, that of its local tensor."""
     return _registry.get(id(local_param(param)))
 
 
 def sharded_params(params: Iterable[Tensor]) -> list[ShardedParam]:
-    """Of all the tensors in which these are stored."""
-    return [each for p in params for t in stored_tensors(p) if (each := _registry.get(id(t)))]
+    """The `ShardedParam` of each tensor in which these are stored."""
+    stored = (t for p in params for t in ((p,) if id(p) in _registry else stored_tensors(p)))
+    return list(filter(None, map(_registry.get, map(id, stored))))
 
 
 def edited_among(sparams: Iterable[ShardedParam]) -> list[ShardedParam]:
@@ -329,15 +330,15 @@ class Bucket(abc.ABC):
         return sparam.in_shard(self.master)
 
     def write_master(self, sparam: ShardedParam, values: Tensor) -> None:
-        self.done_with(sparam.in_shard(self.master).copy_(values))
+        self.evict(sparam.in_shard(self.master).copy_(values))
 
     def round_master(self, sparam: ShardedParam) -> None:
         """Bring the model's local shard up to date with the master."""
         if self.has_master:
             sparam.in_shard(self.shard).copy_(master := sparam.in_shard(self.master))
-            self.done_with(master)
+            self.evict(master)
 
-    def done_with(self, tensor: Tensor) -> None:
+    def evict(self, tensor: Tensor) -> None:
         """If it is offloaded to disk, it need not stay in RAM."""
         if self.store:
             self.store.evict(tensor)
@@ -362,7 +363,7 @@ class Bucket(abc.ABC):
         """Whole tensors, all-gathered from buffers laid out like the ranks' shards."""
         whole = self.new_whole(shard.dtype)
         self.group.all_gather(f"{what} {self.label}", whole, shard.to(self.device)).wait()
-        self.done_with(shard)
+        self.evict(shard)
         if len(self.sparams) == 1:
             return [with_own_storage(whole, 0, each.shape, each.strides) for each in sparams]
         return [sparam.in_bucket(whole).clone() for sparam in sparams]

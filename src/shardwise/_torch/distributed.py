@@ -1,8 +1,7 @@
 """Names in `torch.distributed` that are private or were renamed."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -39,22 +38,6 @@ def serves(group: dist.ProcessGroup, device_type: str) -> bool:
 
 def store_of(group: dist.ProcessGroup) -> Store:
     return distributed_c10d._get_process_group_store(group)
-
-
-class _NoGroups(list[dist.ProcessGroup]):
-    """Unlike a plain list, it can be weakly referenced."""
-
-
-def after_world_is_destroyed(callback: Callable[[], object]) -> Callable[[], object]:
-    """Calls back near the end of `destroy_process_group()`. Returns what cancels that.
-
-    Torch has no hook, but it clears its table of groups by tag, which frees an empty entry of ours.
-    """
-    table = distributed_c10d._world.tags_to_pg
-    table["shardwise"] = _NoGroups()
-    finalizer = weakref.finalize(table["shardwise"], callback)
-    finalizer.atexit = False
-    return finalizer.detach
 
 
 class RankGrid:

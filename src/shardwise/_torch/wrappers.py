@@ -1,5 +1,6 @@
 """What torch must be told about a wrapper subclass. Each function returns what undoes it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,13 @@ def accept_in_foreach(kind: type[Tensor]) -> Callable[[], None]:
     return lambda: _foreach_supported_types.remove(kind)
 
 
-def before_taken_as_data(kind: type[Tensor], listener: Callable[[Any], None]) -> Callable[[], None]:
+@functools.cache  # which also keeps the registration alive
+def before_taken_as_data(kind: type[Tensor], listener: Callable[[Any], None]) -> object:
     """Call `listener(value)` in `tensor.data = value`, if only `value` is of this class.
 
     The assignment asks neither class, and takes the storage even of a wrapper that has none. It
-    does run one operator, and only a tensor with `__torch_dispatch__` has this key.
+    does run one operator, and only a tensor with `__torch_dispatch__` has this key. The kernel is
+    never removed, or assigning a tensor that has outlived its world would crash.
     """
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
     python_keys = torch.DispatchKeySet(torch.DispatchKey.PythonTLSSnapshot)
@@ -31,6 +34,5 @@ def before_taken_as_data(kind: type[Tensor], listener: Callable[[Any], None]) ->
             return operator(target, value)
 
     library = torch.library.Library("aten", "IMPL")
-    # A forked child that starts a world of its own has inherited its parent's kernel.
-    library.impl(operator, kernel, "PythonTLSSnapshot", allow_override=True)
-    return library._destroy
+    library.impl(operator, kernel, "PythonTLSSnapshot")
+    return library

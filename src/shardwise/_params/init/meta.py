@@ -92,7 +92,7 @@ def give_memory(model: nn.Module, device: torch.device, shard_over: Mesh | None 
 
 @dataclass
 class _Listener:
-    """Hears of `to_empty`. It is a module's last attribute, so `deepcopy` copies tensors first."""
+    """Called by `to_empty`. As a module's last attribute, it is deep-copied after the tensors."""
 
     module: nn.Module
 

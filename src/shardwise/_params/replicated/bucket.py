@@ -95,7 +95,7 @@ class ReplicatedBucket(Bucket):
         merged = merge(
             exact, sparam.cut(plain(sparam.param)), sparam.rounded
         )  # it may have been replaced
-        self.done_with(exact)
+        self.evict(exact)
         return merged
 
     def edited(self) -> list[ShardedParam]:
@@ -164,7 +164,7 @@ class ReplicatedBucket(Bucket):
             self._round_masters()
         if self.group.size == 1:
             return None
-        return self.group.all_gather(f"publish {self.label}", self._whole, self.shard)
+        return self.group.all_gather(f"all-gather {self.label}", self._whole, self.shard)
 
     def _round_masters(self) -> None:
         self.is_stale = False

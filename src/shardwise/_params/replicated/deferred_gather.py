@@ -100,7 +100,7 @@ class DeferredGather:
 
 
 def can_defer(sparams: list[ShardedParam]) -> bool:
-    """Ask once a step."""
+    """Whether the module of each has run in this step. It resets that record."""
     undo = before_compiling(_give_up)  # again, since `torch.compiler.reset` forgets it
     sparams[0].bucket.mesh.install_once(_give_up, lambda: undo)
     called = all(sparam.module_called for sparam in sparams)

@@ -352,7 +352,7 @@ def _prepare_overwrite(sparam: ShardedParam, source: Tensor) -> Callable[[], Non
 def _master_shard(sparam: ShardedParam, operand: Tensor) -> Tensor:
     """Another weight's master serves only if this rank holds the same elements of it."""
     other = _sparam(operand)
-    if other and other.bucket.has_master and other.lies_like(sparam):
+    if other and other.bucket.has_master and other.has_same_layout(sparam):
         return other.bucket.master_shard(other)
     return cut_operand(sparam, plain(operand) if other else operand.detach())
 

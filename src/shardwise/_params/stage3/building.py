@@ -46,7 +46,7 @@ def shard_alone(
     else:
         sent, sent_sizes = sent[:0], [0] * group.size
     received_sizes = [length if rank == source else 0 for rank in range(group.size)]
-    label = f"partition {name} {tuple(sparam.shape)} {param.dtype}"
+    label = f"scatter {name} {tuple(sparam.shape)} {param.dtype}"
     group.all_to_all(label, sparam.in_shard(bucket.shard), sent, received_sizes, sent_sizes).wait()
     return _install(sparam, bucket)
 
@@ -109,7 +109,7 @@ def _copy_unit(unit: Unit, memo: dict[int, Any]) -> dict[ShardedParam, nn.Parame
         old.check_for_lost_writes()
         new.fill(old.shard if old.master.dtype == old.dtype else old.master)
     for group in dict.fromkeys(each.group for each in buckets if isinstance(each, MappedBucket)):
-        group.all_gather_object("publish weights")
+        group.all_gather_object("finish writing shared weights")
     return twins
 
 

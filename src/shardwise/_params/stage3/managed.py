@@ -76,7 +76,7 @@ def _own(module: nn.Module) -> list[Tensor | None]:
 
 def _units(params: Iterable[Tensor | None]) -> dict[Unit, Tensor]:
     sparams = sharded_params(param for param in params if param is not None)
-    return {s.bucket.unit: s.key for s in sparams if isinstance(s.bucket, ShardedBucket)}
+    return {s.bucket.unit: s.param for s in sparams if isinstance(s.bucket, ShardedBucket)}
 
 
 def _walk(module: nn.Module, below: _Below, seen: set[nn.Module]) -> None:

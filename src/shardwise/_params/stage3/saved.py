@@ -18,6 +18,7 @@ from torch import Tensor
 from shardwise._errors import ShardwiseError
 from shardwise._params.param import ParamState, ShardedParam, stored_param
 from shardwise._params.stage3.unit import ShardedBucket, Unit
+from shardwise._params.stage3.unsharded import UnshardedParameter, UnshardedView
 from shardwise._tensor import collectives
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.tensor import whole_of
@@ -31,6 +32,7 @@ from shardwise._torch.tensors import (
     view_base,
 )
 
+_DENSE = frozenset({Tensor, UnshardedParameter, UnshardedView})
 _Find = Callable[[Tensor], ShardedParam | None]  # the parameter in whose memory a tensor lies
 _Regather = Callable[[Unit], Callable[[], None]]  # what to call before the unit is read again
 
@@ -78,7 +80,7 @@ class _Saver:
 
     @compiled_only_inline
     def __call__(self, tensor: Tensor) -> object:
-        if type(tensor) is not Tensor and (wrapper := self._wrapper(tensor)):
+        if type(tensor) not in _DENSE and (wrapper := self._wrapper(tensor)):
             return wrapper
         with ignoring_subclasses():
             sparam = stored_param(view_base(tensor)) or self.find(tensor)

@@ -34,7 +34,7 @@ from shardwise._torch.compiler import hide_from_compiler
 from shardwise._torch.profiling import named_range
 from shardwise._torch.tensors import storage_id
 
-_FOLLOWING = frozenset({ParamState.SHARDED, ParamState.UNSHARDED})  # these change with their unit
+_MANAGED_BY_UNIT = frozenset({ParamState.SHARDED, ParamState.UNSHARDED})
 
 
 class ShardedBucket(Bucket):
@@ -133,7 +133,7 @@ class ShardedBucket(Bucket):
     def check_for_lost_writes(self) -> None:
         if self.unit.use_count:
             return
-        for sparam in edited_among(each for each in self.sparams if each.state in _FOLLOWING):
+        for sparam in edited_among(each for each in self.sparams if each.state in _MANAGED_BY_UNIT):
             sparam.note_version()
             self.discard_local_writes()
             raise ShardwiseError(
@@ -187,7 +187,7 @@ def finish_writes(buckets: list[Bucket], may_defer: bool = False) -> None:
             if work is not None and not (may_defer and bucket.defer(work)):
                 work.wait()
     for group in dict.fromkeys(each.group for each in buckets if isinstance(each, MappedBucket)):
-        group.all_gather_object("publish weights")
+        group.all_gather_object("finish writing shared weights")
 
 
 class ForwardOrder:
@@ -229,12 +229,12 @@ class Unit:
         kinds = {sparam.classes.sharded for bucket in buckets for sparam in bucket.sparams}
         hide_from_compiler(UnshardedView, *kinds)
 
-    def _following(self) -> list[ShardedParam]:
-        return [each for b in self.buckets for each in b.sparams if each.state in _FOLLOWING]
+    def _managed(self) -> list[ShardedParam]:
+        return [each for b in self.buckets for each in b.sparams if each.state in _MANAGED_BY_UNIT]
 
     @property
     def in_gathered_block(self) -> bool:
-        return not any(each.state in _FOLLOWING for b in self.buckets for each in b.sparams)
+        return not any(each.state in _MANAGED_BY_UNIT for b in self.buckets for each in b.sparams)
 
     @property
     def is_empty(self) -> bool:
@@ -252,12 +252,12 @@ class Unit:
         for bucket, whole in wholes:
             self._wholes[storage_id(whole)] = bucket, whole
             for sparam in bucket.sparams:
-                if sparam.state in _FOLLOWING:
+                if sparam.state in _MANAGED_BY_UNIT:
                     sparam.saved = False
                     sparam.set_state(state, sparam.in_bucket(whole))
 
     def reshard(self) -> None:
-        self.use_count, state, sparams = 0, ParamState.SHARDED, self._following()
+        self.use_count, state, sparams = 0, ParamState.SHARDED, self._managed()
         edited = {*edited_among(sparams), *filter(self.was_replaced, sparams)}
         edited.update(self._unseen.end(counted=edited))
         edits = {sparam: sparam.param.detach() for sparam in sparams if sparam in edited}
@@ -267,7 +267,7 @@ class Unit:
         for sparam in sparams:
             sparam.set_state(state, sparam.placeholder)
         if edits:
-            self._keep(edits)
+            self._store_forward_writes(edits)
 
     def admit(self, sparam: ShardedParam) -> None:
         """Put a parameter that is new, or leaves a `gathered` block, into the unit's state."""
@@ -300,7 +300,7 @@ class Unit:
             bucket.release()
             del bucket.shard, bucket.master
 
-    def _keep(self, edits: dict[ShardedParam, Tensor]) -> None:
+    def _store_forward_writes(self, edits: dict[ShardedParam, Tensor]) -> None:
         """Store what a forward pass wrote into its weights, as `max_norm` does."""
         try:
             require_same(

@@ -265,7 +265,7 @@ def edit_shards(
     def local(operand: ShardedParam | Tensor) -> Tensor:
         if isinstance(operand, Tensor):
             return cut_operand(sparam, operand)
-        if operand.lies_like(sparam):
+        if operand.has_same_layout(sparam):
             return operand.in_shard(operand.bucket.master)
         return cut_operand(sparam, operand.bucket.read([operand], exact=True)[0])
 
