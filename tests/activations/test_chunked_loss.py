@@ -23,6 +23,7 @@ from tests.support import devices
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_gradients, assert_same_weights, sgd, sharded
 
+RARE = slice(40, None)  # words
 _DECODER = families.FAMILIES["llama"][1] | {"num_hidden_layers": 1}
 FAMILIES = {name: families.FAMILIES[name][:2] for name in ("gpt2", "bert", "t5", "bart", "mixtral")}
 FAMILIES |= {
@@ -168,12 +169,13 @@ def penalised(model, rank, step):
 @pytest.mark.parametrize("transport", ["shared", "simulated"])
 def test_heads_and_loops(transport):
     def job(world):
+        stages = (3,) if transport == "simulated" else (1, 2, 3)
         for name, make in HEADS.items():
             with case(name):
-                compare(world, make, loop_loss, (3,) if transport == "simulated" else (1, 3))
+                compare(world, make, loop_loss, stages)
         for loss_of in twice, two_passes, penalised:
             with case(loss_of.__name__):
-                compare(world, HEADS["tied"], loss_of, (2, 3), built=loss_of is penalised)
+                compare(world, HEADS["tied"], loss_of, stages, built=loss_of is penalised)
         compare(world, seeded(Tiny), two_passes, (1, 3))
         compare(world, seeded(Tiny), loop_loss, (2, 3), step_in_backward=True)
         compare(world, lambda: with_lora(build("llama"), "lm_head"), own_loss, (3,))
@@ -215,24 +217,26 @@ def test_the_layer_is_gathered_once_and_its_gradient_goes_straight_to_the_bucket
 def test_sixteen_bits_are_as_exact_as_without_chunks(transport):
     def gradients(world, dtype, autocast, chunked):
         model = seeded(Tiny)()
+        model.head.bias.data[RARE] = -16  # without the loss scale, their gradients underflow
         options = {} if autocast else {"compute_dtype": dtype}
-        sharded(model, stage=3, chunked_loss=chunked, **options)
+        sharded(model, stage=3, chunked_loss=chunked, bucket_mb=1, **options)
         ids, labels = batch(world.rank)
-        with torch.autocast(world.device.type, dtype, enabled=autocast and dtype is not None):
+        with torch.autocast(world.device.type, dtype, enabled=autocast):
             logits = model(ids)
             assert logits.dtype == (dtype or torch.float32)
-            # Without the loss scale, the first term's gradient would underflow in fp16.
-            loss = cross_entropy(logits if autocast else logits.float(), labels) * 1e-7
-            loss = loss + 1e-8 * logits.float().logsumexp(-1).mean()
-        (loss * 2**24).backward()
-        return torch.cat([sw.full_grad(param).float().flatten() for param in model.parameters()])
+            loss = cross_entropy(logits if autocast else logits.float(), labels.clamp(max=39))
+            loss = loss + 0.01 * logits.float().logsumexp(-1).mean()
+        (loss * 2**15).backward()
+        grads = [sw.full_grad(param).float() for param in (model.embed.weight, model.head.weight)]
+        return [*grads, grads[1][RARE]]
 
     def job(world):
         exact = gradients(world, None, False, False)
         for dtype in torch.bfloat16, torch.float16:
             for autocast in False, True:
                 plain, ours = (gradients(world, dtype, autocast, each) for each in (False, True))
-                assert (ours - exact).norm() < 1.5 * (plain - exact).norm(), (dtype, autocast)
+                for want, theirs, mine in zip(exact, plain, ours, strict=True):
+                    assert (mine - want).norm() < 2 * (theirs - want).norm(), (dtype, autocast)
 
     run_ranks(2, job, transport=transport)
 

@@ -12,6 +12,7 @@ from shardwise._activations.logits.tensor import Function, Logits
 from shardwise._errors import ShardwiseError
 from shardwise._params.stage3.views import targets_of
 from shardwise._torch.autograd import never_compiled
+from shardwise._torch.calls import is_collective
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, plain_views_in
 
 Rule = TypeVar("Rule", bound=Function)
@@ -113,7 +114,8 @@ def _on_values(
     func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], ours: list[Logits]
 ) -> Any:
     cause = f"`{name}`"
-    written = [each for each in targets_of(func, args, kwargs) if isinstance(each, Logits)]
+    targets = ours if is_collective(func) else targets_of(func, args, kwargs)
+    written = [each for each in targets if isinstance(each, Logits)]
     if not written and name not in _NEED_THE_STORAGE:
         copies = {id(each): each.copy_of_values(cause) for each in ours}
         new_args, new_kwargs = map_only(Logits, lambda each: copies[id(each)], (args, kwargs))
