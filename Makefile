@@ -7,7 +7,8 @@ EXTRAS_demo = example
 EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
-.PHONY: demo test test-gpu kill-test preemption-test optimizer-test lint bench bench-more timeline deepspeed-parity package-check
+.PHONY: demo test test-gpu kill-test preemption-test optimizer-test lint bench bench-more bench-long \
+	timeline longest-sequence deepspeed-parity package-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -63,6 +64,13 @@ bench-more: .venv-bench/installed
 	$(TWO_RANKS) benchmarks.watchdog
 	$(TWO_RANKS) benchmarks.checkpoint
 	.venv-bench/bin/python benchmarks/update.py
+
+bench-long: .venv-dev/installed
+	.venv-dev/bin/python -m benchmarks.training --model long --tokens 4096 --in-turn \
+		--warm-up 1 --steps 5 $(ARGS)
+
+longest-sequence: .venv-dev/installed
+	.venv-dev/bin/python -m benchmarks.longest_sequence $(ARGS)
 
 timeline: .venv-dev/installed
 	.venv-dev/bin/python -m benchmarks.timeline $(ARGS)

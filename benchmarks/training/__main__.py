@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.training import chart, report
-from benchmarks.training.engines import ENGINES
+from benchmarks.training.engines import ENGINES, SAVING_ACTIVATIONS
 from benchmarks.training.job import WARM_UP_STEPS, Job
-from benchmarks.training.launch import EngineError, launch
+from benchmarks.training.launch import EngineError, launch, launch_in_turn
 from benchmarks.training.models import MODELS, batch_shape
 
 # Relative. In bf16 the engines round at different places: DDP has only autocast.
@@ -28,18 +28,25 @@ def parse_arguments() -> tuple[Job, argparse.Namespace]:
     )
     add = parser.add_argument
     usual = [name for name, engine in ENGINES.items() if not engine.splits_tensors]
+    usual = [name for name in usual if name not in SAVING_ACTIVATIONS]
     add("--engines", nargs="+", choices=ENGINES, default=usual, metavar="E", help="to run")
     add("--model", choices=MODELS, default="gpt2", help="'many' has 2,000 tiny parameters")
     add("--ranks", type=int, default=2, help="processes")
     add("--threads", type=int, default=1, help="for each rank")
     add("--tokens", type=int, default=128, help="for each rank and step")
-    add("--steps", type=int, default=6, help=f"timed, after {WARM_UP_STEPS} that are not")
+    add("--steps", type=int, default=6, help="that are timed")
+    add("--warm-up", type=int, default=WARM_UP_STEPS, help="steps before those")
     add("--rounds", type=int, default=1, help="times to run every engine")
+    add("--in-turn", action="store_true", help="all jobs stay alive and take each step in turn")
+    add("--against", type=Path, metavar="CHECKOUT", help="run our engines from there too, as peers")
+    add("--chunk-rows", type=int, default=Job.chunk_rows, help="of the rewritten models' loss")
     add("--bf16", action="store_true", help="bfloat16 compute with float32 master weights")
     add("--device", default="cpu", help="a kind of device, such as cuda; each rank takes one")
     add("--tuned-allocator", action="store_true", help="glibc keeps all memory that is freed")
     add("--chart", type=Path, help="a picture to write")
     args = parser.parse_args()
+    if args.model == "long" and args.engines is usual:
+        args.engines = ["fsdp2", *SAVING_ACTIVATIONS]
     if args.device != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         count = torch.accelerator.device_count() if str(accelerator) == args.device else 0
@@ -49,17 +56,27 @@ def parse_arguments() -> tuple[Job, argparse.Namespace]:
             args.engines = [name for name in usual if not name.endswith("-gloo")]
     if min(args.ranks, args.threads, args.tokens, args.steps, args.rounds) < 1:
         parser.error("--ranks, --threads, --tokens, --steps and --rounds must be at least 1")
+    if args.warm_up < 0 or args.chunk_rows < 1:
+        parser.error("--warm-up must be at least 0, and --chunk-rows at least 1")
+    if args.against and not (args.against / "src" / "shardwise").is_dir():
+        parser.error(f"{args.against} is no checkout of Shardwise")
+    if args.model in ("bert", "many") and SAVING_ACTIVATIONS.keys() & args.engines:
+        parser.error("the engines that save activations are for causal language models")
+    rewrites = any("rewritten" in engine for engine in args.engines)
+    if rewrites and not hasattr(torch.nn.functional, "linear_cross_entropy"):
+        parser.error("the rewritten models need torch 2.13; choose other --engines")
     if len({ENGINES[engine].splits_tensors for engine in args.engines}) > 1:
         parser.error("tensor-parallel engines train on one batch, and compare only with each other")
     if "dtensor" in args.engines and not args.model.startswith("llama"):
         parser.error("dtensor has a plan only for the Llama models")
     if sys.platform != "linux":
         parser.error("memory is measured in a way that needs Linux")
+    job = Job(**{field.name: getattr(args, field.name) for field in fields(Job)})
     try:
-        batch_shape(args.tokens)
+        batch_shape(job.tokens, job.longest_sequence)
     except ValueError as error:
         parser.error(str(error))
-    return Job(**{field.name: getattr(args, field.name) for field in fields(Job)}), args
+    return job, args
 
 
 def describe_host(engines: list[str]) -> str:
@@ -69,12 +86,12 @@ def describe_host(engines: list[str]) -> str:
     return f"{len(os.sched_getaffinity(0))} {platform.machine()} cores; {versions}"
 
 
-def run_in_turn(job: Job, engines: list[str], rounds: int) -> report.Results:
+def run_rounds(job: Job, engines: list[str], rounds: int, in_turn: bool) -> report.Results:
     """Rounds alternate between the engines, so that a slow spell of the host hits them all."""
     results: report.Results = {engine: [] for engine in engines}
     for number in range(1, rounds + 1):
-        for engine in engines:
-            run = launch(engine, job)
+        runs = launch_in_turn(engines, job) if in_turn else (launch(each, job) for each in engines)
+        for engine, run in zip(engines, runs, strict=True):
             results[engine].append(run)
             seconds, gib = report.median_seconds([run]), run.peak_bytes / 2**30
             print(f"round {number}, {engine}: {seconds:.3f} s, {gib:.3f} GiB", file=sys.stderr)
@@ -85,9 +102,12 @@ def main() -> None:
     job, args = parse_arguments()
     engines = list(dict.fromkeys(args.engines))
     print(f"{job}\n{describe_host(engines)}", flush=True)
-    results = run_in_turn(job, engines, args.rounds)
-
     ours = [engine for engine in engines if ENGINES[engine].library == "shardwise"]
+    if args.against:
+        for engine in ours:
+            engines.insert(engines.index(engine) + 1, f"{engine}@{args.against}")
+    results = run_rounds(job, engines, args.rounds, args.in_turn)
+
     peers = [engine for engine in engines if engine not in ours]
     reference = (peers or ours)[0]
     gaps = {name: report.loss_gap(runs, results[reference][0]) for name, runs in results.items()}
@@ -97,7 +117,7 @@ def main() -> None:
     if wrong := [engine for engine, gap in gaps.items() if gap > tolerance]:
         sys.exit(f"Losses differ from {reference}'s by over {tolerance:g}: {', '.join(wrong)}")
     if ours and peers:
-        print(f"\n{report.ratios(results, ours, peers)}")
+        print(f"\n{report.ratios(results, ours, peers, args.in_turn)}")
     if args.chart:
         title = f"{job.model}, {job.ranks} {job.device.upper()} ranks, {job.tokens} tokens a rank"
         chart.draw(results, ours, title, args.chart)

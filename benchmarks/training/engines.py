@@ -23,7 +23,7 @@ from torch.optim import AdamW, Optimizer
 
 import shardwise as sw
 from benchmarks.training.job import Job
-from benchmarks.training.models import batch_shape, first_of_type
+from benchmarks.training.models import Rewritten, batch_shape, first_of_type
 
 ADAMW = {"lr": 1e-4, "fused": True}
 
@@ -50,11 +50,15 @@ def one_process(model: nn.Module, job: Job) -> Step:
     return plain_step(model, AdamW(model.to(job.device).parameters(), **ADAMW), autocast=job.bf16)
 
 
-def shardwise(model: nn.Module, job: Job, stage: int, shared_memory: bool = True) -> Step:
+def shardwise(
+    model: nn.Module, job: Job, stage: int, shared_memory: bool = True, **options: object
+) -> Step:
     sw.init(device=job.device, shared_memory=shared_memory)
     optimizer = AdamW(model.parameters(), **ADAMW)
     dtype = torch.bfloat16 if job.bf16 else None
-    return plain_step(model, sw.shard(model, optimizer, stage=stage, compute_dtype=dtype))
+    return plain_step(
+        model, sw.shard(model, optimizer, stage=stage, compute_dtype=dtype, **options)
+    )
 
 
 def tensor_parallel(model: nn.Module, job: Job, stage: int) -> Step:
@@ -95,7 +99,11 @@ def ddp(model: nn.Module, job: Job, shard_optimizer: bool = False) -> Step:
     return plain_step(wrapper, optimizer, autocast=job.bf16)
 
 
-def fsdp2(model: nn.Module, job: Job) -> Step:
+def fsdp2(model: nn.Module, job: Job, checkpointing: bool = False, rewritten: bool = False) -> Step:
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if rewritten:
+        model = Rewritten(model, job.chunk_rows)
     dist.init_process_group(backend_of(job))
     mesh = init_device_mesh(job.device, (job.ranks,))
     # Shardwise reduces in fp32, and FSDP2 would by default move half the bytes.
@@ -118,7 +126,7 @@ def deepspeed(model: nn.Module, job: Job, zero: dict[str, object]) -> Step:
     library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     library.init_distributed(backend_of(job))
     config = {
-        "train_micro_batch_size_per_gpu": batch_shape(job.tokens)[0],
+        "train_micro_batch_size_per_gpu": batch_shape(job.tokens, job.longest_sequence)[0],
         "gradient_clipping": 0.0,  # the default is 1.0, and no other engine clips here
         "bf16": {"enabled": job.bf16},
         "zero_optimization": zero,
@@ -143,6 +151,19 @@ class Engine:
     alone: bool = False  # one process, with the data and the threads of all ranks
 
 
+_chunked = partial(shardwise, stage=3, shared_memory=False, chunked_loss=True)
+
+# For the model "long". Each of ours stands between the two that it is to be compared with.
+SAVING_ACTIVATIONS = {
+    "chunked-loss": Engine("shardwise", _chunked),
+    "fsdp2-rewritten": Engine("torch", partial(fsdp2, rewritten=True)),
+    "fsdp2-checkpointing": Engine("torch", partial(fsdp2, checkpointing=True)),
+    "chunked-recompute": Engine("shardwise", partial(_chunked, recompute=True)),
+    "fsdp2-rewritten-checkpointing": Engine(
+        "torch", partial(fsdp2, checkpointing=True, rewritten=True)
+    ),
+}
+
 ENGINES = {
     "stage1": Engine("shardwise", partial(shardwise, stage=1)),
     "stage2": Engine("shardwise", partial(shardwise, stage=2)),
@@ -159,4 +180,5 @@ ENGINES = {
     "tensor-stage1": Engine("shardwise", partial(tensor_parallel, stage=1), splits_tensors=True),
     "tensor-stage2": Engine("shardwise", partial(tensor_parallel, stage=2), splits_tensors=True),
     "dtensor": Engine("torch", dtensor, splits_tensors=True),
+    **SAVING_ACTIVATIONS,
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 # DDP rebuilds its buckets in the second step, and DeepSpeed's prefetcher learns from the first.
 WARM_UP_STEPS = 3
+LONGEST_SEQUENCE = 512  # BERT's limit
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,12 @@ class Job:
     bf16: bool
     device: str = "cpu"  # a kind of device; each rank takes one
     tuned_allocator: bool = False
+    warm_up: int = WARM_UP_STEPS
+    chunk_rows: int = 256  # for `F.linear_cross_entropy`
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.tokens if self.model == "long" else LONGEST_SEQUENCE
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ def shared_bytes() -> int:
     return psutil.virtual_memory().shared
 
 
+def held_by(ranks: list[psutil.Process], shared_by_others: int) -> int:
+    return sum(map(anonymous_bytes, ranks)) + shared_bytes() - shared_by_others
+
+
 def watch_peak(launcher: subprocess.Popen[bytes], ranks: int) -> int:
     """Wait for a launcher that has just started; return the peak memory of its ranks together."""
     shared_before = shared_bytes()
@@ -33,7 +37,6 @@ def watch_peak(launcher: subprocess.Popen[bytes], ranks: int) -> int:
             # Listing processes is slow, so it stops once all ranks are there.
             if len(children) < ranks:
                 children = psutil.Process(launcher.pid).children()
-            total = sum(map(anonymous_bytes, children)) + shared_bytes() - shared_before
-            peak = max(peak, total)
+            peak = max(peak, held_by(children, shared_before))
         sleep(SAMPLE_SECONDS)
     return peak

@@ -18,8 +18,9 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
+from benchmarks.training.job import LONGEST_SEQUENCE
+
 M = TypeVar("M", bound=nn.Module)
-LONGEST_SEQUENCE = 512  # BERT's limit
 
 
 def gpt2(**sizes: int) -> nn.Module:
@@ -74,12 +75,39 @@ class ManyParameters(nn.Module):
         return CausalLMOutput(loss=F.cross_entropy(logits.flatten(0, 1), labels.flatten()))
 
 
+class Rewritten(nn.Module):
+    """A causal language model, rewritten to call torch's chunked loss in place of its own."""
+
+    def __init__(self, model: nn.Module, chunk_rows: int) -> None:
+        super().__init__()
+        self.body, self.head = model.base_model, model.get_output_embeddings()
+        self.options = nn.LinearCrossEntropyOptions(
+            batch_chunk_size=chunk_rows, chunking_method=None
+        )
+
+    def forward(self, input_ids: Tensor, labels: Tensor) -> CausalLMOutput:
+        rows = self.body(input_ids=input_ids).last_hidden_state.flatten(0, 1)
+        targets = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
+        loss = F.linear_cross_entropy(rows, self.head.weight, targets, options=self.options)
+        return CausalLMOutput(loss=loss)
+
+
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "gpt2": gpt2,
     "llama": llama,
     "llama8": partial(llama, num_hidden_layers=8),
     "llama-tiny": partial(
         llama, vocab_size=256, hidden_size=48, intermediate_size=64, num_hidden_layers=2
+    ),
+    # Its tokens are one sequence. At 4,096 of them, activations are most of the memory.
+    "long": partial(
+        llama,
+        hidden_size=256,
+        intermediate_size=704,
+        num_hidden_layers=8,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=4096,
     ),
     "bert": bert,
     "many": ManyParameters,
@@ -91,16 +119,16 @@ def first_of_type(model: nn.Module, kind: type[M]) -> M:
     return next(module for module in model.modules() if isinstance(module, kind))
 
 
-def batch_shape(tokens: int) -> tuple[int, int]:
+def batch_shape(tokens: int, longest: int = LONGEST_SEQUENCE) -> tuple[int, int]:
     """The fewest sequences of equal length that hold `tokens` exactly."""
-    fewest = math.ceil(tokens / LONGEST_SEQUENCE)
+    fewest = math.ceil(tokens / longest)
     rows = next(rows for rows in range(fewest, tokens + 1) if tokens % rows == 0)
     if tokens // rows < 2:
-        raise ValueError(f"{tokens} tokens do not make equal sequences of 2 to {LONGEST_SEQUENCE}")
+        raise ValueError(f"{tokens} tokens do not make equal sequences of 2 to {longest}")
     return rows, tokens // rows
 
 
-def make_batch(model: nn.Module, tokens: int, rank: int) -> Tensor:
+def make_batch(model: nn.Module, tokens: int, rank: int, longest: int = LONGEST_SEQUENCE) -> Tensor:
     vocabulary = first_of_type(model, nn.Embedding).num_embeddings
     generator = torch.Generator().manual_seed(rank)
-    return torch.randint(vocabulary, batch_shape(tokens), generator=generator)
+    return torch.randint(vocabulary, batch_shape(tokens, longest), generator=generator)

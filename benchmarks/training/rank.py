@@ -5,14 +5,16 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from benchmarks.training import turns
 from benchmarks.training.engines import ENGINES
-from benchmarks.training.job import WARM_UP_STEPS, Job
+from benchmarks.training.job import Job
 from benchmarks.training.memory import anonymous_bytes
 from benchmarks.training.models import MODELS, make_batch
 
@@ -20,7 +22,7 @@ from benchmarks.training.models import MODELS, make_batch
 LATE_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "networkx")
 
 
-def train(engine: str, job: Job, rank: int) -> dict[str, object]:
+def train(engine: str, job: Job, rank: int, wait_for_turn: Callable[[], None]) -> dict[str, object]:
     for module in (ENGINES[engine].library, *LATE_IMPORTS):
         importlib.import_module(module)
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
@@ -28,22 +30,26 @@ def train(engine: str, job: Job, rank: int) -> dict[str, object]:
         torch.accelerator.set_device_index(rank)
     import_bytes = anonymous_bytes(psutil.Process())
 
+    wait_for_turn()
     torch.manual_seed(0)
     model = MODELS[job.model]()
     # The same batch every step: the loss then falls fast, and shows any error in the update.
     seeds = range(job.ranks) if ENGINES[engine].alone else [rank]
     seeds = [0] if ENGINES[engine].splits_tensors else seeds
-    batch = torch.cat([make_batch(model, job.tokens, seed) for seed in seeds]).to(job.device)
+    batches = [make_batch(model, job.tokens, seed, job.longest_sequence) for seed in seeds]
+    batch = torch.cat(batches).to(job.device)
     step = ENGINES[engine].prepare(model, job)
 
     losses, seconds = [], []
-    for _ in range(WARM_UP_STEPS + job.steps):
+    for _ in range(job.warm_up + job.steps):
+        wait_for_turn()
         start = time.perf_counter()
         losses.append(step(batch).item())
         seconds.append(time.perf_counter() - start)
+    wait_for_turn()  # or its exit would disturb another engine's last step
     return {
         "losses": losses,
-        "seconds": seconds[WARM_UP_STEPS:],
+        "seconds": seconds[job.warm_up :],
         "import_bytes": import_bytes,
         "device_bytes": 0 if job.device == "cpu" else torch.accelerator.max_memory_allocated(),
     }
@@ -51,7 +57,7 @@ def train(engine: str, job: Job, rank: int) -> dict[str, object]:
 
 def main(engine: str, job_as_json: str, folder: str) -> None:
     rank = int(os.environ["RANK"])
-    result = train(engine, Job(**json.loads(job_as_json)), rank)
+    result = train(engine, Job(**json.loads(job_as_json)), rank, turns.waiter(Path(folder)))
     Path(folder, f"{rank}.json").write_text(json.dumps(result))
     if dist.is_initialized():  # no rank leaves while another still needs it
         dist.barrier()

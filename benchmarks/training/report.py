@@ -53,11 +53,22 @@ def measurements(results: Results, gaps: dict[str, float]) -> str:
     return table(["engine", "s/step", "over rounds", "peak GiB", "last loss", "loss gap"], rows)
 
 
-def ratios(results: Results, ours: Sequence[str], peers: Sequence[str]) -> str:
+def ratios(results: Results, ours: Sequence[str], peers: Sequence[str], paired: bool) -> str:
+    """Of steps that were taken in turn, the median ratio and the range; else that of medians."""
+
+    def speed(own: list[Run], theirs: list[Run]) -> str:
+        if not paired:
+            return f"{median_seconds(theirs) / median_seconds(own):.2f}x"
+        each = [
+            their_seconds / seconds
+            for run, their_run in zip(own, theirs, strict=True)
+            for seconds, their_seconds in zip(run.step_seconds, their_run.step_seconds, strict=True)
+        ]
+        return f"{statistics.median(each):.2f}x ({min(each):.2f}-{max(each):.2f})"
+
     def compare(engine: str, peer: str) -> str:
-        speed = median_seconds(results[peer]) / median_seconds(results[engine])
         memory = median_peak(results[engine]) / median_peak(results[peer])
-        return f"{speed:.2f}x, {memory:.2f}x"
+        return f"{speed(results[engine], results[peer])}, {memory:.2f}x"
 
     rows = [[engine, *(compare(engine, peer) for peer in peers)] for engine in ours]
     return table(["speed, memory against", *peers], rows)
