@@ -102,7 +102,9 @@ class _Ranks:
         others = memory.shared_bytes() - self._shared_bytes
         processes = psutil.Process(self.launcher.pid).children()
         self.turns.give()
-        while self._is_busy():
+        busy = True
+        while busy:
+            busy = self._is_busy()
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.peak = max(self.peak, memory.held_by(processes, others))
         self._shared_bytes = memory.shared_bytes() - others

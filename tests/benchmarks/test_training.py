@@ -10,11 +10,13 @@ import pytest
 import torch
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 
+import shardwise as sw
 from benchmarks.training import __main__ as command_line
-from benchmarks.training import memory
-from benchmarks.training.engines import ENGINES
+from benchmarks.training import memory, report
+from benchmarks.training.engines import ENGINES, SAVING_ACTIVATIONS
 from benchmarks.training.job import Job, Run
-from benchmarks.training.models import ManyParameters, batch_shape, make_batch, tiny
+from benchmarks.training.launch import EngineError, launch_in_turn
+from benchmarks.training.models import MODELS, ManyParameters, batch_shape, make_batch, tiny
 from shardwise._comm.group import Group
 from tests.support.commands import run_command
 from tests.support.ranks import run_ranks
@@ -112,6 +114,7 @@ def test_one_unequal_loss_fails_the_run(monkeypatch, capsys, loss):
 
 
 def test_batches_hold_exactly_the_tokens_asked_for():
+    assert batch_shape(4096, Job("long", 2, 1, 4096, 1, False).longest_sequence) == (1, 4096)
     assert [batch_shape(n) for n in (128, 1024, 1026)] == [(1, 128), (2, 512), (3, 342)]
     with pytest.raises(ValueError, match="521 tokens"):
         batch_shape(521)
@@ -119,3 +122,65 @@ def test_batches_hold_exactly_the_tokens_asked_for():
 
 def test_the_model_of_many_parameters_has_two_thousand():
     assert len(list(ManyParameters().parameters())) == 2000
+
+
+def test_steps_in_turn_give_the_median_of_paired_ratios():
+    results = {"ours": [Run([], [1.0, 9.0, 2.0], MIB)], "peer": [Run([], [2.0, 9.0, 3.0], 4 * MIB)]}
+    assert "1.50x (1.00-2.00), 0.25x" in report.ratios(results, ["ours"], ["peer"], paired=True)
+
+
+# Stands for torchrun and its one rank, which logs its turns and holds 20 MiB a letter.
+TAKING_TURNS = """
+import json, os, sys
+from pathlib import Path
+from benchmarks.training.turns import waiter
+log, engine, _, folder = sys.argv[1:]
+if os.fork():
+    sys.exit(os.wait()[1] != 0)
+wait, held = waiter(Path(folder)), b""
+for _ in range(3):
+    wait()
+    assert engine != "ddp", "broken"
+    held = held or b"x" * (len(engine) * 20 << 20)
+    print(engine + os.environ.get("PYTHONPATH", "").split(":")[0], file=open(log, "a"))
+wait()
+result = {"losses": [], "seconds": [1.0], "import_bytes": 0}
+Path(folder, "0.json").write_text(json.dumps(result))
+"""
+
+
+def test_live_jobs_take_turns_and_each_is_charged_its_own_memory(monkeypatch, tmp_path):
+    def without_torch(command, **options):
+        script = sys.executable, "-c", TAKING_TURNS, tmp_path / "log", *command[-3:]
+        return start(script, cwd=Path(__file__).parents[2], **options)
+
+    start, job = subprocess.Popen, Job("tiny", 1, 1, 8, 1, bf16=False, warm_up=1)
+    monkeypatch.setattr(subprocess, "Popen", without_torch)
+    monkeypatch.setattr(memory, "shared_bytes", lambda: 0)  # other tests change it
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    small, large = launch_in_turn(["fsdp2", "stage3-gloo@old"], job)
+    pair = ["fsdp2", "stage3-glooold/src"]
+    assert (tmp_path / "log").read_text().split() == pair + pair[::-1] + pair
+    assert 100 * MIB < small.peak_bytes < 220 * MIB < large.peak_bytes
+    with pytest.raises(EngineError, match=r"(?s)ddp failed.*broken"):
+        launch_in_turn(["fsdp2", "ddp"], job)
+
+
+def test_the_engines_that_save_activations_train_alike():
+    setting = Job("llama-tiny", 2, 1, 24, 1, bf16=False, chunk_rows=7)
+    rewrites = hasattr(torch.nn.functional, "linear_cross_entropy")
+    names = ["fsdp2", *(name for name in SAVING_ACTIVATIONS if rewrites or "rewritten" not in name)]
+
+    def job(rank):
+        sw.init(device="cpu", shared_memory=False)
+        torch.distributed.init_process_group = lambda *_: None
+        losses = []
+        for name in names:
+            torch.manual_seed(0)
+            model = MODELS[setting.model]()
+            batch, step = make_batch(model, 24, rank), ENGINES[name].prepare(model, setting)
+            losses.append([step(batch).item() for _ in range(3)])
+        return losses
+
+    expected, *others = run_ranks(2, job, transport=None)[1]
+    assert others == [pytest.approx(expected, rel=1e-6)] * len(others)
