@@ -10,31 +10,34 @@ from benchmarks.training.job import Job
 from benchmarks.training.launch import EngineError, launch
 from benchmarks.training.models import MODELS, make_batch
 from benchmarks.training.report import table
+from shardwise._tools.plan.report import HEADROOM
 
-TOLERANCE = 0.15
-# For each engine, its stage and whether it uses shared memory.
+TOLERANCE = HEADROOM
+# For each engine, its stage and its options of `plan`.
 STRATEGIES = {
-    "ddp": (0, False),
-    "stage1": (1, True),
-    "stage2": (2, True),
-    "stage3": (3, True),
-    "stage3-gloo": (3, False),
+    "ddp": (0, {"shared_memory": False}),
+    "stage1": (1, {}),
+    "stage2": (2, {}),
+    "stage3": (3, {}),
+    "stage3-gloo": (3, {"shared_memory": False}),
+    "chunked-loss": (3, {"shared_memory": False, "chunked_loss": True}),
+    "chunked-recompute": (3, {"shared_memory": False, "chunked_loss": True, "recompute": True}),
 }
 
 
 def predicted_bytes(engine: str, job: Job) -> int:
     """Of all ranks together, as the peak is measured."""
-    stage, shared_memory = STRATEGIES[engine]
+    stage, options = STRATEGIES[engine]
     with torch.device("meta"):
         model = MODELS[job.model]()
-    batch = make_batch(model, job.tokens, 0)
+    batch = make_batch(model, job.tokens, 0, job.longest_sequence)
     plan = sw.plan(
         model,
         job.ranks,
         example_inputs={"input_ids": batch, "labels": batch},
         compute_dtype=torch.bfloat16 if job.bf16 else None,
         device="cpu",
-        shared_memory=shared_memory,
+        **options,
     )
     strategy = next(each for each in plan.strategies if each.stage == stage and not each.offload)
     return job.ranks * strategy.total_bytes

@@ -81,6 +81,8 @@ CASES = [
     (gpt2, 3, torch.optim.AdamW, False, {"compute_dtype": torch.bfloat16}),
     (bert, 3, torch.optim.SGD, False, {}),
     (llama, 3, torch.optim.AdamW, True, {}),
+    (llama, 3, torch.optim.AdamW, False, {"chunked_loss": True}),
+    (gpt2, 3, torch.optim.AdamW, True, {"chunked_loss": True}),
     (partly_frozen, 3, torch.optim.RMSprop, False, {}),
 ]
 
@@ -91,8 +93,7 @@ def test_real_ranks_hold_and_send_what_the_plan_says(transport, cases):
         figures = []
         for make, stage, kind, checkpointing, options in cases:
             model = make()
-            if checkpointing:
-                model.gradient_checkpointing_enable()
+            options = options | {"recompute": checkpointing}
             optimizer = sw.shard(model, kind(model.parameters()), stage=stage, **options)
             figures.append(second_step(model, optimizer))
         return figures
@@ -210,8 +211,8 @@ def test_the_cheapest_that_fits_is_recommended():
         best = sw.plan(7.5e9, 8, memory, **options).recommended
         return best and best.name
 
-    assert choice("200GB") == choice("31GB") == "stage 2"
-    assert choice("29GB") == "stage 3"
+    assert choice("200GB") == choice("36GB") == "stage 2"  # which takes 30 GB, and leaves 15%
+    assert choice("35GB") == "stage 3"
     assert choice("16GB") == "stage 3, offload cpu"
     assert choice("16GB", device="cpu") == "stage 3, offload disk"
     assert choice("80GB", device="cpu") == "stage 3"  # its gathers are mappings
@@ -228,8 +229,8 @@ def test_when_nothing_fits_it_says_what_would():
 
 def test_tensor_parallelism_is_tried_when_activations_do_not_fit():
     model, batch = llama(), {"batch_size": 8, "sequence_length": 256}
-    least = min(each.total_bytes for each in sw.plan(model, 4, **batch).strategies)
-    plan = sw.plan(model, 4, int(0.9 * least), **batch)
+    lean = sw.plan(model, 4, chunked_loss=True, recompute=True, **batch)
+    plan = sw.plan(model, 4, min(each.total_bytes for each in lean.strategies), **batch)
     assert plan.recommended.tensor_parallel > 1
     assert "sw.tensor_parallel(model)" in str(plan)
 

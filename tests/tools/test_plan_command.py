@@ -7,7 +7,8 @@ import pytest
 import transformers
 
 import shardwise as sw
-from shardwise._tools.plan.planner import memory_bytes, parameter_count
+from shardwise._settings import parse_bytes
+from shardwise._tools.plan.planner import parameter_count
 from tests.tools.test_command_line import only_error, shardwise  # noqa: F401  (a fixture)
 
 CONFIG = {
@@ -67,7 +68,16 @@ def test_another_class_than_the_configuration_names_is_noted(named, built):
 
 def test_the_advice_repeats_an_option_of_init(plan):
     table = plan("7B", "--ranks", 2, "--device", "cpu", "--no-shared-memory")[1]
-    assert "sw.init(shared_memory=False)" in table
+    assert 'sw.init(device="cpu", shared_memory=False)' in table
+
+
+def test_the_options_for_activations_and_lora_reach_the_plan(plan, tmp_path):
+    (tmp_path / "config.json").write_text(TEXT)
+    words = "--lora", 4, "--chunked-loss", "--recompute", "--seq-len", 16, "--json"
+    options = {"lora": 4, "chunked_loss": True, "checkpointing": True, "sequence_length": 16}
+    result = json.loads(plan(tmp_path, *words)[1])
+    assert result == sw.plan(CONFIG, **options).to_dict()
+    assert result["parameters"] == PARAMETERS + 4 * (4 * (16 + 16) + 3 * (16 + 24))
 
 
 def test_a_hub_name_fetches_only_the_configuration(plan, tmp_path, monkeypatch):
@@ -116,6 +126,11 @@ def test_a_bad_configuration_is_one_line(plan, tmp_path, text, message):
         ("7B --optimizer muon", "shapes"),
         ("7B --device abacus", "gpu or cpu"),
         ("7B --batch-size 4", "configuration"),
+        ("7B --chunked-loss", "configuration"),
+        ("7B --lora 8", "configuration"),
+        ("7B --lora 0", "at least 1"),
+        ("7B --recompute 2", "from 0 to 1"),
+        ("7B --recompute 0.5 --checkpointing", "only one"),
     ],
 )
 def test_a_bad_argument_is_one_line(plan, words, message):
@@ -135,8 +150,8 @@ def test_only_a_configuration_needs_transformers(plan, tmp_path, monkeypatch):
 
 def test_sizes_and_counts_are_read_in_their_usual_spellings():
     for size in "80GB", "80 GB", "80G", " 80gb ", "80,000 MB", "0.08TB", "8e10", 80e9:
-        assert memory_bytes(size) == 80 * 10**9, size
-    assert memory_bytes("80GiB") == memory_bytes("81920 MiB") == 80 * 2**30
+        assert parse_bytes(size) == 80 * 10**9, size
+    assert parse_bytes("80GiB") == parse_bytes("81920 MiB") == 80 * 2**30
     for count in "7.5B", "7.5b", "7500M", "7.5e9", "7,500,000,000", "7_500_000_000", "7.5 billion":
         assert parameter_count(count) == 7_500_000_000, count
     assert [parameter_count(name) for name in ("gpt2", "7B-chat", "1,5B", "", True)] == [None] * 5

@@ -109,7 +109,11 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", metavar="SIZE", help="that one rank may use, such as 80GB or 24GiB")
     add("--batch-size", type=int, metavar="N", help="of one forward pass on a rank (default: 1)")
     add("--sequence-length", "--seq-len", type=int, metavar="N", help="(default: up to 2048)")
-    add("--checkpointing", action="store_true", help="blocks recompute their activations")
+    add("--checkpointing", action="store_true", help="the same as --recompute")
+    add("--chunked-loss", action=argparse.BooleanOptionalAction, help="(default: where needed)")
+    share = "of the blocks; 0 for none, all if left out (default: as few as needed)"
+    add("--recompute", nargs="?", type=float, const=True, metavar="SHARE", help=share)
+    add("--lora", type=int, metavar="RANK", help="train only adapters on the linear layers")
     add("--compute-dtype", "--dtype", metavar="DTYPE", help="bf16 (default), fp16 or fp32")
     add("--reduce-dtype", "--grad-dtype", metavar="DTYPE", help="of gradients (default: fp32)")
     add("--optimizer", metavar="NAME", help="in torch.optim, or sgd-momentum (default: adamw)")

@@ -7,12 +7,17 @@ from decimal import Decimal
 from typing import Any
 
 _WIDTH = 100
+# The share of the memory that a plan leaves free. Real peaks have exceeded the prediction by up to
+# 12% of themselves, and `benchmarks.plan` fails beyond this.
+HEADROOM = 0.15
+CODE = "  "  # starts a note that is a line of the recipe
 
 
 @dataclass(frozen=True)
 class Strategy:
     """Bytes on one rank, and its traffic in one step. None where the model could not be traced."""
 
+    name: str
     stage: int  # 0 is plain data parallelism, which is listed for comparison
     offload: str | None
     replicas: int
@@ -27,15 +32,10 @@ class Strategy:
     bytes_sent: int
     bytes_leaving_host: int
     collectives: int | None
-    fits: bool | None  # None without a limit
-
-    @property
-    def name(self) -> str:
-        words = [f"stage {self.stage}" if self.stage else "unsharded"]
-        words += [f"{self.replicas} replicas"] * (self.replicas > 1)
-        words += [f"tensor parallel {self.tensor_parallel}"] * (self.tensor_parallel > 1)
-        words += [f"offload {self.offload}"] * bool(self.offload)
-        return ", ".join(words)
+    fits: bool | None  # with `HEADROOM` to spare; None without a limit
+    logit_bytes: int | None  # the part of `activation_bytes` that the logits add
+    chunked_loss: bool
+    recompute: bool | float
 
     @property
     def model_state_bytes(self) -> int:
@@ -47,7 +47,7 @@ class Strategy:
 
     def to_dict(self) -> dict[str, Any]:
         sums = {"model_state_bytes": self.model_state_bytes, "total_bytes": self.total_bytes}
-        return {"name": self.name} | dataclasses.asdict(self) | sums
+        return dataclasses.asdict(self) | sums
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,10 @@ class Plan:
             *self._table(),
             "",
             verdict,
-            *(textwrap.fill(note, _WIDTH) for note in self.notes),
+            *(
+                note if note.startswith(CODE) else textwrap.fill(note, _WIDTH)
+                for note in self.notes
+            ),
         ]
         return "\n".join(lines)
 
@@ -100,10 +103,16 @@ class Plan:
             "state": [row.master_bytes + row.state_bytes for row in rows],
             "model state": [row.model_state_bytes for row in rows],
             "buffers": [row.buffer_bytes for row in rows],
-            "activations": [row.activation_bytes for row in rows],
+            "activations": [
+                row.activation_bytes and row.activation_bytes - (row.logit_bytes or 0)
+                for row in rows
+            ],
+            "logits": [row.logit_bytes for row in rows],
             "total": [row.total_bytes for row in rows],
             "traffic": [row.bytes_sent for row in rows],
         }
+        if not any(numbers["logits"]):
+            del numbers["logits"]
         if any(row.bytes_leaving_host for row in rows):
             numbers["from host"] = [row.bytes_leaving_host for row in rows]
         columns = [

@@ -5,14 +5,15 @@ import dataclasses
 import enum
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from shardwise._activations.logits.output_layer import OutputLayer
 from shardwise._params.param import stored_tensors
 from shardwise._tensor.collectives import forget_copies
 from shardwise._tensor.example import Call
@@ -62,9 +63,14 @@ class Trace:
     # What autograd allocates for each weight's gradient, before the engine takes it over.
     gradients: dict[Tensor, list[Span]] = field(default_factory=dict)
     activation_bytes: int = 0  # the peak of everything else
+    logit_bytes: int = 0  # by which that would be lower without the logits and what comes of them
+
+    @property
+    def backward_begins(self) -> int:
+        return next(event.moment for event in self.events if event.kind is Kind.BACKWARD)
 
 
-def trace_step(model: nn.Module, call: Call) -> Trace:
+def trace_step(model: nn.Module, call: Call, output_layers: list[OutputLayer]) -> Trace:
     """The model keeps the hooks, so it is traced once."""
     recorder = _Recorder(model)
     with recorder, contextlib.ExitStack() as cleanup:
@@ -74,7 +80,18 @@ def trace_step(model: nn.Module, call: Call) -> Trace:
         forget_copies()
         recorder.note(Kind.BACKWARD, None)
         loss.backward()
-    return recorder.finish()
+    return recorder.finish(output_layers)
+
+
+def forget_backward_reads(trace: Trace, layers: list[OutputLayer]) -> None:
+    """The chunked loss keeps these weights from forward, so backward does not gather them."""
+    held = {each for layer in layers for each in stored_tensors(cast(nn.Parameter, layer.weight))}
+    start = trace.backward_begins
+    trace.events = [
+        event
+        for event in trace.events
+        if not (event.kind is Kind.READ and event.moment > start and event.subject in held)
+    ]
 
 
 def _loss(output: Any) -> Tensor:
@@ -95,7 +112,7 @@ class _Recorder(ShapesOnly):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._trace, self._moment = Trace(), 0
-        self._spans: list[Span] = []
+        self._spans: dict[Span, torch.Size] = {}
         self._live: dict[int, Span] = {}  # by storage
         self._terms: dict[Span, list[Span]] = {}  # of sums in backward
         params = [each for param in model.parameters() for each in stored_tensors(param)]
@@ -122,7 +139,7 @@ class _Recorder(ShapesOnly):
             if (key := id(storage)) not in read and key not in self._live:
                 self._moment += 1
                 span = self._live[key] = Span(storage.nbytes(), self._moment)
-                self._spans.append(span)
+                self._spans[span] = result.shape
                 weakref.finalize(storage, _end, self._live, key, weakref.ref(self)).atexit = False
                 if func is aten.add.Tensor and in_backward():
                     self._terms[span] = [self._live[each] for each in read if each in self._live]
@@ -151,10 +168,27 @@ class _Recorder(ShapesOnly):
         key = id(tensor.untyped_storage()) if tensor.layout == torch.strided else None
         return [self._live[key]] if key in self._live else []
 
-    def finish(self) -> Trace:
-        gradients = {span for spans in self._trace.gradients.values() for span in spans}
-        self._trace.activation_bytes = peak(span for span in self._spans if span not in gradients)
-        return self._trace
+    def finish(self, output_layers: list[OutputLayer]) -> Trace:
+        trace = self._trace
+        activations = self._spans.keys() - {s for spans in trace.gradients.values() for s in spans}
+        logits = {span for layer in output_layers for span in self._logits(layer)}
+        trace.activation_bytes = peak(activations)
+        trace.logit_bytes = trace.activation_bytes - peak(activations - logits)
+        return trace
+
+    def _logits(self, layer: OutputLayer) -> Iterator[Span]:
+        """What is as wide as the layer's output, from its call until backward has passed it."""
+        stored, events = set(stored_tensors(cast(nn.Parameter, layer.weight))), self._trace.events
+        reads = [e.moment for e in events if e.kind is Kind.READ and e.subject in stored]
+        calls = [e.moment for e in events if e.kind is Kind.ENTER and e.subject in layer.modules]
+        if not reads or not calls:
+            return
+        start, stop = min(calls), max(reads[-1] + 1, self._trace.backward_begins)
+        widths = {layer.classes, *map(len, stored)}  # a rank may have only some of the classes
+        for span, shape in self._spans.items():
+            is_flat = len(shape) == 1 and any(shape[0] % width == 0 for width in widths)
+            if start < span.start <= stop and (is_flat or widths.intersection(shape)):
+                yield span
 
 
 def _end(live: dict[int, Span], key: int, recorder: "weakref.ref[_Recorder]") -> None:

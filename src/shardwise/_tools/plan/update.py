@@ -51,6 +51,7 @@ class Update:
                 "such as `lambda params: torch.optim.AdamW(params, lr=1e-4)`."
             ) from error
         self.name = type(sample).__name__
+        self.leaves_rest_to_adam = False  # found out by `cost`
         self.elementwise = type(sample) in ELEMENTWISE
         self._is_fused = wants_kernel(sample, sample.param_groups[0], prefer_fused=True)
         self._in_place = type(sample) is torch.optim.SGD and not any(
@@ -60,6 +61,17 @@ class Update:
         self._moments = sum(has_elements(key, value) for key, value in state.items())
         self._counter_bytes = _bytes([v for key, v in state.items() if not has_elements(key, v)])
         self._measured: dict[tuple[torch.Size, torch.dtype], int] = {}
+
+    def as_code(self, params: str) -> str:
+        """A call that makes this optimizer."""
+        make, options = self._make, ""
+        if isinstance(make, functools.partial) and not make.args:
+            options = "".join(f", {name}={value!r}" for name, value in make.keywords.items())
+            make = make.func
+        if not isinstance(make, type):
+            return f"make_optimizer({params})  # as given to plan"
+        module = "torch.optim" if getattr(torch.optim, self.name, None) is make else make.__module__
+        return f"{module}.{make.__name__}({params}{options})"
 
     def _stepped(self, data: Tensor) -> Optimizer:
         param = nn.Parameter(data)
@@ -116,7 +128,7 @@ class Update:
                         "an optimizer that keeps as much state."
                     ) from error
                 # One that takes only matrices, as Muon does, leaves the rest to Adam.
-                self._measured[kind] = 2 * data.nbytes
+                self._measured[kind], self.leaves_rest_to_adam = 2 * data.nbytes, True
         return self._measured[kind]
 
 

@@ -2,21 +2,26 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from shardwise._activations import chunked_loss
+from shardwise._activations.blocks import recomputable_blocks
+from shardwise._activations.chunked_loss import ChunkedLoss
+from shardwise._activations.logits.output_layer import OutputLayer, find_output_layers
+from shardwise._activations.logits.usage import Usage
+from shardwise._activations.recompute import Recompute
 from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.transport import Then, Work
 from shardwise._engine import precision
 from shardwise._errors import ArgumentError
-from shardwise._params.stage3.discovery import find_blocks
 from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.parameter import SplitParameter, make_split
 from shardwise._tensor.planning import plan_from_trace
@@ -26,7 +31,7 @@ from shardwise._tensor.tracing import Tracer
 from shardwise._tools.plan.configuration import describe, use_torch_kernels
 from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._tools.plan.strategies import Workload
-from shardwise._tools.plan.trace import trace_step
+from shardwise._tools.plan.trace import forget_backward_reads, trace_step
 from shardwise._torch.tensors import map_only
 from shardwise._torch.tracing import kernels_of
 
@@ -38,7 +43,14 @@ class Batch:
     size: int | None
     length: int | None
     inputs: object
-    checkpointing: bool
+
+
+class Variant(NamedTuple):
+    """The options that change what a forward and backward pass holds."""
+
+    tensor_parallel: int = 1
+    chunked_loss: bool = False
+    recompute: bool | float = False
 
 
 class Workloads:
@@ -50,61 +62,97 @@ class Workloads:
         on_cpu: bool,
         is_count: bool,
     ) -> None:
-        self._model, self._batch, self._dtype, self._on_cpu = model, batch, dtype, on_cpu
+        self.model, self._batch, self.dtype, self._on_cpu = model, batch, dtype, on_cpu
         already = (getattr(each, "gradient_checkpointing", False) for each in model.modules())
-        self.checkpointing = batch.checkpointing or any(each is True for each in already)
+        self.checkpoints_itself = any(each is True for each in already)
+        self.blocks = 0 if self.checkpoints_itself else len(recomputable_blocks(model))
         self.assumptions: dict[str, Any] = {}
         self.notes: list[str] = []
         self._remedy = "Give the model's configuration" if is_count else "Pass example_inputs"
+        self.has_own_inputs = batch.inputs is not None
         self._guessed = batch.inputs is None and getattr(model, "example_input_array", None) is None
         self._example = _given_call(model, batch.inputs)
+        self._call = None if self._guessed else self._example  # of the batch's full size
+        self._given = Variant()
+        self._known: dict[Variant, Workload | None] = {}
         if getattr(getattr(model, "config", None), "quantization_config", None):
             self.notes.append("Quantisation that the configuration asks for is not simulated.")
 
-    def split_among(self, ranks: int) -> Workload:
-        batch = self._batch
-        asked = bool(batch.size or batch.length or batch.checkpointing or ranks > 1)
+    def as_given(self, variant: Variant) -> Workload:
+        batch, self._given = self._batch, variant
+        asked = bool(batch.size or batch.length or variant != Variant())
         if self._example is None:
             if asked:
                 raise ArgumentError(
-                    "A batch, checkpointing and tensor parallelism concern a forward pass, and "
-                    f"there is none to trace. {self._remedy}, or leave them out."
+                    "A batch, the chunked loss, recomputation and tensor parallelism concern a "
+                    f"forward pass, and there is none to trace. {self._remedy}, or leave them out."
                 )
             return self._untraced(f"{self._remedy} to have them.")
         if not self._guessed and (batch.size or batch.length):
             raise ArgumentError("The model's example_input_array gives the batch. Leave it out.")
+        if variant.recompute and not (self.blocks or self.checkpoints_itself):
+            raise ArgumentError("This model has no blocks to recompute. Leave that option off.")
         try:
-            return self._traced(ranks, self._example)
+            work = self._known[variant] = self._traced(variant, self._example)
         except ArgumentError as error:
             if asked or not self._guessed:
                 raise
             return self._untraced(str(error))
+        self.assumptions["checkpointing"] = self.checkpoints_itself or variant.recompute == 1
+        if variant.chunked_loss:
+            self.assumptions["chunked_loss"] = True
+        if 0 < variant.recompute < 1:
+            self.assumptions["recompute"] = variant.recompute
+        return work
 
-    def split_if_possible(self, ranks: int) -> Workload | None:
+    def if_possible(self, variant: Variant) -> Workload | None:
         assert self._example is not None
-        try:
-            return self._traced(ranks, self._example)
-        except ArgumentError as error:
-            self.notes.append(f"Tensor parallelism is left out. {error}")
-            return None
+        if variant not in self._known:
+            try:
+                self._known[variant] = self._traced(variant, self._example)
+            except ArgumentError as error:
+                self._known[variant] = None
+                what = "Recomputation" if variant.recompute else "The chunked loss"
+                what = "Tensor parallelism" if variant.tensor_parallel > 1 else what
+                self.notes.append(f"{what} is left out. {error}")
+        return self._known[variant]
 
     def _untraced(self, reason: str) -> Workload:
         self.notes.append(f"Activations and buffers are NOT counted, and need room too. {reason}")
-        return Workload(_without_values(self._model, self._dtype), None)
+        return Workload(without_values(self.model, self.dtype), None)
 
-    def _traced(self, ranks: int, example: Call) -> Workload:
-        model, peers = _without_values(self._model, self._dtype), _Peers(ranks)
+    def _traced(self, variant: Variant, example: Call) -> Workload:
+        ranks, chunked, recompute = variant
+        model, peers = without_values(self.model, self.dtype), _Peers(ranks)
         with self._tracing():
-            if self._dtype:
-                precision.cast_inputs(model, self._dtype, is_sharded=lambda _: True)
-            call = self._full_call(model, example) if self._guessed else example
+            if self.dtype:
+                precision.cast_inputs(model, self.dtype, is_sharded=lambda _: True)
+            call = self._call = self._call or self._full_call(model, example)
             if ranks > 1:
                 _split_parameters(peers, model, example)
-            if self._batch.checkpointing:
-                _checkpoint_blocks(model)
-            trace = trace_step(model, call)
-        self.assumptions["checkpointing"] = self.checkpointing
-        return Workload(model, trace, ranks, peers.bytes_sent, peers.collectives)
+            layers = find_output_layers(model)
+            loss = self._chunked_loss(model, layers) if chunked else None
+            if recompute:
+                Recompute(model, recompute)
+            trace = trace_step(model, call, layers)
+            if loss:
+                forget_backward_reads(trace, layers)
+            if loss and loss.was_built:
+                self.notes.append("This model builds its logits even with the chunked loss.")
+        added = ["chunked loss"] * (chunked != self._given.chunked_loss)
+        if recompute != self._given.recompute:
+            added.append("recompute" if recompute == 1 else f"recompute {recompute}")
+        traffic = peers.bytes_sent, peers.collectives
+        return Workload(model, trace, ranks, *traffic, chunked, recompute, tuple(added))
+
+    def _chunked_loss(self, model: nn.Module, layers: list[OutputLayer]) -> ChunkedLoss:
+        if not layers:
+            raise ArgumentError("This model has no output layer. Leave the chunked loss off.")
+        loss = ChunkedLoss(cast(Mesh, None), model, required=False)
+        if self._on_cpu:  # meta tensors get an accelerator's chunks
+            shape = layers[0].classes, layers[0].weight.shape[1]
+            loss.chunk_bytes = Usage(required=False, layer=(*shape, True)).chunk_bytes
+        return loss
 
     def _full_call(self, model: nn.Module, example: Call) -> Call:
         positions = getattr(model.config, "max_position_embeddings", None)
@@ -138,7 +186,7 @@ class Workloads:
             ) from error
 
 
-def _without_values(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+def without_values(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     """With its parameters in the dtypes that `shard(compute_dtype=dtype)` would give them."""
     kept = precision.kept_as_they_are(model)
     twins: dict[int, Any] = {}
@@ -159,6 +207,7 @@ def _without_values(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
             f"The model cannot be copied for tracing ({type(error).__name__}: {error}). "
             "Pass one without that attribute."
         ) from error
+    chunked_loss.remove_from(twin)  # `shard` may have been called with it
     for module in twin.modules():
         use_torch_kernels(vars(module).get("config"))
     return twin
@@ -168,18 +217,6 @@ def _blank(tensor: Tensor) -> Tensor:
     if type(tensor) is Tensor and not (tensor.is_meta or tensor.is_floating_point()):
         return tensor.detach().to("cpu", copy=True)  # see `ShapesOnly`
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _checkpoint_blocks(model: Any) -> None:
-    if getattr(model, "supports_gradient_checkpointing", False):
-        renamed = getattr(model, "activation_checkpointing_enable", None)
-        (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
-        return
-    blocks = find_blocks(model) - {model}
-    if not blocks:
-        raise ArgumentError("This model has no blocks to checkpoint. Leave checkpointing off.")
-    for block in blocks:
-        vars(block)["forward"] = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def _given_call(model: nn.Module, inputs: object) -> Call | None:
@@ -228,6 +265,10 @@ class _Peers:
         self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
         self.collectives += 1
         return Then(None)
+
+    def all_gather_object(self, _label: str, value: object) -> SimpleNamespace:
+        """For the checks of a first pass, in which all ranks agree."""
+        return SimpleNamespace(distinct=[value])
 
     def stack(self, _label: str, tensor: Tensor) -> Tensor:
         self.bytes_sent += tensor.nbytes * (self.size - 1)
