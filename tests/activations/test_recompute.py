@@ -1,6 +1,7 @@
 """`recompute=`: the same weights and buffers as one process, from fewer saved bytes."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 import random
@@ -21,9 +22,9 @@ from tests.support.training import assert_same_weights, sgd
 WIDTH = 11
 
 
+@dataclasses.dataclass(slots=True)
 class Cache:
-    def __init__(self):
-        self.entries = []
+    entries: list = dataclasses.field(default_factory=list)
 
 
 class Block(nn.Module):
@@ -33,10 +34,11 @@ class Block(nn.Module):
         super().__init__()
         self.up = nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, 23))
         self.norm, self.down = nn.BatchNorm1d(23, affine=False), nn.Linear(23, WIDTH)
-        self.calls = 0
+        self.calls, self.own_cache = 0, Cache()
 
     def forward(self, x, cache):
         self.calls += 1
+        self.own_cache.entries.append(self.calls)
         hidden = self.up(x)
         cache.entries.append(hidden)
         hidden = sum(cache.entries) * (random.random() + 1 / self.calls)
@@ -133,7 +135,7 @@ def test_a_repeat_sees_the_state_of_the_first_run_and_leaves_no_trace():
                 twice(loss(each, 0, 0) + loss(each, 0, 1))
                 draws.append((random.random(), torch.rand(()).item()))
             assert len(runs) == 2 * 4 * 3 and draws[0] == draws[1]
-            assert [block.calls for block in model.blocks] == [2] * 4
+            assert [block.own_cache.entries for block in model.blocks] == [[1, 2]] * 4
             torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
             for mine, theirs in zip(model.parameters(), plain.parameters(), strict=True):
                 torch.testing.assert_close(sw.full_grad(mine), theirs.grad)

@@ -25,6 +25,8 @@ def test_shard_refuses_them_and_changes_nothing():
             ("compute_dtype", np.zeros(2)),
             ("offload", np.zeros(2)),
             ("bucket_mb", True),
+            *[("recompute", value) for value in ("all", 2, -0.5, math.nan, np.zeros(2))],
+            *[("memory", value) for value in ("70", 70, 0.9, True, "much", "-1GB", np.zeros(2))],
             ("units", lambda name, module: True),
         ]:
             with pytest.raises(sw.ShardwiseError, match=name.partition("_mb")[0]):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from torch import nn
+from torch import jit, nn
 
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._torch.compiler import wrapped_by
@@ -23,7 +23,7 @@ def recomputable_blocks(model: nn.Module) -> list[nn.Module]:
 
 def _is_composite(module: nn.Module) -> bool:
     """One of torch's single layers saves little besides its input, which would have to stay."""
-    if isinstance(module, nn.ModuleList | nn.ModuleDict) or wrapped_by(module) is not None:
+    if isinstance(module, jit.ScriptModule) or wrapped_by(module) is not None:
         return False
     is_layer = type(module).__module__.startswith("torch.") and not any(module.children())
     runs = type(module).forward is not nn.Module.forward

@@ -204,7 +204,7 @@ class Recompute:
     """Recomputes the first `share` of a model's blocks. The model need not be sharded."""
 
     def __init__(
-        self, model: nn.Module, share: float, listener: Callable[[Call], None] | None = None
+        self, model: nn.Module, share: float, listener: Callable[[Call], object] | None = None
     ) -> None:
         """With a `listener` every block is recorded, and it may drop the calls that it is given."""
         remove_from(model)
@@ -230,10 +230,10 @@ class Recompute:
 
     def _end(self, call: Call, output: object) -> None:
         call.finish(output)
-        if call.block in self._chosen:
-            call.drop()
         if self._listener:
             self._listener(call)
+        if call.block in self._chosen:
+            call.drop()
 
 
 def remove_from(model: nn.Module) -> None:

@@ -10,7 +10,10 @@ such a block wrote in place.
 import contextlib
 import copy
 import enum
+import functools
+import operator
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,7 +61,8 @@ class _Held:
 
 def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _DEEPEST) -> Any:
     """A copy of containers and plain objects, with `leaf` applied to the tensors in them."""
-    kind = type(value)
+    kind: Any = type(value)
+    new: Any
     if kind in _ATOMS:
         return value
     if id(value) in memo:
@@ -70,20 +74,37 @@ def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _
         return value
     if isinstance(value, tuple):
         items = [_rebuilt(each, leaf, memo, depth - 1) for each in value]
+        if all(map(operator.is_, items, value)):
+            return value
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
-    if isinstance(value, list | dict | set):
+    slots = _slots(kind)
+    if isinstance(value, list | dict | set | deque | types.SimpleNamespace):
         new = copy.copy(value)
-    elif kind.__new__ is object.__new__ and hasattr(value, "__dict__"):
-        new = copy.copy(value) if hasattr(kind, "__slots__") else object.__new__(kind)
+    elif slots is not None and (slots or hasattr(value, "__dict__")):
+        new = object.__new__(kind)
     else:
         return value
     memo[id(value)] = new
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict | deque):
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            new[key] = _rebuilt(each, leaf, memo, depth - 1)
+            if (twin := _rebuilt(each, leaf, memo, depth - 1)) is not each:
+                new[key] = twin
     for name, each in getattr(value, "__dict__", {}).items():
         vars(new)[name] = _rebuilt(each, leaf, memo, depth - 1)
+    for name in filter(functools.partial(hasattr, value), slots or ()):
+        object.__setattr__(new, name, _rebuilt(getattr(value, name), leaf, memo, depth - 1))
     return new
+
+
+@functools.lru_cache(maxsize=256)
+def _slots(kind: Any) -> list[str] | None:
+    """None for a class whose objects are shared: they own resources, or are a configuration."""
+    is_ours = kind.__module__.startswith(("shardwise.", "torch.distributed", "logging"))
+    is_special = is_ours or hasattr(kind, "__del__") or hasattr(kind, "to_dict")
+    if is_special or kind.__new__ is not object.__new__:
+        return None
+    members = (each for base in kind.__mro__ for each in vars(base).items())
+    return [name for name, each in members if isinstance(each, types.MemberDescriptorType)]
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -108,9 +129,9 @@ def _set_state(module: nn.Module, attributes: dict[str, Any], buffers: dict[str,
 
 
 def _rebuilt_state(state: dict[str, Any], leaf: Callable[[Any], Any], memo: _Memo) -> Any:
-    """A module's other objects, such as its configuration, stay as they are."""
+    """Shardwise's own notes on a module are not part of its state."""
     return {
-        name: _rebuilt(value, leaf, memo, depth=2 * (type(value) in (list, dict, set, tuple)))
+        name: value if name.startswith("_shardwise") else _rebuilt(value, leaf, memo, depth=3)
         for name, value in state.items()
     }
 
@@ -144,7 +165,10 @@ class Snapshot:
         memo: _Memo = {}
         self._call = _rebuilt(call, hold, memo)
         self._states = {}
-        for owner in block.modules():
+        modules = [block, *(each for each in leaves(call) if isinstance(each, nn.Module))]
+        for owner in dict.fromkeys(each for module in modules for each in module.modules()):
+            if isinstance(owner, torch.jit.ScriptModule):
+                continue  # its state is not in Python
             self._states[owner] = [_rebuilt_state(each, hold, memo) for each in _state_of(owner)]
 
     def finish(self) -> list[Tensor] | None:

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._activations import recompute
-from shardwise._activations.chunked_loss import ChunkedLoss
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
-from shardwise._engine import model_hooks, precision
+from shardwise._engine import footprint, model_hooks, precision
 from shardwise._engine.checks import unsharded
 from shardwise._engine.checks.per_rank_layers import PerRankLayers
 from shardwise._engine.engine import Engine, engines_of
@@ -67,6 +65,7 @@ def assemble(
             check_views(model, managed)
         device = device or common_device(managed)
         plans = unit_plans(model, units, managed) if settings.stage == 3 else []
+        footprint.require_room(settings, group, device, managed, optimizers)
     facts = [(f"the option {name}", repr(value)) for name, value in settings.shared().items()]
     facts += describe(named, model, optimizers)
     facts += [
@@ -121,11 +120,7 @@ def assemble(
     if model is not None:
         _prepare_model(model, group, device, settings, plans)
         unsharded.watch(mesh, model, group)
-        if settings.chunked_loss:
-            engine.chunked_loss = ChunkedLoss(mesh, model, required=True)
-        recompute.remove_from(model)
-        if settings.recompute:
-            recompute.Recompute(model, float(settings.recompute))
+        footprint.save_activations(engine, model, device, gathers)
         keep_ranks_in_step(model.modules(), gathers)
         if adapters and group.with_replicas.size > 1 and not group.is_fake:
             engine.checks.append(PerRankLayers(model, group, device))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._activations.chunked_loss import ChunkedLoss
+from shardwise._activations.options import Activations
 from shardwise._comm.agreement import digest, explain_difference, require_same
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
@@ -77,7 +77,7 @@ class Engine:
         (counts := _sharded_so_far.setdefault(group, Counter()))[kind] += 1
         self.gradients.name = f"{kind} {counts[kind]}"  # the same on all ranks: they shard together
         self.retired = False
-        self.chunked_loss: ChunkedLoss | None = None
+        self.activations = Activations()
         self.checks: list[Callable[[], None]] = []  # run by every rank before each update
         self._edited: set[ShardedParam] = set()  # by the user, since the ranks last compared
         self._loss_scale = ""  # the latest
@@ -115,6 +115,7 @@ class Engine:
         if not self.retired:
             if self.reducer:
                 self.reducer.unhook()
+            self.activations.remove()
             self.retired = True
             for bucket in self.gradients.buckets:
                 bucket.owner = bucket.listener = lambda: None
@@ -359,6 +360,7 @@ class Engine:
             "gradient_bytes": self.gradients.nbytes,
             "state_bytes": sum(adapter.state_bytes for adapter in self.adapters),
             **offload_stats(self.adapters, buckets),
+            **self.activations.stats(),
             "bytes_sent": sum(group.bytes_sent for group in groups),
             "collectives": sum(group.collectives for group in groups),
             "seconds_waited": activity.seconds_waited(),

@@ -37,9 +37,9 @@ def summarise(engine: Engine) -> list[str]:
     held = [
         f"{name.removesuffix('_bytes')} {size / 2**20:,.1f}"
         for name, size in engine.stats().items()
-        if name.endswith("_bytes") and size
+        if name.endswith("_bytes") and size and name not in engine.activations.stats()
     ]
-    return [*lines, f"MiB on this rank: {', '.join(held)}"]
+    return [*lines, *engine.activations.describe(), f"MiB on this rank: {', '.join(held)}"]
 
 
 def _count(number: int, noun: str) -> str:

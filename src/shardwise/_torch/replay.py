@@ -42,7 +42,7 @@ class Ambient:
             for kind in {"cpu", device.type}
             if torch.amp.is_autocast_available(kind)
         }
-        modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        modes = _get_current_function_mode_stack()
         self._defaults = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
         self._kernels = attention._cur_sdpa_kernel_backends()
 

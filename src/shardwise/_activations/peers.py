@@ -1,0 +1,58 @@
+"""What the ranks' memory budgets tell each other; see Note [Deciding while forward runs]."""
+
+from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
+from shardwise._comm.replies import Replies
+from shardwise._errors import ShardwiseError
+from shardwise._grads.order import ModelCollectives
+from shardwise._log import warn_at_user_line
+
+
+class Peers:
+    """It is also a `Check` in the exchange before the update."""
+
+    def __init__(self, mesh: Mesh, group: Group, gathers: bool, trains: bool) -> None:
+        self._tensor = mesh.tensor() if mesh.world.tensor_size > 1 else None
+        self._group = group if group.with_replicas.size > 1 and not group.is_fake else None
+        self._collectives = ModelCollectives(group, suspected=False) if self._group else None
+        self._rank, self._gathers, self._trains = mesh.world.rank, gathers, trains
+        self._issued_before = 0
+        self._failure: str | None = None
+
+    def _issued(self) -> int:
+        return self._collectives.issued() if self._collectives else 0
+
+    def begin(self) -> None:
+        self._issued_before = self._issued()
+
+    def agree(self, dropped: list[int], failure: str | None) -> list[int]:
+        """When forward ends. Returns the segments that this rank must recompute."""
+        failure = failure and f"On rank {self._rank}: {failure}"
+        communicates = self._issued() != self._issued_before
+        is_in_step = self._gathers or communicates
+        if self._tensor:
+            dropped, failure = _exchange(self._tensor, dropped, failure)
+        if self._group and is_in_step:
+            dropped, failure = _exchange(self._group, dropped if communicates else [], failure)
+        if failure and self._group and self._trains and not is_in_step:
+            self._failure = failure
+            warn_at_user_line("nothing fits", failure, any_rank=True)  # backward may not get there
+        elif failure:
+            raise ShardwiseError(failure)
+        return dropped
+
+    def payload(self) -> object:
+        return self._failure
+
+    def compare(self, replies: Replies) -> None:
+        self._failure = None
+        for failure in filter(None, replies.distinct):
+            raise ShardwiseError(failure)
+
+
+def _exchange(
+    group: Group, dropped: list[int], failure: str | None
+) -> tuple[list[int], str | None]:
+    replies = group.all_gather_object("fit the memory limit", (dropped, failure)).distinct
+    failures = (failure for _, failure in replies if failure)
+    return sorted({index for each, _ in replies for index in each}), next(failures, None)
