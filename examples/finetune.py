@@ -46,8 +46,11 @@ def main(args: argparse.Namespace) -> None:
     with sw.sharded_init() if args.stage == 3 else contextlib.nullcontext():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    options = {
+        name: getattr(args, name) for name in ("stage", "chunked_loss", "recompute", "memory")
+    }
     compute_dtype = torch.bfloat16 if args.bf16 else None
-    optimizer = sw.shard(model, optimizer, stage=args.stage, compute_dtype=compute_dtype)
+    optimizer = sw.shard(model, optimizer, compute_dtype=compute_dtype, **options)
 
     loss_before = evaluate(model, held_out, world)
 
@@ -175,6 +178,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default="distilbert/distilgpt2", help="a name or folder (default: %(default)s)")
     add("--stage", type=int, choices=(1, 2, 3), default=3, help="(default: %(default)s)")
     add("--bf16", action="store_true", help="compute in bfloat16, with float32 master weights")
+    add("--memory", metavar="SIZE", help="a rank may use, such as 70GB; chooses the next two")
+    add("--chunked-loss", action="store_true", help="never build the whole logits")
+    add("--recompute", nargs="?", type=float, const=True, default=False, help="blocks, or a share")
     add("--steps", type=positive, default=60, help="(default: %(default)s)")
     add("--batch-size", type=positive, default=2, help="blocks a rank (default: %(default)s)")
     add("--context", type=positive, default=128, help="tokens a block (default: %(default)s)")

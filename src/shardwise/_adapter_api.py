@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
+from shardwise._activations.logits.tensor import Logits
 from shardwise._checkpoint.commit import found_altered
 from shardwise._checkpoint.export_reading import load_converted
 from shardwise._checkpoint.folder import SET_ASIDE, lost_manifest, survey
@@ -96,7 +97,7 @@ __all__ = [  # noqa: RUF022
     # Helpers for torch.
     "as_leaf", "called_by_parameter_constructor", "leaves", "map_only", "never_compiled",
     "no_torch_function", "own_parameters", "same_random_state_after", "set_class",
-    "without_wrappers",
+    "without_wrappers", "Logits",
 ]  # fmt: skip
 
 StateDict = dict[str, Any]

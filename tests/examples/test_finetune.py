@@ -103,6 +103,28 @@ def test_two_ranks_learn_in_half_the_memory(finetune):
     assert re.search(r"20/20 .*loss \d\.\d+, \d+ tokens/s", run.stderr)
 
 
+def test_the_options_for_activations_leave_the_weights_as_they_were(quickly, tmp_path, monkeypatch):
+    shard = sw.shard
+
+    def weights(name, *options):
+        def printing(*args, **kwargs):
+            (tmp_path / f"{name}.txt").write_text(repr(optimizer := shard(*args, **kwargs)))
+            return optimizer
+
+        monkeypatch.setattr(sw, "shard", printing)
+        report(quickly("--output", tmp_path / name, "--steps", 2, "--lr", 1e-4, *options))
+        [folder] = (tmp_path / name).glob("*/model")
+        return AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+    expected = weights("plain")
+    for name, options, shown in [
+        ("chosen", ["--chunked-loss", "--recompute", 0.5], "chunked loss, 1 of 2 blocks"),
+        ("limited", ["--memory", "1GB"], "memory 1"),
+    ]:
+        torch.testing.assert_close(weights(name, *options), expected, rtol=0, atol=1e-5)
+        assert shown in (tmp_path / f"{name}.txt").read_text()
+
+
 def test_a_lower_stage_learns_the_same_in_more_memory(finetune, quickly):
     *expected, least_memory = report(finetune())
     *losses, memory = report(quickly("--stage", 1))

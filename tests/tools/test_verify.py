@@ -63,6 +63,29 @@ def scale_gradients(monkeypatch, factor, where=lambda group: True):
 # Correct jobs
 
 
+@pytest.mark.parametrize("options", [{"chunked_loss": True, "recompute": True}, {"memory": "1GB"}])
+def test_the_options_for_activations_apply_to_the_sharded_runs(options):
+    def make_model():
+        blocks = [nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)) for _ in range(2)]
+        return nn.Sequential(nn.Embedding(11, 6), *blocks, nn.Linear(6, 11))
+
+    def loop_body(model, optimizer, tokens):
+        logits = model(tokens[:, 0])
+        functional.cross_entropy(logits, tokens[:, 1]).backward()
+        is_sharded = isinstance(optimizer, sw.ShardedOptimizer)
+        assert (type(logits) is not torch.Tensor) == is_sharded
+        if is_sharded:
+            assert optimizer.stats()["recomputed_blocks"] == 2 * ("recompute" in options)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    tokens = torch.randint(11, (2, 6, 2), generator=torch.Generator().manual_seed(0))
+    report = sw.verify(make_model, adam, loop_body, list(tokens), **options)
+    assert report.verdict == "agrees", str(report)
+    with pytest.raises(sw.ShardwiseError, match="must be"):
+        sw.verify(make_model, adam, loop_body, list(tokens), **{[*options][-1]: "half"})
+
+
 def test_a_full_loop_body_agrees():
     def make_optimizer(model):
         params = list(model.parameters())

@@ -82,7 +82,7 @@ def verify(
         tensor_parallel, replicas: As for `init`.
         plan, example_inputs: As for `tensor_parallel`, unless `make_model` splits the model itself.
         timeout: Seconds after which a step counts as hung.
-        options: For `shard`, such as `stage` and `compute_dtype`.
+        options: For `shard`, such as `stage`, `compute_dtype` and `memory`.
     """
     _require_function("make_model", make_model)
     _require_function("make_optimizer", make_optimizer, "model")
@@ -149,8 +149,9 @@ def _require_shard_options(options: dict[str, Any]) -> None:
             f"verify() has no option {unknown[0]!r}. It passes these on to shard(): "
             f"{', '.join(known)}."
         )
-    names = options.keys() & {"compute_dtype", "reduce_dtype", "bucket_mb"}
-    Settings(**{name: options[name] for name in names} | {"stage": options.get("stage", 3)}).check()
+    names = options.keys() & {"stage", "compute_dtype", "reduce_dtype", "bucket_mb", "memory"}
+    checked: dict[str, Any] = {"stage": 3, "recompute": options.get("recompute") or False}
+    Settings(**checked | {name: options[name] for name in names}).check()
 
 
 def _check(job: Job, caller: Connection) -> Report:

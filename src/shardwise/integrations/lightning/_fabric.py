@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.fabric.strategies.ddp import DDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
+from lightning.fabric.wrappers import _FabricModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -60,6 +61,7 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
         super().setup_environment()
         self._options.init_world(self.root_device, self.world_size)
         gradients.use_our_scaler(self.precision, self.root_device)
+        api.current_mesh().install_once(_spare_logits, _spare_logits)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -175,6 +177,25 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
             load_optimizer_state(target, saved)
         else:
             target.load_state_dict(saved)
+
+
+def _spare_logits() -> Callable[[], None]:
+    """Fabric hooks each output's gradient, only to insist on `fabric.backward`.
+
+    The chunked loss forms none for the logits, so that hook goes on what they are computed from.
+    """
+    stock, name = _FabricModule._register_backward_hook, "_register_backward_hook"
+
+    def register(module: _FabricModule, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, api.Logits):
+            return stock(module, tensor)
+        for source in tensor.store.formula.inputs[:1]:
+            if not source.is_leaf:
+                stock(module, source)
+        return tensor
+
+    setattr(_FabricModule, name, register)
+    return lambda: setattr(_FabricModule, name, stock)
 
 
 class _MissingKeyError(CheckpointError, KeyError):

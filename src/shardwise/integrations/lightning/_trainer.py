@@ -158,7 +158,11 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._as_forward():
-            return super().predict_step(*args, **kwargs)
+            outputs = super().predict_step(*args, **kwargs)
+        # They are kept, and may be read by one rank alone or after the weights have changed.
+        if any(isinstance(each, api.Logits) for each in api.leaves(outputs)):
+            return api.map_only(api.Logits, lambda each: each.copy_of_values("Predicting"), outputs)
+        return outputs
 
     def on_predict_start(self) -> None:
         """Lightning repeats no sample here, so one rank can have a batch more than another."""

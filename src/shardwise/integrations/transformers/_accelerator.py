@@ -116,6 +116,9 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Every sample once, though the ranks' batches differ in size or are the same batch."""
         mesh = current_mesh()
+        # Logits of a split vocabulary are built by all ranks together, and below only some read.
+        if any(isinstance(each, api.Logits) for each in api.leaves(input_data)):
+            input_data = api.map_only(api.Logits, _built, input_data)
         counts = self.own_samples != 0 and mesh.world.tensor_rank == 0
         if use_gather_object or not all(
             isinstance(each, Tensor) for each in api.leaves(input_data)
@@ -133,6 +136,10 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             return torch.cat([each[:count] for each, count in zip(by_rank, rows, strict=True)])
 
         return input_data if mesh.world.size == 1 else recursively_apply(gather, input_data)
+
+
+def _built(logits: api.Logits) -> Tensor:
+    return logits.copy_of_values("Gathering for metrics")
 
 
 def _trained(params: Iterable[Tensor]) -> set[int]:
