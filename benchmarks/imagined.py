@@ -87,7 +87,8 @@ class Job:
         with torch.autocast(self.device, torch.bfloat16, enabled=self.autocast):
             return model(input_ids=batch, labels=batch).loss
 
-    def shard(self, engine: str, model: nn.Module) -> Optimizer:
+    def shard(self, engine: str, model: nn.Module, **options: object) -> Optimizer:
+        """`options` are Shardwise's."""
         if engine == "fsdp2":
             self.fully_shard(model)
             return AdamW(model.parameters(), fused=True)
@@ -98,6 +99,7 @@ class Job:
             compute_dtype=self.compute_dtype,
             reduce_dtype=torch.float32,
             **({"bucket_mb": self.bucket_mb} if self.bucket_mb else {}),
+            **options,
         )
 
     def fully_shard(self, model: nn.Module) -> None:

@@ -12,8 +12,14 @@ class Memory:
     def __init__(self) -> None:
         self.held = self.peak = 0
         self._sizes: dict[int, int] = {}
+        self._on_host: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def note_on_host(self, storage: UntypedStorage) -> None:
+        self._on_host.add(storage)
 
     def note(self, storage: UntypedStorage) -> None:
+        if storage in self._on_host:
+            return
         key, size = id(storage), storage.nbytes()
         if key not in self._sizes:
             weakref.finalize(storage, self._free, key).atexit = False

@@ -42,7 +42,7 @@ def replay(
     with job.joined(), tracing(device, memory):
         model = build()
         trainer = _Trainer(job, model, job.shard(engine, model), device, memory)
-        with _timely_collection():
+        with timely_collection():
             for _ in range(LEARNING_STEPS):
                 trainer.step(torch.zeros(batches[0], dtype=torch.int64))
             for shape in batches:
@@ -51,7 +51,7 @@ def replay(
 
 
 @contextlib.contextmanager
-def _timely_collection() -> Iterator[None]:
+def timely_collection() -> Iterator[None]:
     """Python frees cycles only when told to, so that the bytes are the same in every run."""
     gc.collect()
     gc.freeze()

@@ -29,6 +29,11 @@ class Shapes:
             return _keeping_values(operator, args, kwargs)
         if not all(isinstance(each, FakeTensor) and each.constant is None for each in operands):
             return operator(*args, **kwargs)
+        if (
+            operator.overloadpacket is torch.ops.aten.set_
+        ):  # the mode's cache would keep the storage
+            with in_kernel_invocation_manager(self._mode):
+                return operator(*args, **kwargs)
         if operator.is_view:
             with in_kernel_invocation_manager(self._mode):
                 views = operator(*args, **kwargs)

@@ -55,6 +55,10 @@ class _Tracer(TorchDispatchMode):
         if "c10d" in operator.namespace:
             raise NotImplementedError(f"The stream model has no rule for {operator}.")
         kwargs = kwargs or {}
+        if kwargs.get("pin_memory"):
+            pinned = operator(*args, **kwargs | {"pin_memory": False})
+            self._memory.note_on_host(pinned.untyped_storage())
+            return pinned
         with torch._C.DisableTorchFunction():
             result = self._shapes.run(operator, args, kwargs)
             if costs.launches_kernel(operator):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from transformers import LlamaForCausalLM, Qwen3Config
 
-from benchmarks import host_time
+from benchmarks import host_time, longest_sequence
 from benchmarks.imagined import Job, llama_3_8b
 from benchmarks.timeline import __main__ as command_line
 from benchmarks.timeline.memory import Memory
@@ -111,6 +111,31 @@ def test_any_configuration_is_replayed_and_called_modelled(tmp_path):
     output = printed(command_line.main, tmp_path, *options, "--engines", "fsdp2", "stage2")
     assert output.startswith("Modelled, not measured")
     assert [line.split()[1] for line in output.splitlines()[4:6]] == ["HSDP", "stage2"]
+
+
+def test_a_length_fits_by_the_bytes_on_the_device(monkeypatch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 16000}
+    config, tokens = llama_3_8b(num_hidden_layers=12, **sizes), 32768
+    monkeypatch.setattr(longest_sequence, "longest", lambda attempt, *_: attempt(tokens))
+    monkeypatch.setattr(longest_sequence, "LEARNING_STEPS", 1)
+
+    def job():
+        def fit(engine, limit):
+            return longest_sequence.search(engine, config, Job(), limit, tokens, step=8)
+
+        recomputing = fit(longest_sequence.RECOMPUTING, 10**12)
+        less = int(0.9 * recomputing.peak_bytes)
+        return recomputing, fit(longest_sequence.PEER, less), fit(longest_sequence.OFFLOADING, less)
+
+    recomputing, fsdp2, offloading = alone(job)
+    assert recomputing.peak_bytes > 12 * tokens * 1024 * 2  # the blocks' inputs
+    assert fsdp2 is None
+    assert offloading.host_bytes > recomputing.host_bytes == 0
+
+
+def test_the_search_ends_at_the_last_length_that_fits():
+    for most, expected in (70, 64), (64, 64), (8, 8), (7, None), (999, 992):
+        assert longest_sequence.longest(lambda n, most=most: n * (n <= most), 32, 8) == expected
 
 
 def test_host_time_compares_the_engines():
