@@ -23,6 +23,7 @@ import shardwise as sw
 from benchmarks.timeline.memory import Memory
 from shardwise._activations.blocks import recomputable_blocks
 from shardwise._activations.recompute import Recompute
+from shardwise._comm.world import current_mesh
 
 LIMITS = 5
 
@@ -46,6 +47,8 @@ class LiveTensors(TorchDispatchMode):
             torch.accelerator.reset_peak_memory_stats()
             run()
             return torch.accelerator.max_memory_allocated()
+        # The transport's own thread, which no dispatch mode sees, keeps a buffer for its sums.
+        self._memory.note(current_mesh().sharding()._host._scratch.untyped_storage())
         self._memory.peak = self._memory.held
         with self:
             run()

@@ -31,6 +31,8 @@ from shardwise._log import warn, warn_at_user_line
 from shardwise._torch.autograd import SavedTensorHooks
 from shardwise._torch.tensors import leaves
 
+# Temporaries in a block unlike the one before. It may also make masks and biases for later ones.
+_UNFORESEEN = 5
 _ALIKE = 0.8  # of the largest block; the earliest such block goes first, since it is needed last
 
 
@@ -170,7 +172,9 @@ class Budget:
             self._make_room(earlier.saved + earlier.work)
         else:
             largest = max(hidden.nbytes, earlier.largest if earlier else 0)
-            segment.reserved = max(segment.reserved, earlier.work if earlier else 0, 3 * largest)
+            segment.reserved = max(
+                segment.reserved, earlier.work if earlier else 0, _UNFORESEEN * largest
+            )
             self._make_room(segment.reserved)
 
     def leave(self, inputs: Any, output: Any, is_last: bool) -> None:
@@ -194,7 +198,7 @@ class Budget:
         segment = self._open or self._start(Segment("the code between the layers"))
         saved = self._ledger.pack(tensor, segment, outer)
         if segment.is_block and segment.reserved:  # the first of its kind may do anything again
-            segment.reserved = max(segment.reserved, 3 * segment.largest)
+            segment.reserved = max(segment.reserved, _UNFORESEEN * segment.largest)
         self._make_room(segment.work)
         return saved
 

@@ -37,7 +37,7 @@ class Head:
         itemsize = max(hidden.itemsize, 4)
         self._logits = hidden.shape[:-1].numel() * self._classes * itemsize
         self._gradient = weight.shape.numel() * itemsize * weight.requires_grad
-        self._rows = 3 * hidden.nbytes
+        self._rows = 4 * hidden.nbytes
         chunks = max(self._gradient, self._logits // 8, 8 * self._classes * itemsize)
         self.loss.chunk_bytes = min(self._gradient + chunks, max(self._most, 2 * self._gradient))
         return self._rows + (3 * self._logits if self.is_built else self.loss.chunk_bytes)
