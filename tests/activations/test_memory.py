@@ -154,6 +154,19 @@ def test_two_forward_passes_share_the_limit():
     run_ranks(1, job)
 
 
+def test_a_head_in_the_list_of_blocks_is_chunked_and_not_recomputed():
+    def job(world):
+        head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3000))
+        model = nn.Sequential(nn.Embedding(3000, WIDTH), Plain(), Plain(), head)
+        optimizer = sw.shard(model, sgd(model.parameters()), memory="3MB")
+        ids = torch.randint(3000, (500,))
+        step = lambda: nn.functional.cross_entropy(model(ids), ids).backward()  # noqa: E731
+        assert memory_limits.LiveTensors(world.device).peak_of(step) <= 3e6
+        assert "the chunked loss, 0 of 2 blocks" in str(optimizer)
+
+    run_ranks(1, job)
+
+
 def test_if_nothing_fits_every_rank_says_so_before_the_step():
     def job(world):
         model = Stack()
