@@ -160,6 +160,20 @@ def two_passes(model, rank, step):
     return cross_entropy(second, labels) + sum(cross_entropy(first[i], labels[i]) for i in rows)
 
 
+def none_on_one_rank(model, rank, step):
+    ids, labels = batch(rank, step)
+    kept = (labels >= 0) & (rank == 0)
+    return F.cross_entropy(model.head(model.hidden(ids)[kept]), labels[kept], reduction="sum") / 20
+
+
+def edited_input(model, rank, step):
+    """Torch allows it if the layer is frozen."""
+    ids, labels = batch(rank, step)
+    states = model.hidden(ids)
+    logits = model.head(states)
+    return states.mul_(0.1).square().mean() + cross_entropy(logits, labels)
+
+
 def penalised(model, rank, step):
     loss = loop_loss(model, rank, step)
     grads = torch.autograd.grad(loss, [model.embed.weight, model.head.bias], create_graph=True)
@@ -173,10 +187,11 @@ def test_heads_and_loops(transport):
         for name, make in HEADS.items():
             with case(name):
                 compare(world, make, loop_loss, stages)
-        for loss_of in twice, two_passes, penalised:
+        for loss_of in twice, two_passes, none_on_one_rank, penalised:
             with case(loss_of.__name__):
                 compare(world, HEADS["tied"], loss_of, stages, built=loss_of is penalised)
         compare(world, seeded(Tiny), two_passes, (1, 3))
+        compare(world, HEADS["frozen"], edited_input, (3,))
         compare(world, seeded(Tiny), loop_loss, (2, 3), step_in_backward=True)
         compare(world, lambda: with_lora(build("llama"), "lm_head"), own_loss, (3,))
 
@@ -287,7 +302,7 @@ def test_what_it_tells_the_budget():
             cross_entropy(model(ids), labels).backward()
         assert products.most_rows == 2 and not loss.was_built
         assert loss.logits_bytes == 4 * WORDS * ids.numel()
-        model(ids).sum()
+        model(ids).std()
         assert loss.was_built
         loss.enabled = False
         assert type(model(ids[:1])) is torch.Tensor and loss.logits_bytes == 4 * WORDS * len(ids[0])

@@ -99,6 +99,9 @@ CHUNKED = {
     "z loss": lambda x, y: cross_entropy(x, y) + x.logsumexp(-1).square().mean(),
     "accuracy": lambda x, y: cross_entropy(x, y) * (x.argmax(-1) + x.detach().max(-1).indices),
     "chosen rows": lambda x, y: x.index_select(1, picks(y)[0, :4, 0] % 5).logsumexp(-1),
+    "totals": lambda x, y: x.mean() + x.detach().sum() / 9 + torch.sum(x[:, 1:].tanh()) / 9,
+    "total of each": lambda x, y: x.transpose(1, 2).mean((1, -1), keepdim=True),
+    "wide sum": lambda x, y: x.log_softmax(-1).sum(dim=-1, dtype=torch.float64).float() / 99,
     "preference": preference,
     "policy": policy,
     "distilled": distilled,
@@ -142,7 +145,7 @@ def cut_and_joined(logits, labels):
 
 BUILT = {
     "softmax": lambda x, y: x.softmax(-1)[..., 0] + cross_entropy(x, y),
-    "after the loss": lambda x, y: cross_entropy(x, y) + x.square().mean(),
+    "after the loss": lambda x, y: cross_entropy(x, y) + x.std(),
     "a slice": lambda x, y: cross_entropy(x, y) + x[:, 2:4].topk(2).values,
     "a column": lambda x, y: x[..., 3].sin() + x.view(-1)[5],
     "probabilities": lambda x, y: F.cross_entropy(x[0], x[1].detach().softmax(-1)),
@@ -157,6 +160,7 @@ BUILT = {
 }
 ON_HOST = {
     "mask": lambda x, y: F.cross_entropy(x[y >= 0], y[y >= 0]),
+    "masked mean": lambda x, y: x[y >= 0].mean() + x[y > WORDS].sum(),
     "lists": lambda x, y: x[[2, 0], -3:, :].logsumexp(-1),
     "checkpoint": lambda x, y: checkpoint(cross_entropy, x.tanh(), y, use_reentrant=False),
 }
@@ -283,7 +287,7 @@ def test_logits_behave_as_a_tensor_and_never_come_from_new_weights(transport):
         for late in unread, detached, inferred, unread * 2:
             assert "not built" in repr(late)
             with refused("weights have changed"):
-                late.sum()
+                late.std()
             with refused("weights have changed"):
                 late.argmax(-1)
         unread = model(ids)

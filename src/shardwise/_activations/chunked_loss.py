@@ -198,7 +198,10 @@ class _Defer(TorchFunctionMode):
         rows = input.shape[:-1].numel()
         nbytes = rows * self._classes * (dtype or input.dtype).itemsize
         usage.has_run, usage.logits_bytes = True, max(usage.logits_bytes, nbytes)
-        if usage.enabled and rows and self._classes > 1:
+        if _is_decoding(input):
+            return None
+        # Even without rows: the plain layer would gather again in backward, on this rank alone.
+        if usage.enabled and self._classes > 1:
             if layer := _projection(usage, input, weight, bias, dtype):
                 usage.layer = layer.most_columns, usage.layer[1], input.is_cpu
                 return Logits.of(layer, input.shape[:-1])
@@ -209,6 +212,12 @@ class _Defer(TorchFunctionMode):
                 )
         usage.was_built = True
         return None
+
+
+def _is_decoding(input: Tensor) -> bool:
+    """One position of a few sequences. Such logits are smaller than the weight they would hold."""
+    is_one_position = input.dim() > 2 and input.shape[1:-1].numel() == 1
+    return is_one_position and len(input) <= input.shape[-1] and not torch.is_grad_enabled()
 
 
 def _transposed(matrix: Tensor) -> Tensor:

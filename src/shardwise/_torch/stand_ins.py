@@ -23,6 +23,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def refuse_pointer(wrapper: Tensor) -> None:
+    """Native code that asks for its memory raises, instead of reading from a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
 def has_own_kernels(tensor: Tensor) -> bool:
     """Whether its class defines `__torch_dispatch__`, as quantised and distributed tensors do."""
     return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl

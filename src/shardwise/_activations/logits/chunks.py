@@ -4,9 +4,10 @@ Note [Gradients in forward]
 Backward must compute each chunk's logits again: four matrix products where the plain layer has
 three. But the gradients of a sum over rows are known in forward, up to one factor. They are formed
 there, and backward scales them and adds them to the bucket. That is not done in fp16, where they
-would underflow without the loss scale, and only for one loss of a weight at a time.
+would underflow without the loss scale, and only for one loss of a model at a time.
 """
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,15 +71,15 @@ def compute_sum(formula: Formula, rows: Rows) -> Tensor:
         ones = torch.ones_like(values)
         for chunk in _chunks(kernel, rows, _gradient_bytes(formula)):
             values[chunk] = kernel.both(ids[chunk], ones[chunk], sums)
-    for layer in formula.layers:
-        layer.weight.has_waiting_gradient = layer.weight_anchor is not None
+    if _gradient_bytes(formula):
+        formula.layers[0].usage.early_sums = weakref.ref(sums)
     return _with_history(values.sum(), formula, rows, sums)
 
 
 def _may_start_early(formula: Formula, rows: int) -> bool:
     """Ranks that split a vocabulary could decide differently, and then not meet."""
     for layer in formula.layers:
-        if layer.dtype == torch.float16 or layer.split or layer.weight.has_waiting_gradient:
+        if layer.dtype == torch.float16 or layer.split:
             return False
     nbytes = _gradient_bytes(formula)  # not worth holding if the logits are smaller
     return nbytes <= 4 * rows * formula.layers[0].width and formula.layers[0].usage.has_room_for(
@@ -121,8 +122,6 @@ class _Chunked(TypedFunction):
             )
         if not keeps_graph():
             ctx.formula = ctx.rows = None
-        for layer in formula.layers if sums else ():
-            layer.weight.has_waiting_gradient = False
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         if sums is None or torch.is_grad_enabled():

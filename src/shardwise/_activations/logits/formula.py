@@ -37,8 +37,8 @@ class Projection(Formula):
         self.usage, self.split = usage, split
         self.sequences = len(hidden) if hidden.dim() > 2 else 1
         rows = hidden.reshape(-1, hidden.shape[-1])
-        # Without a graph, nothing forbids a later write to the input.
-        self.hidden = rows if torch.is_grad_enabled() else rows.detach().clone()
+        # Only a weight gradient makes torch forbid a later write to the input.
+        self.hidden = rows if tracked(weight) else rows.clone()
         self._writes = write_counter(self.hidden)
         self.weight, self.weight_anchor = self._hold(weight)
         self.bias: Snapshot | None = None

@@ -42,7 +42,7 @@ def _before_log_softmax(formula: Formula) -> Formula | None:
     return None
 
 
-@rule("logsumexp", "special_logsumexp", "argmax", "argmin", "amax", "amin", "sum", "mean")
+@rule("logsumexp", "special_logsumexp", "argmax", "argmin", "amax", "amin")
 def reduce_classes(
     func: Function, input: Logits, dim: Any = None, keepdim: bool = False, *, axis: Any = None
 ) -> Tensor | None:
@@ -52,6 +52,36 @@ def reduce_classes(
     function = own.get(operators.name_of(func).removeprefix("special_"))
     formula = Apply(function or (lambda chunk: func(chunk, 1, True)), [input.matrix()])
     return _at_every_position(formula, input, axis, keepdim)
+
+
+@rule("sum", "mean")
+def add_up(
+    func: Function,
+    input: Logits,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    axis: Any = None,
+) -> Tensor | None:
+    """The classes, alone or with other dimensions."""
+    dim = axis if dim is None else dim
+    dims = list(dim) if isinstance(dim, list | tuple) else [] if dim is None else [dim]
+    dims = dims or list(range(input.dim()))
+    if not (layout := input.classes) or all(class_axis(input, each) is None for each in dims):
+        return None
+    result = func(input.new_zeros(1), dtype=dtype).dtype  # which autocast may change
+    if not result.is_floating_point:
+        return None
+
+    def row_sums(chunk: Tensor) -> Tensor:
+        return chunk.to(dtype or chunk.dtype).to(rowwise.wide(result)).sum(1, keepdim=True)
+
+    sums = _at_every_position(Apply(row_sums, [input.matrix()]), input, layout.axis, keepdim=True)
+    if operators.name_of(func) == "mean":
+        sums = sums / input.shape[layout.axis]
+    total: Tensor = func(sums, dims, keepdim)
+    return total.to(result)
 
 
 @rule("max")

@@ -49,7 +49,6 @@ class Snapshot:
         self._tensor, self._base = weakref.ref(tensor), weakref.ref(base)
         self._owner = stored_param(base)
         self.sparam = self._owner if base is tensor else None  # whose bucket takes the gradient
-        self.has_waiting_gradient = False
         self._stamp = self._current_stamp()
         self._is_gathered = self._is_unsharded()
         # An alias of a whole weight would keep the step from deferring its all-gather.

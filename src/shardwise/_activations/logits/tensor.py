@@ -32,8 +32,9 @@ from shardwise._errors import ShardwiseError
 from shardwise._tensor.collectives import TypedFunction
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.observation import keeping_version, write_counter
-from shardwise._torch.stand_ins import shapes_only, with_autograd
-from shardwise._torch.tensors import ignoring_subclasses, map_only, without_storage
+from shardwise._torch.stand_ins import refuse_pointer, shapes_only, with_autograd
+from shardwise._torch.tensors import ignoring_subclasses, map_only, without_storage, write_data
+from shardwise._torch.wrappers import before_taken_as_data
 
 Function = Callable[..., Any]
 
@@ -118,6 +119,8 @@ class Logits(Tensor):
         like = torch.empty(0, dtype=geometry.dtype, device=store.device)
         with torch.inference_mode(False):
             view = without_storage(Logits, geometry.shape, geometry.stride(), like)
+        refuse_pointer(view)
+        before_taken_as_data(Logits, _give_memory)
         view.store, view.geometry, view.detached = store, geometry, detached
         store.views[id(view)] = view
         view.attach()
@@ -199,7 +202,10 @@ class Logits(Tensor):
             built = self.store.build(cause)
             with torch.inference_mode(False), torch.enable_grad(), ignoring_subclasses():
                 real = self.view_of(built.detach() if self.detached or history else built)
-                self._real = history, Carry.apply(self, real) if history else real
+                real = Carry.apply(self, real) if history else real
+                if history and self.is_leaf:
+                    return real  # its history holds `self`, in a cycle that no collector sees
+                self._real = history, real
         return self._real[1]
 
     def copy_of_values(self, cause: str) -> Tensor:
@@ -234,6 +240,13 @@ class Logits(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.copy_of_values("Pickling").detach().__reduce_ex__(protocol)
+
+
+def _give_memory(logits: Logits) -> None:
+    """For the tensor that takes these as its `.data`. They themselves never read it."""
+    values = logits.real_values("`tensor.data = logits`").detach()
+    with ignoring_subclasses():
+        write_data(logits, values)
 
 
 @compiled_only_inline

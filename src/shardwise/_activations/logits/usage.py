@@ -1,6 +1,7 @@
 """What a model's chunked loss may use, and what its latest forward pass did use."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ class Usage:
     was_built: bool = False
     compared_targets: bool = False  # among the ranks that split the vocabulary
     has_run: bool = False  # the layer that was found, in any forward pass
+    early_sums: Callable[[], object] = lambda: None  # weakly, those that wait for a backward pass
     snapshots: weakref.WeakValueDictionary[int, Snapshot] = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -37,7 +39,8 @@ class Usage:
 
     def has_room_for(self, gradient_bytes: int) -> bool:
         """For a weight gradient that waits from forward until backward."""
-        return self.limit is None or 2 * gradient_bytes <= self.limit
+        fits = self.limit is None or 2 * gradient_bytes <= self.limit
+        return fits and self.early_sums() is None
 
     def rows_in_chunk(self, rows: int, row_bytes: int, gradient_bytes: int) -> int:
         """Of a layer's `rows`, each of which takes `row_bytes` while it is worked on."""
