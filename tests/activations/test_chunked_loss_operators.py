@@ -1,5 +1,6 @@
 """Whatever is done to the logits gives the values and gradients that it gives in plain torch."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -129,6 +130,19 @@ def masked_in_place(logits, labels):
     return cross_entropy(first, labels[0]) + Squares.apply(logits) + cross_entropy(earlier, labels)
 
 
+def reshaped_in_place(logits, labels):
+    logits.transpose_(1, 2)
+    logits.unsqueeze_(0)
+    return F.cross_entropy(logits[0], labels) * logits.shape[2] / WORDS + Squares.apply(logits)
+
+
+def leaf_with_new_data(logits, labels):
+    leaf = logits.detach().requires_grad_()
+    leaf.data = leaf.data * 2
+    cross_entropy(leaf, labels).backward()
+    return (logits * leaf.grad).sum()
+
+
 def hooked(logits, labels):
     logits.retain_grad()
     logits.register_hook(lambda grad: 3 * grad)
@@ -157,6 +171,8 @@ BUILT = {
     ),
     "native": lambda x, y: cross_entropy(x, y) * torch.asarray(x.detach(), copy=True).sum(),
     "masked": masked_in_place,
+    "reshaped": reshaped_in_place,
+    "new data": leaf_with_new_data,
 }
 ON_HOST = {
     "mask": lambda x, y: F.cross_entropy(x[y >= 0], y[y >= 0]),
@@ -295,19 +311,17 @@ def test_logits_behave_as_a_tensor_and_never_come_from_new_weights(transport):
         unread[0][:, 4].zero_()
         with refused("edited in place"):
             Squares.apply(unread).backward()
-        unread = model(ids)
-        model.head.weight.data.mul_(2)
-        with refused("weights have changed"):
-            unread.logsumexp(-1)
-        with sw.gathered(model, modifier_rank=0):
-            unread = model(ids)
-            model.head.weight.data.mul_(2)
-            with refused("weights have changed"):
-                unread.logsumexp(-1)
+        for scope in contextlib.nullcontext(), sw.gathered(model, modifier_rank=0):
+            with scope:
+                unread = model(ids)
+                model.head.weight.data.mul_(2)
+                if unread.is_cpu:  # an accelerator asserts, which ends its process
+                    with refused("weights have changed"):
+                        unread.logsumexp(-1)
 
         gc.disable()
         weight = weakref.ref(model.head.weight)
-        del model, optimizer, unread, read, printed, detached, inferred, late, loss, each
+        del model, optimizer, unread, read, printed, detached, inferred, late, loss, each, scope
         return weight
 
     def both_stages(world):

@@ -115,6 +115,8 @@ def _on_values(
 ) -> Any:
     cause = f"`{name}`"
     targets = ours if is_collective(func) else targets_of(func, args, kwargs)
+    if name == "data" and func.__name__ == "__set__":
+        targets = [args[0]]
     written = [each for each in targets if isinstance(each, Logits)]
     if not written and name not in _NEED_THE_STORAGE:
         copies = {id(each): each.copy_of_values(cause) for each in ours}
@@ -123,8 +125,10 @@ def _on_values(
         # A view of a copy would not pass a write on to the other stand-ins.
         if not any(each.is_lazy and plain_views_in(result, copies[id(each)]) for each in ours):
             return result
-    args, kwargs = map_only(Logits, lambda each: each.real_values(cause), (args, kwargs))
+    reals = {id(each): each.real_values(cause) for each in ours}
+    args, kwargs = map_only(Logits, lambda each: reals[id(each)], (args, kwargs))
     result = func(*args, **kwargs)
     for each in written:
+        each.follow(reals[id(each)])
         each.store.was_written()
     return result

@@ -198,15 +198,30 @@ class Logits(Tensor):
         """A real view of the storage, which is built for that."""
         with ignoring_subclasses():
             history = self.has_foreign_history and (self.grad_fn, self.requires_grad)
+            is_leaf = self.is_leaf
         if self._real is None or self._real[0] != history:
             built = self.store.build(cause)
             with torch.inference_mode(False), torch.enable_grad(), ignoring_subclasses():
                 real = self.view_of(built.detach() if self.detached or history else built)
-                real = Carry.apply(self, real) if history else real
-                if history and self.is_leaf:
-                    return real  # its history holds `self`, in a cycle that no collector sees
-                self._real = history, real
-        return self._real[1]
+                self._real = history, Carry.apply(self, real) if history and not is_leaf else real
+        if not (history and is_leaf):
+            return self._real[1]
+        # A leaf's history holds the leaf. Kept here, it would be a cycle that no collector sees.
+        with torch.inference_mode(False), torch.enable_grad(), ignoring_subclasses():
+            return Carry.apply(self, self._real[1])
+
+    def follow(self, real: Tensor) -> None:
+        """After a write to its real values, which may have got another shape or other memory."""
+        assert self._real is not None
+        if real is not self._real[1]:
+            self._real = self._real[0], real.detach()
+        place = real.shape, real.stride(), real.storage_offset()
+        if place[:2] != (self.geometry.shape, self.geometry.stride()):
+            size = real.untyped_storage().nbytes() // real.itemsize
+            with shapes_only():
+                self.geometry = self.geometry.new_empty(size).as_strided(*place)
+            with ignoring_subclasses():
+                write_data(self, real.detach())
 
     def copy_of_values(self, cause: str) -> Tensor:
         """For reading. If it has only some of the storage's rows, only those are computed."""
