@@ -169,14 +169,16 @@ class Call:
                 _running.repeat = self.block, saved_tensors_hooks(fill, self._refuse), args, kwargs
                 self._ambient.call(self.block, args, kwargs)
         except _Done:
-            return
+            pass
         except (ShardwiseError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise self._differs(f"it raised {type(error).__name__}: {error}") from error
+            if empty:  # otherwise the block has caught `_Done`
+                raise self._differs(f"it raised {type(error).__name__}: {error}") from error
         finally:
             _running.repeat = None
-        raise self._differs("it saved fewer tensors")
+        if empty:
+            raise self._differs("it saved fewer tensors")
 
     def _refuse(self, _packed: object) -> Tensor:
         raise self._differs("it runs a backward pass of its own")
@@ -211,7 +213,7 @@ class Recompute:
         blocks = recomputable_blocks(model)
         self.total, self.count = len(blocks), math.ceil(round(share * len(blocks), 6))
         self._chosen, self._listener = weakref.WeakSet(blocks[: self.count]), listener
-        self._written: dict[type, Written] = defaultdict(set)
+        self._written: dict[type, Written] = defaultdict(dict)
         for block in blocks if listener else blocks[: self.count]:
             _owners[block] = self
             _HOOKS.add_to(block)

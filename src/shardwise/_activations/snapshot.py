@@ -4,7 +4,8 @@ Note [Repeating a call without its effects]
 The repeat gets copies of the containers and objects among the arguments, and of the block's
 buffers and attributes. What it writes to a key-value cache or a running mean is thrown away with
 them. Tensors are shared and not copied, except small buffers and those that an earlier call of
-such a block wrote in place.
+such a block wrote in place. Torch does not count a write through `.data`, so the first call also
+copies the large floating buffers, and compares them afterwards.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import copy
 import enum
 import functools
 import operator
+import random
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -21,16 +23,17 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch.autograd import SavedTensorHooks
+from shardwise._torch.replay import Wiring
 from shardwise._torch.tensors import is_norm_with_statistics, leaves, version
 
 _SMALL = 1 << 14  # elements
 _DEEPEST = 8
 _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
-_OPAQUE = (nn.Module, enum.Enum, types.ModuleType)
+_OPAQUE = (nn.Module, enum.Enum, type, types.ModuleType, types.FunctionType, types.MethodType)
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 _Memo = dict[int, Any]
-Written = set[object]  # the places of tensors that blocks of one class write in place
+Written = dict[object, bool]  # whether blocks of one class write the tensor in each known place
 
 
 def _version(tensor: Tensor) -> int:
@@ -70,8 +73,12 @@ def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _
     if isinstance(value, Tensor | _Held | torch.Generator):
         new = value.clone_state() if isinstance(value, torch.Generator) else leaf(value)
         return memo.setdefault(id(value), new)
-    if not depth or callable(value) or isinstance(value, _OPAQUE):
+    if not depth or isinstance(value, _OPAQUE):
         return value
+    if kind is random.Random or kind.__module__.startswith("numpy.random"):
+        return memo.setdefault(id(value), copy.deepcopy(value))
+    if (callable(value) or hasattr(kind, "to_dict")) and not _holds_tensor(value):
+        return value  # code, or a configuration
     if isinstance(value, tuple):
         items = [_rebuilt(each, leaf, memo, depth - 1) for each in value]
         if all(map(operator.is_, items, value)):
@@ -96,12 +103,21 @@ def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _
     return new
 
 
+def _holds_tensor(value: object, depth: int = 3) -> bool:
+    if isinstance(value, Tensor | _Held):
+        return True
+    if not depth or type(value) in _ATOMS or isinstance(value, _OPAQUE):
+        return False
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return any(_holds_tensor(each, depth - 1) for each in value)
+
+
 @functools.lru_cache(maxsize=256)
 def _slots(kind: Any) -> list[str] | None:
-    """None for a class whose objects are shared: they own resources, or are a configuration."""
+    """None for a class whose objects are shared, since they own resources."""
     is_ours = kind.__module__.startswith(("shardwise.", "torch.distributed", "logging"))
-    is_special = is_ours or hasattr(kind, "__del__") or hasattr(kind, "to_dict")
-    if is_special or kind.__new__ is not object.__new__:
+    if is_ours or hasattr(kind, "__del__") or kind.__new__ is not object.__new__:
         return None
     members = (each for base in kind.__mro__ for each in vars(base).items())
     return [name for name, each in members if isinstance(each, types.MemberDescriptorType)]
@@ -136,6 +152,13 @@ def _rebuilt_state(state: dict[str, Any], leaf: Callable[[Any], Any], memo: _Mem
     }
 
 
+def _may_be_statistics(tensor: Tensor, owner: nn.Module) -> bool:
+    """Such as the moving averages of a codebook."""
+    has_values = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
+    is_buffer = any(each is tensor for each in owner.buffers(recurse=False))
+    return has_values and is_buffer and owner.training and tensor.is_floating_point()
+
+
 class Snapshot:
     def __init__(
         self, block: nn.Module, call: tuple[Any, Any], hooks: SavedTensorHooks, written: Written
@@ -143,6 +166,8 @@ class Snapshot:
         """The call's own tensors are saved through `hooks`, like any that backward needs."""
         self._written = written
         self._shared: list[tuple[object, Tensor, int]] = []
+        self._compared: list[tuple[object, Tensor, Tensor]] = []
+        self._wiring: Wiring | None = None
         self.params: list[Tensor] = []  # that are arguments, or in the attributes
         direct, count = set(map(id, leaves(call))), 0
         owner: nn.Module | None = None
@@ -158,7 +183,9 @@ class Snapshot:
             # Batch norm's kernels do not count their writes.
             is_cheap = owner is not None and type(tensor) is Tensor
             is_cheap = is_cheap and (tensor.numel() <= _SMALL or is_norm_with_statistics(owner))  # type: ignore[arg-type]
-            if not (copies := is_cheap or place in written):
+            if not (copies := is_cheap or written.get(place, False)):
+                if place not in written and owner and _may_be_statistics(tensor, owner):
+                    self._compared.append((place, tensor, tensor.detach().clone()))
                 self._shared.append((place, tensor, _version(tensor)))
             return _Held(tensor, copies, hooks if copies or id(tensor) in direct else None)
 
@@ -174,8 +201,11 @@ class Snapshot:
     def finish(self) -> list[Tensor] | None:
         """After the call: the tensors that the snapshot shares, or None if the call wrote one."""
         shared, self._shared = self._shared, []
+        compared, self._compared = self._compared, []
         written = {place for place, tensor, before in shared if _version(tensor) != before}
-        self._written |= written
+        written |= {place for place, tensor, before in compared if not tensor.equal(before)}
+        self._written |= {place: False for place, _, _ in compared} | dict.fromkeys(written, True)
+        self._wiring = Wiring(self._states)
         return None if written else [tensor for _, tensor, _ in shared]
 
     @contextlib.contextmanager
@@ -185,12 +215,14 @@ class Snapshot:
         def get(held: _Held | Tensor) -> Tensor:
             return held.get() if isinstance(held, _Held) else held
 
+        assert self._wiring is not None
         memo: _Memo = {}
         current = {module: _state_of(module) for module in self._states}
         try:
             for module, state in self._states.items():
                 _set_state(module, *(_rebuilt_state(each, get, memo) for each in state))
-            yield _rebuilt(self._call, get, memo)
+            with self._wiring.restored():
+                yield _rebuilt(self._call, get, memo)
         finally:
             for module, (attributes, buffers) in current.items():
                 _set_state(module, attributes, buffers)

@@ -1,7 +1,7 @@
 """The state outside a module that decides what its forward pass computes and saves."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,9 +13,12 @@ from torch.utils._device import DeviceContext
 from shardwise._torch.compiler import not_compiled_alone
 from shardwise._torch.fake import faking
 from shardwise._torch.random_state import random_states, seeded, set_random_states
+from shardwise._torch.tensors import ignoring_subclasses
 
 _frames: Any = torch._C._dynamo.eval_frame
 _HOST = torch.device("cpu")
+_TABLES = ["_parameters", "_modules", "_forward_pre_hooks", "_forward_hooks"]
+_TABLES += ["_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs"]
 
 # Only a function that the compiler still watches gets the true answer, so it has no wrapper.
 running_compiler = _frames.get_eval_frame_callback
@@ -64,6 +67,44 @@ class Ambient:
     def call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         """A compiled graph saves other tensors than eager code, so it must run again as well."""
         _call_under(self._compiler, module, args, kwargs)
+
+
+class Wiring:
+    """Modules' parameters, children and hooks, which a loop may change for one forward pass."""
+
+    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+        states = [vars(module) for module in modules]
+        self._tables = [(name, s[name], dict(s[name])) for s in states for name in _TABLES]
+        params = (each for s in states for each in s["_parameters"].values() if each is not None)
+        with ignoring_subclasses():
+            self._flags = [(each, each.requires_grad) for each in params if each.is_leaf]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name, table, then in self._tables:
+                if "hooks" in name:  # ours have names, and stay as they are now
+                    ours = {key: hook for key, hook in table.items() if isinstance(key, str)}
+                    then = {k: v for k, v in then.items() if k in ours or isinstance(k, int)} | ours
+                if table.keys() != then.keys() or any(table[k] is not then[k] for k in then):
+                    stack.callback(_refill, table, dict(table))
+                    _refill(table, then)
+            with ignoring_subclasses():
+                toggled = [(each, flag) for each, flag in self._flags if each.requires_grad != flag]
+            for param, flag in toggled:
+                stack.callback(_set_requires_grad, param, not flag)
+                _set_requires_grad(param, flag)
+            yield
+
+
+def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(contents)
+
+
+def _set_requires_grad(param: torch.Tensor, flag: bool) -> None:
+    with ignoring_subclasses():
+        torch.Tensor.requires_grad_(param, flag)
 
 
 @not_compiled_alone
