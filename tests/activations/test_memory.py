@@ -89,6 +89,7 @@ def test_blocks_that_communicate_are_repeated_by_all_ranks():
         build = functools.partial(Stack, Communicating)
         limit, model = needed(build, ROWS, stage=2) - 1_200_000, build()
         optimizer = sw.shard(model, sgd(model.parameters()), stage=2, memory=limit)
+        kept = [loss_of(model, 9)][: world.rank]  # noqa: F841 (only one rank keeps this graph)
         train(model, optimizer, {world.rank: 9 if world.rank else ROWS})
         return optimizer.stats()["recomputed_blocks"]
 
@@ -167,21 +168,43 @@ def test_a_head_in_the_list_of_blocks_is_chunked_and_not_recomputed():
     run_ranks(1, job)
 
 
-def test_if_nothing_fits_every_rank_says_so_before_the_step():
+@pytest.mark.parametrize("transport", ["gloo", "simulated"])
+def test_if_nothing_fits_every_rank_says_so_before_the_step(transport):
     def job(world):
         model = Stack()
         before = copy.deepcopy(model)
         with pytest.raises(sw.ShardwiseError, match=r"Before any activations.*weights.*stage=3"):
             sw.shard(model, sgd(model.parameters()), stage=1, memory=5000)
-        for stage in 2, 3:
-            optimizer = sw.shard(model, sgd(model.parameters()), stage=stage, memory="1MB")
+        for options in {"stage": 2}, {"stage": 3}, {"stage": 2, "step_in_backward": True}:
+            optimizer = sw.shard(model, sgd(model.parameters()), memory="1MB", **options)
             with pytest.raises(sw.ShardwiseError, match=r"rank 1.*saved activations.*shorter"):
                 train(model, optimizer, {world.rank: ROWS if world.rank else 9})
             optimizer.zero_grad()
             assert_same_weights(model, before)
         train(model, optimizer, {world.rank: 9})
+        assert_same_weights(model, train(before, sgd(before.parameters()), {0: 9, 1: 9}))
 
-    run_ranks(2, job, transport="gloo")
+    run_ranks(2, job, transport=transport)
+
+
+def test_an_accelerator_leaves_room_for_temporaries_that_it_has_seen():
+    class Wasteful(Stack):
+        def forward(self, x):
+            loss = super().forward(x)
+            torch.zeros(650_000)
+            return loss
+
+    def job(world):
+        limit, model, peaks = needed(Stack, ROWS) + 500_000, Wasteful(), []
+        optimizer = sw.shard(model, sgd(model.parameters()), memory=limit)
+        for _ in range(3):
+            train(model, optimizer, {0: ROWS}, steps=1)
+            loss_of(model, 9).backward()  # it reads the peak when the next pass begins
+            peaks.append(torch.accelerator.max_memory_allocated())
+            torch.accelerator.reset_peak_memory_stats()
+        assert peaks[0] > limit >= max(peaks[1:]), (limit, peaks)
+
+    run_ranks(1, job, transport="simulated")
 
 
 def test_it_logs_once_and_leaves_copies_and_discarded_models_alone():

@@ -59,7 +59,7 @@ class Budget:
         """`share` of the blocks are always recomputed. `advice` is for when nothing fits."""
         self.limit, self.choice = limit, Choice()
         self._device, self._measure, self._advice = device, measure, advice
-        self._peers, self._head = peers, Head(model, chunked_loss)
+        self.peers, self._head = peers, Head(model, chunked_loss)
         self._ledger, self._offloads = ledger.Ledger(device), device.type != "cpu"
         self._passes: list[list[Segment]] = []  # that await their backward
         self._open: Segment | None = None
@@ -115,7 +115,7 @@ class Budget:
         self._base = sum(holdings.steady.values()) + holdings.gradients
         self._unused = {cost.bucket.unit for cost in holdings.params.values()}
         self._latest_units, self._forward_peak = set(), 0
-        self._peers.begin()
+        self.peers.begin()
 
     def _ask_allocator(self, holdings: Holdings) -> None:
         """It knows of the user's other tensors, and of temporaries that the estimate missed."""
@@ -124,7 +124,7 @@ class Budget:
         known = holdings.allocated + self._ledger.total
         holdings.steady["other tensors"] = max(0, allocated - known) + self.limit // 200
         if peak > max(self.limit, self._high_water) and 0 < self.choice.peak_bytes <= self.limit:
-            self._correction += peak - self.limit
+            self._correction = max(self._correction, peak - self.choice.peak_bytes)
             warn_at_user_line(
                 "over the memory limit",
                 f"This rank's tensors took {size(peak)}, above memory={size(self.limit)}, in "
@@ -223,9 +223,10 @@ class Budget:
         self._ledger.finish_moving()
         where, need = self._fit_backward(segments)
         failure = None if sum(need.values()) <= self.limit else self._explain(where, need)
-        calls = [segment.call() for segment in segments]
+        # Ranks may differ in the code between blocks, and in the earlier graphs that they keep.
+        calls = [segment.call() for segment in reversed(segments) if segment.is_block]
         dropped = [index for index, call in enumerate(calls) if call and call.dropped]
-        for index in self._peers.agree(dropped, failure):
+        for index in self.peers.agree(dropped, failure):
             if index < len(calls) and (call := calls[index]):
                 call.drop()
         latest = self._passes[-1]

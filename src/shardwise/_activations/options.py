@@ -18,6 +18,10 @@ class Activations:
             if each:
                 each.remove()
 
+    def all_batches_fit(self, backward: int) -> bool:
+        """Every rank asks before each update that it makes in this backward pass."""
+        return self.budget is None or self.budget.peers.all_batches_fit(backward)
+
     def stats(self) -> dict[str, int]:
         if budget := self.budget:
             return {

@@ -18,6 +18,7 @@ class Peers:
         self._rank, self._gathers, self._trains = mesh.world.rank, gathers, trains
         self._issued_before = 0
         self._failure: str | None = None
+        self._asked_in, self._all_fit = -1, True
 
     def _issued(self) -> int:
         return self._collectives.issued() if self._collectives else 0
@@ -26,7 +27,7 @@ class Peers:
         self._issued_before = self._issued()
 
     def agree(self, dropped: list[int], failure: str | None) -> list[int]:
-        """When forward ends. Returns the segments that this rank must recompute."""
+        """When forward ends. Returns the blocks that this rank must recompute."""
         failure = failure and f"On rank {self._rank}: {failure}"
         communicates = self._issued() != self._issued_before
         is_in_step = self._gathers or communicates
@@ -40,6 +41,13 @@ class Peers:
         elif failure:
             raise ShardwiseError(failure)
         return dropped
+
+    def all_batches_fit(self, backward: int) -> bool:
+        """For `step_in_backward`, whose updates come before the exchange in `step()`."""
+        if self._group and not self._gathers and backward != self._asked_in:
+            self._asked_in = backward
+            self._all_fit = not _exchange(self._group, [], self._failure)[1]
+        return self._all_fit
 
     def payload(self) -> object:
         return self._failure

@@ -237,7 +237,11 @@ class Engine:
 
     def update(self, sparams: list[ShardedParam]) -> None:
         """Step the given parameters, in the middle of backward."""
-        self._update(self.adapters, lambda groups: [each for each in sparams if each in groups])
+        assert self.reducer and self._stepper
+        if self.activations.all_batches_fit(self.reducer.passes):
+            self._update(self.adapters, lambda groups: [each for each in sparams if each in groups])
+        else:  # `step()` will raise
+            self._stepper.stepped.clear()
 
     def _update(
         self,
