@@ -23,6 +23,7 @@ from shardwise._activations.blocks import recomputable_blocks
 from shardwise._activations.snapshot import Snapshot, Written, tensors_in
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
+from shardwise._memory.buffers import trim_heap
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.saved import hooks_in_force
 from shardwise._tensor.tensor import whole_of
@@ -213,6 +214,7 @@ class Recompute:
         blocks = recomputable_blocks(model)
         self.total, self.count = len(blocks), math.ceil(round(share * len(blocks), 6))
         self._chosen, self._listener = weakref.WeakSet(blocks[: self.count]), listener
+        self._last = weakref.ref(blocks[-1]) if blocks else lambda: None
         self._written: dict[type, Written] = defaultdict(dict)
         for block in blocks if listener else blocks[: self.count]:
             _owners[block] = self
@@ -236,6 +238,10 @@ class Recompute:
             self._listener(call)
         if call.block in self._chosen:
             call.drop()
+        if call.dropped and call.block is self._last():
+            # The loss's buffers are too large for the holes that the blocks have left in the heap.
+            with ignoring_subclasses():
+                trim_heap(sum(t.numel() * t.itemsize for t in tensors_in(output) if t.is_cpu))
 
 
 def remove_from(model: nn.Module) -> None:

@@ -33,8 +33,13 @@ def return_to_system(freed_bytes: int) -> None:
     """Call after freeing a tensor that torch allocated, whose memory glibc would keep resident."""
     if freed_bytes >= _HUGE_PAGE:
         buffer_pool.release()
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        trim_heap(freed_bytes)
+
+
+def trim_heap(freed_bytes: int) -> None:
+    """The same, but the buffer pool keeps what it has."""
+    if freed_bytes >= _HUGE_PAGE and sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 class ShardWithRoom:
