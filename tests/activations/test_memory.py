@@ -168,6 +168,29 @@ def test_a_head_in_the_list_of_blocks_is_chunked_and_not_recomputed():
     run_ranks(1, job)
 
 
+def test_room_is_made_for_logits_that_the_loop_builds_or_else_it_is_logged():
+    def job(world):
+        said, handler, ids = [], logging.Handler(), torch.randint(100, (ROWS,))
+        handler.emit = lambda record: said.append(record.getMessage())
+        logging.getLogger("shardwise").addHandler(handler)
+
+        def first_peak(limit):
+            blocks = [Plain() for _ in range(8)]
+            model = nn.Sequential(nn.Embedding(100, WIDTH), *blocks, nn.Linear(WIDTH, 100))
+            optimizer = sw.shard(model, sgd(model.parameters()), memory=limit)
+            step = lambda: model(ids).cumsum(1).sin().sum().backward()  # noqa: E731
+            peak = memory_limits.LiveTensors(world.device).peak_of(step)
+            return peak, optimizer.stats()["recomputed_blocks"]
+
+        limit = first_peak("1GB")[0] - 1_000_000
+        peak, recomputed = first_peak(limit)
+        assert peak <= limit and recomputed and not any("step passes" in each for each in said)
+        first_peak("5MB")
+        assert any("the loop builds 1.60 MB of logits" in each for each in said)
+
+    run_ranks(1, job)
+
+
 @pytest.mark.parametrize("transport", ["gloo", "simulated"])
 def test_if_nothing_fits_every_rank_says_so_before_the_step(transport):
     def job(world):

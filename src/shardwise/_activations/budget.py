@@ -28,7 +28,7 @@ from shardwise._activations.recompute import Call, Recompute
 from shardwise._activations.snapshot import tensors_in
 from shardwise._activations.watcher import Watcher
 from shardwise._log import warn, warn_at_user_line
-from shardwise._torch.autograd import SavedTensorHooks
+from shardwise._torch.autograd import SavedTensorHooks, in_backward
 from shardwise._torch.tensors import leaves
 
 # Temporaries in a block unlike the one before. It may also make masks and biases for later ones.
@@ -68,12 +68,15 @@ class Budget:
         self._latest_units: set[UnitCost] = set()
         self._is_short = False  # nothing is left to free before the open segment
         self._correction = self._high_water = self._forward_peak = 0
-        self._has_logged = self._was_training = False
+        self._has_logged = self._was_training = self._in_forward = False
+        self._built = 0  # bytes of logits, since the latest forward pass
         self._head_segment: Segment | None = None
         self._bare_work = 0  # of an output layer that may run anywhere after the last block
         record = weakref.WeakMethod(self._record)  # the blocks may outlive their engine
         self.recompute = Recompute(model, share, lambda call: (alive := record()) and alive(call))
         self._watcher = Watcher(model, weakref.proxy(self))
+        expect = weakref.WeakMethod(self._expect_logits)
+        chunked_loss.call_before_build(lambda nbytes: (alive := expect()) and alive(nbytes))
 
     def remove(self) -> None:
         self.recompute.remove()
@@ -94,18 +97,13 @@ class Budget:
 
     def approach(self) -> None:
         """Before any forward pass. Evaluation may build logits that training does not."""
+        self._in_forward = False
         if self._was_training:
             self._head.is_built, self._was_training = self._head.loss.was_built, False
 
     def begin(self, inputs: Any) -> None:
         self._was_training, self._head_segment, self._bare_work = True, None, 0
-        alive = {entry.first for entry in list(self._ledger.entries.values())}
-        self._passes = [
-            each
-            for each in self._passes
-            if alive.intersection(each) and not any(segment.is_spent for segment in each)
-        ]
-        self._passes.append([])
+        self._passes, self._in_forward, self._built = [*self._awaiting_backward(), []], True, 0
         holdings = self._holdings = self._measure()
         self._ledger.excluded, self._open = holdings.storages, None
         for _, entry in self._ledger.note(tensors_in(inputs)):
@@ -116,6 +114,14 @@ class Budget:
         self._unused = {cost.bucket.unit for cost in holdings.params.values()}
         self._latest_units, self._forward_peak = set(), 0
         self.peers.begin()
+
+    def _awaiting_backward(self) -> list[list[Segment]]:
+        alive = {entry.first for entry in list(self._ledger.entries.values())}
+        return [
+            each
+            for each in self._passes
+            if alive.intersection(each) and not any(segment.is_spent for segment in each)
+        ]
 
     def _ask_allocator(self, holdings: Holdings) -> None:
         """It knows of the user's other tensors, and of temporaries that the estimate missed."""
@@ -219,7 +225,7 @@ class Budget:
             if entry.first is None and tensor.requires_grad and last.saved < tensor.nbytes:
                 last.reserved = max(last.reserved, 3 * tensor.numel() * max(tensor.itemsize, 4))
             entry.stays = True
-        self._open, segments = None, self._segments()
+        self._open, self._in_forward, segments = None, False, self._segments()
         self._ledger.finish_moving()
         where, need = self._fit_backward(segments)
         failure = None if sum(need.values()) <= self.limit else self._explain(where, need)
@@ -229,17 +235,40 @@ class Budget:
         for index in self.peers.agree(dropped, failure):
             if index < len(calls) and (call := calls[index]):
                 call.drop()
+        self._note_choice(need)
+        if not self._has_logged and not failure:
+            self._has_logged = True
+            warn(f"With {self.describe()}. Each batch gets its own choice; see optimizer.stats().")
+
+    def _expect_logits(self, nbytes: int) -> None:
+        """They are about to be built. A loss makes three more tensors of their size."""
+        if self._in_forward:
+            self._make_room(3 * nbytes)
+        elif not in_backward() and (passes := self._awaiting_backward()):
+            segments, steady = [each for one in passes for each in one], self._holdings.steady
+            self._built += nbytes
+            steady["logits"] = max(steady.get("logits", 0), self._built)
+            segments[-1].reserved = max(segments[-1].reserved, 3 * self._built)
+            where, need = self._fit_backward(segments, frees=not self.peers.repeat_together)
+            self._note_choice(need)
+            if sum(need.values()) > self.limit:  # the other ranks may be anywhere, so do not raise
+                warn_at_user_line(
+                    "logits over the memory limit",
+                    f"This step passes memory={size(self.limit)}, because the loop builds "
+                    f"{size(self._built)} of logits: {where} needs {projection.itemised(need)}. "
+                    "Later steps leave room for them, or raise if they cannot.",
+                    any_rank=True,
+                )
+
+    # Choosing.
+
+    def _note_choice(self, need: Need) -> None:
         latest = self._passes[-1]
         self.choice = Choice(
             sum(bool((call := each.call()) and call.dropped) for each in latest),
             sum(moved.nbytes for each in latest for ref in each.on_host if (moved := ref())),
             max(sum(need.values()), min(self._forward_peak, self.limit)),
         )
-        if not self._has_logged and not failure:
-            self._has_logged = True
-            warn(f"With {self.describe()}. Each batch gets its own choice; see optimizer.stats().")
-
-    # Choosing.
 
     def _start(self, segment: Segment) -> Segment:
         segment.before = next(reversed(self._passes[-1]), None)
@@ -272,7 +301,7 @@ class Budget:
                 book.start_moving(movable)
         return book.total <= room
 
-    def _fit_backward(self, segments: list[Segment]) -> tuple[str, Need]:
+    def _fit_backward(self, segments: list[Segment], frees: bool = True) -> tuple[str, Need]:
         """Returns the peak. What is freed for one segment also helps all later ones."""
         book = self._ledger
         before = book.total
@@ -281,7 +310,7 @@ class Budget:
         )
         for index, need in enumerate(needs):
             room = before + self.limit - self._correction - sum(need.values())
-            if book.total > room:
+            if book.total > room and frees:
                 self._free(segments[:index], room)
             need[projection.ACTIVATIONS] -= before - book.total
         places = [f"the backward pass of {segment.name}" for segment in segments]

@@ -98,6 +98,10 @@ class ChunkedLoss:
     def was_built(self) -> bool:
         return self._usage.was_built
 
+    def call_before_build(self, callback: Callable[[int], object]) -> None:
+        """It gets the bytes, in fp32, of logits that are about to be built."""
+        self._usage.before_build = callback
+
     def remove(self) -> None:
         if (model := self._model()) is not None:
             hook = Hooks(_MODEL, _begin).found_on(model)

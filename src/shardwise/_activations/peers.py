@@ -19,6 +19,7 @@ class Peers:
         self._issued_before = 0
         self._failure: str | None = None
         self._asked_in, self._all_fit = -1, True
+        self.repeat_together = self._tensor is not None  # so no rank may drop a block on its own
 
     def _issued(self) -> int:
         return self._collectives.issued() if self._collectives else 0
@@ -30,6 +31,7 @@ class Peers:
         """When forward ends. Returns the blocks that this rank must recompute."""
         failure = failure and f"On rank {self._rank}: {failure}"
         communicates = self._issued() != self._issued_before
+        self.repeat_together |= communicates
         is_in_step = self._gathers or communicates
         if self._tensor:
             dropped, failure = _exchange(self._tensor, dropped, failure)

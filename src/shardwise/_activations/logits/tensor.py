@@ -65,6 +65,8 @@ class Storage:
 
 def _build(formula: Formula, ids: Tensor, cause: str) -> Tensor:
     """With its history, in whatever mode it is first read."""
+    if before_build := formula.layers[0].usage.before_build:
+        before_build(4 * len(ids) * formula.width)
     with torch.inference_mode(False), torch.enable_grad():
         values = chunks.compute(formula, Rows(ids))
     note_built(formula, len(ids), cause)

@@ -22,6 +22,7 @@ class Usage:
     layer: tuple[int, int, bool] = (0, 0, True)  # classes, width, and whether it is on the host
     logits_bytes: int = 0
     was_built: bool = False
+    before_build: Callable[[int], object] | None = None
     compared_targets: bool = False  # among the ranks that split the vocabulary
     has_run: bool = False  # the layer that was found, in any forward pass
     early_sums: Callable[[], object] = lambda: None  # weakly, those that wait for a backward pass
