@@ -3,7 +3,7 @@
 Note [Dropping after the fact]
 Unlike torch's checkpoint, a block first saves its tensors as usual, each in a slot. The slots can
 be emptied at any later time, so a memory budget need not know the future. Stage 3's hooks lie above
-these, and keep the weights out of the slots. Backward gathers a recorded block's units when it
+these, and keep the weights out of its. Backward gathers a recorded block's units when it
 reaches the block, whether or not its slots are empty, so ranks that choose differently still issue
 the same collectives.
 """
@@ -66,7 +66,7 @@ def _kind(tensor: Tensor) -> tuple[object, ...]:
     return None if tensor.is_nested else tuple(tensor.shape), tensor.dtype, tensor.device
 
 
-class _Slot:
+class _Saved:
     __slots__ = ("__weakref__", "call", "kind", "packed", "recomputed", "storage")
 
     def __init__(self, call: "Call", packed: object, tensor: Tensor) -> None:
@@ -86,24 +86,24 @@ class _Slot:
             call.repeat()
         tensor = self.recomputed
         assert tensor is not None
-        if graph_is_retained():  # otherwise autograd is about to free the slot
+        if graph_is_retained():  # otherwise autograd is about to free it
             self.recomputed = None
         return whole_of(tensor)
 
 
 class _Done(Exception):
-    """Ends a repeat when the last empty slot has been filled."""
+    """Ends a repeat when the last missing tensor has been recomputed."""
 
 
 class Call:
-    """One forward pass of a block. It lives for as long as autograd holds one of its slots."""
+    """One forward pass of a block. It lives for as long as autograd holds a tensor that it saved."""
 
     def __init__(
         self, block: nn.Module, args: Any, kwargs: Any, written: Written, compiler: object
     ) -> None:
         self.block, self.outer, self.dropped = block, hooks_in_force(), False
         self.storages: set[int | None] = set()  # that dropping lets go of
-        self._slots: list[weakref.ref[_Slot]] = []
+        self._saved: list[weakref.ref[_Saved]] = []
         self._regather: Callable[[], None] | None = None
         self._gathered_in: int | None = None
         device = next(block.parameters(), torch.empty(0)).device
@@ -111,13 +111,13 @@ class Call:
         self._snapshot: Snapshot | None = Snapshot(block, (args, kwargs), self.outer, written)
 
     @compiled_only_inline
-    def pack(self, tensor: Tensor) -> _Slot:
-        slot = _Slot(self, self.outer[0](tensor), tensor)
-        self._slots.append(weakref.ref(slot))
-        return slot
+    def pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(self, self.outer[0](tensor), tensor)
+        self._saved.append(weakref.ref(saved))
+        return saved
 
-    def _live_slots(self) -> dict[int, _Slot]:
-        return {index: slot for index, ref in enumerate(self._slots) if (slot := ref())}
+    def _live_saved(self) -> dict[int, _Saved]:
+        return {index: saved for index, ref in enumerate(self._saved) if (saved := ref())}
 
     def finish(self, output: object) -> None:
         assert self._snapshot is not None
@@ -129,7 +129,7 @@ class Call:
         else:
             with ignoring_subclasses():
                 stay = {None, *map(storage_id, [*inputs, *tensors_in(output)])}
-            self.storages = {slot.storage for slot in self._live_slots().values()} - stay
+            self.storages = {saved.storage for saved in self._live_saved().values()} - stay
         if self.storages:
             self._regather = runtime.regathering(self.block, self._snapshot.params)
         else:  # as when it checkpoints itself
@@ -137,9 +137,9 @@ class Call:
 
     def drop(self) -> None:
         self.dropped = bool(self.storages)
-        for slot in self._live_slots().values():
-            if slot.storage in self.storages:
-                slot.packed = None
+        for saved in self._live_saved().values():
+            if saved.storage in self.storages:
+                saved.packed = None
 
     def gather(self) -> None:
         if self._regather and self._gathered_in != (number := backward_number()):
@@ -149,18 +149,20 @@ class Call:
     @never_compiled
     def repeat(self) -> None:
         assert self._snapshot is not None
-        empty = {index: slot for index, slot in self._live_slots().items() if slot.packed is None}
+        empty = {
+            index: saved for index, saved in self._live_saved().items() if saved.packed is None
+        }
         count = 0
 
         @compiled_only_inline
         def fill(tensor: Tensor) -> None:
             nonlocal count
-            slot, count = empty.get(count), count + 1
-            if slot is not None:
+            saved, count = empty.get(count), count + 1
+            if saved is not None:
                 with ignoring_subclasses():
-                    if (kind := _kind(tensor)) != slot.kind:
-                        raise self._differs(f"it saved {kind} in place of {slot.kind}")
-                slot.recomputed = tensor.detach()
+                    if (kind := _kind(tensor)) != saved.kind:
+                        raise self._differs(f"it saved {kind} in place of {saved.kind}")
+                saved.recomputed = tensor.detach()
                 del empty[count - 1]
             if not empty:
                 raise _Done
@@ -266,7 +268,7 @@ def _enter(block: nn.Module, args: Any, kwargs: Any, compiler: object) -> tuple[
         (_, hooks, args, kwargs), _running.repeat, call = _running.repeat, None, None
     elif block in _owners and saves_for_backward() and not _is_checkpointed(hooks_in_force()[0]):
         call = _owners[block]._begin(block, args, kwargs, compiler)
-        hooks = saved_tensors_hooks(call.pack, _Slot.unpack)
+        hooks = saved_tensors_hooks(call.pack, _Saved.unpack)
     else:
         return None
     hooks.__enter__()
