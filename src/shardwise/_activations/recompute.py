@@ -1,11 +1,10 @@
 """`recompute=`: blocks drop what they saved for backward, and run again when backward needs it.
 
 Note [Dropping after the fact]
-Unlike torch's checkpoint, a block first saves its tensors as usual, each in a slot. The slots can
-be emptied at any later time, so a memory budget need not know the future. Stage 3's hooks lie above
-these, and keep the weights out of its. Backward gathers a recorded block's units when it
-reaches the block, whether or not its slots are empty, so ranks that choose differently still issue
-the same collectives.
+Unlike torch's checkpoint, a block first saves its tensors as usual. They can be dropped at any
+later time, so a memory budget need not know the future. Stage 3's hooks lie above these, and save
+the weights themselves. Backward gathers a recorded block's units when it reaches the block, whether
+or not its tensors were dropped, so ranks that choose differently still issue the same collectives.
 """
 
 import math
@@ -96,7 +95,7 @@ class _Done(Exception):
 
 
 class Call:
-    """One forward pass of a block. It lives for as long as autograd holds a tensor that it saved."""
+    """One forward pass of a block. It lives while autograd holds a tensor that it saved."""
 
     def __init__(
         self, block: nn.Module, args: Any, kwargs: Any, written: Written, compiler: object
