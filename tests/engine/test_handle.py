@@ -8,6 +8,7 @@ from torch.utils._foreach_utils import _foreach_supported_types
 import shardwise as sw
 from shardwise._comm.world import current_mesh
 from shardwise._grads.sharded_grad import ShardedGrad
+from shardwise._torch import wrappers
 from tests.support.comparison import at_both_stages, compare, each_step
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_gradients, loss_of, sharded, small_model
@@ -113,7 +114,8 @@ def test_torch_knows_sharded_gradients_from_the_first_until_the_world_ends():
     def installed():
         operator = "aten::_has_compatible_shallow_copy_type"
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(operator, "PythonTLSSnapshot")
-        return _foreach_supported_types.count(ShardedGrad), has_kernel
+        is_guarded = has_kernel and ShardedGrad in wrappers._data_listeners()[0]
+        return _foreach_supported_types.count(ShardedGrad), is_guarded
 
     def job(world):
         seen = []

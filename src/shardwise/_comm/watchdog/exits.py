@@ -43,15 +43,16 @@ def install_hooks(
 
     Returns what removes the hooks. For `inherited`, see `fatal_error`.
     """
-    earlier_hook, finalizer = sys.excepthook, None
+    earlier_hook, finalizer, listeners = sys.excepthook, None, [on_end]
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         earlier_hook(kind, error, trace)  # first, since a launcher may soon kill every rank
-        if _is_fatal(error):
-            on_end(error)
+        if listeners and _is_fatal(error):
+            listeners[0](error)
 
     def remove() -> None:
-        if sys.excepthook is hook:  # otherwise a later hook calls ours
+        listeners.clear()  # a later hook may go on calling ours, which would keep the old sockets
+        if sys.excepthook is hook:
             sys.excepthook = earlier_hook
         if finalizer:
             finalizer.cancel()

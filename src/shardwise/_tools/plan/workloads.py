@@ -22,6 +22,7 @@ from shardwise._comm.mesh import Mesh
 from shardwise._comm.transport import Then, Work
 from shardwise._engine import precision
 from shardwise._errors import ArgumentError
+from shardwise._params.stage3.discovery import find_blocks
 from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.parameter import SplitParameter, make_split
 from shardwise._tensor.planning import plan_from_trace
@@ -65,6 +66,8 @@ class Workloads:
         self.model, self._batch, self.dtype, self._on_cpu = model, batch, dtype, on_cpu
         already = (getattr(each, "gradient_checkpointing", False) for each in model.modules())
         self.checkpoints_itself = any(each is True for each in already)
+        # Single layers gain nothing from recomputation, but asking for it is no error.
+        self._has_layers = bool(find_blocks(model) - {model})
         self.blocks = 0 if self.checkpoints_itself else len(recomputable_blocks(model))
         self.assumptions: dict[str, Any] = {}
         self.notes: list[str] = []
@@ -90,7 +93,7 @@ class Workloads:
             return self._untraced(f"{self._remedy} to have them.")
         if not self._guessed and (batch.size or batch.length):
             raise ArgumentError("The model's example_input_array gives the batch. Leave it out.")
-        if variant.recompute and not (self.blocks or self.checkpoints_itself):
+        if variant.recompute and not (self.blocks or self.checkpoints_itself or self._has_layers):
             raise ArgumentError("This model has no blocks to recompute. Leave that option off.")
         try:
             work = self._known[variant] = self._traced(variant, self._example)
