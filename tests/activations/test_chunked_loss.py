@@ -296,7 +296,7 @@ def test_a_split_and_tied_vocabulary_at_stage_3():
 def test_what_it_tells_the_budget():
     def job(_world):
         model, (ids, labels) = seeded(Tiny)(), batch(0)
-        loss = ChunkedLoss(None, model, required=False)
+        loss = ChunkedLoss(model, required=False)
         loss.chunk_bytes = 2 * 4 * WORDS
         with Products() as products:
             cross_entropy(model(ids), labels).backward()
@@ -311,7 +311,7 @@ def test_what_it_tells_the_budget():
         assert type(model(ids)) is torch.Tensor
         with FakeTensorMode():
             model, ids = Tiny(), torch.zeros(3, 11, dtype=torch.int64)
-            loss = ChunkedLoss(None, model, required=False)
+            loss = ChunkedLoss(model, required=False)
             logits = model(ids)
             (cross_entropy(logits, ids) + logits.tanh().logsumexp(-1).sum()).backward()
             assert model.head.weight.grad.shape == (WORDS, WIDTH) and not loss.was_built

@@ -5,7 +5,6 @@ layer's own `forward` still runs, so its hooks, adapters and scales apply as the
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,7 +20,6 @@ from shardwise._activations.logits.formula import Projection, autocast_dtype
 from shardwise._activations.logits.output_layer import find_output_layers
 from shardwise._activations.logits.tensor import Logits
 from shardwise._activations.logits.usage import Usage
-from shardwise._comm.mesh import Mesh
 from shardwise._log import warn_once
 from shardwise._params.param import stored_param
 from shardwise._params.stage3.runtime import runtime
@@ -39,7 +37,7 @@ from shardwise._torch.compiler import (
     under_compiler,
 )
 from shardwise._torch.fake import is_fake
-from shardwise._torch.hooks import Hooks
+from shardwise._torch.hooks import Hooks, ModeStack
 from shardwise._torch.stand_ins import has_own_kernels
 from shardwise._torch.tensors import ignoring_subclasses, map_only, view_base
 
@@ -54,7 +52,7 @@ _NOT_FOUND = (
 class ChunkedLoss:
     """Puts the hooks on a model. It keeps neither the model nor its weights alive."""
 
-    def __init__(self, mesh: Mesh, model: nn.Module, required: bool) -> None:
+    def __init__(self, model: nn.Module, required: bool) -> None:
         remove_from(model)
         self._model, self._usage = weakref.ref(model), Usage(required)
         scripted = isinstance(model, torch.jit.ScriptModule)
@@ -132,14 +130,7 @@ def _end(usage: Usage, _model: nn.Module, _args: object, output: object) -> None
         warn_once(_NOT_FOUND.format("the forward pass did not use the layer that was found"))
 
 
-class _Running(threading.local):
-    """Torch keeps a stack of modes for each thread."""
-
-    def __init__(self) -> None:
-        self.modes: list[tuple[nn.Module, _Defer]] = []
-
-
-_running = _Running()
+_modes = ModeStack()
 
 
 @run_while_tracing
@@ -158,13 +149,13 @@ def _enter(usage: Usage, classes: int, module: nn.Module, _args: object) -> None
             _warn_of_compiler()
         usage.has_run = usage.was_built = True
     else:
-        _running.modes.append((module, _Defer(usage, classes).__enter__()))  # type: ignore[no-untyped-call]
+        _modes.enter(module, _Defer(usage, classes))
 
 
 @compiled_only_inline
 def _leave(module: nn.Module, _args: object, _output: object) -> None:
-    if not torch.compiler.is_compiling() and _running.modes and _running.modes[-1][0] is module:
-        _running.modes.pop()[1].__exit__(None, None, None)  # type: ignore[no-untyped-call]
+    if not torch.compiler.is_compiling():
+        _modes.leave(module)
 
 
 @compiled_only_inline

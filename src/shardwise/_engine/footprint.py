@@ -49,7 +49,7 @@ def save_activations(engine: Engine, model: nn.Module, device: torch.device, gat
     settings, mesh, share = engine.settings, engine.mesh, float(engine.settings.recompute)
     made = engine.activations = Activations()
     if settings.chunked_loss or settings.memory is not None:
-        made.chunked_loss = chunked_loss.ChunkedLoss(mesh, model, required=settings.chunked_loss)
+        made.chunked_loss = chunked_loss.ChunkedLoss(model, required=settings.chunked_loss)
     if settings.memory is not None and made.chunked_loss:
         peers = Peers(mesh, engine.group, gathers, engine.trains)
         engine.gradients.checks.append(peers)

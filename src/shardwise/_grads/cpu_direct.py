@@ -4,7 +4,6 @@ On a CPU, a temporary of that size costs more in page faults and copying than co
 An accelerator's caching allocator has no such cost, so there autograd's own path is used.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,7 @@ from shardwise._tensor.parameter import local_param
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.autograd import has_gradient_hooks, in_function_transform, will_run
 from shardwise._torch.compiler import compiled_only_inline, not_compiled_alone, under_compiler
-from shardwise._torch.hooks import Hooks
+from shardwise._torch.hooks import Hooks, ModeStack
 from shardwise._torch.tensors import own_parameters
 
 SMALLEST_WEIGHT = 1 << 18  # elements; below this a copy is cheaper than a Python autograd node
@@ -59,26 +58,19 @@ class _Redirect(TorchFunctionMode):
         return func(*args, **kwargs) if result is None else result
 
 
-class _Running(threading.local):
-    """Torch keeps a stack of modes for each thread."""
-
-    def __init__(self) -> None:
-        self.modes: list[tuple[nn.Module, _Redirect]] = []
-
-
-_running = _Running()
+_modes = ModeStack()
 
 
 @not_compiled_alone
 def _enter(module: nn.Module, _args: object) -> None:
     if not under_compiler() and torch.is_grad_enabled() and not in_function_transform():
-        _running.modes.append((module, _Redirect().__enter__()))  # type: ignore[no-untyped-call]
+        _modes.enter(module, _Redirect())
 
 
 @compiled_only_inline
 def _leave(module: nn.Module, _args: object, _output: object) -> None:
-    if not torch.compiler.is_compiling() and _running.modes and _running.modes[-1][0] is module:
-        _running.modes.pop()[1].__exit__(None, None, None)  # type: ignore[no-untyped-call]
+    if not torch.compiler.is_compiling():
+        _modes.leave(module)
 
 
 _HOOKS = Hooks("shardwise.direct", _enter, _leave)

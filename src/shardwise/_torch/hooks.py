@@ -6,11 +6,13 @@ Blocks whose hooks had different numbers could not share it.
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 _PREPARE = "__prepare_scriptable__"
 
@@ -73,3 +75,18 @@ def _before_scripting(*keys: str) -> nn.Module:
 def _remove(module: nn.Module, key: str) -> None:
     for kind in "pre_hooks", "pre_hooks_with_kwargs", "hooks", "hooks_always_called":
         vars(module)[f"_forward_{kind}"].pop(key, None)
+
+
+class ModeStack(threading.local):
+    """Function modes that last from a module's pre-hook to its hook. Torch's are per thread too."""
+
+    def __init__(self) -> None:
+        self._modes: list[tuple[nn.Module, TorchFunctionMode]] = []
+
+    def enter(self, module: nn.Module, mode: TorchFunctionMode) -> None:
+        self._modes.append((module, mode.__enter__()))
+
+    def leave(self, module: nn.Module) -> None:
+        """It does nothing if the pre-hook entered no mode."""
+        if self._modes and self._modes[-1][0] is module:
+            self._modes.pop()[1].__exit__(None, None, None)

@@ -18,7 +18,6 @@ from shardwise._activations.logits.output_layer import OutputLayer, find_output_
 from shardwise._activations.logits.usage import Usage
 from shardwise._activations.recompute import Recompute
 from shardwise._comm.group import Group
-from shardwise._comm.mesh import Mesh
 from shardwise._comm.transport import Then, Work
 from shardwise._engine import precision
 from shardwise._errors import ArgumentError
@@ -151,7 +150,7 @@ class Workloads:
     def _chunked_loss(self, model: nn.Module, layers: list[OutputLayer]) -> ChunkedLoss:
         if not layers:
             raise ArgumentError("This model has no output layer. Leave the chunked loss off.")
-        loss = ChunkedLoss(cast(Mesh, None), model, required=False)
+        loss = ChunkedLoss(model, required=False)
         if self._on_cpu:  # meta tensors get an accelerator's chunks
             shape = layers[0].classes, layers[0].weight.shape[1]
             loss.chunk_bytes = Usage(required=False, layer=(*shape, True)).chunk_bytes
