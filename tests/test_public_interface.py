@@ -91,7 +91,7 @@ def interface():
 
 
 def only_gained_keywords(old, new):
-    """Whether line `new` is line `old` with further optional keyword-only arguments."""
+    """Whether line `new` is line `old` with further optional arguments, none of them earlier."""
     pattern = r"([^(]+)\((.*)\)(.*)"
     before, after = re.fullmatch(pattern, old), re.fullmatch(pattern, new)
     if not before or not after or before.group(1, 3) != after.group(1, 3):
@@ -101,6 +101,8 @@ def only_gained_keywords(old, new):
     for index in reversed(range(len(now.kwonlyargs))):
         if now.kwonlyargs[index].arg not in known and now.kw_defaults[index] is not None:
             del now.kwonlyargs[index], now.kw_defaults[index]
+    while len(now.args) > len(was.args) and now.defaults and not was.vararg:
+        del now.args[-1], now.defaults[-1]
     return ast.dump(was) == ast.dump(now)
 
 
@@ -115,6 +117,8 @@ def test_the_public_interface_is_the_recorded_one():
     ("new", "compatible"),
     [
         ("f(a, *, c=2, b=1)", True),
+        ("f(a, c=2, *, b=1)", True),
+        ("f(a, c, *, b=1)", False),
         ("f(a, *, c, b=1)", False),
         ("f(a, *, b=2)", False),
         ("f(a, *, c=2)", False),

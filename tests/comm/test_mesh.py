@@ -15,8 +15,8 @@ from shardwise._comm.world import current_mesh
 from tests.support import devices
 from tests.support.ranks import run_ranks
 
-AXES = "replicate", "shard", "tensor"
-DATA = "replicate", "shard"
+AXES = "replicate", "shard", "expert", "context", "tensor"
+DATA = "replicate", "shard", "expert"
 
 
 def ranks_of(group):
@@ -26,11 +26,11 @@ def ranks_of(group):
 @pytest.mark.parametrize(
     ("shape", "start"),
     [
-        ((1, 1, 1), "gloo"),
-        ((1, 2, 1), "adopted"),
-        ((2, 1, 2), "gloo"),
-        ((2, 2, 1), "gloo"),
-        ((1, 2, 2), "simulated"),
+        ((1, 1, 1, 1, 1), "gloo"),
+        ((1, 2, 1, 1, 1), "adopted"),
+        ((2, 1, 1, 1, 2), "gloo"),
+        ((1, 1, 2, 2, 1), "gloo"),
+        ((1, 2, 1, 1, 2), "simulated"),
     ],
 )
 def test_collectives_and_dtensors_work_on_the_worlds_mesh(shape, start):
@@ -41,7 +41,8 @@ def test_collectives_and_dtensors_work_on_the_worlds_mesh(shape, start):
         devices.enter_rank(rank, size, start)
         if start == "adopted":
             dist.init_process_group("gloo")
-        world = sw.init(device="cpu", replicas=shape[0], tensor_parallel=shape[2])
+        names = "expert_parallel", "context_parallel", "tensor_parallel"
+        world = sw.init(device="cpu", replicas=shape[0], **dict(zip(names, shape[2:], strict=True)))
         mesh, place = world.mesh, (grid == rank).nonzero()[0].tolist()
         assert (mesh.mesh_dim_names, mesh.shape) == (AXES, shape)
         assert mesh.device_type == world.device.type
@@ -51,9 +52,11 @@ def test_collectives_and_dtensors_work_on_the_worlds_mesh(shape, start):
             dist.all_reduce(total, group=mesh[axis].get_group())
             assert total.item() == grid.sum(dim, keepdim=True).expand(shape)[tuple(place)]
             assert mesh[axis].get_local_rank() == place[dim]
+        assert [world.expert_rank, world.context_rank, world.tensor_rank] == place[2:]
+        assert (world.expert_size, world.context_size, world.tensor_size) == shape[2:]
         assert mesh[DATA].mesh.flatten().tolist()[world.data_rank] == rank
         full = torch.arange(12.0, device=world.device).view(4, 3)
-        for each, placements in (mesh, [Shard(0)] * 3), (mesh[DATA], [Replicate(), Shard(0)]):
+        for each, placements in (mesh, [Shard(0)] * 5), (mesh[DATA[:2]], [Replicate(), Shard(0)]):
             spread = distribute_tensor(full, each, placements)
             assert torch.equal((2 * spread).full_tensor(), 2 * full)
 
@@ -67,13 +70,31 @@ def test_one_rank_alone_can_read_the_mesh(options):
         world = sw.init(device="cpu", **options)
         if rank == 1:
             before = current_mesh().all.exchanges
-            assert len(world.mesh.get_all_groups()) == 3
+            assert len(world.mesh.get_all_groups()) == 5
             assert current_mesh().all.exchanges == before
         count = torch.ones(1)
         dist.all_reduce(count, group=dist.new_group())  # the ranks still agree on its name
         return count.item()
 
     assert run_ranks(4, job, transport=None) == [4] * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"context_parallel": 3}, "context_parallel=3 does not fit a job of 4 ranks"),
+        ({"context_parallel": 4, "tensor_parallel": 2}, "of 2 tensor-parallel groups"),
+        ({"context_parallel": 2, "expert_parallel": 4}, "of 2 data-parallel ranks"),
+        ({"expert_parallel": 2, "replicas": 4}, "of 2 expert-parallel groups"),
+        ({"expert_parallel": True}, "expert_parallel=True does not fit"),
+    ],
+)
+def test_axes_that_do_not_divide_the_ranks_are_refused(options, message):
+    def job(rank):
+        with pytest.raises(sw.ShardwiseError, match=message):
+            sw.init(device="cpu", **options)
+
+    run_ranks(4, job, transport=None)
 
 
 def test_a_world_is_still_plain_data():
@@ -98,7 +119,7 @@ def test_axes_give_sizes_coordinates_and_groups_among_fake_ranks_and_tensors():
         with FakeTensorMode():
             world, mesh = sw.init(device="cpu", replicas=2, tensor_parallel=3), current_mesh()
             assert world.mesh["shard"].size() == 4
-            assert [mesh.coordinate((axis,)) for axis in AXES] == [1, 1, 0]
+            assert [mesh.coordinate((axis,)) for axis in AXES] == [1, 1, 0, 0, 0]
             assert [mesh.size(axes) for axes in (DATA, AXES, ())] == [8, 24, 1]
             assert (world.data_rank, world.data_size, mesh.sharding().rank) == (5, 8, 1)
             assert ranks_of(mesh.group(("tensor", "replicate"))) == [3, 4, 5, 15, 16, 17]
@@ -106,7 +127,7 @@ def test_axes_give_sizes_coordinates_and_groups_among_fake_ranks_and_tensors():
             assert ranks_of(mesh.tensor(2)) == [14, 15]
             assert mesh.group(AXES) is mesh.all
             with pytest.raises(ValueError, match="not among"):
-                mesh.group(("expert",))
+                mesh.group(("pipeline",))
             for shard, average in (("replicate",), DATA), (DATA, ("shard",)):
                 with pytest.raises(ValueError, match="innermost"):
                     mesh.group_for(shard, average)

@@ -1,7 +1,7 @@
 """The ranks of a job as one mesh with named axes, and the groups along them.
 
-Ranks are numbered by replica, then by shard, then by tensor-parallel rank. So the groups that
-communicate most are neighbours, which a launcher puts on one host.
+Ranks are numbered by replica, then by shard, then by expert-, context- and tensor-parallel rank.
+So the groups that communicate most are neighbours, which a launcher puts on one host.
 """
 
 import contextlib
@@ -26,9 +26,13 @@ from shardwise._torch.distributed import RankGrid
 
 Axes = tuple[str, ...]
 
-DATA_AXES = ("replicate", "shard")  # ranks that differ along these have different batches
-SHARD_AXES = ("shard",)  # and along these, by default, different shards
+EXPERT_AXES = ("expert",)
+CONTEXT_AXES = ("context",)
 TENSOR_AXES = ("tensor",)
+DATA_AXES = ("replicate", "shard", "expert")  # ranks that differ along these have other batches
+SHARD_AXES = ("shard", "expert", "context")  # along these, by default, other shards
+GRADIENT_AXES = ("replicate", *SHARD_AXES)  # along these, by default, gradients are averaged
+SAME_BATCH_AXES = ("context", "tensor")
 
 _FORKED = (
     "This process was forked from a rank and cannot use its parent's world. Call Shardwise only "
@@ -51,6 +55,10 @@ class World:
     data_size: int
     tensor_rank: int
     tensor_size: int
+    context_rank: int = 0
+    context_size: int = 1
+    expert_rank: int = 0
+    expert_size: int = 1
 
     @property
     def is_main(self) -> bool:
@@ -58,7 +66,7 @@ class World:
 
     @property
     def mesh(self) -> DeviceMesh:
-        """The axes "replicate", "shard" and "tensor", for your own collectives and DTensors."""
+        """For your own use. Its axes: "replicate", "shard", "expert", "context" and "tensor"."""
         if (mesh := Mesh.live()) is None or mesh.world != self:
             raise ShardwiseError(
                 "This World is not that of the running job, so it has no mesh. Its process group "
@@ -71,6 +79,8 @@ class Options(NamedTuple):
     """The arguments of `init`, but for the device."""
 
     tensor_parallel: int
+    context_parallel: int
+    expert_parallel: int
     replicas: int
     timeout: float
     shared_memory: bool
@@ -85,12 +95,20 @@ class Mesh:
     def __init__(self, options: Options, device: torch.device) -> None:
         assert dist.group.WORLD is not None
         self.options, self.default_group = options, dist.group.WORLD
-        sizes = {"replicate": options.replicas, "shard": -1, "tensor": options.tensor_parallel}
+        sizes = {
+            "replicate": options.replicas,
+            "shard": -1,
+            "expert": options.expert_parallel,
+            "context": options.context_parallel,
+            "tensor": options.tensor_parallel,
+        }
         self._grid = RankGrid(device.type, sizes)
         rank, size = dist.get_rank(), dist.get_world_size()
-        data = self.coordinate(DATA_AXES), self.size(DATA_AXES)
-        tensor = self.coordinate(TENSOR_AXES), self.size(TENSOR_AXES)
-        self.world = World(rank, size, device, *data, *tensor)
+        data, tensor, context, expert = (
+            (self.coordinate(axes), self.size(axes))
+            for axes in (DATA_AXES, TENSOR_AXES, CONTEXT_AXES, EXPERT_AXES)
+        )
+        self.world = World(rank, size, device, *data, *tensor, *context, *expert)
         self.watchdog = Watchdog(rank, size, options.timeout, device.type != "cpu")
         self.forked = self.init_failed = self.made_default_group = False
         self._shards_over_others = False  # some optimizer's process group is not the data ranks
@@ -229,13 +247,13 @@ class Mesh:
     def sharding(self, process_group: dist.ProcessGroup | None = None) -> Group:
         """The ranks to shard over: the mesh's own, or those of a user's process group."""
         if process_group is None:
-            return self.group_for(SHARD_AXES, DATA_AXES)
+            return self.group_for(SHARD_AXES, GRADIENT_AXES)
         if not isinstance(process_group, dist.ProcessGroup):
             raise ArgumentError(
                 "process_group must be a torch process group that includes this rank, "
                 f"not {process_group!r}."
             )
-        self._shards_over_others |= process_group.size() != self.world.data_size
+        self._shards_over_others |= process_group.size() != self.size(GRADIENT_AXES)
         return self._group_of(process_group)
 
     def background(self) -> Group:
@@ -273,9 +291,9 @@ class Mesh:
         return group
 
 
-def require_divisor(tensor_size: object, ranks: int) -> None:
-    if type(tensor_size) is not int or tensor_size < 1 or ranks % tensor_size:
+def require_divisor(size: object, ranks: int) -> None:
+    if type(size) is not int or size < 1 or ranks % size:
         raise ArgumentError(
-            f"A tensor-parallel group of {tensor_size!r} ranks does not fit a job of {ranks}. "
+            f"A tensor-parallel group of {size!r} ranks does not fit a job of {ranks}. "
             "Choose a divisor of the number of ranks, or launch more of them with torchrun."
         )

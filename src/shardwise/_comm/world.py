@@ -52,6 +52,8 @@ def init(
     timeout: float = 600,
     shared_memory: bool = True,
     watchdog: bool = True,
+    context_parallel: int = 1,
+    expert_parallel: int = 1,
 ) -> World:
     """Join the launcher's ranks, adopt the process group that exists, or make a world of one.
 
@@ -63,6 +65,8 @@ def init(
         shared_memory: Whether CPU ranks of one host may communicate through shared memory.
         watchdog: Whether a thread, a signal handler and an exception hook report a lost or stuck
             rank within seconds. Without them a wait still raises at `timeout`.
+        context_parallel: How many ranks share each batch and split its sequence.
+        expert_parallel: How many data-parallel ranks divide each layer's experts.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise ArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -73,15 +77,11 @@ def init(
         torch.accelerator.set_device_index(chosen.index)
     made_default_group = not dist.is_initialized()
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if made_default_group else dist.get_world_size()
-    require_divisor(tensor_parallel, ranks)
-    if type(replicas) is not int or replicas < 1 or ranks // tensor_parallel % replicas:
-        raise ArgumentError(
-            f"replicas={replicas!r} does not fit a job of {ranks // tensor_parallel} data-parallel "
-            "ranks. Choose a divisor of that number, usually the number of hosts."
-        )
+    sizes = tensor_parallel, context_parallel, expert_parallel, replicas
+    options = Options(*sizes, timeout, bool(shared_memory), bool(watchdog))
+    _require_fit(options, ranks)
     if made_default_group:
         start_default_group(chosen, timeout)
-    options = Options(tensor_parallel, replicas, timeout, bool(shared_memory), bool(watchdog))
     mesh = Mesh(options, chosen)
     mesh.made_default_group = made_default_group
     _watch_forks()
@@ -95,6 +95,25 @@ def init(
     mesh.on_close(loader_workers.install())
     mesh.on_close(mesh.stop.stop_listening)
     return mesh.world
+
+
+def _require_fit(options: Options, ranks: int) -> None:
+    """Each axis divides the ranks that the inner ones have left."""
+    require_divisor(options.tensor_parallel, ranks)
+    left = ranks // options.tensor_parallel
+    for name, unit, advice in (
+        ("context_parallel", "tensor-parallel groups" if left < ranks else "ranks", ""),
+        ("expert_parallel", "data-parallel ranks", ""),
+        ("replicas", "data-parallel ranks", ", usually the number of hosts"),
+    ):
+        if name == "replicas" and options.expert_parallel > 1:
+            unit = "expert-parallel groups"
+        if type(size := getattr(options, name)) is not int or size < 1 or left % size:
+            raise ArgumentError(
+                f"{name}={size!r} does not fit a job of {left} {unit}. Choose a divisor of that "
+                f"number{advice}."
+            )
+        left //= size
 
 
 def current_mesh(device: torch.device | None = None) -> Mesh:
