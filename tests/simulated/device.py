@@ -43,6 +43,9 @@ def _start_autograd_threads():
     find = engine._ZN5torch8autograd6Engine18get_default_engineEv
     find.restype = ctypes.c_void_p
     engine._ZN5torch8autograd6Engine20start_device_threadsEv(ctypes.c_void_p(find()))
+    # A thread that starts reads the environment, and crashes if this one sets a variable meanwhile.
+    for index in range(_native().device_count()):
+        torch.ones((), device=torch.device(DEVICE, index), requires_grad=True).backward()
 
 
 def host_waits():
