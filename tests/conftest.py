@@ -2,6 +2,7 @@
 
 import gc
 import os
+import types
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # see Note [A parent without CUDA]
 
@@ -17,6 +18,9 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # A fork inherits a thread pool without its threads and hangs in its first parallel operator.
 torch.set_num_threads(1)
+# Every `torch.manual_seed` would format pytest's deep stack for each of these.
+for backend in torch.cuda, torch.xpu, torch.mtia:
+    backend.traceback = types.SimpleNamespace(format_stack=list)
 
 
 def pytest_addoption(parser):

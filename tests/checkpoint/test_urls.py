@@ -1,5 +1,6 @@
 """Checkpoints in an object store, and paths that are not what they seem."""
 
+import asyncio
 import os
 import sys
 from pathlib import Path
@@ -72,7 +73,8 @@ def test_each_rank_moves_only_its_own_bytes(bucket):
 
 
 def test_failed_requests_are_retried_and_an_outage_is_no_missing_checkpoint(bucket, monkeypatch):
-    monkeypatch.setattr("random.random", lambda: 0.0)  # botocore's pause between tries
+    sleep = asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(0))  # the pauses between tries
 
     def job(world):
         model, path = small_model(), f"{bucket.url}/run/last"
