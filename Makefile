@@ -14,8 +14,9 @@ demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		examples/finetune.py $(ARGS)
 
+# Many tests start programs, which bytecode spares a compilation, and many wait for a timeout.
 test: .venv-dev/installed
-	.venv-dev/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= .venv-dev/bin/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # With PYTHON=..., it uses that interpreter as it is and installs nothing.
 OWN_VENV = $(filter file,$(origin PYTHON))
