@@ -75,6 +75,10 @@ class World:
         return mesh.device_mesh
 
 
+class ContextGroup(Group):
+    """The ranks that split one batch's sequence; see Note [Gradients on a context group]."""
+
+
 class Options(NamedTuple):
     """The arguments of `init`, but for the device."""
 
@@ -147,6 +151,8 @@ class Mesh:
                 self.world = replace(self.world, device=device)
         self._with_shared_memory(everyone)
         tensor = self.tensor() if self.world.tensor_size > 1 else None
+        if self.world.context_size > 1:
+            self.context()
         self.stop = StopDecision(everyone, tensor, self.sharding().with_replicas)
         for axis in self._grid.spanning(self._grid.axes):  # or `device_mesh` would communicate
             self._process_group(self._grid, (axis,))
@@ -230,6 +236,13 @@ class Mesh:
             self._tensor_grids[size] = RankGrid(self.world.device.type, sizes)
         return self._group_of(self._process_group(self._tensor_grids[size], TENSOR_AXES))
 
+    def context(self) -> Group:
+        """It has a communicator of its own, so attention never queues behind a reduce-scatter."""
+        if "context" not in self._groups:
+            own = ContextGroup(self._new_process_group(self._grid, CONTEXT_AXES), self.watchdog)
+            self._groups["context"] = self._with_shared_memory(own)
+        return self._groups["context"]
+
     def batch(self) -> Group:
         """The ranks with other batches, whose gradients are averaged with this one's."""
         if self._shards_over_others:
@@ -263,19 +276,22 @@ class Mesh:
         return self._groups["background"]
 
     def _process_group(self, grid: RankGrid, axes: Axes) -> dist.ProcessGroup:
-        ranks, device, timeout = grid.ranks(axes), self.world.device, self.options.timeout
-        if ranks not in self._process_groups:
-            if len(ranks) == 1:
-                own = group_of_one(timeout)
-            else:
-                # Torch would wait for a missing rank without naming it.
-                self.all.all_gather_object(f"form groups of {len(ranks)}")
-                with making_groups(device):
-                    limit = timedelta(seconds=timeout)
-                    own, _ = dist.new_subgroups_by_enumeration(grid.partition(axes), limit)
-                check_connections(own, device, timeout)
-            self._process_groups[ranks] = own
+        if (ranks := grid.ranks(axes)) not in self._process_groups:
+            self._process_groups[ranks] = self._new_process_group(grid, axes)
         return self._process_groups[ranks]
+
+    def _new_process_group(self, grid: RankGrid, axes: Axes) -> dist.ProcessGroup:
+        ranks, device, timeout = grid.ranks(axes), self.world.device, self.options.timeout
+        if len(ranks) == 1:
+            return group_of_one(timeout)
+        # Torch would wait for a missing rank without naming it.
+        self.all.all_gather_object(f"form groups of {len(ranks)}")
+        own: dist.ProcessGroup
+        with making_groups(device):
+            limit = timedelta(seconds=timeout)
+            own, _ = dist.new_subgroups_by_enumeration(grid.partition(axes), limit)
+        check_connections(own, device, timeout)
+        return own
 
     def _group_of(self, process_group: dist.ProcessGroup) -> Group:
         if process_group not in self._groups:

@@ -32,6 +32,18 @@ class Ownership:
         chunk = -(-size // ranks)
         return cls.of((rank, max(0, min(chunk, size - rank * chunk))) for rank in range(ranks))
 
+    @classmethod
+    @functools.lru_cache(maxsize=1024)
+    def zigzag(cls, size: int, ranks: int) -> "Ownership":
+        """An early and a late run for each rank, so that all have equal work under a causal mask.
+
+        Counts differ by one at most, and the first ranks have the greater.
+        """
+        counts = [size // ranks + (rank < size % ranks) for rank in range(ranks)]
+        early = [(rank, count - count // 2) for rank, count in enumerate(counts)]
+        late = [(rank, count // 2) for rank, count in enumerate(counts)]
+        return cls.of(early + late[::-1])
+
     @functools.cached_property
     def size(self) -> int:
         return sum(length for _, length in self.runs)
@@ -46,6 +58,17 @@ class Ownership:
             yield rank, start, stored[rank], length
             start += length
             stored[rank] += length
+
+    def handed_to(self, other: "Ownership") -> Iterator[tuple[int, int, int]]:
+        """In order, the runs that have one owner here and one there: those two, and the length."""
+        theirs, target, left = iter(other.runs), 0, 0
+        for source, length in self.runs:
+            while length:
+                if not left:
+                    target, left = next(theirs)
+                moved = min(length, left)
+                yield source, target, moved
+                length, left = length - moved, left - moved
 
     def between(self, first: int, stop: int) -> "Ownership":
         return Ownership.of(

@@ -16,7 +16,7 @@ from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3 import building
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._params.stage3.unit import unit_of
-from shardwise._tensor import calls
+from shardwise._tensor import calls, entries
 from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.parameter import SplitParameter, make_split, split_of
 from shardwise._tensor.planning import checked_dim, plan_from_patterns, plan_from_trace
@@ -92,6 +92,14 @@ def tensor_parallel(
         with torch.enable_grad(), counting(report, modules, find_blocks(model)):
             run_example(model, call)
     return report
+
+
+def context_parallel(model: nn.Module, *, example_inputs: object = None) -> None:
+    """Split a model's activations along the sequence, across the context-parallel group."""
+    mesh = current_mesh()
+    if mesh.world.context_size > 1:
+        entries.mark(model, find_blocks(model))
+        calls.install(mesh)
 
 
 def _if_accepted(model: nn.Module, call: Call, guessed: bool) -> Call | None:

@@ -1,7 +1,14 @@
-"""Megatron's four differentiable mappings to and from a tensor-parallel group.
+"""Differentiable mappings to and from a group. A whole tensor is equal on all of its ranks.
 
-`copy_to` and `reduce_from` are each other's backward, and so are `scatter_to` and the gather.
-A whole tensor is replicated: it is equal on all ranks of the group, and so is its gradient.
+On a tensor-parallel group they are Megatron's four, and a whole tensor's gradient is equal on all
+ranks too. `copy_to` and `reduce_from` are each other's backward, as are `scatter_to` and the gather.
+
+Note [Gradients on a context group]
+There every weight meets split activations, and an all-reduce for each would cost too much. So each
+mapping's backward is its plain adjoint, and the k ranks together differentiate the sum of their k
+equal losses. A local tensor's gradient is then k times the true one. A whole tensor's is only a
+term, whose mean over the group is the true gradient. `copy_to` does nothing, and the engine's mean
+over data and context ranks is exact for every parameter, whatever it was combined with.
 """
 
 from collections import deque
@@ -12,9 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.group import Group
+from shardwise._comm.mesh import ContextGroup
 from shardwise._tensor.split import Split
 from shardwise._torch.compiler import compiled_only_inline
-from shardwise._torch.tensors import version
+from shardwise._torch.tensors import share_storage, version
 
 # Called for each collective, with "forward" or "backward" and its kind, to fill a plan's report.
 observers: list[Callable[[str, str], None]] = []
@@ -42,7 +50,8 @@ class _ReduceFrom(TypedFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _CopyTo.apply(grad, ctx.group), None
+        adjoint = _ReduceFrom if isinstance(ctx.group, ContextGroup) else _CopyTo
+        return adjoint.apply(grad, ctx.group), None
 
 
 @compiled_only_inline
@@ -66,7 +75,7 @@ class _GatherFrom(TypedFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _ScatterTo.apply(grad, ctx.split), None
+        return gather_backward(grad, ctx.split), None
 
 
 @compiled_only_inline
@@ -74,11 +83,59 @@ class _ScatterTo(TypedFunction):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, split: Split) -> Tensor:
         ctx.split = split
-        return split.scatter(whole)
+        local = split.scatter(whole)
+        # A view of an activation would keep all of it alive.
+        return local.clone() if split.in_context and share_storage(local, whole) else local
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return scatter_backward(grad, ctx.split), None
+
+
+@compiled_only_inline
+class _Pad(TypedFunction):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
+        ctx.split = split
+        return split.pad(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _ScatterTo.apply(grad, ctx.split), None
+
+
+@compiled_only_inline
+class _ReduceScatter(TypedFunction):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, split: Split) -> Tensor:
+        ctx.split = split
+        return split.reduce_scatter(term, "sum the gradient of a gathered tensor")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _GatherFrom.apply(grad, ctx.split), None
+
+
+@compiled_only_inline
+class _Reshard(TypedFunction):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, source: Split, target: Split) -> Tensor:
+        ctx.splits = target, source
+        return source.reshard(local, target, "reshard a split tensor")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Reshard.apply(grad, *ctx.splits), None, None
+
+
+def gather_backward(grad: Tensor, split: Split) -> Tensor:
+    """A local tensor's gradient, from that of the whole tensor."""
+    return (_ReduceScatter if split.in_context else _ScatterTo).apply(grad, split)
+
+
+def scatter_backward(grad: Tensor, split: Split) -> Tensor:
+    """A whole tensor's gradient, from that of the local tensor."""
+    return (_Pad if split.in_context else _GatherFrom).apply(grad, split)
 
 
 def tracked(tensor: Tensor) -> bool:
@@ -88,21 +145,37 @@ def tracked(tensor: Tensor) -> bool:
 def reduce_from(term: Tensor, group: Group) -> Tensor:
     """All-reduce in forward, identity in backward: the output of a row-parallel layer."""
     observe("forward", "all-reduce")
+    if isinstance(group, ContextGroup) and tracked(term):
+        observe("backward", "all-reduce")
     return _ReduceFrom.apply(term, group)
 
 
 def gather_from(local: Tensor, split: Split) -> Tensor:
     """All-gather in forward; backward keeps this rank's indices."""
     observe("forward", "gather")
+    if split.in_context and tracked(local):
+        observe("backward", "reduce-scatter")
     return _GatherFrom.apply(local, split)
 
 
 def scatter_to(whole: Tensor, split: Split) -> Tensor:
     """Keeps this rank's indices in forward; all-gather in backward."""
+    if split.in_context:
+        return _ScatterTo.apply(whole, split)
     if not tracked(whole):
         return split.scatter(whole)
     observe("backward", "gather")
     return _ScatterTo.apply(whole, split)
+
+
+def reshard(local: Tensor, source: Split, target: Split) -> Tensor:
+    """All-to-all in both directions: to another dimension, or to other owners of the same one."""
+    if source == target:
+        return local
+    observe("forward", "all-to-all")
+    if tracked(local):
+        observe("backward", "all-to-all")
+    return _Reshard.apply(local, source, target)
 
 
 # Query, key and value read one input. One `copy_to` for all three saves two all-reduces.
@@ -111,7 +184,7 @@ _recent_copies: deque[tuple[Tensor, int, Group, Tensor]] = deque(maxlen=4)
 
 def copy_to(whole: Tensor, group: Group) -> Tensor:
     """Identity in forward, all-reduce in backward: the input of a column-parallel layer."""
-    if not tracked(whole):
+    if isinstance(group, ContextGroup) or not tracked(whole):
         return whole
     for source, seen, its_group, copy in _recent_copies:
         if source is whole and seen == version(whole) and its_group is group:

@@ -147,6 +147,14 @@ class SplitTensor(Tensor):
         raise refusal("Pickling")
 
 
+@compiled_only_inline
+class ContextTensor(SplitTensor):
+    """Split across a context-parallel group. Its local tensor is always an ordinary one.
+
+    A tensor that is also split across a tensor-parallel group has one of these as its local tensor.
+    """
+
+
 @functools.lru_cache(maxsize=4096)
 def _is_metadata(func: Function) -> bool:
     return operators.name_of(func) in operators.METADATA and func is not torch.autograd.grad
@@ -176,7 +184,7 @@ def wrap(local: Tensor, split: Split) -> SplitTensor:
         _FromLocal.apply(None, local, split) if tracked(local) else placeholder(local, split)
     )
     tensor.local_node, tensor.local_tensor, tensor.sharding = tensor.grad_fn, local, split
-    set_class(tensor, SplitTensor)
+    set_class(tensor, ContextTensor if split.in_context else SplitTensor)
     return tensor  # type: ignore[no-any-return]
 
 
@@ -188,6 +196,8 @@ def local_of(tensor: Tensor, split: Split) -> Tensor:
     """This rank's local tensor under `split`, however the tensor is split now."""
     if isinstance(tensor, SplitTensor) and tensor.sharding == split:
         return tensor.local
+    if isinstance(tensor, ContextTensor) and split.in_context:
+        return collectives.reshard(tensor.local, tensor.sharding, split)
     return collectives.scatter_to(whole_of(tensor), split)
 
 
@@ -211,7 +221,9 @@ class _FromLocal(TypedFunction):
                 "A split activation was edited in place, and also went to a custom autograd "
                 "function. Use the out-of-place form of the operator."
             )
-        return None, local_of(grad, ctx.split), None
+        if isinstance(grad, SplitTensor):
+            return None, local_of(grad, ctx.split), None
+        return None, collectives.gather_backward(grad, ctx.split), None
 
 
 @compiled_only_inline
@@ -223,4 +235,4 @@ class _ToLocal(TypedFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return collectives.gather_from(grad, ctx.split)
+        return collectives.scatter_backward(grad, ctx.split)
