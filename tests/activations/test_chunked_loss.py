@@ -304,9 +304,6 @@ def test_what_it_tells_the_budget():
         assert loss.logits_bytes == 4 * WORDS * ids.numel()
         model(ids).std()
         assert loss.was_built
-        loss.enabled = False
-        assert type(model(ids[:1])) is torch.Tensor and loss.logits_bytes == 4 * WORDS * len(ids[0])
-        loss.enabled = True
         loss.remove()
         assert type(model(ids)) is torch.Tensor
         with FakeTensorMode():

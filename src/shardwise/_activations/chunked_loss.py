@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._activations.logits import losses  # noqa: F401 (registers the rules)
 from shardwise._activations.logits.formula import Projection, autocast_dtype
+from shardwise._activations.logits.labels import Labels, follow_labels, label_arguments
 from shardwise._activations.logits.output_layer import find_output_layers
 from shardwise._activations.logits.tensor import Logits
 from shardwise._activations.logits.usage import Usage
@@ -41,7 +42,7 @@ from shardwise._torch.hooks import Hooks, ModeStack
 from shardwise._torch.stand_ins import has_own_kernels
 from shardwise._torch.tensors import ignoring_subclasses, map_only, view_base
 
-_LAYER, _MODEL = "shardwise.output_layer", "shardwise.logits"
+_LAYER, _MODEL, _LABELS = "shardwise.output_layer", "shardwise.logits", "shardwise.labels"
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 _NOT_FOUND = (
     "chunked_loss=True saves nothing here: {}. The output layer must be an `nn.Linear`, or a "
@@ -60,7 +61,7 @@ class ChunkedLoss:
             if required:
                 warn_once(_NOT_FOUND.format("the model has no output layer that can be hooked"))
             return
-        hide_from_compiler(Logits)
+        hide_from_compiler(Logits, Labels)
         weight = layers[0].weight
         self._usage.layer = layers[0].classes, weight.shape[1], weight.is_cpu
         for layer in layers:
@@ -69,14 +70,9 @@ class ChunkedLoss:
                 Hooks(_LAYER, enter, _leave, dispensable=True).add_to(module)
         begin, end = (functools.partial(hook, self._usage) for hook in (_begin, _end))
         Hooks(_MODEL, begin, end, outermost=True, dispensable=True).add_to(model)
-
-    @property
-    def enabled(self) -> bool:
-        return self._usage.enabled
-
-    @enabled.setter
-    def enabled(self, value: bool) -> None:
-        self._usage.enabled = value
+        if not (weight.is_cpu or weight.is_meta):
+            follow = functools.partial(follow_labels, label_arguments(model))
+            Hooks(_LABELS, follow, with_kwargs=True, dispensable=True).add_to(model)
 
     @property
     def chunk_bytes(self) -> int:
@@ -110,7 +106,7 @@ class ChunkedLoss:
 def remove_from(model: nn.Module) -> None:
     """Whoever put them there: a copy of a model has its hooks too."""
     for module in model.modules():
-        for key in _LAYER, _MODEL:
+        for key in _LAYER, _MODEL, _LABELS:
             Hooks(key, _begin).remove_from(module)
 
 
@@ -126,7 +122,7 @@ def _begin(usage: Usage, _model: nn.Module, _args: object) -> None:
 def _end(usage: Usage, _model: nn.Module, _args: object, output: object) -> None:
     if torch.compiler.is_compiling() or output is None or usage.has_run:
         return
-    if usage.required and usage.enabled:
+    if usage.required:
         warn_once(_NOT_FOUND.format("the forward pass did not use the layer that was found"))
 
 
@@ -145,7 +141,7 @@ def _warn_of_compiler() -> bool:
 @not_compiled_alone
 def _enter(usage: Usage, classes: int, module: nn.Module, _args: object) -> None:
     if under_compiler() or in_function_transform():
-        if usage.enabled and usage.required:
+        if usage.required:
             _warn_of_compiler()
         usage.has_run = usage.was_built = True
     else:
@@ -196,7 +192,7 @@ class _Defer(TorchFunctionMode):
         if _is_decoding(input):
             return None
         # Even without rows: the plain layer would gather again in backward, on this rank alone.
-        if usage.enabled and self._classes > 1:
+        if self._classes > 1:
             if layer := _projection(usage, input, weight, bias, dtype):
                 usage.layer = layer.most_columns, usage.layer[1], input.is_cpu
                 return Logits.of(layer, input.shape[:-1])

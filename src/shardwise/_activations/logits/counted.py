@@ -8,7 +8,9 @@ from torch import Tensor
 
 from shardwise._memory.elements import HostCopy
 from shardwise._torch.fake import faking, is_fake
-from shardwise._torch.stand_ins import is_capturing
+from shardwise._torch.stand_ins import assert_on_device, is_capturing
+
+_REWRITTEN = "The labels were written during the forward pass. Pass the model a copy of them."
 
 
 class Rows(NamedTuple):
@@ -24,8 +26,8 @@ class Rows(NamedTuple):
             yield slice(start, start + step)
 
 
-def counted_rows(counted: Tensor, in_step: bool) -> Rows:
-    """`in_step` says that other ranks must cut the same chunks.
+def counted_rows(counted: Tensor, in_step: bool, most: Tensor | None = None) -> Rows:
+    """`in_step` says that other ranks must cut the same chunks. `most` is a bound on the host.
 
     The host does not wait to learn an accelerator's count. The ignored rows go last, and their
     chunks are skipped from the moment the count has arrived. The result is the same either way.
@@ -35,6 +37,10 @@ def counted_rows(counted: Tensor, in_step: bool) -> Rows:
         if counted.is_cpu:
             return Rows(counted.nonzero()[:, 0])
         if not (in_step or is_capturing(device)):
-            wanted = HostCopy(counted.sum())
-            return Rows(counted.to(torch.uint8).argsort(descending=True, stable=True), wanted)
+            count = counted.sum()
+            if most is not None and int(most) < len(counted):  # Note [Counting labels early]
+                assert_on_device(count <= int(most), _REWRITTEN)
+                count = most
+            order = counted.to(torch.uint8).argsort(descending=True, stable=True)
+            return Rows(order, HostCopy(count))
     return Rows(torch.arange(len(counted), device=device))

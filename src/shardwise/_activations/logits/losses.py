@@ -11,6 +11,7 @@ from shardwise._activations.logits import chunks, rowwise
 from shardwise._activations.logits.counted import Rows, counted_rows
 from shardwise._activations.logits.dispatch import rule
 from shardwise._activations.logits.formula import Apply, Formula, Operand, Reindex, no_rows
+from shardwise._activations.logits.labels import Labels, most_counted
 from shardwise._activations.logits.passing import class_axis
 from shardwise._activations.logits.tensor import Function, Logits
 from shardwise._tensor import first_pass
@@ -137,6 +138,8 @@ def loss(
         or (weight is not None and weight.requires_grad)
     ):
         return None
+    most = most_counted(target, ignore_index)
+    target = target.plain if isinstance(target, Labels) else target
     scores, labels = input.matrix(), target.reshape(-1, 1)
     sample = no_rows(scores, input.device)
     dtype = func(sample, labels[:0, 0], weight, reduction="none", **options).dtype
@@ -146,7 +149,7 @@ def loss(
     if weight is not None:
         scale = scale * weight.index_select(0, labels[:, 0])[:, None]
     formula = _row_losses(func, scores, labels, scale, counted, weight, **options)
-    rows = counted_rows(counted[:, 0], in_step=any(layer.split for layer in scores.layers))
+    rows = counted_rows(counted[:, 0], any(layer.split for layer in scores.layers), most)
     # As in torch, an ignored row gets no gradient even from an infinite one, such as that of 0 / 0.
     if reduction == "none":
         values = chunks.compute(formula, rows)

@@ -17,7 +17,6 @@ class Usage:
     """The hooks share it. A copy of the model gets its own."""
 
     required: bool  # the user asked, and so hears of fallbacks
-    enabled: bool = True
     limit: int | None = None  # of working memory, in bytes
     layer: tuple[int, int, bool] = (0, 0, True)  # classes, width, and whether it is on the host
     logits_bytes: int = 0
@@ -31,7 +30,7 @@ class Usage:
     )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Usage, (self.required, self.enabled, self.limit, self.layer)
+        return Usage, (self.required, self.limit, self.layer)
 
     @property
     def chunk_bytes(self) -> int:
