@@ -14,7 +14,7 @@ REPEATED = {
     "input_casts per_rank_layers rule scaler schedule stepping_gradients tensor_parallel",
     "data": "weighted",
     "params": "assignment copying fallback gathered master_edits scopes to_empty",
-    "tensor": "habits plans rules split",
+    "tensor": "attention habits plans rules split",
     "checkpoint": "export extra folders fsdp2 layouts meta",
     "integrations": "transformers_checkpoints transformers_options transformers_training",
 }

@@ -11,6 +11,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._tensor import calls
 from shardwise._tensor.collectives import reduce_from
 from shardwise._tensor.dispatch import rule
+from shardwise._tensor.rules.attention.eager import multiply_apart
 from shardwise._tensor.rules.operands import (
     broadcast_shapes,
     dummy_result,
@@ -99,6 +100,8 @@ def multiply_matrices(func: Function, input: Tensor, mat2: Tensor) -> Tensor | N
 @rule("matmul", "__matmul__")
 def matmul(func: Function, input: Tensor, other: Tensor) -> Tensor | None:
     left, right = input, other
+    if (product := multiply_apart(left, right)) is not None:
+        return product
     if not isinstance(right, Tensor) or _needs_exact_rounding(right):
         return None
     if right.dim() == 2:

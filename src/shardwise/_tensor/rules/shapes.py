@@ -11,6 +11,7 @@ from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._layout.ownership import Ownership, after_reshape
 from shardwise._tensor.dispatch import rule
+from shardwise._tensor.rules.attention.repeats import note_repeats, note_reshape
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor, local_of, wrap
 
@@ -34,7 +35,9 @@ def reshape(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Te
     if found is None or result.dtype != input.local_tensor.dtype:
         return None
     split = Split(group, *found)
-    return wrap(input.local.reshape(split.local_shape(result.shape)), split)
+    local = input.local.reshape(split.local_shape(result.shape))
+    note_reshape(input, local)
+    return wrap(local, split)
 
 
 @rule("view_as", "reshape_as", "expand_as")
@@ -83,7 +86,10 @@ def repeat_interleave(
     split = input.sharding
     if range(input.dim())[dim] == split.dim:
         split = Split(split.group, split.dim, split.ownership.stretched(repeats))
-    return wrap(func(input.local, repeats, dim), split)
+    local = func(input.local, repeats, dim)
+    if split.in_context and range(input.dim())[dim] == 1:
+        note_repeats(local, repeats)
+    return wrap(local, split)
 
 
 @rule("__getitem__")

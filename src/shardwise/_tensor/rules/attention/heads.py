@@ -1,4 +1,4 @@
-"""Attention, with each rank computing its own heads."""
+"""Attention that is split by heads or by samples, which takes no communication."""
 
 import contextlib
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._tensor.dispatch import rule
 from shardwise._tensor.randomness import own_random_numbers
 from shardwise._tensor.rules.operands import dummy_result, local_operand, replicated
 from shardwise._tensor.split import Split
@@ -26,8 +25,7 @@ def _key_heads(tensor: Tensor, split: Split, ndim: int, grouped: bool) -> Tensor
     return replicated(tensor, split).index_select(split.dim, heads // repeats)
 
 
-@rule("scaled_dot_product_attention")
-def attention(
+def attend_by_heads(
     func: Function,
     query: Tensor,
     key: Tensor,
