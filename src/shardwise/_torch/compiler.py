@@ -77,6 +77,11 @@ def _refuse_in_one_graph(refusal: str) -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     tracer = InstructionTranslator.current_tx()
+    if tracer.f_globals.get("__name__") == "torch.nn.attention.flex_attention":
+        raise _OneGraphError(  # it compiles itself, so the usual remedy is none
+            "flex_attention cannot take tensors that are split across ranks. Use "
+            'scaled_dot_product_attention, as attn_implementation="sdpa" does, or eager attention.'
+        )
     if tracer.one_graph or tracer.error_on_graph_break:
         raise _OneGraphError(refusal)
     return True
