@@ -1,0 +1,102 @@
+"""Checkpoints and exports."""
+
+import contextlib
+import functools
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise._checkpoint.commit import found_altered
+from shardwise._checkpoint.folder import SET_ASIDE, lost_manifest, survey
+from shardwise._checkpoint.model_state import MODEL, ModelState
+from shardwise._checkpoint.rank_state import EXTRA
+from shardwise._checkpoint.reader import Reader
+from shardwise._checkpoint.recipe import recipe_for
+from shardwise._checkpoint.staging import withdraw
+from shardwise._checkpoint.storage import PathLike, locate
+from shardwise._comm.world import current_mesh
+from shardwise._errors import CheckpointError
+from shardwise._log import warn
+from shardwise._optim.swap import parameters
+from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
+from shardwise._torch.random_state import random_states, set_random_states
+
+
+def random_state_restorer() -> Callable[[], None]:
+    """A function that puts the generators of torch, Python and NumPy back as they are now."""
+    device = current_mesh().world.device
+    return functools.partial(set_random_states, random_states(device), device)
+
+
+def read_extra(path: PathLike) -> object:
+    return Reader(path).read((EXTRA,))
+
+
+def saved_names(path: PathLike) -> set[str]:
+    """The keys of the model's state dict that a checkpoint holds."""
+    return set(map(str, Reader(path).children((MODEL,))))
+
+
+def has_checkpoint(folder: Path, is_expected: Callable[[], bool]) -> bool:
+    """Raises for a damaged one, and if there is none although the caller's own files expect one."""
+    saves = survey(locate(folder))  # first, since it gets past a miss that NFS has cached
+    expected, current = is_expected(), saves.require_current()
+    if expected and not current:
+        raise lost_manifest(folder)
+    return current is not None
+
+
+def set_aside_if_damaged(
+    folder: Path, check: Callable[[Path], object], marks: Sequence[str]
+) -> bool:
+    """Damaged: a load found wrong checksums, or `check` raises. `marks` are as for `withdraw`."""
+    if not (saves := survey(locate(folder))).listing:
+        return False
+    damage = "Its checksums did not match."
+    if not any((saves.path, save_id) in found_altered for save_id in saves.saves):
+        try:
+            check(folder)
+            return False
+        except CheckpointError as error:
+            damage = str(error)
+    aside = folder.with_name(f"{SET_ASIDE}{secrets.token_hex(8)}")
+    withdraw(folder, aside, marks)
+    warn(f"{folder} held a damaged checkpoint, which is set aside in {aside}. {damage}")
+    return True
+
+
+def can_export(model: nn.Module) -> bool:
+    """Whether `export` writes just what the model's own `save_pretrained` would."""
+    recipe = recipe_for(ModelState(model))
+    return not (recipe.obstacle or recipe.caveat)
+
+
+def exported_names(model: nn.Module) -> set[str]:
+    return set(recipe_for(ModelState(model)).names.values())
+
+
+@contextlib.contextmanager
+def without_frozen_base(
+    model: nn.Module, optimizer: Optimizer | None, keep: set[str]
+) -> Iterator[None]:
+    """Hide a PEFT model's frozen parameters from its state dict, except those named in `keep`."""
+    model = without_wrappers(model)
+    if not recipe_for(ModelState(model)).is_adapter:
+        yield
+        return
+    named = list(model.named_parameters(remove_duplicate=False))
+    kept = set(map(id, parameters(optimizer) if optimizer else ()))
+    kept |= {
+        id(p) for name, p in named if p.requires_grad or without_compile_wrappers(name) in keep
+    }
+
+    def hide(_module: nn.Module, state: dict[str, object], *_: object) -> None:
+        for name, param in named:
+            if id(param) not in kept:
+                state.pop(name, None)
+
+    with model.register_state_dict_post_hook(hide):
+        yield
