@@ -10,6 +10,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import shardwise as sw
 from benchmarks import memory_limits
@@ -248,5 +249,14 @@ def test_it_logs_once_and_leaves_copies_and_discarded_models_alone():
         loss, block = loss_of(model, 9), weakref.ref(model.blocks[0])
         del model, optimizer, loss
         assert block() is None
+
+    run_ranks(1, job)
+
+
+def test_fake_tensors_are_counted_as_real_ones():
+    def job(_world):
+        real = needed(Stack, ROWS, recompute=0.5)
+        with FakeTensorMode():
+            assert needed(Stack, ROWS, recompute=0.5) == pytest.approx(real, rel=0.01)
 
     run_ranks(1, job)

@@ -1,6 +1,7 @@
 """A repeat computes what forward did, whatever the block or the loop has changed since."""
 
 import contextlib
+import itertools
 import random
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from tests.activations.test_recompute import WIDTH, Plain, Stack, count_runs, loss_of
+from tests.activations.logits import warnings
+from tests.activations.test_recompute import WIDTH, Plain, Stack, count_runs, loss_of, train
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_gradients, assert_same_weights, sgd
 
@@ -92,6 +94,19 @@ def with_other_weights(model):
     return torch.func.functional_call(model, bias, torch.randn(5, WIDTH))
 
 
+class Decaying(Plain):
+    def forward(self, x, cache):
+        with torch.no_grad():
+            self.up.bias.mul_(0.5)
+        return super().forward(x)
+
+
+class DecayingUncounted(Plain):
+    def forward(self, x, cache):
+        self.up.bias.data.mul_(0.5)
+        return super().forward(x)
+
+
 CASES = [
     (lambda: Stack(Codebook), usual),
     (lambda: Stack(OwnGenerators), usual),
@@ -117,3 +132,44 @@ def test_gradients_and_buffers_are_those_of_one_process(stage):
             assert_same_weights(model, plain)
 
     run_ranks(2, job, transport="gloo")
+
+
+def test_a_block_that_writes_its_weights_keeps_its_activations():
+    def job(_world):
+        for kind, stage in itertools.product([Decaying, DecayingUncounted], [2, 3]):
+            plain, model = Stack(kind), Stack(kind)
+            optimizer = sw.shard(model, sgd(model.parameters()), stage=stage, recompute=True)
+            with warnings() as said:
+                train(model, optimizer, [0])
+            assert_same_weights(model, train(plain, sgd(plain.parameters()), [0]))
+        return said
+
+    assert "writes to its weights" in str(run_ranks(2, job, transport="gloo")[0])
+
+
+class Tempered(Plain):
+    temperature = 1.0
+
+    def forward(self, x, cache):
+        return super().forward(x / Tempered.temperature)
+
+
+@pytest.mark.parametrize("transport", ["gloo", "simulated"])
+def test_a_global_that_changes_on_one_rank_raises_on_all_before_the_update(transport):
+    def job(world):
+        for options in {"stage": 1, "recompute": True}, {"recompute": 0.2, "memory": "1GB"}:
+            plain, model = Stack(Tempered), Stack(Tempered)
+            optimizer = sw.shard(model, sgd(model.parameters()), **options)
+            stepper = sgd(plain.parameters())
+            for _ in range(2):  # in the first step, and in a later one
+                loss = usual(model)
+                Tempered.temperature = 1 + world.rank / 100
+                loss.backward()
+                Tempered.temperature = 1.0
+                with pytest.raises(sw.ShardwiseError, match="rank 1: Tempered computed other"):
+                    optimizer.step()
+                optimizer.zero_grad()
+                train(model, optimizer, [0])
+                assert_same_weights(model, train(plain, stepper, [0]))
+
+    run_ranks(2, job, transport=transport)

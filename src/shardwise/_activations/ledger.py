@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._activations.offload import HostCopy
+from shardwise._activations.plain import is_plain, plain_tensors
 from shardwise._activations.recompute import Call
 from shardwise._torch.autograd import SavedTensorHooks, in_backward
 from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.fake import faking, is_fake
 from shardwise._torch.replay import graph_is_retained
 from shardwise._torch.tensors import (
-    flatten_subclass,
     ignoring_subclasses,
     is_aliased,
     storage_id,
@@ -88,31 +89,19 @@ class _Saved:
     @compiled_only_inline
     def unpack(self) -> Tensor:
         segment, entry = self.segment, self.entry
-        storage = entry.copy.fetch() if self.geometry and entry and entry.copy else None
+        flat = entry.copy.fetch() if self.geometry and entry and entry.copy else None
         if in_backward():
             segment.is_spent = not graph_is_retained()
             for ref in segment.before.on_host if segment.before else ():
                 if (earlier := ref()) and earlier.copy:
                     earlier.copy.prefetch()
-        if storage is None:
+        if flat is None:
             return self.unpack_outer(self.packed)
         dtype, *place = self.geometry
-        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+        return flat.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), *place)
 
 
 unpack = _Saved.unpack
-
-
-def _plain_tensors(tensor: Tensor) -> list[Tensor]:
-    """Those that have memory. A split tensor's is that of its local tensor."""
-    if type(tensor) is Tensor:
-        return [tensor] if tensor.layout is torch.strided and not tensor.is_nested else []
-    if isinstance(tensor, nn.Parameter):
-        return []
-    inner = flat[0] if (flat := flatten_subclass(tensor)) else vars(tensor)
-    return [
-        each for value in inner.values() if type(value) is Tensor for each in _plain_tensors(value)
-    ]
 
 
 class Ledger:
@@ -131,7 +120,7 @@ class Ledger:
         """Count them for as long as they live."""
         found = []
         with ignoring_subclasses():
-            for tensor in (each for outer in tensors for each in _plain_tensors(outer)):
+            for tensor in (each for outer in tensors for each in plain_tensors(outer)):
                 is_weight = isinstance(view_base(tensor), nn.Parameter)
                 if is_weight or tensor.device.type != self._device.type:
                     continue
@@ -176,7 +165,7 @@ class Ledger:
             for entry in by_segment.get(segment, ()):
                 if held := _held_alone(entry):
                     self._stream = self._stream or torch.Stream(self._device)
-                    entry.copy = HostCopy(held[0][1].untyped_storage(), self._stream)
+                    entry.copy = HostCopy(held[0][1], self._stream)
                     for saved, tensor in held:
                         place = tensor.storage_offset(), tensor.shape, tensor.stride()
                         saved.packed, saved.geometry = None, (tensor.dtype, *place)
@@ -199,8 +188,10 @@ def _held_alone(entry: Entry) -> list[tuple[_Saved, Tensor]]:
     held = []
     for saved in filter(None, (ref() for ref in entry.holders)):
         match saved.packed:  # anything else comes from hooks of the user's
-            case (tensor, int(saved_version)) if type(tensor) is Tensor:
+            case (tensor, int(saved_version)) if is_plain(tensor):
                 if version(tensor) != saved_version or tensor.is_conj() or tensor.is_neg():
                     return []
                 held.append((saved, tensor))
+    if held and is_fake(held[0][1]) != faking():  # a traced pass has a few real indices
+        return []
     return held if held and entry.nbytes and not is_aliased(held[0][1], len(held) - 1) else []

@@ -5,16 +5,16 @@ allocator can hand it out again at once, however far the host runs ahead.
 """
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 
 class HostCopy:
-    """Its copy to the host starts when it is made."""
+    """Of a tensor's whole storage. The copy to the host starts when this is made."""
 
-    def __init__(self, storage: UntypedStorage, stream: torch.Stream) -> None:
-        self._stream, self._device = stream, storage.device
+    def __init__(self, tensor: Tensor, stream: torch.Stream) -> None:
+        self._stream, self._device = stream, tensor.device
         self._event: torch.Event | None = None
-        source = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+        source = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
         self._host = torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=True)
         self._on_device: Tensor | None = source
         self._copy(self._host, source)
@@ -39,11 +39,11 @@ class HostCopy:
             self._on_device = torch.empty_like(self._host, device=self._device, pin_memory=False)
             self._copy(self._on_device, self._host)
 
-    def fetch(self) -> UntypedStorage:
+    def fetch(self) -> Tensor:
         self.prefetch()
         self._order_after_copy()
         assert self._on_device is not None
-        return self._on_device.untyped_storage()
+        return self._on_device
 
     def __del__(self) -> None:
         self._order_after_copy()  # a graph may be discarded while a copy is on its way

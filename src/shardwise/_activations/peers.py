@@ -1,7 +1,7 @@
 """What the ranks' memory budgets tell each other; see Note [Deciding while forward runs]."""
 
 from shardwise._comm.group import Group
-from shardwise._comm.mesh import Mesh
+from shardwise._comm.mesh import EXPERT_AXES, Mesh
 from shardwise._comm.replies import Replies
 from shardwise._errors import ShardwiseError
 from shardwise._grads.order import ModelCollectives
@@ -12,14 +12,17 @@ class Peers:
     """It is also a `Check` in the exchange before the update."""
 
     def __init__(self, mesh: Mesh, group: Group, gathers: bool, trains: bool) -> None:
-        self._tensor = mesh.tensor() if mesh.world.tensor_size > 1 else None
+        # Their blocks communicate, so they run forward in step and repeat the same blocks.
+        self._partners = [mesh.tensor()] if mesh.world.tensor_size > 1 else []
+        self._partners += [mesh.context()] if mesh.world.context_size > 1 else []
+        self._partners += [mesh.group(EXPERT_AXES)] if mesh.world.expert_size > 1 else []
         self._group = group if group.with_replicas.size > 1 and not group.is_fake else None
         self._collectives = ModelCollectives(group, suspected=False) if self._group else None
         self._rank, self._gathers, self._trains = mesh.world.rank, gathers, trains
         self._issued_before = 0
         self._failure: str | None = None
         self._asked_in, self._all_fit = -1, True
-        self.repeat_together = self._tensor is not None  # so no rank may drop a block on its own
+        self.repeat_together = bool(self._partners)  # so no rank may drop a block on its own
 
     def _issued(self) -> int:
         return self._collectives.issued() if self._collectives else 0
@@ -33,8 +36,8 @@ class Peers:
         communicates = self._issued() != self._issued_before
         self.repeat_together |= communicates
         is_in_step = self._gathers or communicates
-        if self._tensor:
-            dropped, failure = _exchange(self._tensor, dropped, failure)
+        for partners in self._partners:
+            dropped, failure = _exchange(partners, dropped, failure)
         if self._group and is_in_step:
             dropped, failure = _exchange(self._group, dropped if communicates else [], failure)
         if failure and self._group and self._trains and not is_in_step:

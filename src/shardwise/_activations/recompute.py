@@ -19,13 +19,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._activations.blocks import recomputable_blocks
-from shardwise._activations.snapshot import Snapshot, Written, tensors_in
+from shardwise._activations.heap import Heap
+from shardwise._activations.plain import plain_tensors
+from shardwise._activations.repeats import Repeats, Sample, may_be_sampled
+from shardwise._activations.snapshot import Snapshot, Weights, Written, tensors_in
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
-from shardwise._memory.buffers import trim_heap
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.saved import hooks_in_force
-from shardwise._tensor.tensor import whole_of
+from shardwise._tensor.tensor import SplitTensor, whole_of
 from shardwise._torch.autograd import (
     backward_number,
     in_backward,
@@ -65,6 +67,11 @@ def _kind(tensor: Tensor) -> tuple[object, ...]:
     return None if tensor.is_nested else tuple(tensor.shape), tensor.dtype, tensor.device
 
 
+def _storage(tensor: Tensor) -> int | None:
+    """A split tensor has that of its local tensor."""
+    return storage_id(tensor.local_tensor if type(tensor) is SplitTensor else tensor)
+
+
 class _Saved:
     __slots__ = ("__weakref__", "call", "kind", "packed", "recomputed", "storage")
 
@@ -73,7 +80,7 @@ class _Saved:
         self.recomputed: Tensor | None = None
         with ignoring_subclasses():
             is_weight = isinstance(view_base(tensor), nn.Parameter)
-            self.kind, self.storage = _kind(tensor), None if is_weight else storage_id(tensor)
+            self.kind, self.storage = _kind(tensor), None if is_weight else _storage(tensor)
 
     @compiled_only_inline
     def unpack(self) -> Tensor:
@@ -98,7 +105,7 @@ class Call:
     """One forward pass of a block. It lives while autograd holds a tensor that it saved."""
 
     def __init__(
-        self, block: nn.Module, args: Any, kwargs: Any, written: Written, compiler: object
+        self, block: nn.Module, call: Any, written: Written, compiler: object, repeats: Repeats
     ) -> None:
         self.block, self.outer, self.dropped = block, hooks_in_force(), False
         self.storages: set[int | None] = set()  # that dropping lets go of
@@ -107,32 +114,53 @@ class Call:
         self._gathered_in: int | None = None
         device = next(block.parameters(), torch.empty(0)).device
         self._ambient = Ambient(device, compiler)
-        self._snapshot: Snapshot | None = Snapshot(block, (args, kwargs), self.outer, written)
+        self._snapshot: Snapshot | None = Snapshot(block, call, self.outer, written)
+        # See Note [Comparing a repeat]. The flag says whether the tensor gets a gradient.
+        self._candidates: dict[int, tuple[Tensor, bool]] = {}
+        self._sample: Sample | None = None
+        self._repeats = repeats
 
     @compiled_only_inline
     def pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(self, self.outer[0](tensor), tensor)
+        if may_be_sampled(tensor):
+            self._candidates[len(self._saved)] = tensor.detach(), tensor.requires_grad
         self._saved.append(weakref.ref(saved))
         return saved
 
     def _live_saved(self) -> dict[int, _Saved]:
         return {index: saved for index, ref in enumerate(self._saved) if (saved := ref())}
 
-    def finish(self, output: object) -> None:
+    def finish(self, output: object, wrote_weights: bool) -> None:
         assert self._snapshot is not None
-        if (inputs := self._snapshot.finish()) is None:
+        candidates, self._candidates = self._candidates, {}
+        if wrote_weights:
+            warn_once(
+                f"{type(self.block).__name__} writes to its weights in forward, so it is not "
+                "recomputed. Write them between the steps, or keep such state in a buffer."
+            )
+        elif (inputs := self._snapshot.finish()) is None:
             warn_once(
                 f"{type(self.block).__name__} writes to an input or a large buffer in place, so "
                 "this call cannot be recomputed. Later calls keep a copy, and can."
             )
         else:
             with ignoring_subclasses():
-                stay = {None, *map(storage_id, [*inputs, *tensors_in(output)])}
+                stay = {None, *map(_storage, [*inputs, *tensors_in(output)])}
             self.storages = {saved.storage for saved in self._live_saved().values()} - stay
         if self.storages:
             self._regather = runtime.regathering(self.block, self._snapshot.params)
+            self._take_sample(candidates)
         else:  # as when it checkpoints itself
             self._snapshot = None
+
+    def _take_sample(self, candidates: dict[int, tuple[Tensor, bool]]) -> None:
+        live = self._live_saved()
+        places = {live[at].storage: at for at in candidates if at in live}
+        chosen = [at for storage, at in places.items() if storage in self.storages]
+        # Nothing in a compiled graph gets a gradient.
+        if chosen := [at for at in chosen if candidates[at][1]] or chosen:
+            self._sample = Sample({at: candidates[at][0] for at in chosen})
 
     def drop(self) -> None:
         self.dropped = bool(self.storages)
@@ -151,7 +179,7 @@ class Call:
         empty = {
             index: saved for index, saved in self._live_saved().items() if saved.packed is None
         }
-        count = 0
+        count, wanted = 0, dict(empty)
 
         @compiled_only_inline
         def fill(tensor: Tensor) -> None:
@@ -181,6 +209,9 @@ class Call:
             _running.repeat = None
         if empty:
             raise self._differs("it saved fewer tensors")
+        if self._sample:
+            found = {at: s.recomputed for at, s in wanted.items() if s.recomputed is not None}
+            self._repeats.add(type(self.block).__name__, self._sample.beside(found))
 
     def _refuse(self, _packed: object) -> Tensor:
         raise self._differs("it runs a backward pass of its own")
@@ -193,9 +224,12 @@ class Call:
         )
 
 
+_Begun = tuple[Call, Weights]
+
+
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.calls: dict[nn.Module, tuple[saved_tensors_hooks, Call | None]] = {}
+        self.calls: dict[nn.Module, tuple[saved_tensors_hooks, _Begun | None]] = {}
         self.repeat: tuple[nn.Module, saved_tensors_hooks, Any, Any] | None = None
 
 
@@ -217,6 +251,8 @@ class Recompute:
         self._chosen, self._listener = weakref.WeakSet(blocks[: self.count]), listener
         self._last = weakref.ref(blocks[-1]) if blocks else lambda: None
         self._written: dict[type, Written] = defaultdict(dict)
+        self._writes_weights = weakref.WeakKeyDictionary[nn.Module, bool]()
+        self.repeats, self._heap = Repeats(), Heap()
         for block in blocks if listener else blocks[: self.count]:
             _owners[block] = self
             _HOOKS.add_to(block)
@@ -230,19 +266,21 @@ class Recompute:
         for block in [block for block, owner in _owners.items() if owner is self]:
             remove_from(block)
 
-    def _begin(self, block: nn.Module, args: Any, kwargs: Any, compiler: object) -> Call:
-        return Call(block, args, kwargs, self._written[type(block)], compiler)
+    def _begin(self, block: nn.Module, args: Any, kwargs: Any, compiler: object) -> _Begun:
+        call = Call(block, (args, kwargs), self._written[type(block)], compiler, self.repeats)
+        return call, Weights(block, compares=block not in self._writes_weights)
 
-    def _end(self, call: Call, output: object) -> None:
-        call.finish(output)
+    def _end(self, call: Call, weights: Weights, output: object) -> None:
+        writes = self._writes_weights
+        writes[call.block] = writes.get(call.block, False) or weights.were_written()
+        call.finish(output, writes[call.block])
         if self._listener:
             self._listener(call)
         if call.block in self._chosen:
             call.drop()
         if call.dropped and call.block is self._last():
-            # The loss's buffers are too large for the holes that the blocks have left in the heap.
-            with ignoring_subclasses():
-                trim_heap(sum(t.numel() * t.itemsize for t in tensors_in(output) if t.is_cpu))
+            results = [each for tensor in tensors_in(output) for each in plain_tensors(tensor)]
+            self._heap.trim_if_grown(sum(each.nbytes for each in results if each.is_cpu))
 
 
 def remove_from(model: nn.Module) -> None:
@@ -264,24 +302,24 @@ def _before(block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
 def _enter(block: nn.Module, args: Any, kwargs: Any, compiler: object) -> tuple[Any, Any] | None:
     _after(block, args, None)  # torch calls no hook after a KeyboardInterrupt
     if _running.repeat and _running.repeat[0] is block:
-        (_, hooks, args, kwargs), _running.repeat, call = _running.repeat, None, None
+        (_, hooks, args, kwargs), _running.repeat, begun = _running.repeat, None, None
     elif block in _owners and saves_for_backward() and not _is_checkpointed(hooks_in_force()[0]):
-        call = _owners[block]._begin(block, args, kwargs, compiler)
-        hooks = saved_tensors_hooks(call.pack, _Saved.unpack)
+        begun = _owners[block]._begin(block, args, kwargs, compiler)
+        hooks = saved_tensors_hooks(begun[0].pack, _Saved.unpack)
     else:
         return None
     hooks.__enter__()
-    _running.calls[block] = hooks, call
+    _running.calls[block] = hooks, begun
     return args, kwargs  # in a repeat, this undoes what earlier hooks have done a second time
 
 
 @compiled_only_inline
 def _after(block: nn.Module, _args: object, output: object) -> None:
     if not torch.compiler.is_compiling() and block in _running.calls:
-        hooks, call = _running.calls.pop(block)
+        hooks, begun = _running.calls.pop(block)
         hooks.__exit__()
-        if call and output is not None and block in _owners:
-            _owners[block]._end(call, output)
+        if begun and output is not None and block in _owners:
+            _owners[block]._end(*begun, output)
 
 
 _HOOKS = Hooks("shardwise.recompute", _before, _after, outermost=True, with_kwargs=True)

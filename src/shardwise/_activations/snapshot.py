@@ -5,7 +5,8 @@ The repeat gets copies of the containers and objects among the arguments, and of
 buffers and attributes. What it writes to a key-value cache or a running mean is thrown away with
 them. Tensors are shared and not copied, except small buffers and those that an earlier call of
 such a block wrote in place. Torch does not count a write through `.data`, so the first call also
-copies the large floating buffers, and compares them afterwards.
+copies the large floating buffers, and compares them afterwards. Weights are never copied, so a
+block that writes its own is not repeated.
 """
 
 import contextlib
@@ -22,9 +23,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._activations.plain import has_values, is_plain
+from shardwise._params.param import ParamState, stored_param, stored_tensors
+from shardwise._tensor.tensor import SplitTensor, wrap
 from shardwise._torch.autograd import SavedTensorHooks
+from shardwise._torch.fake import faking
 from shardwise._torch.replay import Wiring
-from shardwise._torch.tensors import is_norm_with_statistics, leaves, version
+from shardwise._torch.tensors import (
+    ignoring_subclasses,
+    is_norm_with_statistics,
+    leaves,
+    read_data,
+    version,
+)
 
 _SMALL = 1 << 14  # elements
 _DEEPEST = 8
@@ -40,12 +51,18 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else version(tensor)
 
 
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.local_tensor if type(tensor) is SplitTensor else tensor
+
+
 class _Held:
-    """A tensor in a snapshot."""
+    """A tensor in a snapshot. Of a split one it holds the local tensor, which may be offloaded."""
 
     def __init__(self, tensor: Tensor, copies: bool, hooks: SavedTensorHooks | None) -> None:
         self.copies, self._requires_grad = copies, tensor.requires_grad
-        self._is_plain = type(tensor) is Tensor or copies
+        self._split = tensor.sharding if type(tensor) is SplitTensor else None
+        tensor = _local(tensor)
+        self._is_plain = is_plain(tensor) or copies
         if self._is_plain:
             tensor = tensor.detach().clone() if copies else tensor.detach()
         self._unpack = hooks[1] if hooks and self._is_plain else None
@@ -59,7 +76,8 @@ class _Held:
             return torch.empty_like(tensor, device="meta")
         if self._is_plain:
             tensor = tensor.detach().requires_grad_(self._requires_grad)
-        return tensor.clone() if self.copies else tensor
+        tensor = tensor.clone() if self.copies else tensor
+        return wrap(tensor, self._split) if self._split else tensor
 
 
 def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _DEEPEST) -> Any:
@@ -154,9 +172,39 @@ def _rebuilt_state(state: dict[str, Any], leaf: Callable[[Any], Any], memo: _Mem
 
 def _may_be_statistics(tensor: Tensor, owner: nn.Module) -> bool:
     """Such as the moving averages of a codebook."""
-    has_values = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
     is_buffer = any(each is tensor for each in owner.buffers(recurse=False))
-    return has_values and is_buffer and owner.training and tensor.is_floating_point()
+    return has_values(tensor) and is_buffer and owner.training and tensor.is_floating_point()
+
+
+class Weights:
+    """Tells whether a call has written its block's weights."""
+
+    def __init__(self, block: nn.Module, compares: bool) -> None:
+        """Comparing also finds writes through `.data`, but the host waits. Stage 3 counts those."""
+        self._params = [each for param in block.parameters() for each in stored_tensors(param)]
+        self._compared = list(filter(_is_whole, self._params)) if compares and not faking() else []
+        self._before = self._versions(), self._sums()
+
+    def _versions(self) -> list[int]:
+        with ignoring_subclasses():
+            return list(map(_version, self._params))
+
+    def _sums(self) -> list[int]:
+        """Of their bits. They wrap around, which needs no wider copy."""
+        with ignoring_subclasses():
+            bits = [
+                read_data(p).view(getattr(torch, f"int{8 * p.itemsize}")) for p in self._compared
+            ]
+        return torch.stack([each.sum(dtype=each.dtype) for each in bits]).tolist() if bits else []
+
+    def were_written(self) -> bool:
+        return (self._versions(), self._sums()) != self._before
+
+
+def _is_whole(param: nn.Parameter) -> bool:
+    sparam = stored_param(param)
+    is_readable = sparam is not None and sparam.state is ParamState.REPLICATED
+    return is_readable and param.is_floating_point() and not param.is_meta
 
 
 class Snapshot:
@@ -181,12 +229,12 @@ class Snapshot:
             # A cache grows from block to block, so a position in it would say little.
             place = type(owner), count if id(tensor) in direct else (tensor.dtype, tensor.dim())
             # Batch norm's kernels do not count their writes.
-            is_cheap = owner is not None and type(tensor) is Tensor
+            is_cheap = owner is not None and is_plain(tensor)
             is_cheap = is_cheap and (tensor.numel() <= _SMALL or is_norm_with_statistics(owner))  # type: ignore[arg-type]
             if not (copies := is_cheap or written.get(place, False)):
                 if place not in written and owner and _may_be_statistics(tensor, owner):
                     self._compared.append((place, tensor, tensor.detach().clone()))
-                self._shared.append((place, tensor, _version(tensor)))
+                self._shared.append((place, _local(tensor), _version(_local(tensor))))
             return _Held(tensor, copies, hooks if copies or id(tensor) in direct else None)
 
         memo: _Memo = {}

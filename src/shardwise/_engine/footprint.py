@@ -20,6 +20,7 @@ from shardwise._activations.projection import (
     itemised,
     size,
 )
+from shardwise._activations.repeats import Repeats
 from shardwise._comm.group import Group
 from shardwise._engine.engine import Engine
 from shardwise._errors import ShardwiseError
@@ -66,6 +67,9 @@ def save_activations(engine: Engine, model: nn.Module, device: torch.device, gat
         )
     elif share:
         made.recompute = recompute.Recompute(model, share)
+    if engine.trains and (repeating := made.budget.recompute if made.budget else made.recompute):
+        repeating.repeats = Repeats(mesh.world.rank)
+        engine.gradients.checks.append(repeating.repeats)
 
 
 def require_room(

@@ -9,7 +9,7 @@ from shardwise._activations.logits.snapshot import Snapshot
 
 # Rows of fp32 logits. Fewer make the products slow; an accelerator needs more than a CPU.
 _WORKING_ROWS = {True: 512, False: 3072}
-_MOST_ROWS = {True: 512, False: 2048}
+_MOST_ROWS = {True: 256, False: 2048}
 
 
 @dataclass(eq=False)
