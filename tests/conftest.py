@@ -15,6 +15,7 @@ from tests.gpu import selection
 from tests.support import cards, devices
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # A fork inherits a thread pool without its threads and hangs in its first parallel operator.
 torch.set_num_threads(1)
