@@ -8,7 +8,7 @@ EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
 .PHONY: demo test test-gpu kill-test preemption-test optimizer-test lint bench bench-more bench-long \
-	timeline longest-sequence deepspeed-parity package-check
+	bench-context timeline longest-sequence deepspeed-parity package-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -69,6 +69,10 @@ bench-more: .venv-bench/installed
 bench-long: .venv-dev/installed
 	.venv-dev/bin/python -m benchmarks.training --model long --tokens 4096 --in-turn \
 		--warm-up 1 --steps 5 $(ARGS)
+
+bench-context: .venv-bench/installed
+	$(TRAIN) --model long --tokens 8192 --in-turn --warm-up 1 --steps 3 \
+		--engines whole-sequence context ulysses $(ARGS)
 
 longest-sequence: .venv-dev/installed
 	.venv-dev/bin/python -m benchmarks.longest_sequence $(ARGS)

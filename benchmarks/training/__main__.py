@@ -66,7 +66,9 @@ def parse_arguments() -> tuple[Job, argparse.Namespace]:
     if rewrites and not hasattr(torch.nn.functional, "linear_cross_entropy"):
         parser.error("the rewritten models need torch 2.13; choose other --engines")
     if len({ENGINES[engine].splits_tensors for engine in args.engines}) > 1:
-        parser.error("tensor-parallel engines train on one batch, and compare only with each other")
+        parser.error("engines whose ranks share one batch compare only with each other")
+    if "ulysses" in args.engines and (args.model != "long" or args.tokens % args.ranks):
+        parser.error("ulysses needs --model long, and --tokens that divide among the ranks")
     if "dtensor" in args.engines and not args.model.startswith("llama"):
         parser.error("dtensor has a plan only for the Llama models")
     if sys.platform != "linux":
@@ -103,6 +105,7 @@ def main() -> None:
     engines = list(dict.fromkeys(args.engines))
     print(f"{job}\n{describe_host(engines)}", flush=True)
     ours = [engine for engine in engines if ENGINES[engine].library == "shardwise"]
+    ours = [engine for engine in ours if not ENGINES[engine].is_baseline]
     if args.against:
         for engine in ours:
             engines.insert(engines.index(engine) + 1, f"{engine}@{args.against}")

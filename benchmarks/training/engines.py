@@ -24,6 +24,7 @@ from torch.optim import AdamW, Optimizer
 import shardwise as sw
 from benchmarks.training.job import Job
 from benchmarks.training.models import Rewritten, batch_shape, first_of_type
+from benchmarks.training.ulysses import ulysses
 
 ADAMW = {"lr": 1e-4, "fused": True}
 
@@ -65,6 +66,12 @@ def tensor_parallel(model: nn.Module, job: Job, stage: int) -> Step:
     sw.init(device=job.device, tensor_parallel=job.ranks)
     sw.tensor_parallel(model)
     return shardwise(model, job, stage)
+
+
+def context_parallel(model: nn.Module, job: Job) -> Step:
+    sw.init(device=job.device, context_parallel=job.ranks, shared_memory=False)
+    sw.context_parallel(model)
+    return _chunked(model, job)
 
 
 def dtensor(model: nn.Module, job: Job) -> Step:
@@ -120,7 +127,7 @@ DEEPSPEED_ZERO = {
 }
 
 
-def deepspeed(model: nn.Module, job: Job, zero: dict[str, object]) -> Step:
+def start_deepspeed(job: Job, zero: dict[str, object]) -> Callable[..., nn.Module]:
     library = importlib.import_module("deepspeed")
     # This kernel serves only inference; building it would take a minute and a compiler.
     library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -131,8 +138,21 @@ def deepspeed(model: nn.Module, job: Job, zero: dict[str, object]) -> Step:
         "bf16": {"enabled": job.bf16},
         "zero_optimization": zero,
     }
-    optimizer = AdamW(model.parameters(), **ADAMW)
-    engine, *_ = library.initialize(model=model, optimizer=optimizer, config=config)
+
+    def initialize(model: nn.Module, groups: object = None, **settings: object) -> nn.Module:
+        optimizer = AdamW(model.parameters(), **ADAMW)
+        settings |= config
+        return library.initialize(model=model, optimizer=optimizer, config=settings, mpu=groups)[0]
+
+    return initialize
+
+
+def deepspeed_ulysses(model: nn.Module, job: Job) -> Step:
+    return ulysses(model, job, start_deepspeed(job, DEEPSPEED_ZERO[3]))
+
+
+def deepspeed(model: nn.Module, job: Job, zero: dict[str, object]) -> Step:
+    engine = start_deepspeed(job, zero)(model)
 
     def step(batch: Tensor) -> Tensor:
         loss = engine(input_ids=batch, labels=batch).loss
@@ -149,6 +169,7 @@ class Engine:
     prepare: Callable[[nn.Module, Job], Step]
     splits_tensors: bool = False  # and so gives all ranks one batch
     alone: bool = False  # one process, with the data and the threads of all ranks
+    is_baseline: bool = False  # ours, but compared with as a peer is
 
 
 _chunked = partial(shardwise, stage=3, shared_memory=False, chunked_loss=True)
@@ -162,6 +183,13 @@ SAVING_ACTIVATIONS = {
     "fsdp2-rewritten-checkpointing": Engine(
         "torch", partial(fsdp2, checkpointing=True, rewritten=True)
     ),
+}
+
+# For the model "long" too, with one sequence for all ranks.
+ONE_SEQUENCE = {
+    "whole-sequence": Engine("shardwise", _chunked, splits_tensors=True, is_baseline=True),
+    "context": Engine("shardwise", context_parallel, splits_tensors=True),
+    "ulysses": Engine("deepspeed", deepspeed_ulysses, splits_tensors=True),
 }
 
 ENGINES = {
@@ -181,4 +209,5 @@ ENGINES = {
     "tensor-stage2": Engine("shardwise", partial(tensor_parallel, stage=2), splits_tensors=True),
     "dtensor": Engine("torch", dtensor, splits_tensors=True),
     **SAVING_ACTIVATIONS,
+    **ONE_SEQUENCE,
 }
