@@ -8,7 +8,11 @@ EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
 .PHONY: demo test test-gpu kill-test preemption-test optimizer-test lint bench bench-more bench-long \
+<<<<<<< Updated upstream
 	bench-context timeline longest-sequence deepspeed-parity package-check
+=======
+	timeline longest-sequence deepspeed-parity package-check lowest-test
+>>>>>>> Stashed changes
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -33,6 +37,11 @@ preemption-test: .venv-dev/installed
 
 optimizer-test: .venv-dev/installed
 	SHARDWISE_ALL_OPTIMIZERS=1 .venv-dev/bin/pytest -s tests/checkpoint/test_all_optimizers.py $(ARGS)
+
+# With TORCH=lowest, torch too is at its lower bound.
+LOWEST = .venv-lowest$(if $(filter lowest,$(TORCH)),-torch)
+lowest-test: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest $(or $(ARGS),--numprocesses 2 --dist loadfile tests/integrations tests/examples)
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check
@@ -85,6 +94,13 @@ deepspeed-parity: .venv-bench/installed
 
 package-check:
 	PYTHON=$(PYTHON) .ci/package-check
+
+$(LOWEST)/installed: pyproject.toml constraints.txt .ci/lowest-versions
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python .ci/lowest-versions $(if $(filter lowest,$(TORCH)),--torch) > $(@D)/lowest.txt
+	$(@D)/bin/pip install --quiet $$(grep '^torch==' $(@D)/lowest.txt)
+	$(@D)/bin/pip install --quiet --constraint $(@D)/lowest.txt --editable '.[test]'
+	touch $@
 
 # torch goes first, so that no other package chooses its build.
 .venv-%/installed: pyproject.toml constraints.txt
