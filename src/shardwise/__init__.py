@@ -14,6 +14,7 @@ from shardwise._engine.optimizer import ShardedOptimizer
 from shardwise._engine.scaler import GradScaler
 from shardwise._engine.shard import shard
 from shardwise._errors import CheckpointError, DivergenceError, RankLostError, ShardwiseError
+from shardwise._experts.splitting import expert_parallel
 from shardwise._params.access import full_state_dict, gathered, is_sharded, local_shard
 from shardwise._params.init.sharded_init import sharded_init
 from shardwise._params.splitting import context_parallel, split, tensor_parallel
@@ -31,6 +32,7 @@ __all__ = [
     "ShardwiseError",
     "World",
     "context_parallel",
+    "expert_parallel",
     "export",
     "full_grad",
     "full_state_dict",

@@ -78,6 +78,11 @@ class Group:
         """These ranks and those of the other replicas: all that take part in a host exchange."""
         return self
 
+    @property
+    def history(self) -> int:
+        """A digest of the labels so far, for comparing in another group's host exchange."""
+        return self._history
+
     def uses_backend(self, device: torch.device) -> bool:
         """Whether the tensors of this device travel by `BackendTransport`."""
         return device.type != "cpu" or self._host is self._accelerator

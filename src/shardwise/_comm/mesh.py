@@ -33,6 +33,7 @@ DATA_AXES = ("replicate", "shard", "expert")  # ranks that differ along these ha
 SHARD_AXES = ("shard", "expert", "context")  # along these, by default, other shards
 GRADIENT_AXES = ("replicate", *SHARD_AXES)  # along these, by default, gradients are averaged
 SAME_BATCH_AXES = ("context", "tensor")
+SAME_EXPERTS_AXES = ("shard", *SAME_BATCH_AXES)  # these shard a rank's experts further
 
 _FORKED = (
     "This process was forked from a rank and cannot use its parent's world. Call Shardwise only "
@@ -77,6 +78,10 @@ class World:
 
 class ContextGroup(Group):
     """The ranks that split one batch's sequence; see Note [Gradients on a context group]."""
+
+
+class ExpertGroup(Group):
+    """The data ranks that divide each layer's experts. Each has a batch of its own."""
 
 
 class Options(NamedTuple):
@@ -153,6 +158,8 @@ class Mesh:
         tensor = self.tensor() if self.world.tensor_size > 1 else None
         if self.world.context_size > 1:
             self.context()
+        if self.world.expert_size > 1:
+            self.experts(), self.expert_sharding()
         self.stop = StopDecision(everyone, tensor, self.sharding().with_replicas)
         for axis in self._grid.spanning(self._grid.axes):  # or `device_mesh` would communicate
             self._process_group(self._grid, (axis,))
@@ -242,6 +249,17 @@ class Mesh:
             own = ContextGroup(self._new_process_group(self._grid, CONTEXT_AXES), self.watchdog)
             self._groups["context"] = self._with_shared_memory(own)
         return self._groups["context"]
+
+    def experts(self) -> Group:
+        """It has a channel and a communicator of its own, so tokens never queue behind weights."""
+        if "experts" not in self._groups:
+            own = ExpertGroup(self._process_group(self._grid, EXPERT_AXES), self.watchdog)
+            self._groups["experts"] = self._with_shared_memory(own)
+        return self._groups["experts"]
+
+    def expert_sharding(self) -> Group:
+        """The ranks that hold the same experts as this one."""
+        return self.group_for(SAME_EXPERTS_AXES, ("replicate", *SAME_EXPERTS_AXES))
 
     def batch(self) -> Group:
         """The ranks with other batches, whose gradients are averaged with this one's."""

@@ -15,6 +15,7 @@ from shardwise._engine.checks import unsharded
 from shardwise._engine.checks.per_rank_layers import PerRankLayers
 from shardwise._engine.engine import Engine, engines_of
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._experts.placement import ExpertPlacement
 from shardwise._grads import cpu_direct
 from shardwise._log import warn_once
 from shardwise._memory.buffers import return_to_system
@@ -65,6 +66,8 @@ def assemble(
             check_views(model, managed)
         device = device or common_device(managed)
         plans = unit_plans(model, units, managed) if settings.stage == 3 else []
+        experts = ExpertPlacement(mesh, group, named, settings.average_gradients)
+        plans = experts.own_units(model, plans)
         footprint.require_room(settings, group, device, managed, optimizers)
     facts = [(f"the option {name}", repr(value)) for name, value in settings.shared().items()]
     facts += describe(named, model, optimizers)
@@ -83,7 +86,7 @@ def assemble(
             kept = set(map(local_param, precision.kept_as_they_are(model)))
         placement = Placement(
             mesh,
-            lambda _: group,
+            experts.group_of,
             device,
             settings.bucket_size(group.uses_backend(device)),
             dtype_of=lambda param: _compute_dtype(
@@ -95,6 +98,7 @@ def assemble(
             ),
             store=store,
             compute_dtype=settings.compute_dtype,
+            numel_of=experts.numel_of,
         )
         reserve_room(placement, managed, optimizers)
 
@@ -111,6 +115,7 @@ def assemble(
         buckets = placement.replicate(managed)
     gathers = any((unit := unit_of(param)) and unit.communicates for param in managed)
     engine = Engine(mesh, group, settings, adapters, gathers)
+    engine.experts.watch(model, experts, engine.gradients)
     if model is not None and engine.gradients.model_collectives:
         engine.gradients.model_collectives.look_at(model)
     engine.add(buckets)
@@ -121,7 +126,7 @@ def assemble(
         _prepare_model(model, group, device, settings, plans)
         unsharded.watch(mesh, model, group)
         footprint.save_activations(engine, model, device, gathers)
-        keep_ranks_in_step(model.modules(), gathers)
+        keep_ranks_in_step(model.modules(), gathers or bool(engine.experts.forwards))
         if adapters and group.with_replicas.size > 1 and not group.is_fake:
             engine.checks.append(PerRankLayers(model, group, device))
     return_to_system(sum(bucket.layout.size * bucket.dtype.itemsize for bucket in buckets))
@@ -145,6 +150,7 @@ def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, obje
             new = shardable(
                 {p: n for p, n in _local_params(added).items() if stored_param(p) not in known}
             )
+            experts = ExpertPlacement(mesh, group, added, engine.settings.average_gradients)
             adapter.check()
         require_same(
             group, "add_param_group", describe(added, None, [optimizer], state=False), _SAME_SETUP
@@ -163,16 +169,18 @@ def add_group(engine: Engine, adapter: OptimizerAdapter, options: dict[str, obje
         device = buckets[0].device if buckets else common_device(new)
         placement = Placement(
             mesh,
-            lambda _: group,
+            experts.group_of,
             device,
             engine.settings.bucket_size(group.uses_backend(device)),
             dtype_of=lambda param: _compute_dtype(param, engine.settings.compute_dtype),
             is_trained=_needs_master,
             store=adapter.store,
             compute_dtype=engine.settings.compute_dtype,
+            numel_of=experts.numel_of,
         )
         if mesh.world.tensor_size > 1:
             adopt_first_ranks(mesh.tensor(), added)
+        engine.experts.watch(None, experts, engine.gradients)
         engine.add(placement.replicate(new))
         _link_split(added)
     adapter.add(sharded_params(added))

@@ -11,20 +11,25 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._activations.options import Activations
-from shardwise._comm.agreement import digest, explain_difference, require_same
+from shardwise._comm.agreement import digest, explain_difference
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
 from shardwise._comm.watchdog import activity
 from shardwise._engine.checks.unsharded import watch_beside
-from shardwise._engine.checks.untracked_edits import GRADIENTS, WEIGHTS, UntrackedEdits
+from shardwise._engine.checks.untracked_edits import (
+    GRADIENTS,
+    WEIGHTS,
+    UntrackedEdits,
+    require_same_edits,
+)
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._experts.placement import ExpertLayers
 from shardwise._grads.gradients import AveragedElsewhere
 from shardwise._grads.join import followed
 from shardwise._grads.norms import total_norm
 from shardwise._grads.order import Phase
 from shardwise._grads.reducer import Reducer
 from shardwise._memory.buffer_pool import buffer_pool
-from shardwise._memory.elements import checksum
 from shardwise._optim.in_backward import StepInBackward
 from shardwise._optim.swap import Groups
 from shardwise._optim.updater import OptimizerAdapter, offload_stats
@@ -77,7 +82,7 @@ class Engine:
         (counts := _sharded_so_far.setdefault(group, Counter()))[kind] += 1
         self.gradients.name = f"{kind} {counts[kind]}"  # the same on all ranks: they shard together
         self.retired = False
-        self.activations = Activations()
+        self.activations, self.experts = Activations(), ExpertLayers()
         self.checks: list[Callable[[], None]] = []  # run by every rank before each update
         self._edited: set[ShardedParam] = set()  # by the user, since the ranks last compared
         self._loss_scale = ""  # the latest
@@ -176,17 +181,7 @@ class Engine:
             explain_difference(self.group, "compare hyperparameters", _options(adapters), remedy)
         sparams = list(self.gradients.params)
         edited = sorted({index for note in notes for index in note.edited})
-        if edited and self.group.with_replicas.size > 1:
-            require_same(
-                self.group,
-                "compare edited weights",
-                [
-                    (f"their edits of {sparams[i].name}", f"checksum {checksum(sparams[i].param)}")
-                    for i in edited
-                ],
-                "Make the same edit on every rank, or make it on one inside "
-                "`with shardwise.gathered(param, modifier_rank=...):`.",
-            )
+        require_same_edits(self.group, [sparams[index] for index in edited])
 
     def _finish_sync(
         self,
@@ -305,7 +300,6 @@ class Engine:
     def _norm(self, sparams: list[ShardedParam], order: float) -> Tensor:
         if not sparams:
             return torch.zeros((), device=next((b.device for b in self.gradients.buckets), None))
-        sparams = sorted(sparams, key=lambda sparam: sparam.split is None)
         shards, factor = self.gradients.unscaled_shards(sparams)
         norm = total_norm(sparams, shards, order)
         return norm if factor is None or order == 0 else norm * factor.abs()
@@ -357,7 +351,8 @@ class Engine:
 
     def stats(self) -> dict[str, float]:
         buckets = self.gradients.buckets
-        groups, sharded = {self.group, *(b.group for b in buckets)}, self.settings.stage == 3
+        groups = {self.group, *self.experts.groups, *(bucket.group for bucket in buckets)}
+        sharded = self.settings.stage == 3
         return {
             "weight_bytes": sum(b.shard.nbytes * (1 if sharded else b.group.size) for b in buckets),
             "master_bytes": sum(bucket.master.nbytes for bucket in buckets if bucket.has_master),
@@ -365,6 +360,7 @@ class Engine:
             "state_bytes": sum(adapter.state_bytes for adapter in self.adapters),
             **offload_stats(self.adapters, buckets),
             **self.activations.stats(),
+            **self.experts.stats(),
             "bytes_sent": sum(group.bytes_sent for group in groups),
             "collectives": sum(group.collectives for group in groups),
             "seconds_waited": activity.seconds_waited(),

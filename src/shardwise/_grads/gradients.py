@@ -196,11 +196,9 @@ class Gradients(abc.ABC):
 
     def _state(self) -> str:
         """Differs between ranks that have discarded or edited averaged gradients differently."""
-        edited, size = self._edit_samples(), self.group.with_replicas.size
-        # A bucket that fewer ranks average has other values on the rest.
-        samples = [
-            as_bytes(s) for b, s in edited.items() if b.bucket.group.with_replicas.size == size
-        ]
+        edited, ranks = self._edit_samples(), self.group.with_replicas
+        # A bucket that other ranks average, as one of experts, has other values on the rest.
+        samples = [as_bytes(s) for b, s in edited.items() if b.bucket.group.with_replicas is ranks]
         values = samples and checksum(torch.cat(samples))
         return digest(
             (hex(self._averaged()), self.edits.digest, [b.number for b in edited], values)

@@ -24,12 +24,16 @@ def norms(label: str, sparams: list[ShardedParam], shards: list[Tensor], order: 
 def total_norm(sparams: list[ShardedParam], shards: list[Tensor], order: float) -> Tensor:
     """As in torch: the norm of the tensors' norms. The same bits on every rank.
 
-    The local tensors of split parameters come first. The others count once.
+    The local tensors of a split parameter add up across its group. The others count once.
     """
-    each = norms("gradient norm", sparams, shards, order)
-    if splits := [sparam.split.group for sparam in sparams if sparam.split]:
-        by_rank, count = splits[0].stack("gradient norm", each), len(splits)
-        each = torch.cat([_combine(by_rank[:, :count], order), by_rank[0, count:]])
+    groups = [sparam.split and sparam.split.group for sparam in sparams]
+    kinds = list(dict.fromkeys(groups))
+    places = sorted(range(len(groups)), key=lambda place: kinds.index(groups[place]))
+    each = norms("gradient norm", [sparams[i] for i in places], [shards[i] for i in places], order)
+    for group in filter(None, kinds):
+        by_rank = group.stack("gradient norm", each).split(list(map(groups.count, kinds)), dim=1)
+        parts = zip(kinds, by_rank, strict=True)
+        each = torch.cat([_combine(part, order) if g is group else part[0] for g, part in parts])
     total: Tensor = torch.linalg.vector_norm(each, order)
     return total
 

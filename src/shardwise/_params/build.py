@@ -30,13 +30,14 @@ def group_into_buckets(
     one_unit: bool,
     dtype_of: Callable[[nn.Parameter], torch.dtype] = lambda param: param.dtype,
     kind_of: Callable[[nn.Parameter], Hashable] = lambda param: None,
+    numel_of: Callable[[nn.Parameter], int] = lambda param: param.shape.numel(),
 ) -> Iterator[list[nn.Parameter]]:
     """Frozen parameters get buckets of their own, which then need no gradient memory."""
     kinds: dict[tuple[torch.dtype, bool, Hashable], list[nn.Parameter]] = {}
     for param in params:
         kinds.setdefault((dtype_of(param), param.requires_grad, kind_of(param)), []).append(param)
     for (dtype, _, _), members in kinds.items():
-        sizes = [param.shape.numel() for param in members]
+        sizes = list(map(numel_of, members))
         limit = size.limit(sum(sizes) * dtype.itemsize, one_unit)
         yield from (members[run.start : run.stop] for run in pack(sizes, limit // dtype.itemsize))
 
@@ -51,6 +52,8 @@ class Placement:
     is_trained: Callable[[nn.Parameter], bool]  # only these keep a master
     store: Store | None = None
     compute_dtype: torch.dtype | None = None
+    # What it counts for in filling buckets. Ranks that exchange bucket numbers must agree on it.
+    numel_of: Callable[[nn.Parameter], int] = lambda param: param.shape.numel()
 
     def replicate(self, named: Named) -> list[Bucket]:
         """Stages 1 and 2."""
@@ -90,6 +93,7 @@ class Placement:
             one_unit,
             self.dtype_of,
             lambda param: (self.is_trained(param), self.group_of(param)),
+            self.numel_of,
         ):
             group, dtype = self.group_of(params[0]), self.dtype_of(params[0])
             sparams = [ShardedParam(param, named[param]) for param in params]

@@ -18,13 +18,15 @@ from shardwise._params.stage3.discovery import find_blocks
 from shardwise._params.stage3.unit import unit_of
 from shardwise._tensor import calls, entries
 from shardwise._tensor.example import Call, example_call, run_example
-from shardwise._tensor.parameter import SplitParameter, make_split, split_of
+from shardwise._tensor.parameter import SplitParameter, local_param, make_split, split_of
 from shardwise._tensor.planning import checked_dim, plan_from_patterns, plan_from_trace
 from shardwise._tensor.report import TensorPlan, counting, describe
 from shardwise._tensor.split import Split
+from shardwise._tensor.tensor import SplitTensor
 from shardwise._tensor.tracing import Tracer
 from shardwise._torch.autograd import has_gradient_hooks
 from shardwise._torch.tensors import leaves, map_only
+from shardwise._torch.wrappers import accept_in_foreach
 
 
 def split(param: nn.Parameter, dim: int) -> None:
@@ -142,9 +144,12 @@ def split_as(
     require_same(group, "split", facts, remedy)
     if construction := building.construction():
         construction.shard([param])
-    sparam, unit = stored_param(param), unit_of(param)
+    stored = local_param(param)
+    sparam, unit = stored_param(stored), unit_of(stored)
     with torch.no_grad():
-        (whole,) = current_values([param])
+        (whole,) = current_values([stored])
+        if earlier := split_of(param):  # experts that tensor parallelism has split first
+            whole = earlier.gather(whole, "undo a split")
         if not unit:  # sharded values are the same everywhere
             whole = whole.contiguous()
             whole = whole if group.rank == 0 else torch.empty_like(whole)
@@ -157,5 +162,9 @@ def split_as(
         unit.retire()
     make_split(param, local, how, kind)
     if sparam and unit:
-        building.shard_alone(mesh, mesh.sharding(), local, sparam.name, sparam.classes)
-    calls.install(mesh)
+        shards = mesh.expert_sharding() if how.of_experts else mesh.sharding()
+        building.shard_alone(mesh, shards, local, sparam.name, sparam.classes)
+    if how.of_experts:
+        mesh.install_once(SplitTensor, lambda: accept_in_foreach(SplitTensor))
+    else:
+        calls.install(mesh)

@@ -83,7 +83,8 @@ class _ForwardHooks:
         if len(stack) > 1 or module not in self._ran_outermost:
             return
         splits = (param.sharding for param in module.parameters() if isinstance(param, SplitTensor))
-        if (split := next(splits, None)) and split.group.size > 1:
+        split = next((each for each in splits if not each.of_experts), None)
+        if split and split.group.size > 1:
             inputs = args, sorted(keywords_of_running_call().items())
             is_first = module not in self._has_equal_weights
             self._batches[split.group].run(split.group, inputs, may_wait=is_first)

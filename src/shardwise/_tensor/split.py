@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
-from shardwise._comm.mesh import ContextGroup
+from shardwise._comm.mesh import ContextGroup, ExpertGroup
 from shardwise._layout.ownership import Ownership
 from shardwise._torch.fake import is_fake
 
@@ -24,6 +24,10 @@ class Split(NamedTuple):
     def in_context(self) -> bool:
         """Whether the group is a context-parallel one, whichever dimension is split just now."""
         return isinstance(self.group, ContextGroup)
+
+    @property
+    def of_experts(self) -> bool:
+        return isinstance(self.group, ExpertGroup)
 
     def at(self, dim: int) -> "Split":
         return Split(self.group, dim, self.ownership)

@@ -76,6 +76,10 @@ def keywords_of_running_call() -> dict[str, Any]:
     return next((dict(frame.f_locals["kwargs"]) for frame in _module_calls()), {})
 
 
+def in_module_call(kind: type[nn.Module] = nn.Module) -> bool:
+    return any(isinstance(frame.f_locals["self"], kind) for frame in _module_calls())
+
+
 def running_call_is_outermost() -> bool:
     calls = _module_calls()
     next(calls, None)

@@ -62,6 +62,11 @@ class Hooks:
         _remove(module, self.key)
 
 
+def parameter_and_buffer_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Writing to these calls no registration hook."""
+    return module._parameters, module._buffers
+
+
 def _before_scripting(*keys: str) -> nn.Module:
     """`torch.jit.script` calls this first. It would try to compile the hooks, and fail."""
     # It may have found this on a copy of the module, or through a wrapper's `__getattr__`.

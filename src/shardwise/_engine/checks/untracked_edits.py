@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._comm.agreement import require_same
 from shardwise._comm.group import Group
 from shardwise._comm.replies import Replies
 from shardwise._log import warn_at_user_line
@@ -83,6 +84,8 @@ class UntrackedEdits:
         """`whole` is laid out like the bucket, and should be the same on every rank."""
         if self._alarms[kind] >= _FALSE_ALARMS or bucket in self._picks or not len(whole):
             return
+        if bucket.group.with_replicas is not self._group.with_replicas:
+            return  # experts differ from rank to rank; `save` compares them
         whole = _as_numbers(whole)
         picks, is_new = [], bucket not in self._positions
         if is_new:
@@ -141,6 +144,18 @@ class UntrackedEdits:
                         f"own. Each rank's edit reaches only its own shard. {_REMEDIES[kind]}",
                     )
                     return
+
+
+def require_same_edits(group: Group, edited: list[ShardedParam]) -> None:
+    """Of edits that autograd has counted. Each weight is compared among the ranks that hold it."""
+    by_group: dict[Group, list[tuple[str, str]]] = {}
+    for sparam in edited:
+        if (holders := sparam.bucket.group.with_replicas).size > 1:
+            fact = f"their edits of {sparam.name}", f"checksum {checksum(sparam.param)}"
+            by_group.setdefault(holders, []).append(fact)
+    for holders, facts in by_group.items():
+        ranks = group if holders is group.with_replicas else holders
+        require_same(ranks, "compare edited weights", facts, _REMEDIES[WEIGHTS])
 
 
 def compare_whole_weights(named: Mapping[Tensor, list[str]]) -> None:

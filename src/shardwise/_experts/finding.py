@@ -1,0 +1,184 @@
+"""Finds a model's experts, or resolves those that the user names."""
+
+import fnmatch
+import inspect
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from shardwise._errors import ArgumentError
+
+One = nn.Module | nn.Parameter | type[nn.Module] | str
+ExpertChoice = One | Iterable[One]
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+_CHOICES = re.compile(r"(?i)expert|rout|top_?k|ind(ex|ices)|idx|ids$")  # an argument's name
+_HOW = (
+    "Pass experts=: an nn.ModuleList of experts, or a module or parameters whose first dimension "
+    "counts the experts; or their classes, names or patterns of names."
+)
+
+
+@dataclass
+class Found:
+    """One layer's experts."""
+
+    name: str
+    size: int
+    stacked: list[nn.Parameter] = field(default_factory=list)
+    listed: list[tuple[nn.Module, list[nn.Parameter]]] = field(default_factory=list)
+    module: nn.Module | None = None  # that may be called with tokens and the router's choices
+    loops: list[nn.Module] = field(default_factory=list)  # that may use experts one at a time
+
+    @property
+    def params(self) -> list[nn.Parameter]:
+        return [*self.stacked, *(param for _, params in self.listed for param in params)]
+
+
+def find_experts(model: nn.Module, choice: ExpertChoice | None) -> list[Found]:
+    names = {module: name for name, module in model.named_modules()}
+    if choice is None:
+        chosen: list[nn.Module | nn.Parameter] = [*_outermost(filter(is_expert_module, names))]
+        if not chosen:
+            raise ArgumentError(
+                f"{type(model).__name__} has no module that stacks the weights of experts and is "
+                f"called with tokens, the router's choices and their weights. {_HOW}"
+            )
+    else:
+        chosen = _resolve(model, choice)
+    modules = _outermost(each for each in chosen if isinstance(each, nn.Module))
+    found = [_in_module(model, module, names[module]) for module in modules]
+    inside = {param for module in modules for param in module.parameters()}
+    for name, param in model.named_parameters():
+        if param not in inside and any(param is each for each in chosen):
+            if not param.dim():
+                raise ArgumentError(f"experts: {name} has no dimension to count experts. {_HOW}")
+            owners = [m for m in names if any(param is p for p in m.parameters(recurse=False))]
+            loops = [loop for owner in owners for loop in _running(model, owner)]
+            found.append(Found(name, len(param), [param], loops=loops))
+    return found
+
+
+def is_expert_module(module: nn.Module) -> bool:
+    """Whether it is built and called as transformers' are."""
+    own = list(module.parameters(recurse=False))
+    sizes = {param.shape[:1] for param in own}
+    if len(sizes) != 1 or not any(param.dim() == 3 for param in own) or not _runs(module):
+        return False
+    arguments = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    plain = [each.name for each in arguments if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return len(plain) == 3 and any(map(_CHOICES.search, plain[1:]))
+
+
+def _in_module(model: nn.Module, module: nn.Module, name: str) -> Found:
+    own = list(module.parameters(recurse=False))
+    own += [
+        p for m in module.modules() if isinstance(m, ParametrizationList) for p in m.parameters()
+    ]
+    lists = [each for each in (module, *module.children()) if isinstance(each, _LISTS)]
+    if matrices := [param for param in own if param.dim() >= 3]:
+        size = len(matrices[0])
+        if is_expert_module(module):  # such as a norm with a weight for each expert
+            own += [param for param in module.parameters() if param.dim() > 1]
+        stacked = [param for param in dict.fromkeys(own) if param.shape[:1] == (size,)]
+        is_trusted = is_expert_module(module) and any(
+            kind.__module__.startswith("transformers.") and "forward" in vars(kind)
+            for kind in [next(k for k in type(module).__mro__ if "forward" in vars(k))]
+        )
+        loops = [] if is_trusted else _callers(model, module)
+        return Found(name, size, stacked, module=module if _runs(module) else None, loops=loops)
+    if not lists or not (experts := list(max(lists, key=len).children())):
+        raise ArgumentError(
+            f"experts: {name or 'the model'} neither lists experts nor stacks their weights. {_HOW}"
+        )
+    listing = max(lists, key=len)
+    # What experts share with each other or with the rest of the model stays on every rank.
+    uses = Counter(param for each in model.modules() for param in each.parameters(recurse=False))
+    holders = Counter(param for expert in experts for param in expert.parameters())
+    outside = set(_parameters_beside(model, listing))
+    listed = [
+        (
+            e,
+            [
+                p
+                for p in e.parameters()
+                if p.dim() and uses[p] and holders[p] == 1 and p not in outside
+            ],
+        )
+        for e in experts
+    ]
+    return Found(name, len(experts), listed=listed, loops=_running(model, listing))
+
+
+def _parameters_beside(module: nn.Module, excluded: nn.Module) -> Iterable[nn.Parameter]:
+    if module is not excluded:
+        yield from module.parameters(recurse=False)
+        for child in module.children():
+            yield from _parameters_beside(child, excluded)
+
+
+def _runs(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _parents(model: nn.Module, module: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if any(module is c for c in each.children())]
+
+
+def _running(model: nn.Module, module: nn.Module) -> list[nn.Module]:
+    """The module, or if it has no `forward`, the nearest around it that have."""
+    if _runs(module):
+        return [module]
+    if not (found := [m for each in _parents(model, module) for m in _running(model, each)]):
+        raise ArgumentError(
+            "No module around these experts has a `forward`. Pass the model that calls them."
+        )
+    return found
+
+
+def _callers(model: nn.Module, module: nn.Module) -> list[nn.Module]:
+    """Where a loop over the module's experts may be: in its parents, unless it has the router."""
+    takes = len(inspect.signature(type(module).forward).parameters) - 1
+    parents = [] if _runs(module) and takes < 2 else _parents(model, module)
+    return [each for parent in parents or [module] for each in _running(model, parent)]
+
+
+def _outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    listed = list(dict.fromkeys(modules))
+    inner = {each for module in listed for each in module.modules() if each is not module}
+    return [module for module in listed if module not in inner]
+
+
+def _resolve(model: nn.Module, choice: ExpertChoice) -> list[nn.Module | nn.Parameter]:
+    is_one = isinstance(choice, nn.Module | nn.Parameter | type | str)
+    choices = list(choice) if isinstance(choice, Iterable) and not is_one else [choice]
+    named: list[tuple[str, nn.Module | nn.Parameter]] = [*model.named_modules()]
+    named += model.named_parameters()
+
+    def matches(wanted: object, name: str, item: object) -> bool:
+        if isinstance(wanted, str):
+            patterns = wanted, f"*.{wanted}"
+            is_named = any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+            return is_named or wanted == type(item).__name__
+        return isinstance(item, wanted) if isinstance(wanted, type) else item is wanted
+
+    for wanted in choices or [choice]:
+        if not any(matches(wanted, name, item) for name, item in named):
+            what = f"this {type(wanted).__name__}" if hasattr(wanted, "requires_grad_") else wanted
+            raise ArgumentError(f"experts: {what!r} matches nothing in the model. {_HOW}")
+    chosen = [item for name, item in named if any(matches(w, name, item) for w in choices)]
+    # The members of a list, as a class or a pattern names them, stand for that list.
+    members = set(map(id, chosen))
+    lists = [m for m in model.modules() if isinstance(m, _LISTS) and len(m) > 1]
+    whole = [m for m in lists if all(id(c) in members and _is_single(c) for c in m.children())]
+    return [*whole, *chosen]
+
+
+def _is_single(module: nn.Module) -> bool:
+    """One expert, and not a layer of them."""
+    is_stacked = any(param.dim() >= 3 for param in module.parameters(recurse=False))
+    return not is_stacked and not any(isinstance(each, _LISTS) for each in module.modules())
