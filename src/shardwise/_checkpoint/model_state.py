@@ -12,11 +12,12 @@ from shardwise._checkpoint.values import encode
 from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._params.init.meta import is_unfilled
+from shardwise._params.packed import format_of, is_part, parts_of, tables_of, take_apart
 from shardwise._params.param import Bucket, by_bucket, mark_written, sharded_param, stored_tensors
 from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3.placeholder import PlaceholderData
 from shardwise._params.stage3.runtime import runtime
-from shardwise._tensor.parameter import split_of
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.checkpoint import without_compile_wrappers, without_wrappers
 
 MODEL, UNSAVED_BUFFERS = "model", "non_persistent_buffers"
@@ -28,7 +29,17 @@ def is_blank(tensor: Tensor) -> bool:
 
 
 def _local_tensor(tensor: Tensor) -> Tensor:
-    return stored_tensors(tensor)[0].detach()  # `ModelState` refuses those with several
+    local: Tensor = local_param(tensor)
+    return local.detach()
+
+
+def _stored(weight: Tensor) -> dict[str, Tensor]:
+    """What a checkpoint holds for a quantised weight's entry, by what it adds to the name."""
+    if not format_of(weight):
+        return parts_of(weight)
+    # The state dict has the offset only inside a description, which no module loads.
+    offsets = {end: t.get() for end, t in tables_of(weight).items() if t.name == "nested_offset"}
+    return {"": weight} | offsets
 
 
 class ModelState:
@@ -41,6 +52,10 @@ class ModelState:
             )
         self.model = without_wrappers(model)
         own = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
+        quantised = {id(p): p for module in self.model.modules() for p in take_apart(module)}
+        # bitsandbytes lists the parts in the state dict. A wrapper subclass is one entry.
+        own |= {id(part) for each in quantised.values() for part in parts_of(each).values()}
+        self.quantised: dict[str, Tensor] = {}
         self.names: list[str] = []
         self.tensors: dict[Tensor, list[str]] = {}
         self.others: dict[str, tuple[str, Any]] = {}  # made by a hook, or a module's extra state
@@ -52,16 +67,10 @@ class ModelState:
             if id(value) not in own:
                 self.others[name] = raw_name, value
                 continue
-            if id(value) in runtime.gathered:
-                raise CheckpointError(
-                    f"{name} is inside a `gathered` block. Leave the block first."
-                )
-            if not is_ordinary(stored_tensors(value)[0] if split_of(value) else value):
-                raise CheckpointError(
-                    f"{name} is a {type(value).__name__} with layout {value.layout}, which a "
-                    "checkpoint cannot hold. Save a module without it, such as the trained part."
-                )
-            self.tensors.setdefault(value, []).append(name)
+            if id(value) in quantised:
+                self.quantised[name] = value
+            for end, tensor in (_stored(value) if id(value) in quantised else {"": value}).items():
+                self._add(name + end, tensor)
         buffers = {
             without_compile_wrappers(name): each for name, each in self.model.named_buffers()
         }
@@ -74,6 +83,16 @@ class ModelState:
             for name, each in buffers.items()
             if each not in self.tensors and is_ordinary(each)
         }
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        if id(tensor) in runtime.gathered:
+            raise CheckpointError(f"{name} is inside a `gathered` block. Leave the block first.")
+        if not (is_ordinary(local_param(tensor)) or is_part(tensor)):
+            raise CheckpointError(
+                f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, which a "
+                "checkpoint cannot hold. Save a module without it, such as the trained part."
+            )
+        self.tensors.setdefault(tensor, []).append(name)
 
     def entries(self) -> dict[str, Any]:
         entries = {name: tensor for tensor, tied in self.tensors.items() for name in tied}
@@ -156,6 +175,8 @@ class ModelLoad:
             self.problems.append(
                 f"{name} has shape {entry.shape}, and {tuple(tensor.shape)} in the model"
             )
+        elif is_part(tensor) and entry.dtype != tensor.dtype:
+            self.problems.append(f"{name} is {entry.dtype}, and quantised to {tensor.dtype}")
         else:
             self.sources[tensor] = key
 

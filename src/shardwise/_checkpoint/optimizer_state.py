@@ -144,6 +144,7 @@ class OptimizerState:
             elif not is_original and not isinstance(optimizer, ShardedOptimizer):
                 self.wrappers.append(Wrapper(optimizer, adapters))
         self.names = {param: names[0] for param, names in model.tensors.items()}
+        self.names = {weight: name for name, weight in model.quantised.items()} | self.names
         self.aliases = {name: names[0] for names in model.tensors.values() for name in names}
         for param in (param for member in self.members for param in parameters(member.optimizer)):
             if param not in self.names:

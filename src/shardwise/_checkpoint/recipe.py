@@ -17,6 +17,7 @@ from torch import nn
 
 from shardwise._checkpoint.conversion import NotARearrangement, Shape, Step, encode_steps, trace
 from shardwise._checkpoint.model_state import ModelState
+from shardwise._params.packed import format_of, is_part
 from shardwise._torch.checkpoint import as_if_never_compiled, without_compile_wrappers
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -81,6 +82,17 @@ def recipe_for(state: ModelState) -> Recipe:
 def _of_its_library(state: ModelState, model: nn.Module) -> Recipe:
     if adapter := _active_adapter(model):
         return _adapter_alone(state, model, adapter)
+    if wrapped := [name for name, weight in state.quantised.items() if not format_of(weight)]:
+        kind = type(state.quantised[wrapped[0]]).__name__
+        raise _Obstacle(f"{wrapped[0]} is a {kind}, whose files only its own library can write")
+    recipe = _whole_model(state, model)
+    # Scales, and codes in a floating-point dtype, mean something only as they are.
+    kept = [name for each, tied in state.tensors.items() if is_part(each) for name in tied]
+    kept += [name for name in state.others if name.rpartition(".")[0] in state.quantised]
+    return replace(recipe, never_cast=[*recipe.never_cast, *kept])
+
+
+def _whole_model(state: ModelState, model: nn.Module) -> Recipe:
     if _is_instance(model, DIFFUSERS, "ModelMixin") and hasattr(model, "to_json_string"):
         return _of_diffusers(state, model)
     if hasattr(model, "save_pretrained") and hasattr(_config(model), "to_json_string"):

@@ -24,7 +24,8 @@ from shardwise._optim.offload import open_store, reserve_room
 from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.build import Placement, adopt_first_ranks
 from shardwise._params.init.meta import give_memory
-from shardwise._params.param import sharded_params, stored_param
+from shardwise._params.param import sharded_params, stored_param, stored_tensors
+from shardwise._params.quantised import placing as quantised
 from shardwise._params.replicated import deferred_gather
 from shardwise._params.selection import Named, check_views, is_ordinary, shardable
 from shardwise._params.stage3 import building
@@ -59,9 +60,10 @@ def assemble(
         held = held_by(optimizers)
         if model is not None and device is not None:
             give_memory(model, device)
+            quantised.find_parts(model, device)
         named = {} if model is None else {param: name for name, param in model.named_parameters()}
         named |= {param: name for param, name in held.items() if param not in named}
-        managed = shardable(_local_params(named))
+        managed = shardable(_local_params(quantised.with_parts(named)))
         if model is not None:
             check_views(model, managed)
         device = device or common_device(managed)
@@ -123,6 +125,9 @@ def assemble(
     for adapter in adapters:
         adapter.add(list(adapter.groups()))
     if model is not None:
+        quantised.prepare_layers(model, device, settings.stage)
+        if settings.stage == 3:
+            quantised.report_whole(named, mesh)
         _prepare_model(model, group, device, settings, plans)
         unsharded.watch(mesh, model, group)
         footprint.save_activations(engine, model, device, gathers)
@@ -278,7 +283,10 @@ def unit_plans(model: nn.Module | None, units: UnitChoice | None, managed: Named
             f"units={units!r} raised {type(error).__name__}: {error}. A function must take one "
             "module and say whether it is a unit; or pass modules, their classes or their names."
         ) from error
-    plans = [UnitPlan(list(map(local_param, plan.params)), plan.modules) for plan in found]
+    plans = [
+        UnitPlan([t for p in plan.params for t in stored_tensors(p)], plan.modules)
+        for plan in found
+    ]
     planned = {param for plan in plans for param in plan.params}
     plans.append(UnitPlan([param for param in managed if param not in planned], []))
     plans = [

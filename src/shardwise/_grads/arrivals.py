@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
+from shardwise._params.packed import is_part
 from shardwise._params.param import ShardedParam
 from shardwise._torch.autograd import AfterBackward, accumulator, observe_gradient, running_node
 from shardwise._torch.compiler import compiled_only_inline
@@ -50,6 +51,8 @@ class Arrivals:
         self._hooks: dict[ShardedParam, list[RemovableHandle]] = {}
 
     def watch(self, sparam: ShardedParam, param: Tensor) -> None:
+        if is_part(param):  # of a quantised weight, which never has a gradient
+            return
         follow = functools.partial(_follow, self._listener, sparam)
         self._hooks[sparam] = [observe_gradient(param, follow)]
         self.node(sparam)

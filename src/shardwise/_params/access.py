@@ -15,6 +15,7 @@ from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._memory.elements import checksum, dense_strides, in_memory_order
 from shardwise._params.build import current_values
 from shardwise._params.init.meta import share_initial_values
+from shardwise._params.packed import is_quantised, parts_of
 from shardwise._params.param import (
     ParamState,
     by_bucket,
@@ -22,7 +23,6 @@ from shardwise._params.param import (
     sharded_param,
     sharded_params,
     stored_param,
-    stored_tensors,
 )
 from shardwise._params.selection import Named, is_ordinary
 from shardwise._params.stage3 import building
@@ -98,16 +98,14 @@ def parameters_in(what: object) -> Named:
     named: Named = {}
     if isinstance(what, nn.Module):
         for name, param in what.named_parameters():
-            stored = stored_tensors(param)
-            if is_ordinary(local_param(param)):
-                named[param] = name
-            elif all(map(stored_param, stored)):
-                named |= parameters_in(stored)
+            named |= {param: name} if is_ordinary(local_param(param)) else _parts(param, name)
         return named
     items = list(what) if isinstance(what, Iterable) and not isinstance(what, Tensor) else [what]
     for item in items:
         if isinstance(item, nn.Module):
             named |= parameters_in(item)
+        elif isinstance(item, Tensor) and (parts := _parts(item, "a parameter")):
+            named |= parts
         elif isinstance(item, nn.Parameter) or (isinstance(item, Tensor) and stored_param(item)):
             sparams = [] if split_of(item) else sharded_params([item])
             named |= {each.param: each.name for each in sparams} or {item: "a parameter"}  # type: ignore[dict-item]
@@ -117,6 +115,11 @@ def parameters_in(what: object) -> Named:
                 f"{type(item).__name__}. Pass the parameter itself, not its .data or its name."
             )
     return named
+
+
+def _parts(weight: Tensor, name: str) -> Named:
+    parts = parts_of(weight) if is_quantised(weight) else {}
+    return {part: name + end for end, part in parts.items() if isinstance(part, nn.Parameter)}
 
 
 def _make_whole(params: list[nn.Parameter]) -> None:
@@ -232,8 +235,12 @@ def is_sharded(param: Tensor | None) -> bool:
 
 
 def local_shard(param: Tensor) -> Tensor:
-    """What this rank holds of a parameter, for reading. At stage 3 it is flat."""
+    """What this rank holds of a parameter, for reading. At stage 3 it is flat.
+
+    Of a quantised weight that is sharded, it is a shard of the packed codes.
+    """
     local: Tensor = local_param(require_parameter("local_shard", param))
+    local = max((s.param for s in sharded_params([local])), key=Tensor.numel, default=local)
     if (sparam := stored_param(local)) and not sparam.bucket.is_replicated:
         return sparam.in_shard(sparam.bucket.shard)
     return local.detach()

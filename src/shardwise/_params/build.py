@@ -13,10 +13,11 @@ from shardwise._layout.buckets import BucketSize, pack
 from shardwise._memory.elements import master_dtype
 from shardwise._offload.store import Store
 from shardwise._params.init.meta import is_unfilled
+from shardwise._params.packed import is_part, is_quantised, parts_of, tables_of
 from shardwise._params.param import Bucket, ShardedParam, by_bucket, stored_param
+from shardwise._params.quantised.classes import classes_of
 from shardwise._params.replicated.bucket import ReplicatedBucket
 from shardwise._params.selection import Named, is_ordinary
-from shardwise._params.stage3.placeholder import CLASSES
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import MappedBucket, ShardedBucket, Unit, unit_of
 from shardwise._torch.fake import is_fake
@@ -56,7 +57,8 @@ class Placement:
     numel_of: Callable[[nn.Parameter], int] = lambda param: param.shape.numel()
 
     def replicate(self, named: Named) -> list[Bucket]:
-        """Stages 1 and 2."""
+        """Stages 1 and 2, where a quantised weight needs no bucket."""
+        named = {param: name for param, name in named.items() if not is_part(param)}
         buckets: list[Bucket] = [*self._buckets(named, False, lambda _: ReplicatedBucket)]
         self._fill(buckets)
         return buckets
@@ -73,7 +75,7 @@ class Placement:
             own = self._buckets(named, True, kind)
             for sparam in (sparam for bucket in own for sparam in bucket.sparams):
                 earlier = stored_param(sparam.param) if unit_of(sparam.param) else None
-                sparam.classes = earlier.classes if earlier else CLASSES
+                sparam.classes = earlier.classes if earlier else classes_of(sparam.param)
             buckets += Unit(own).buckets
         groups = dict.fromkeys(bucket.group for bucket in buckets)
         for group in groups:
@@ -83,6 +85,12 @@ class Placement:
             group.all_gather_object("finish writing shared weights")
         return buckets
 
+    def _dtype(self, param: nn.Parameter) -> torch.dtype:
+        return param.dtype if is_part(param) else self.dtype_of(param)
+
+    def _has_master(self, param: nn.Parameter) -> bool:
+        return not is_part(param) and self.is_trained(param)
+
     def _buckets(
         self, named: Named, one_unit: bool, kind: Callable[[Group], type[Kind]]
     ) -> list[Kind]:
@@ -91,11 +99,11 @@ class Placement:
             named,
             self.bucket_size,
             one_unit,
-            self.dtype_of,
-            lambda param: (self.is_trained(param), self.group_of(param)),
+            self._dtype,
+            lambda param: (self._has_master(param), self.group_of(param), is_part(param)),
             self.numel_of,
         ):
-            group, dtype = self.group_of(params[0]), self.dtype_of(params[0])
+            group, dtype = self.group_of(params[0]), self._dtype(params[0])
             sparams = [ShardedParam(param, named[param]) for param in params]
             buckets.append(kind(group)(self.mesh, group, sparams, dtype, self.device))
         return buckets
@@ -105,9 +113,10 @@ class Placement:
         runtime.reshard_all()
         for bucket in buckets:
             params = [sparam.param for sparam in bucket.sparams]
-            dtype = master_dtype(bucket.dtype) if self.is_trained(params[0]) else bucket.dtype
+            dtype = master_dtype(bucket.dtype) if self._has_master(params[0]) else bucket.dtype
             earlier_units = [unit_of(param) for param in params]
-            bucket.store, bucket.rounds = self.store, bucket.dtype == self.compute_dtype
+            if not is_part(params[0]):
+                bucket.store, bucket.rounds = self.store, bucket.dtype == self.compute_dtype
             if (shard := _moved_shard(bucket, dtype)) is not None:
                 bucket.fill(shard)
             else:
@@ -147,14 +156,21 @@ def current_values(params: Sequence[nn.Parameter]) -> list[Tensor]:
 @torch.no_grad()
 def adopt_first_ranks(group: Group, tensors: Iterable[Tensor]) -> None:
     """Broadcast those of the tensors that are whole and in no bucket from the first rank."""
-    for tensor in tensors:
-        has_values = is_ordinary(tensor) and not tensor.is_meta and not is_unfilled(tensor)
+    for tensor in (each for outer in tensors for each in _dense_tensors(outer)):
+        is_known = is_ordinary(tensor) or is_part(tensor)
+        has_values = is_known and not tensor.is_meta and not is_unfilled(tensor)
         if group.with_replicas.size > 1 and has_values and not stored_param(tensor):
             first = tensor.detach().clone(memory_format=torch.contiguous_format)
             group.broadcast("start a whole tensor", first.view(-1), 0).wait()
             # An expanded buffer cannot be written.
             if not is_fake(tensor) and not torch.equal(first, tensor):
                 tensor.copy_(first)
+
+
+def _dense_tensors(tensor: Tensor) -> list[Tensor]:
+    if not is_quantised(tensor):
+        return [tensor]
+    return [*parts_of(tensor).values(), *(table.get() for table in tables_of(tensor).values())]
 
 
 class _Run(NamedTuple):

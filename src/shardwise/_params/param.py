@@ -29,10 +29,11 @@ from shardwise._memory.elements import (
     with_own_storage,
 )
 from shardwise._offload.store import HOST, Store
+from shardwise._params.packed import is_quantised, parts_of
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._tensor.split import Split
 from shardwise._torch.subclasses import set_class
-from shardwise._torch.tensors import flatten_subclass, ignoring_subclasses, version, zero_all
+from shardwise._torch.tensors import ignoring_subclasses, version, zero_all
 from shardwise._torch.unreadable import unreadable
 
 
@@ -184,10 +185,10 @@ def _drop(registry: dict[int, ShardedParam], key: int, dead_reference: object = 
 def stored_tensors(param: Tensor) -> list[nn.Parameter]:
     """The dense parameters in which one is stored. Each is sharded as a `ShardedParam`.
 
-    That is the parameter itself, the local tensor of a split one, or the inner parameters of a
-    wrapper subclass, such as a quantised weight's codes and scales.
+    That is the parameter itself, the local tensor of a split one, or the parts of a quantised
+    weight that has been taken apart.
     """
-    inner = list(flat[0].values()) if (flat := flatten_subclass(param)) else []
+    inner = list(parts_of(param).values()) if is_quantised(param) else []
     is_wrapper = inner and all(isinstance(each, nn.Parameter) for each in inner)
     return inner if is_wrapper else [local_param(param)]
 
@@ -203,7 +204,7 @@ def sharded_param(param: Tensor) -> ShardedParam | None:
 
 
 def sharded_params(params: Iterable[Tensor]) -> list[ShardedParam]:
-    """The `ShardedParam` of each tensor in which these are stored."""
+    """The `ShardedParam` of each of these, or else of the tensors in which it is stored."""
     stored = (t for p in params for t in ((p,) if id(p) in _registry else stored_tensors(p)))
     return list(filter(None, map(_registry.get, map(id, stored))))
 

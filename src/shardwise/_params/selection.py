@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
+from shardwise._params.packed import format_of, is_part
 from shardwise._params.param import stored_param
 from shardwise._params.replicated.rounded import RoundedParameter
 from shardwise._params.rounded_copies import CopiedParameter
@@ -24,18 +25,19 @@ Kind = TypeVar("Kind", bound=torch.Tensor)
 def is_ordinary(param: torch.Tensor) -> bool:
     known = type(param) in (nn.Parameter, RoundedParameter, CopiedParameter, torch.Tensor)
     known = known or bool(stored_param(param)) or is_building(param) or is_fake(param)
+    known = known and not format_of(param)
     return known and param.layout == torch.strided and not param.is_quantized
 
 
 def shardable(named: Named) -> Named:
-    """Leaves out integer parameters and frozen ones of unknown kinds, such as quantised weights."""
+    """Leaves out frozen parameters of unknown kinds, and integer ones that are not parts."""
     chosen = {}
     for param, name in named.items():
         if nn.parameter.is_lazy(param):
             raise ShardwiseError(
                 f"{name} has no shape yet. Run the lazy module once before sharding."
             )
-        if not is_ordinary(param):
+        if not (is_ordinary(param) or is_part(param)):
             if param.requires_grad:
                 raise ShardwiseError(
                     f"{name} is a trainable {type(param).__name__} with layout {param.layout}, "
@@ -48,10 +50,12 @@ def shardable(named: Named) -> Named:
             )
         elif (sparam := stored_param(param)) and sparam.is_copy:
             raise ShardwiseError(f"{name} is inside a `gathered` block. Shard it after the block.")
-        elif param.is_floating_point() or param.is_complex():
+        elif param.is_floating_point() or param.is_complex() or is_part(param):
             keep_fake(param)
             chosen[param] = name
-    for first, second in overlapping(param for param in chosen if not unit_of(param)):
+    for first, second in overlapping(
+        param for param in chosen if not (unit_of(param) or is_part(param))
+    ):
         raise ShardwiseError(
             f"{chosen[first]} and {chosen[second]} are two parameters over the same memory, and "
             "sharding would separate them. Tie them by assigning the same nn.Parameter to both."

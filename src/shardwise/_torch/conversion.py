@@ -1,7 +1,9 @@
-"""`Module.to_empty`, which reaches each submodule only through a private method."""
+"""`Module.to` and `to_empty`, which reach each submodule only through a private method."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from shardwise._torch.calls import frames
 
 Listener = Callable[[nn.Module, torch.device], bool]
+Converter = Callable[[nn.Module, Callable[[Tensor], Tensor]], list[str]]
 
 _EMPTYING = [each for each in nn.Module.to_empty.__code__.co_consts if hasattr(each, "co_code")]
 
@@ -37,3 +40,34 @@ def _apply(
 
 def called_by_to_empty() -> bool:
     return any(frame.f_code is nn.Module.to_empty.__code__ for frame in frames())
+
+
+def intercept_conversion(module: nn.Module, converter: Converter) -> None:
+    """Torch leaves alone the module's own parameters that `converter(module, convert)` names."""
+    vars(module)["_apply"] = _Converting(module, converter)
+
+
+class _Converting:
+    def __init__(self, module: nn.Module, converter: Converter) -> None:
+        self._module, self._converter = weakref.ref(module), converter
+
+    def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        module = self._module()
+        assert module is not None
+        with with_parameters(module, dict.fromkeys(self._converter(module, fn))):
+            return type(module)._apply(module, fn, *(() if recurse else (False,)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Converting, (self._module(), self._converter)
+
+
+@contextlib.contextmanager
+def with_parameters(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    """Put other tensors in the places of parameters, which no registration hook sees."""
+    own = module._parameters
+    before = {name: own[name] for name in values}
+    own.update(values)
+    try:
+        yield
+    finally:
+        own.update(before)

@@ -155,3 +155,13 @@ def map_inside(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         return function(tensor)
     inner = map_only(Tensor, lambda each: map_inside(function, each), flat[0])
     return unflatten_subclass(type(tensor), inner, flat[1], tensor.shape, tensor.stride())
+
+
+def rewrap_in_place(wrapper: Tensor) -> None:
+    """Give a wrapper subclass the device to which the tensors inside it have moved."""
+    if flat := flatten_subclass(wrapper):
+        for inner in flat[0].values():
+            rewrap_in_place(inner)
+        new = unflatten_subclass(type(wrapper), *flat, wrapper.shape, wrapper.stride())
+        with ignoring_subclasses():
+            write_data(wrapper, new)

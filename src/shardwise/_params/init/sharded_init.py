@@ -12,6 +12,7 @@ from torch.nn.modules import module as module_hooks
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
 from shardwise._params.param import ParamClasses, stored_param
+from shardwise._params.quantised.placing import shard_at_once
 from shardwise._params.selection import is_ordinary, overlapping
 from shardwise._params.stage3 import building
 from shardwise._params.stage3.placeholder import CLASSES, PlaceholderData
@@ -20,7 +21,7 @@ from shardwise._torch.fake import keep_fake
 
 
 def sharded_init(*, dtype: torch.dtype | None = None) -> contextlib.AbstractContextManager[None]:
-    """Shard each floating-point parameter as it is made. Every rank runs the same block.
+    """Shard floating-point and quantised parameters as they are made. Every rank runs the block.
 
     The weights have the bits of ordinary construction on rank 0.
 
@@ -84,6 +85,8 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> n
         return None
     if isinstance(param, PlaceholderData):  # nn.Parameter(other.weight.data)
         param = nn.Parameter(param.detach()[...], param.requires_grad)
+    if shard_at_once(construction.mesh, module, f"{type(module).__name__}.{name}", param):
+        return param
     known = is_ordinary(param) or type(param) is construction.blocks[-1].classes.building
     if stored_param(param):
         runtime.watch(module)

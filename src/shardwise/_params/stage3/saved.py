@@ -8,7 +8,7 @@ of activation checkpointing. A compiled graph saves transposes of weights that n
 base, so a weight is also recognised by its memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,7 +105,7 @@ class _Saver:
                 {"": self(tensor.local_tensor)}, lambda t: collectives.gather_from(t[""], split)
             )
         inner, context = flatten_subclass(tensor) or ({}, None)
-        if not any(isinstance(each, Tensor) and self.find(each) for each in inner.values()):
+        if not any(isinstance(each, Tensor) and self.find(each) for each in _innermost(inner)):
             return None
         kind, layout = type(tensor), (context, tensor.shape, tensor.stride())
         saved = {name: self(each) for name, each in inner.items()}
@@ -128,6 +128,11 @@ class _Unpacker:
         if version(tensor) != saved[1]:  # torch skips its own check under hooks
             raise _modified(f"a tensor of shape {tuple(tensor.shape)}")
         return whole_of(tensor)  # autograd would strip a split tensor of its local tensor
+
+
+def _innermost(inner: dict[str, Any]) -> Iterator[object]:
+    for each in inner.values():
+        yield from _innermost(flat[0]) if (flat := flatten_subclass(each)) else [each]
 
 
 def _keep(tensor: Tensor) -> tuple[Tensor, int]:
