@@ -16,8 +16,9 @@ from shardwise._engine.shard import shard
 from shardwise._errors import CheckpointError, DivergenceError, RankLostError, ShardwiseError
 from shardwise._experts.splitting import expert_parallel
 from shardwise._params.access import full_state_dict, gathered, is_sharded, local_shard
+from shardwise._params.context import context_parallel
 from shardwise._params.init.sharded_init import sharded_init
-from shardwise._params.splitting import context_parallel, split, tensor_parallel
+from shardwise._params.splitting import split, tensor_parallel
 from shardwise._tools.plan import plan
 from shardwise._tools.verify.entry import verify
 

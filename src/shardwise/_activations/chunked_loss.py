@@ -28,7 +28,16 @@ from shardwise._params.stage3.unit import unit_of
 from shardwise._params.stage3.unsharded import UnshardedView
 from shardwise._tensor.collectives import tracked
 from shardwise._tensor.rules.operands import local_operand, replicated
-from shardwise._tensor.tensor import SplitTensor, whole_of
+from shardwise._tensor.split import Split
+from shardwise._tensor.tensor import (
+    SplitTensor,
+    in_context,
+    local_of,
+    splits_features,
+    splits_of,
+    whole_of,
+    wrap,
+)
 from shardwise._torch.autograd import in_backward, in_function_transform
 from shardwise._torch.compiler import (
     compiled_only_inline,
@@ -182,14 +191,27 @@ class _Defer(TorchFunctionMode):
         )
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        usage = self._usage
         if not self._has_classes(weight, dim=0) or input.is_nested or not input.dim():
             return None
+        is_decoding = _is_decoding(input)
+        if in_context(input):
+            input = input.whole() if splits_features(input) else input
+            split = splits_of(input)[0]
+            if split.dim < input.dim() - 1:  # a stand-in for the logits of this rank's tokens
+                weight, bias = map_only(Tensor, lambda t: _with_tokens(t, split), (weight, bias))
+                local = self._stand_in(local_of(input, split), weight, bias, is_decoding)
+                return None if local is None else wrap(local, split)
+        return self._stand_in(input, weight, bias, is_decoding)
+
+    def _stand_in(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, is_decoding: bool
+    ) -> Tensor | None:
+        usage = self._usage
         dtype = autocast_dtype(input.device) if input.dtype != torch.float64 else None
         rows = input.shape[:-1].numel()
         nbytes = rows * self._classes * (dtype or input.dtype).itemsize
         usage.has_run, usage.logits_bytes = True, max(usage.logits_bytes, nbytes)
-        if _is_decoding(input):
+        if is_decoding:
             return None
         # Even without rows: the plain layer would gather again in backward, on this rank alone.
         if self._classes > 1:
@@ -203,6 +225,10 @@ class _Defer(TorchFunctionMode):
                 )
         usage.was_built = True
         return None
+
+
+def _with_tokens(operand: Tensor, split: Split) -> Tensor:
+    return operand if splits_features(operand) else replicated(operand, split)
 
 
 def _is_decoding(input: Tensor) -> bool:

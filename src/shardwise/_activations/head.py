@@ -9,6 +9,7 @@ from shardwise._activations.chunked_loss import ChunkedLoss
 from shardwise._activations.logits.output_layer import find_output_layers
 from shardwise._activations.logits.tensor import Logits
 from shardwise._activations.projection import Holdings, ParamCost
+from shardwise._tensor.tensor import in_context, innermost, splits_of
 
 
 class Head:
@@ -34,10 +35,12 @@ class Head:
         """Sizes the chunks, from shapes alone. Returns the working memory in forward."""
         if (weight := self._weight()) is None or not hidden.dim():
             return 0
-        itemsize = max(hidden.itemsize, 4)
-        self._logits = hidden.shape[:-1].numel() * self._classes * itemsize
+        itemsize, rows = max(hidden.itemsize, 4), hidden.shape[:-1].numel()
+        if in_context(hidden):
+            rows = -(-rows // splits_of(hidden)[0].group.size)
+        self._logits = rows * self._classes * itemsize
         self._gradient = weight.shape.numel() * itemsize * weight.requires_grad
-        self._rows = 4 * hidden.nbytes
+        self._rows = 4 * rows * hidden.shape[-1] * hidden.itemsize
         chunks = max(self._gradient, self._logits // 8, 8 * self._classes * itemsize)
         self.loss.chunk_bytes = min(self._gradient + chunks, max(self._most, 2 * self._gradient))
         return self._rows + (3 * self._logits if self.is_built else self.loss.chunk_bytes)
@@ -51,7 +54,7 @@ class Head:
 
     def count_output(self, output: list[Tensor], holdings: Holdings) -> int:
         """What stand-ins hold for as long as the caller does. Returns more working memory."""
-        if not any(isinstance(each, Logits) for each in output):
+        if not any(isinstance(innermost(each), Logits) for each in output):
             return 0
         if cost := self._cost(holdings):
             holdings.pinned.add(cost.bucket.unit)

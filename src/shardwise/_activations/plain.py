@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from shardwise._tensor.tensor import in_context, innermost
 from shardwise._torch.fake import is_fake
 from shardwise._torch.tensors import flatten_subclass
 
@@ -19,6 +20,8 @@ def has_values(tensor: Tensor) -> bool:
 
 def plain_tensors(tensor: Tensor) -> list[Tensor]:
     """A split tensor's is its local tensor. A weight has none that count as activations."""
+    if in_context(tensor):
+        return plain_tensors(innermost(tensor))
     if is_plain(tensor):
         return [tensor] if tensor.layout is torch.strided and not tensor.is_nested else []
     if isinstance(tensor, nn.Parameter):

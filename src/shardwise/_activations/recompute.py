@@ -27,7 +27,7 @@ from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.saved import hooks_in_force
-from shardwise._tensor.tensor import SplitTensor, whole_of
+from shardwise._tensor.tensor import innermost, whole_of
 from shardwise._torch.autograd import (
     backward_number,
     in_backward,
@@ -69,7 +69,7 @@ def _kind(tensor: Tensor) -> tuple[object, ...]:
 
 def _storage(tensor: Tensor) -> int | None:
     """A split tensor has that of its local tensor."""
-    return storage_id(tensor.local_tensor if type(tensor) is SplitTensor else tensor)
+    return storage_id(innermost(tensor))
 
 
 class _Saved:

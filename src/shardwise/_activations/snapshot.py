@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from shardwise._activations.plain import has_values, is_plain
 from shardwise._params.param import ParamState, stored_param, stored_tensors
-from shardwise._tensor.tensor import SplitTensor, wrap
+from shardwise._tensor.tensor import innermost, splits_of, wrap
 from shardwise._torch.autograd import SavedTensorHooks
 from shardwise._torch.fake import faking
 from shardwise._torch.replay import Wiring
@@ -51,17 +51,12 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else version(tensor)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.local_tensor if type(tensor) is SplitTensor else tensor
-
-
 class _Held:
     """A tensor in a snapshot. Of a split one it holds the local tensor, which may be offloaded."""
 
     def __init__(self, tensor: Tensor, copies: bool, hooks: SavedTensorHooks | None) -> None:
         self.copies, self._requires_grad = copies, tensor.requires_grad
-        self._split = tensor.sharding if type(tensor) is SplitTensor else None
-        tensor = _local(tensor)
+        self._splits, tensor = splits_of(tensor), innermost(tensor)
         self._is_plain = is_plain(tensor) or copies
         if self._is_plain:
             tensor = tensor.detach().clone() if copies else tensor.detach()
@@ -77,7 +72,7 @@ class _Held:
         if self._is_plain:
             tensor = tensor.detach().requires_grad_(self._requires_grad)
         tensor = tensor.clone() if self.copies else tensor
-        return wrap(tensor, self._split) if self._split else tensor
+        return functools.reduce(wrap, self._splits, tensor)
 
 
 def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _DEEPEST) -> Any:
@@ -234,7 +229,7 @@ class Snapshot:
             if not (copies := is_cheap or written.get(place, False)):
                 if place not in written and owner and _may_be_statistics(tensor, owner):
                     self._compared.append((place, tensor, tensor.detach().clone()))
-                self._shared.append((place, _local(tensor), _version(_local(tensor))))
+                self._shared.append((place, innermost(tensor), _version(innermost(tensor))))
             return _Held(tensor, copies, hooks if copies or id(tensor) in direct else None)
 
         memo: _Memo = {}

@@ -16,7 +16,7 @@ from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3 import building
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._params.stage3.unit import unit_of
-from shardwise._tensor import calls, entries
+from shardwise._tensor import calls
 from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.parameter import SplitParameter, local_param, make_split, split_of
 from shardwise._tensor.planning import checked_dim, plan_from_patterns, plan_from_trace
@@ -74,7 +74,7 @@ def tensor_parallel(
             chosen = {p: how for p, how in chosen.items() if is_ordinary(p) or split_of(p)}
         else:
             chosen = plan_from_patterns(model, plan, group.size)  # type: ignore[arg-type]
-            call = call and _if_accepted(model, call, guessed=example_inputs is None)
+            call = call and if_accepted(model, call, guessed=example_inputs is None)
         for param in chosen:
             require_splittable(param, names[param])
     facts = [
@@ -96,15 +96,7 @@ def tensor_parallel(
     return report
 
 
-def context_parallel(model: nn.Module, *, example_inputs: object = None) -> None:
-    """Split a model's activations along the sequence, across the context-parallel group."""
-    mesh = current_mesh()
-    if mesh.world.context_size > 1:
-        entries.mark(model, find_blocks(model))
-        calls.install(mesh)
-
-
-def _if_accepted(model: nn.Module, call: Call, guessed: bool) -> Call | None:
+def if_accepted(model: nn.Module, call: Call, guessed: bool) -> Call | None:
     """Try the inputs before splitting. A guess may fail: a manual plan only reports with it."""
     try:
         with torch.no_grad():

@@ -1,10 +1,14 @@
-"""Tensor parallelism: tensors split along one dimension, and the operator rules for them."""
+"""Tensor and context parallelism: tensors split along one dimension, and the rules for them."""
 
 from shardwise._tensor.rules import (  # noqa: F401
     attention,
     elementwise,
     gradients,
+    indexing,
+    losses,
     products,
     reductions,
+    scans,
     shapes,
+    tokens,
 )

@@ -1,14 +1,18 @@
 """Differentiable mappings to and from a group. A whole tensor is equal on all of its ranks.
 
 On a tensor-parallel group they are Megatron's four, and a whole tensor's gradient is equal on all
-ranks too. `copy_to` and `reduce_from` are each other's backward, as are `scatter_to` and the gather.
+ranks too. `copy_to` and `reduce_from` are each other's backward, as are `scatter_to` and a gather.
 
 Note [Gradients on a context group]
 There every weight meets split activations, and an all-reduce for each would cost too much. So each
 mapping's backward is its plain adjoint, and the k ranks together differentiate the sum of their k
 equal losses. A local tensor's gradient is then k times the true one. A whole tensor's is only a
 term, whose mean over the group is the true gradient. `copy_to` does nothing, and the engine's mean
-over data and context ranks is exact for every parameter, whatever it was combined with.
+over data and context ranks is exact for every parameter, whatever it was combined with. A term can
+always be replaced by that mean, which is done wherever a user gets to see it.
+
+With both kinds of group, a tensor-parallel mapping is given a tensor that is still split along the
+sequence, and applies to the local tensor of that.
 """
 
 from collections import deque
@@ -25,6 +29,7 @@ from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import share_storage, version
 
 # Called for each collective, with "forward" or "backward" and its kind, to fill a plan's report.
+# Also with "cut" and a dimension, or with an operation such as "attention" and how it is done.
 observers: list[Callable[[str, str], None]] = []
 
 
@@ -89,7 +94,14 @@ class _ScatterTo(TypedFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return scatter_backward(grad, ctx.split), None
+        return (_Pad if ctx.split.in_context else _GatherFrom).apply(grad, ctx.split), None
+
+
+@compiled_only_inline
+class _Enter(_ScatterTo):
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return whole_gradient(grad, ctx.split), None
 
 
 @compiled_only_inline
@@ -133,9 +145,19 @@ def gather_backward(grad: Tensor, split: Split) -> Tensor:
     return (_ReduceScatter if split.in_context else _ScatterTo).apply(grad, split)
 
 
-def scatter_backward(grad: Tensor, split: Split) -> Tensor:
-    """A whole tensor's gradient, from that of the local tensor."""
-    return (_Pad if split.in_context else _GatherFrom).apply(grad, split)
+def whole_gradient(grad: Tensor, split: Split) -> Tensor:
+    """A whole tensor's true gradient, from that of the local tensor."""
+    return _GatherFrom.apply(grad / split.group.size if split.in_context else grad, split)
+
+
+def _is_nested(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "map_local")
+
+
+def _inside(mapping: Callable[[Tensor, Any], Tensor], tensor: Any, how: Group | Split) -> Tensor:
+    if isinstance(how, Split) and how.dim == tensor.sharding.dim:
+        return mapping(tensor.whole(), how)
+    return tensor.map_local(lambda local: mapping(local, how))  # type: ignore[no-any-return]
 
 
 def tracked(tensor: Tensor) -> bool:
@@ -144,6 +166,8 @@ def tracked(tensor: Tensor) -> bool:
 
 def reduce_from(term: Tensor, group: Group) -> Tensor:
     """All-reduce in forward, identity in backward: the output of a row-parallel layer."""
+    if _is_nested(term):
+        return _inside(reduce_from, term, group)
     observe("forward", "all-reduce")
     if isinstance(group, ContextGroup) and tracked(term):
         observe("backward", "all-reduce")
@@ -152,6 +176,8 @@ def reduce_from(term: Tensor, group: Group) -> Tensor:
 
 def gather_from(local: Tensor, split: Split) -> Tensor:
     """All-gather in forward; backward keeps this rank's indices."""
+    if _is_nested(local):
+        return _inside(gather_from, local, split)
     observe("forward", "gather")
     if split.in_context and tracked(local):
         observe("backward", "reduce-scatter")
@@ -160,12 +186,21 @@ def gather_from(local: Tensor, split: Split) -> Tensor:
 
 def scatter_to(whole: Tensor, split: Split) -> Tensor:
     """Keeps this rank's indices in forward; all-gather in backward."""
+    if _is_nested(whole):
+        return _inside(scatter_to, whole, split)
     if split.in_context:
         return _ScatterTo.apply(whole, split)
     if not tracked(whole):
         return split.scatter(whole)
     observe("backward", "gather")
     return _ScatterTo.apply(whole, split)
+
+
+def enter(whole: Tensor, split: Split) -> Tensor:
+    """`scatter_to` for an activation whose gradient a user may look at, which is then no term."""
+    if tracked(whole):
+        observe("backward", "gather")
+    return _Enter.apply(whole, split)
 
 
 def reshard(local: Tensor, source: Split, target: Split) -> Tensor:
@@ -184,6 +219,8 @@ _recent_copies: deque[tuple[Tensor, int, Group, Tensor]] = deque(maxlen=4)
 
 def copy_to(whole: Tensor, group: Group) -> Tensor:
     """Identity in forward, all-reduce in backward: the input of a column-parallel layer."""
+    if _is_nested(whole):
+        return _inside(copy_to, whole, group)
     if isinstance(group, ContextGroup) or not tracked(whole):
         return whole
     for source, seen, its_group, copy in _recent_copies:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._tensor.tensor import Function, SplitTensor
+from shardwise._tensor.split import Split
+from shardwise._tensor.tensor import Function, SplitTensor, innermost, local_of, wrap
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
 from shardwise._torch.observation import write_counter
@@ -16,19 +17,20 @@ from shardwise._torch.tensors import leaves
 
 
 class Gathered:
-    def __init__(self, source: SplitTensor) -> None:
-        self.source, self.whole = source, source.whole()
-        self.edits, self.source_edits = (
-            write_counter(self.whole),
-            write_counter(source.local_tensor),
-        )
-        self._history = self.whole.grad_fn
+    def __init__(self, source: SplitTensor, split: Split | None = None) -> None:
+        """With `split`, the copy is not whole but resharded."""
+        self.source = source
+        self.whole = wrap(local_of(source, split), split) if split else source.whole()
+        self.edits = write_counter(innermost(self.whole))
+        self.source_edits = write_counter(innermost(source))
+        self._history = innermost(self.whole).grad_fn
 
     def write_back(self) -> None:
-        with torch.set_grad_enabled(self.whole.grad_fn is not self._history):
+        history = innermost(self.whole).grad_fn
+        with torch.set_grad_enabled(history is not self._history):
             self.source.copy_(self.whole)
-        self._history = self.whole.grad_fn
-        self.source_edits = write_counter(self.source.local_tensor)
+        self._history = history
+        self.source_edits = write_counter(innermost(self.source))
 
 
 @compiled_only_inline
@@ -71,8 +73,9 @@ class GatheredCopy(GuardedView):
 
 def guard_copies(result: object, origins: list[Gathered]) -> None:
     hide_from_compiler(GatheredCopy)
+    found = [innermost(leaf) for leaf in leaves(result) if isinstance(leaf, Tensor)]
     for origin in origins:
-        GatheredCopy.guard(result, origin.whole, origin=origin)
+        GatheredCopy.guard(found, innermost(origin.whole), origin=origin)
 
 
 def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -11,13 +11,14 @@ from shardwise._log import warn_once
 from shardwise._tensor import calls
 from shardwise._tensor.copies import Gathered, guard_copies, written_by
 from shardwise._tensor.parameter import SplitParameter
-from shardwise._tensor.tensor import Function, SplitTensor, refusal
+from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, refusal, splits_features
 from shardwise._torch.autograd import in_backward, in_custom_function, never_compiled
 from shardwise._torch.calls import directly_in_custom_function, look_inside
 from shardwise._torch.tensors import leaves, map_only
 
 Rule = TypeVar("Rule", bound=Function)
 _rules: dict[str, Function] = {}
+_context_rules: dict[str, Function] = {}
 ELEMENTWISE, FOR_EACH = "any element-wise operator", "any `_foreach_` operator"
 NOTHING = object()  # what a rule returns for an operator that returns None
 # Written in Python, from operators that have rules.
@@ -28,31 +29,37 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 observers: list[Callable[[str], None]] = []
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str, in_context: bool = False) -> Callable[[Rule], Rule]:
     """Register the rule for these operators. It is called with the operator and its arguments.
 
     It is not used for a call that does not fit its signature, which includes a first operand that
-    is annotated `SplitTensor` and is none.
+    is annotated `SplitTensor` and is none. A rule `in_context` is for calls whose split operands
+    are all on a context group. It is tried before the operator's other rule.
     """
 
     def register(function: Rule) -> Rule:
-        _rules.update(dict.fromkeys(names, function))
+        (_context_rules if in_context else _rules).update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
 @functools.lru_cache(maxsize=4096)
-def _look_up(func: Function) -> tuple[str, Function | None, bool]:
-    """The operator's name, its rule, and whether that needs a split first operand."""
+def _look_up(func: Function, types: tuple[type, ...]) -> tuple[str, list[tuple[Function, bool]]]:
+    """The operator's name and its rules, each with whether it needs a split first operand."""
     name = operators.name_of(func)
     home = getattr(func, "__module__", None) or "torch"
     if home.partition(".")[0] != "torch" or home.startswith("torch._ops"):
-        return name, None, False  # it may share a rule's name and mean something else
+        return name, []  # it may share a rule's name and mean something else
     kind = FOR_EACH if name.startswith("_foreach_") else name
-    found = _rules.get(kind) or (_rules[ELEMENTWISE] if operators.acts_elementwise(name) else None)
-    annotations = list(found.__annotations__.values()) if found else []
-    return name, found, annotations[1:2] == [SplitTensor]
+    found = [
+        _rules.get(kind) or (_rules[ELEMENTWISE] if operators.acts_elementwise(name) else None)
+    ]
+    if {each for each in types if issubclass(each, SplitTensor)} == {ContextTensor}:
+        found.insert(0, _context_rules.get(name))
+    return name, [
+        (each, list(each.__annotations__.values())[1:2] == [SplitTensor]) for each in found if each
+    ]
 
 
 def _wants_ordinary_result(name: str) -> bool:
@@ -67,20 +74,23 @@ def _wants_ordinary_result(name: str) -> bool:
 
 
 @never_compiled
-def _dispatch(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name, found, needs_split = _look_up(func)
+def _dispatch(
+    func: Function, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    name, rules = _look_up(func, tuple(types))
     first = args[0] if args else kwargs.get("input")
     exported = name in operators.UNGUARDED_EXPORTS and isinstance(first, SplitParameter)
     if exported or name in operators.MEMORY:
         raise refusal(f"`{name}`")
     if name in COMPOSITES and look_inside:
         return look_inside(func, (SplitTensor,), args, kwargs)
-    if (
-        found
-        and (not needs_split or isinstance(first, SplitTensor))
-        and kwargs.get("out") is None
-        and (not _wants_ordinary_result(name) or _gives_no_new_split_tensor(name, kwargs))
+    if kwargs.get("out") is not None or (
+        rules and _wants_ordinary_result(name) and not _gives_no_new_split_tensor(name, kwargs)
     ):
+        rules = []
+    for found, needs_split in rules:
+        if needs_split and not isinstance(first, SplitTensor):
+            continue
         named = {_NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kwargs if key != "out"}
         try:
             result = found(func, *args, **named)
@@ -102,13 +112,16 @@ SplitTensor.dispatch = staticmethod(_dispatch)
 
 def on_gathered(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = operators.name_of(func)
+    operands = {id(leaf): leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, SplitTensor)}
+    # Features first. The operator may then have a rule for the sequence.
+    outer = {key: tensor for key, tensor in operands.items() if splits_features(tensor)}
     for observer in observers:
         observer(name)
     if calls.running() and not observers:
         warn_once(f"`{name}` gathers split tensors, which is slower than keeping them split.")
-    operands = {id(leaf): leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, SplitTensor)}
-    gathered = {key: Gathered(tensor) for key, tensor in operands.items()}
-    args, kwargs = map_only(SplitTensor, lambda tensor: gathered[id(tensor)].whole, (args, kwargs))
+    gathered = {key: Gathered(tensor) for key, tensor in (outer or operands).items()}
+    wholes = {key: each.whole for key, each in gathered.items()}
+    args, kwargs = map_only(SplitTensor, lambda each: wholes.get(id(each), each), (args, kwargs))
     result = func(*args, **kwargs)
     targets = written_by(name, args, kwargs)
     for each in gathered.values():

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from shardwise._comm.group import Group
 from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import checksum
+from shardwise._tensor.batches import kind_of
+from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.random_state import random_fingerprints
 from shardwise._torch.stand_ins import has_own_kernels
 from shardwise._torch.tensors import leaves
@@ -44,14 +46,15 @@ def end(module: nn.Module, output: object) -> None:
         warn_at_user_line(
             "own generators in a split model",
             f"The forward pass draws from {drawn[0]}, whose state differs between the ranks of a "
-            "tensor-parallel group, so they compute different things. Seed it alike within the "
+            f"{kind_of(group)}, so they compute different things. Seed it alike within the "
             "group, as with world.data_rank, or draw from torch.",
             any_rank=True,
         )
     if module not in _compared_gradients:
         for each in leaves(output):
             # A hook would build the logits of a chunked loss, which compares the targets instead.
-            if isinstance(each, Tensor) and each.grad_fn is not None and not has_own_kernels(each):
+            is_whole = isinstance(each, Tensor) and not isinstance(each, SplitTensor)
+            if is_whole and each.grad_fn is not None and not has_own_kernels(each):
                 each.register_hook(functools.partial(_compare, weakref.ref(module), group))
 
 
@@ -74,18 +77,18 @@ def _compare(reference: weakref.ref[nn.Module], group: Group, grad: Tensor | Non
     ).distinct
     gaps = [abs(a - b) for other in others for a, b in zip(first, other, strict=True)]
     if any(gap > _TOLERANCE * max(first[:2]) for gap in gaps):
-        _warn_of_own_losses()
+        _warn_of_own_losses(group)
 
 
 def compare_targets(group: Group, targets: Tensor) -> None:
     if len(group.all_gather_object("compare the targets", checksum(targets)).distinct) > 1:
-        _warn_of_own_losses()
+        _warn_of_own_losses(group)
 
 
-def _warn_of_own_losses() -> None:
+def _warn_of_own_losses(group: Group) -> None:
     warn_at_user_line(
         "own losses in a split model",
-        "The ranks of a tensor-parallel group computed different losses from the model's "
+        f"The ranks of a {kind_of(group)} computed different losses from the model's "
         "output, so their gradients are wrong. Give them the same targets: divide the data by "
         "world.data_rank and world.data_size, not by world.rank.",
         any_rank=True,

@@ -1,12 +1,13 @@
-"""One stream of random numbers for a tensor-parallel group, so that whole tensors stay equal."""
+"""One stream of random numbers for ranks that share a batch, so that whole tensors stay equal."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._torch import random_state
+from shardwise._torch.fake import faking
 
 
 def _in_use() -> tuple[torch.device, list[str]]:
@@ -36,4 +37,6 @@ def own_random_numbers(group: Group) -> AbstractContextManager[None]:
 
     The seed comes from that stream, which activation checkpointing restores.
     """
+    if faking():
+        return nullcontext()
     return same_random_state_after(int(torch.randint(1 << 62, (), device="cpu")) + group.rank)

@@ -30,17 +30,43 @@ class TensorPlan:
         lines += [f"  {name}: {how}" for name, how in self._descriptions.items()] or ["  none"]
         sizes = " + ".join(f"{each:,}" for each in self.bytes_per_rank)
         lines.append(f"Parameter bytes a rank: {sizes}")
-        if self.collectives is None:
-            return "\n".join([*lines, "Collectives and gathers: not counted; pass example_inputs."])
-        lines.append("Collectives a block:")
-        for block, counts in self.collectives.items():
-            listed = ", ".join(f"{counts[kind]} {kind}" for kind in sorted(counts, reverse=True))
-            lines.append(f"  {block}: {listed}")
-        lines.append("Operators that fell back to a gather:")
-        lines += [f"  {operator} in {module}" for operator, module in self.gathers] or ["  none"]
-        return "\n".join(lines)
+        return "\n".join(lines + _costs(self))
 
     __repr__ = __str__
+
+
+@dataclass
+class ContextPlan:
+    """What `context_parallel` did. Print it."""
+
+    ranks: int
+    # Module name: the dimension of its input that was cut there. Empty without example inputs.
+    cuts: dict[str, int] = field(default_factory=dict)
+    # How attention, convolutions and scans reach the other ranks' tokens: kind, then the ways.
+    methods: dict[str, list[str]] = field(default_factory=dict)
+    collectives: dict[str, Counter[str]] | None = None  # as in `TensorPlan`
+    gathers: list[tuple[str, str]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"Context-parallel plan for {self.ranks} ranks", "The sequence is cut:"]
+        cuts = [f"  along {dim} in the input of {name}" for name, dim in self.cuts.items()]
+        otherwise = "nowhere" if self.ranks == 1 else "in the first layer that gets it"
+        lines += cuts or [f"  {otherwise}"]
+        lines += [f"{kind.capitalize()}: {'; '.join(ways)}" for kind, ways in self.methods.items()]
+        return "\n".join(lines + (_costs(self) if self.ranks > 1 else []))
+
+    __repr__ = __str__
+
+
+def _costs(report: TensorPlan | ContextPlan) -> list[str]:
+    if report.collectives is None:
+        return ["Collectives and gathers: not counted; pass example_inputs."]
+    lines = ["Collectives a block:"]
+    for block, counts in report.collectives.items():
+        listed = ", ".join(f"{counts[kind]} {kind}" for kind in sorted(counts, reverse=True))
+        lines.append(f"  {block}: {listed}")
+    lines.append("Operators that fell back to a gather:")
+    return lines + ([f"  {name} in {module}" for name, module in report.gathers] or ["  none"])
 
 
 def describe(model: nn.Module, ranks: int) -> TensorPlan:
@@ -61,18 +87,26 @@ def describe(model: nn.Module, ranks: int) -> TensorPlan:
 
 @contextlib.contextmanager
 def counting(
-    report: TensorPlan, names: Mapping[nn.Module, str], blocks: set[nn.Module]
+    report: TensorPlan | ContextPlan, names: Mapping[nn.Module, str], blocks: set[nn.Module]
 ) -> Iterator[None]:
     """A collective of the backward pass is counted where forward gives rise to it."""
     counts = report.collectives = {}
 
     def on_collective(direction: str, kind: str) -> None:
         block = next((names[module] for module in calls.running() if module in blocks), _OUTSIDE)
-        counts.setdefault(block, Counter())[f"{direction} {kind}"] += 1
+        if direction in ("forward", "backward"):
+            counts.setdefault(block, Counter())[f"{direction} {kind}"] += 1
+        elif isinstance(report, ContextPlan) and direction == "cut":
+            report.cuts[innermost_module()] = int(kind)
+        elif isinstance(report, ContextPlan) and kind not in report.methods.get(direction, ()):
+            report.methods.setdefault(direction, []).append(kind)
+
+    def innermost_module() -> str:
+        found = (names[each] for each in reversed(calls.running()) if each in names)
+        return next(found, "") or "the model"
 
     def on_gather(operator: str) -> None:
-        module = next((names[each] for each in reversed(calls.running()) if each in names), "")
-        if (place := (operator, module or "the model")) not in report.gathers:
+        if (place := (operator, innermost_module())) not in report.gathers:
             report.gathers.append(place)
 
     collectives.observers.append(on_collective)

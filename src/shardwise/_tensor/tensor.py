@@ -11,18 +11,20 @@ split tensor is a leaf, or got its history elsewhere, rules reach its local tens
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from shardwise import _operators as operators
+from shardwise._comm.group import Group
 from shardwise._errors import ShardwiseError
-from shardwise._tensor import collectives
+from shardwise._layout.ownership import Ownership
+from shardwise._tensor import collectives, terms
 from shardwise._tensor.collectives import TypedFunction, tracked
 from shardwise._tensor.split import Split
 from shardwise._torch.compiler import break_graph, compiled_only_inline
-from shardwise._torch.observation import keeping_version, write_counter
+from shardwise._torch.observation import keeping_version, read_grad, write_counter, write_grad
 from shardwise._torch.subclasses import set_class
 from shardwise._torch.tensors import ignoring_subclasses, write_data
 from shardwise._torch.unreadable import unreadable
@@ -31,8 +33,8 @@ Function = Callable[..., Any]
 
 NOT_IN_ONE_GRAPH = (
     "Operators on split tensors run uncompiled, so fullgraph=True cannot cover a module that is "
-    "split for tensor parallelism. Leave out fullgraph=True, or compile only modules that are "
-    "not split."
+    "split for tensor or context parallelism. Leave out fullgraph=True, or compile only modules "
+    "that are not split."
 )
 
 
@@ -43,18 +45,18 @@ class SplitTensor(Tensor):
     local_node: object  # this tensor's `grad_fn` when it was last connected to its local tensor
 
     # Set by the dispatcher, which needs this class.
-    dispatch: Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
+    dispatch: Callable[[Function, tuple[type, ...], tuple[Any, ...], dict[str, Any]], Any]
 
     @classmethod
     def __torch_function__(
-        cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+        cls, func: Function, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if torch.compiler.is_compiling():
             break_graph(NOT_IN_ONE_GRAPH)
         if _is_metadata(func):
             with ignoring_subclasses():
                 return func(*args, **(kwargs or {}))
-        return SplitTensor.dispatch(func, args, kwargs or {})
+        return SplitTensor.dispatch(func, types, args, kwargs or {})
 
     @property
     def local(self) -> Tensor:
@@ -87,13 +89,15 @@ class SplitTensor(Tensor):
         if not self.gradient_reaches_local():
             return super().register_hook(hook)  # type: ignore[no-untyped-call]
         split = self.sharding
+        factor = split.group.size if split.in_context else 1
 
         def on_local(grad: Tensor | None) -> Tensor | None:
             if grad is None:
                 return None
-            whole = collectives.gather_from(grad, split)
+            whole = collectives.whole_gradient(grad, split)
             replaced = hook(whole)
-            return local_of(whole if replaced is None else replaced, split).contiguous()
+            local = local_of(whole if replaced is None else replaced, split).contiguous()
+            return local if factor == 1 else local * factor
 
         return self.local_tensor.register_hook(on_local)
 
@@ -144,6 +148,8 @@ class SplitTensor(Tensor):
         return wrap(self.local_tensor.detach().clone(), self.sharding)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if in_context(self):
+            return whole_of(self).detach().__reduce_ex__(protocol)
         raise refusal("Pickling")
 
 
@@ -153,6 +159,33 @@ class ContextTensor(SplitTensor):
 
     A tensor that is also split across a tensor-parallel group has one of these as its local tensor.
     """
+
+    def map_local(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        result = function(local := self.local)
+        return self if result is local else wrap(result, self.sharding)
+
+    def requires_grad_(self, mode: bool = True, **named: bool) -> Tensor:
+        """As fine-tuning does to a frozen embedding's output. No whole gradient is formed."""
+        if named.get("requires_grad", mode) and not self.requires_grad and terms.in_model():
+            with torch.enable_grad():
+                return self.become(self.local_tensor.detach().requires_grad_(), self.sharding)
+        with ignoring_subclasses():
+            return Tensor.requires_grad_(self, named.get("requires_grad", mode))
+
+    @property
+    def grad(self) -> Tensor | None:
+        local = self.local_tensor
+        if local.is_leaf and local.grad is not None:
+            return wrap(local.grad / self.sharding.group.size, self.sharding)
+        with ignoring_subclasses():
+            return read_grad(self)  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if self.local_tensor.is_leaf:
+            self.local_tensor.grad = None
+        with ignoring_subclasses():
+            write_grad(self, None if value is None else whole_of(value))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -189,16 +222,73 @@ def wrap(local: Tensor, split: Split) -> SplitTensor:
 
 
 def whole_of(tensor: Tensor) -> Tensor:
-    return tensor.whole() if isinstance(tensor, SplitTensor) else tensor
+    while isinstance(tensor, SplitTensor):
+        tensor = tensor.whole()
+    return tensor
+
+
+def whole_on(tensor: Tensor, split: Split) -> Tensor:
+    """Whole for the group of `split`. For a tensor-parallel one, its sequence can stay split."""
+    if not split.in_context:
+        return tensor.whole() if splits_features(tensor) else tensor
+    if isinstance(tensor, SplitTensor):
+        return whole_of(tensor)
+    if not terms.in_model() and tracked(tensor):
+        terms.average(tensor, split.group)
+    return tensor
+
+
+def splits_features(tensor: object) -> TypeGuard[SplitTensor]:
+    """Whether it is split across a tensor-parallel group."""
+    return isinstance(tensor, SplitTensor) and not isinstance(tensor, ContextTensor)
+
+
+def in_context(tensor: object) -> bool:
+    """Whether it is split across a context-parallel group, and perhaps across another too."""
+    return isinstance(getattr(tensor, "local_tensor", None), ContextTensor) or isinstance(
+        tensor, ContextTensor
+    )
+
+
+def innermost(tensor: Tensor) -> Tensor:
+    """The ordinary tensor that holds this rank's values."""
+    while isinstance(tensor, SplitTensor):
+        tensor = tensor.local_tensor
+    return tensor
+
+
+def splits_of(tensor: Tensor) -> list[Split]:
+    """Innermost first, which is the order in which to `wrap`."""
+    if not isinstance(tensor, SplitTensor):
+        return []
+    return [*splits_of(tensor.local_tensor), tensor.sharding]
+
+
+def wrap_inside(local: Tensor, split: Split) -> SplitTensor:
+    """`wrap` on a context group, for what a layer with split weights may have returned."""
+    if isinstance(local, SplitTensor):
+        return wrap(wrap(local.local, split), local.sharding)
+    return wrap(local, split)
 
 
 def local_of(tensor: Tensor, split: Split) -> Tensor:
     """This rank's local tensor under `split`, however the tensor is split now."""
-    if isinstance(tensor, SplitTensor) and tensor.sharding == split:
-        return tensor.local
-    if isinstance(tensor, ContextTensor) and split.in_context:
-        return collectives.reshard(tensor.local, tensor.sharding, split)
-    return collectives.scatter_to(whole_of(tensor), split)
+    if isinstance(tensor, SplitTensor):
+        if tensor.sharding == split:
+            return tensor.local
+        if splits_features(tensor):
+            tensor = tensor.whole()
+        if isinstance(tensor, ContextTensor) and split.in_context:
+            return collectives.reshard(tensor.local, tensor.sharding, split)
+    return collectives.scatter_to(whole_on(tensor, split), split)
+
+
+def split_along(tensor: Tensor, group: Group, dim: int) -> SplitTensor:
+    """Split along this dimension on a context group: as it is, if it is, and else evenly."""
+    if isinstance(tensor, ContextTensor) and tensor.sharding.dim == dim:
+        return tensor
+    split = Split(group, dim, Ownership.zigzag(tensor.shape[dim], group.size))
+    return wrap(local_of(tensor, split), split)
 
 
 @compiled_only_inline
@@ -221,9 +311,9 @@ class _FromLocal(TypedFunction):
                 "A split activation was edited in place, and also went to a custom autograd "
                 "function. Use the out-of-place form of the operator."
             )
-        if isinstance(grad, SplitTensor):
-            return None, local_of(grad, ctx.split), None
-        return None, collectives.gather_backward(grad, ctx.split), None
+        if isinstance(grad, SplitTensor) and not ctx.split.in_context:
+            return None, whole_of(local_of(grad, ctx.split)), None
+        return None, collectives.gather_backward(whole_of(grad), ctx.split), None
 
 
 @compiled_only_inline
@@ -231,8 +321,9 @@ class _ToLocal(TypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
         ctx.split = tensor.sharding
-        return tensor.local_tensor.detach()
+        local = tensor.local_tensor
+        return local.data if isinstance(local, SplitTensor) else local.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return collectives.scatter_backward(grad, ctx.split)
+        return collectives.whole_gradient(grad, ctx.split)

@@ -8,9 +8,13 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._tensor.dispatch import ELEMENTWISE, FOR_EACH, NOTHING, on_gathered, rule
+from shardwise._tensor.randomness import own_random_numbers
 from shardwise._tensor.rules.operands import broadcast_shapes, local_operand
-from shardwise._tensor.tensor import Function, SplitTensor, wrap
+from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, in_context, wrap
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, write_data
+
+# Of a split sequence. Beyond this, a rank draws only its own random numbers and not one process's.
+_MOST_DRAWS = 1 << 20
 
 
 def on_local_tensors(
@@ -20,7 +24,9 @@ def on_local_tensors(
     with ignoring_subclasses():
         shapes = [operand.shape for operand in operands]
     shape = broadcast_shapes(*shapes)
-    for lead, own_shape in zip(operands[: 1 if writes else None], shapes, strict=False):
+    pairs = list(zip(operands[: 1 if writes else None], shapes, strict=False))
+    # A tensor-parallel split is the outer one.
+    for lead, own_shape in sorted(pairs, key=lambda pair: isinstance(pair[0], ContextTensor)):
         if isinstance(lead, SplitTensor):
             split = lead.sharding.at(lead.sharding.dim + len(shape) - len(own_shape))
             if shape[split.dim] == split.ownership.size:
@@ -67,9 +73,8 @@ def _like(tensor: Tensor) -> Tensor:
 @rule("zeros_like", "ones_like", "full_like", "empty_like")
 def filled_like(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor:
     requires_grad = kwargs.pop("requires_grad", False)
-    return wrap(func(input.local_tensor, *args, **kwargs), input.sharding).requires_grad_(
-        requires_grad
-    )
+    result = wrap(func(input.local_tensor, *args, **kwargs), input.sharding)
+    return result.requires_grad_(requires_grad)
 
 
 @rule("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "rand_like", "randn_like")
@@ -113,9 +118,23 @@ def dropout(
     """Every rank draws the whole mask, so the result is the same however the input is split."""
     if p == 0 or not (training and train):
         return input
+    if in_context(input) and input.numel() > _MOST_DRAWS:
+        with own_random_numbers(input.sharding.group):
+            local = F.dropout(input.local, p, inplace=inplace)
+        return input.become(local, input.sharding) if inplace else wrap(local, input.sharding)
     ones = torch.ones(input.shape, dtype=input.dtype, device=input.device)
     mask = wrap(input.sharding.scatter(F.dropout(ones, p, inplace=True)).clone(), input.sharding)
     return input.mul_(mask) if inplace else input * mask
+
+
+@rule(*operators.RANDOM_FILLS, in_context=True)
+def fill_randomly(func: Function, tensor: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    if any(isinstance(each, Tensor | torch.Generator) for each in (*args, *kwargs.values())):
+        return None
+    if tensor.numel() <= _MOST_DRAWS:
+        return tensor.copy_(func(tensor.new_empty(tensor.shape), *args, **kwargs))
+    with own_random_numbers(tensor.sharding.group):
+        return on_local_tensors(func, True, (tensor, *args), kwargs)
 
 
 @rule(FOR_EACH)

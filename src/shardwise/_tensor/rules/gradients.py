@@ -9,14 +9,14 @@ from torch.autograd.graph import GradientEdge
 
 from shardwise._errors import ShardwiseError
 from shardwise._tensor.dispatch import NOTHING, rule
-from shardwise._tensor.tensor import Function, SplitTensor, local_of, wrap
+from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, whole_of, wrap
 from shardwise._torch.autograd import accumulator
 from shardwise._torch.tensors import map_only
 
 
 def _whole(tree: Any) -> Any:
     with torch.enable_grad():  # checkpointing differentiates from inside backward
-        return map_only(SplitTensor, SplitTensor.whole, tree)
+        return map_only(SplitTensor, whole_of, tree)
 
 
 def _grad_targets(tensor: Any) -> list[Any]:
@@ -84,4 +84,4 @@ def grad(
 def _local_gradient(tensor: object, target: object, grad: Tensor) -> Tensor:
     if isinstance(tensor, SplitTensor) and isinstance(target, GradientEdge):
         return local_of(grad, tensor.sharding)
-    return grad
+    return grad / tensor.sharding.group.size if isinstance(tensor, ContextTensor) else grad

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from shardwise._errors import ShardwiseError
-from shardwise._tensor import collectives
+from shardwise._tensor import collectives, recent
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import local_of, whole_of
+from shardwise._tensor.tensor import local_of, whole_on
 
 broadcast_shapes = functools.lru_cache(maxsize=1024)(torch.broadcast_shapes)  # slow Python
 
 
 def replicated(tensor: Tensor, split: Split) -> Tensor:
     """The whole tensor, to combine with local tensors. Its gradient is all-reduced."""
-    return collectives.copy_to(whole_of(tensor), split.group)
+    return collectives.copy_to(whole_on(tensor, split), split.group)
 
 
 def local_operand(tensor: Tensor, split: Split, ndim: int) -> Tensor:
@@ -29,6 +29,8 @@ def local_operand(tensor: Tensor, split: Split, ndim: int) -> Tensor:
             f"The size of a tensor of shape {tuple(shape)} must match {size} at dimension {dim}. "
             "Split tensors combine with whole tensors, not with one rank's local tensor."
         )
+    if split.in_context and type(tensor) is Tensor and not tensor.requires_grad:
+        return recent.cut(tensor, split.at(dim))
     return local_of(tensor, split.at(dim))
 
 

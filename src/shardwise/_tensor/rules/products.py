@@ -18,7 +18,16 @@ from shardwise._tensor.rules.operands import (
     local_operand,
     replicated,
 )
-from shardwise._tensor.tensor import Function, SplitTensor, local_of, whole_of, wrap
+from shardwise._tensor.tensor import (
+    ContextTensor,
+    Function,
+    SplitTensor,
+    local_of,
+    split_along,
+    whole_of,
+    wrap,
+    wrap_inside,
+)
 from shardwise._torch.autograd import in_backward
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -35,6 +44,8 @@ def _layer(
     last = inputs.dim() - 1
     if weight.dim() != 2 or last < 0 or inputs.shape[-1] != weight.shape[1 - outputs_dim]:
         return None
+    if isinstance(inputs, ContextTensor) and inputs.sharding.dim == last > 1:
+        inputs = split_along(inputs, inputs.sharding.group, last - 1)  # back from the channels
     if isinstance(weight, SplitTensor) and weight.sharding.dim == outputs_dim:  # column-parallel
         split = weight.sharding.at(last)
         own_bias = None if bias is None else local_operand(bias, split, inputs.dim())
@@ -126,13 +137,16 @@ def matmul(func: Function, input: Tensor, other: Tensor) -> Tensor | None:
 
 @rule("embedding")
 def embedding(func: Function, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-    if not isinstance(weight, SplitTensor) or isinstance(input, SplitTensor):
-        return None
     if (
         func is not F.embedding
         or options.get("max_norm") is not None
         or options.get("scale_grad_by_freq")
     ):
+        return None
+    if isinstance(input, ContextTensor) and not isinstance(weight, ContextTensor):
+        table = weight if isinstance(weight, SplitTensor) else replicated(weight, input.sharding)
+        return wrap_inside(func(input.local, table, **options), input.sharding)
+    if not isinstance(weight, SplitTensor) or isinstance(input, SplitTensor):
         return None
     if options.get("sparse"):
         raise ShardwiseError("A split embedding has dense gradients. Build it with sparse=False.")

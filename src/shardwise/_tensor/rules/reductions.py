@@ -13,7 +13,7 @@ from shardwise._tensor.collectives import copy_to, observe, reduce_from
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.rules.operands import replicated
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import Function, SplitTensor, wrap
+from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, wrap
 from shardwise._torch.tensors import map_only
 
 Dims = int | list[int] | tuple[int, ...] | None
@@ -104,6 +104,8 @@ def normalise(
 
 def _largest(local: Tensor, split: Split) -> Tensor:
     """The maximum over all ranks along the split dimension, in at least fp32."""
+    if isinstance(local, ContextTensor):
+        return local.detach().map_local(lambda own: _largest(own, split))  # type: ignore[attr-defined,no-any-return]
     shape = [1 if dim == split.dim else size for dim, size in enumerate(local.shape)]
     with torch.no_grad():
         is_empty = not local.shape[split.dim]
@@ -144,6 +146,7 @@ def cross_entropy(
     **rest: Any,
 ) -> Tensor | None:
     split, local = input.sharding, input.local
+    target = target.whole() if isinstance(target, ContextTensor) else target
     if (
         split.dim != 1
         or any(value is not None for value in rest.values())

@@ -13,7 +13,7 @@ from shardwise._layout.ownership import Ownership, after_reshape
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.rules.attention.repeats import note_repeats, note_reshape
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import Function, SplitTensor, local_of, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, local_of, split_along, wrap
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "ravel")
 REORDERINGS = (
@@ -135,6 +135,14 @@ def unbind(func: Function, input: SplitTensor, dim: int = 0) -> tuple[Tensor, ..
     return tuple(wrap(each, split) for each in input.local.unbind(dim))
 
 
+@rule("tensor_split", in_context=True)
+def cut_at(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
+        return None
+    sizes = [each.numel() for each in _on_meta(func, input, *args, **kwargs)]
+    return cut(func, input, *args, **kwargs) if sum(sizes) == input.numel() else None
+
+
 @rule("split", "split_with_sizes", "chunk")
 def cut(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % input.dim()
@@ -149,7 +157,8 @@ def cut(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> tuple[
 
 @rule("cat", "concat", "concatenate")
 def concatenate(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-    lead = next(each for each in tensors if isinstance(each, SplitTensor))
+    candidates = [each for each in tensors if isinstance(each, SplitTensor)]
+    lead = min(candidates, key=lambda each: each.sharding.in_context)
     tensors = [each for each in tensors if each is lead or each.shape != (0,)]  # torch skips these
     dim, split = range(lead.dim())[dim], lead.sharding
     if dim != split.dim:
@@ -157,6 +166,8 @@ def concatenate(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tens
         if any(each.dim() != lead.dim() or each.shape[split.dim] != size for each in tensors):
             return None
         return wrap(torch.cat([local_of(each, split) for each in tensors], dim), split)
+    if split.in_context:
+        tensors = [split_along(each, split.group, dim) for each in tensors]
     alike = [t for t in tensors if isinstance(t, SplitTensor) and t.sharding[:2] == split[:2]]
     if len(alike) < len(tensors):
         return None

@@ -1,0 +1,87 @@
+"""Modules that treat each token by itself run on a rank's own tokens, as ordinary tensors.
+
+Experts sort their tokens, and 4-bit layers call a custom autograd function. No rule for an operator
+could tell that the tokens stay apart.
+"""
+
+import contextlib
+import inspect
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._tensor.randomness import own_random_numbers
+from shardwise._tensor.split import Split
+from shardwise._tensor.tensor import ContextTensor, local_of, wrap_inside
+from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.hooks import Hooks
+from shardwise._torch.tensors import leaves, map_only
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.calls: dict[nn.Module, tuple[Split, contextlib.ExitStack]] = {}
+
+
+_running = _Running()
+
+
+def is_known(module: nn.Module) -> bool:
+    """The experts of transformers, whatever their implementation, and bitsandbytes' 4-bit layer."""
+    if any(kind.__name__ == "Linear4bit" for kind in type(module).__mro__):
+        return True
+    if not type(module).__name__.endswith("Experts") or isinstance(module, torch.jit.ScriptModule):
+        return False
+    names = list(inspect.signature(type(module).forward).parameters)
+    return hasattr(module, "_apply_gate") or names[2:4] == ["top_k_index", "top_k_weights"]
+
+
+def mark(module: nn.Module) -> None:
+    """All tensors among its arguments and results must have the tokens in the same dimension."""
+    _HOOKS.add_to(module)
+
+
+@compiled_only_inline
+def _before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if torch.compiler.is_compiling() or not tensors or not isinstance(tensors[0], ContextTensor):
+        return None
+    split = tensors[0].sharding
+    leading = tensors[0].shape[: split.dim + 1]
+    if len(leading) == tensors[0].dim() or any(t.shape[: len(leading)] != leading for t in tensors):
+        return None
+
+    def own_tokens(tensor: Tensor) -> Tensor:
+        local = local_of(tensor, split)
+        if local.shape[split.dim]:
+            return local
+        # Some kernels refuse no tokens, and the weights must take part in backward on every rank.
+        shape = [1 if dim == split.dim else size for dim, size in enumerate(local.shape)]
+        return torch.cat([local, local.new_zeros(shape)], split.dim)
+
+    call = map_only(Tensor, own_tokens, (args, kwargs))
+    _running.calls[module] = split, (undo := contextlib.ExitStack())
+    if module.training and any(
+        isinstance(each, nn.Dropout) and each.p for each in module.modules()
+    ):
+        undo.enter_context(own_random_numbers(split.group))
+    return call
+
+
+@compiled_only_inline
+def _after(module: nn.Module, _args: object, output: object) -> object:
+    if torch.compiler.is_compiling() or module not in _running.calls:
+        return None
+    split, undo = _running.calls.pop(module)
+    undo.close()
+
+    def as_split(local: Tensor) -> Tensor:
+        has_tokens = split.ownership.count(split.group.rank)
+        return wrap_inside(local if has_tokens else local.narrow(split.dim, 0, 0), split)
+
+    return map_only(Tensor, as_split, output)
+
+
+_HOOKS = Hooks("shardwise.tokens", _before, _after, with_kwargs=True)
