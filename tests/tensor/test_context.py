@@ -24,8 +24,10 @@ def family_matches(family, stage, world):
     shapes = [(11, "padded"), (7, "packed"), (2, "full")][: 3 if world.context_size > 2 else 2]
     report = trains_alike(world, family, shapes, stage=stage)
     assert report.cuts
-    if world.tensor_size == 1:
-        assert not report.gathers, report
+    if family == "mamba":
+        assert set(report.methods) == {"convolution", "scan"}
+    elif world.tensor_size == 1:
+        assert not report.gathers, str(report)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -10,7 +10,6 @@ import dataclasses
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 from weakref import WeakSet
 

@@ -11,6 +11,7 @@ from shardwise import _operators as operators
 from shardwise._layout.ownership import Ownership
 from shardwise._tensor.collectives import reduce_from, tracked
 from shardwise._tensor.dispatch import rule
+from shardwise._tensor.rules.elementwise import on_local_tensors
 from shardwise._tensor.rules.operands import local_operand, replicated
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, wrap
@@ -45,6 +46,8 @@ def _dims(input: Tensor, given: Any) -> list[int] | None:
 @rule(*_DIMS, in_context=True)
 def along_other_dims(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     name, split = operators.name_of(func), input.sharding
+    if name in ("max", "min") and args and isinstance(args[0], Tensor):
+        return on_local_tensors(func, False, (input, *args), kwargs)
     place, default = _DIMS[name]
     named = [kwargs[key] for key in ("dim", "dims", "dimension") if key in kwargs]
     given = [*args[place : place + 1], *named, default][0]
