@@ -59,11 +59,10 @@ def compare(name, function, operands, split="qkv", tolerance=1e-5, twice=False):
         loss = (out.square() * weights).sum()
         if twice:
             first = torch.autograd.grad(loss, given[0], create_graph=True)[0]
-            loss = (whole_of(first) / (ranks if cuts else 1)).square().sum()
+            loss = whole_of(first).square().sum()
         torch.autograd.grad(loss, wanted, retain_graph=True)
         return out, torch.autograd.grad(loss, wanted)
 
-    ranks = current_mesh().context().size
     expected, expected_grads = run("")
     with watching() as seen:
         out, grads = run(split)
