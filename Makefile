@@ -7,7 +7,7 @@ EXTRAS_demo = example
 EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
-.PHONY: demo test test-gpu kill-test preemption-test optimizer-test lint bench bench-more bench-long \
+.PHONY: demo test test-gpu kill-test preemption-test optimizer-test lint bench bench-more bench-long bench-experts \
 <<<<<<< Updated upstream
 	bench-context timeline longest-sequence deepspeed-parity package-check
 =======
@@ -78,6 +78,9 @@ bench-more: .venv-bench/installed
 bench-long: .venv-dev/installed
 	.venv-dev/bin/python -m benchmarks.training --model long --tokens 4096 --in-turn \
 		--warm-up 1 --steps 5 $(ARGS)
+
+bench-experts: .venv-dev/installed
+	.venv-dev/bin/python -m benchmarks.training --model moe --tokens 256 --in-turn --steps 10 $(ARGS)
 
 bench-context: .venv-bench/installed
 	$(TRAIN) --model long --tokens 8192 --in-turn --warm-up 1 --steps 3 \

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import AdamW, Optimizer
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3MoeConfig
 
 import shardwise as sw
 
@@ -48,6 +48,22 @@ def llama_3_8b(**changes: int) -> LlamaConfig:
     return LlamaConfig(**sizes | changes, use_cache=False)
 
 
+def qwen3_30b_a3b() -> Qwen3MoeConfig:
+    return Qwen3MoeConfig(
+        vocab_size=151936,
+        hidden_size=2048,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        moe_intermediate_size=768,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+        use_cache=False,
+    )
+
+
 def tiny_llama(layers: int = 32) -> LlamaConfig:
     """As many modules and parameters as Llama-3-8B, with 1/4096 of each matrix."""
     return llama_3_8b(
@@ -67,6 +83,7 @@ class Job:
     autocast: bool = False  # of fp32 weights; otherwise the engine gathers them in bf16
     device: str = "cpu"
     bucket_mb: float | None = None  # Shardwise's
+    expert_parallel: int = 1  # for the engine "experts", which is stage 3 with `expert_parallel`
 
     @property
     def compute_dtype(self) -> torch.dtype | None:
@@ -77,7 +94,9 @@ class Job:
         backend = ",".join(f"{kind}:fake" for kind in dict.fromkeys(["cpu", self.device]))
         dist.init_process_group(backend, rank=0, world_size=self.ranks, store=FakeStore())
         try:
-            sw.init(device=self.device, replicas=self.replicas)
+            sw.init(
+                device=self.device, replicas=self.replicas, expert_parallel=self.expert_parallel
+            )
             with _filling_reductions():
                 yield
         finally:
@@ -92,6 +111,9 @@ class Job:
         if engine == "fsdp2":
             self.fully_shard(model)
             return AdamW(model.parameters(), fused=True)
+        if engine == "experts":
+            sw.expert_parallel(model)
+            engine = "stage3"
         return sw.shard(
             model,
             AdamW(model.parameters(), fused=True),

@@ -6,18 +6,22 @@ Without options: stage 3 of Llama-3-8B on 8 ranks, and on 16 ranks with two repl
 import argparse
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import nn
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM
 
-from benchmarks.imagined import ENGINES, Job, llama_3_8b, positive
+from benchmarks.imagined import ENGINES, Job, llama_3_8b, positive, qwen3_30b_a3b
 from benchmarks.timeline.replay import Step, replay
 from benchmarks.timeline.streams import Network
 from benchmarks.training.report import table
 from shardwise import ShardwiseError
 from shardwise._tools.plan import configuration
 
-BUILT_IN = "llama-3-8b"
+BUILT_IN = {
+    "llama-3-8b": (LlamaForCausalLM, llama_3_8b),
+    "qwen3-30b-a3b": (Qwen3MoeForCausalLM, qwen3_30b_a3b),
+}
 # In GB/s and microseconds: NVLink within a host, and a slower network such as one between hosts.
 FAST, FAST_LATENCY, SLOW, SLOW_LATENCY = 360, 25, 100, 60
 
@@ -25,10 +29,12 @@ FAST, FAST_LATENCY, SLOW, SLOW_LATENCY = 360, 25, 100, 60
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.timeline", description=__doc__)
     add, count, amount = parser.add_argument, positive(int), positive(float)
-    add("model", nargs="?", default=BUILT_IN, help="a hub name, a config.json or its folder")
-    add("--engines", nargs="+", choices=ENGINES, default=["fsdp2", "stage3"])
+    known = ", ".join(BUILT_IN)
+    add("model", nargs="?", default="llama-3-8b", help=f"{known}, a hub name, or a config.json")
+    add("--engines", nargs="+", choices=[*ENGINES, "experts"], default=["fsdp2", "stage3"])
     add("--ranks", type=count, help="in all")
     add("--replicas", type=count, help="with more than one, FSDP2 is HSDP")
+    add("--expert-parallel", type=count, help="of the engine 'experts'; by default a whole replica")
     add("--tokens", nargs="+", type=count, default=[4096, 8192], help="for each rank and step")
     add("--sequence", type=count, default=4096, help="more tokens than this make several rows")
     add("--bandwidth", nargs="+", type=amount, default=[FAST, SLOW], help="bus bandwidths in GB/s")
@@ -51,8 +57,8 @@ def network(rate: float, latency: float | None, across: float | None = None) -> 
 
 
 def builder(name: str, layers: int | None) -> Callable[[], nn.Module]:
-    if name == BUILT_IN:
-        kind, config = LlamaForCausalLM, llama_3_8b()
+    if name in BUILT_IN:
+        kind, config = BUILT_IN[name][0], BUILT_IN[name][1]()
     else:
         model = configuration.build(name)
         kind, config = type(model), model.config
@@ -122,8 +128,13 @@ def main(arguments: list[str] | None = None) -> None:
         build = builder(args.model, args.layers)
         for ranks, replicas in layouts:
             job = Job(ranks, replicas, args.autocast, bucket_mb=args.bucket_mb)
-            engines = dict.fromkeys(args.engines)
-            results = {engine: replay(engine, build, job, batches, networks) for engine in engines}
+            divided = replace(job, expert_parallel=args.expert_parallel or ranks // replicas)
+            results = {
+                engine: replay(
+                    engine, build, divided if engine == "experts" else job, batches, networks
+                )
+                for engine in dict.fromkeys(args.engines)
+            }
             layout = f"{ranks} ranks" + (f" in {replicas} replicas" if replicas > 1 else "")
             layout += f" with {args.across:g} GB/s between them" if args.across else ""
             print(f"Modelled, not measured: {args.model}, {layout}, {weights}, fp32 reduction")

@@ -28,7 +28,7 @@ def parse_arguments() -> tuple[Job, argparse.Namespace]:
     )
     add = parser.add_argument
     usual = [name for name, engine in ENGINES.items() if not engine.splits_tensors]
-    usual = [name for name in usual if name not in SAVING_ACTIVATIONS]
+    usual = [name for name in usual if name not in (*SAVING_ACTIVATIONS, "experts")]
     add("--engines", nargs="+", choices=ENGINES, default=usual, metavar="E", help="to run")
     add("--model", choices=MODELS, default="gpt2", help="'many' has 2,000 tiny parameters")
     add("--ranks", type=int, default=2, help="processes")
@@ -47,6 +47,10 @@ def parse_arguments() -> tuple[Job, argparse.Namespace]:
     args = parser.parse_args()
     if args.model == "long" and args.engines is usual:
         args.engines = ["fsdp2", *SAVING_ACTIVATIONS]
+    if args.model == "moe" and args.engines is usual:
+        args.engines = ["fsdp2", "experts", "ddp"]
+    if "experts" in args.engines and args.model != "moe":
+        parser.error("the engine 'experts' needs --model moe")
     if args.device != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         count = torch.accelerator.device_count() if str(accelerator) == args.device else 0

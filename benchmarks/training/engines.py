@@ -74,6 +74,12 @@ def context_parallel(model: nn.Module, job: Job) -> Step:
     return _chunked(model, job)
 
 
+def expert_parallel(model: nn.Module, job: Job) -> Step:
+    sw.init(device=job.device, expert_parallel=job.ranks, shared_memory=False)
+    sw.expert_parallel(model)
+    return shardwise(model, job, stage=3, shared_memory=False)
+
+
 def dtensor(model: nn.Module, job: Job) -> Step:
     """The plan of PyTorch's tensor-parallel tutorial with its parallel loss; for Llama only."""
     dist.init_process_group(backend_of(job))
@@ -208,6 +214,7 @@ ENGINES = {
     "tensor-stage1": Engine("shardwise", partial(tensor_parallel, stage=1), splits_tensors=True),
     "tensor-stage2": Engine("shardwise", partial(tensor_parallel, stage=2), splits_tensors=True),
     "dtensor": Engine("torch", dtensor, splits_tensors=True),
+    "experts": Engine("shardwise", expert_parallel),
     **SAVING_ACTIVATIONS,
     **ONE_SEQUENCE,
 }

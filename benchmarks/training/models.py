@@ -15,6 +15,8 @@ from transformers import (
     GPT2LMHeadModel,
     LlamaConfig,
     LlamaForCausalLM,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
 )
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -41,6 +43,22 @@ def llama(**sizes: int) -> nn.Module:
         "num_attention_heads": 12,
     }
     return LlamaForCausalLM(LlamaConfig(use_cache=False, **usual | sizes))
+
+
+def moe() -> nn.Module:
+    """121M parameters, of which the experts are 113M."""
+    config = Qwen3MoeConfig(
+        vocab_size=4096,
+        hidden_size=512,
+        num_hidden_layers=6,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        num_experts=32,
+        moe_intermediate_size=384,
+        num_experts_per_tok=2,
+        use_cache=False,
+    )
+    return Qwen3MoeForCausalLM(config)
 
 
 def bert() -> nn.Module:
@@ -109,6 +127,7 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
         num_key_value_heads=2,
         max_position_embeddings=4096,
     ),
+    "moe": moe,
     "bert": bert,
     "many": ManyParameters,
     "tiny": tiny,
