@@ -47,8 +47,6 @@ class ExpertParameter(SplitParameter):
         name, kwargs = operators.name_of(func), kwargs or {}
         if torch.compiler.is_compiling() or name in operators.METADATA:
             return super().__torch_function__(func, types, args, kwargs)
-        if name == "set_" and len(args) == 2 and args[0] is args[1]:
-            return args[0]
         is_alone = sum(isinstance(each, Tensor) for each in leaves((args, kwargs))) == 1
         if not in_module_call() and this_thread.rounds is None:
             return super().__torch_function__(func, types, args, kwargs)
@@ -59,6 +57,10 @@ class ExpertParameter(SplitParameter):
         if name in _PENALTIES and is_alone:
             return super().__torch_function__(func, types, args, kwargs)
         raise _refusal(name)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A parametrization sets its original to itself."""
+        return self if args and args[0] is self else super().set_(*args, **kwargs)
 
 
 def _is_parametrizing() -> bool:

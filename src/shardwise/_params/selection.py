@@ -15,6 +15,7 @@ from shardwise._params.replicated.rounded import RoundedParameter
 from shardwise._params.rounded_copies import CopiedParameter
 from shardwise._params.stage3.building import is_building
 from shardwise._params.stage3.unit import unit_of
+from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.fake import is_fake, keep_fake
 from shardwise._torch.tensors import has_pre_hooks
 
@@ -24,9 +25,13 @@ Kind = TypeVar("Kind", bound=torch.Tensor)
 
 def is_ordinary(param: torch.Tensor) -> bool:
     known = type(param) in (nn.Parameter, RoundedParameter, CopiedParameter, torch.Tensor)
-    known = known or bool(stored_param(param)) or is_building(param) or is_fake(param)
+    known = known or bool(stored_param(param)) or is_building(param) or _is_plain_fake(param)
     known = known and not format_of(param)
     return known and param.layout == torch.strided and not param.is_quantized
+
+
+def _is_plain_fake(param: torch.Tensor) -> bool:
+    return is_fake(param) and not isinstance(param, SplitTensor)
 
 
 def shardable(named: Named) -> Named:

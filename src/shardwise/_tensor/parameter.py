@@ -14,6 +14,7 @@ from shardwise._tensor.collectives import scatter_to
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor, local_of, placeholder, wrap
 from shardwise._torch.compiler import compiled_only_inline, hide_from_compiler
+from shardwise._torch.fake import keep_fake
 from shardwise._torch.observation import read_grad, write_grad
 from shardwise._torch.subclasses import set_class
 from shardwise._torch.tensors import ignoring_subclasses
@@ -72,6 +73,7 @@ def make_split(
     param: nn.Parameter, local: nn.Parameter, split: Split, kind: type[SplitParameter]
 ) -> None:
     """Turn the object `param` into a split parameter whose local tensor is `local`."""
+    keep_fake(param)
     set_class(param, nn.Parameter)
     if param.grad is not None:
         local.grad, param.grad = split.scatter(param.grad).clone(), None
