@@ -1,4 +1,4 @@
-"""Gradients and weights are those of one process. SHARDWISE_ALL_EXPERTS=1 runs every combination."""
+"""Gradients and weights are those of one process. SHARDWISE_ALL_EXPERTS=1 runs every case."""
 
 import itertools
 import os
