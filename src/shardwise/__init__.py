@@ -5,6 +5,7 @@ from shardwise._checkpoint.export import export
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.runs import latest_checkpoint
 from shardwise._checkpoint.save import save
+from shardwise._checkpoint.stream import stream_weights
 from shardwise._comm.world import World, init, should_stop
 from shardwise._data.sampler import Sampler
 from shardwise._data.weighted import weighted
@@ -50,6 +51,7 @@ __all__ = [
     "sharded_init",
     "should_stop",
     "split",
+    "stream_weights",
     "tensor_parallel",
     "verify",
     "weighted",

@@ -13,9 +13,9 @@ REPEATED = {
     "engine": "batching fused_adam habits handle join offload offload_disk optimizer precision "
     "input_casts per_rank_layers rule scaler schedule stepping_gradients tensor_parallel",
     "data": "weighted",
-    "params": "assignment copying fallback gathered master_edits scopes to_empty",
+    "params": "assignment copying fallback gathered master_edits quantised scopes to_empty",
     "tensor": "attention habits plans rules split",
-    "checkpoint": "export extra folders fsdp2 layouts meta",
+    "checkpoint": "export extra folders fsdp2 layouts meta quantised stream",
     "integrations": "transformers_checkpoints transformers_options transformers_training",
 }
 HOST_ONLY = {

@@ -39,6 +39,11 @@ def save_base(folder, seed=0, width=64, layers=2):
     return folder
 
 
+def save_quantised(folder, base, kind):
+    load(base, kind).save_pretrained(folder)
+    return folder
+
+
 def load(folder, kind=None, **options):
     """Without a `kind`, as the folder has it."""
     options |= {"quantization_config": FORMATS[kind]()} if kind else {}

@@ -19,11 +19,13 @@ from shardwise._checkpoint.conversion import NotARearrangement, Shape, Step, enc
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._params.packed import format_of, is_part
 from shardwise._torch.checkpoint import as_if_never_compiled, without_compile_wrappers
+from shardwise._torch.conversion import with_other_members
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TRANSFORMERS, DIFFUSERS, PEFT, TORCH = "transformers", "diffusers", "peft", "torch"
 _FOLLOWED = "PreTrainedModel", "ModelMixin", "PeftModel"  # whose `save_pretrained` we reproduce
+_QUANTISERS = "bitsandbytes", "torchao"
 
 _traced: WeakKeyDictionary[nn.Module, tuple[object, dict[str, Any]]] = WeakKeyDictionary()
 _FORMAT_1 = "this checkpoint does not record how transformers converts them"
@@ -85,19 +87,27 @@ def _of_its_library(state: ModelState, model: nn.Module) -> Recipe:
     if wrapped := [name for name, weight in state.quantised.items() if not format_of(weight)]:
         kind = type(state.quantised[wrapped[0]]).__name__
         raise _Obstacle(f"{wrapped[0]} is a {kind}, whose files only its own library can write")
-    recipe = _whole_model(state, model)
+    entries = state.entries()
+    entries = {name: entries[name] for name in state.names}
+    recipe = recipe_of_weights(model, entries, state.tensors.values(), model)
     # Scales, and codes in a floating-point dtype, mean something only as they are.
     kept = [name for each, tied in state.tensors.items() if is_part(each) for name in tied]
     kept += [name for name in state.others if name.rpartition(".")[0] in state.quantised]
     return replace(recipe, never_cast=[*recipe.never_cast, *kept])
 
 
-def _whole_model(state: ModelState, model: nn.Module) -> Recipe:
+def recipe_of_weights(
+    model: nn.Module, entries: Mapping[str, Any], ties: Iterable[list[str]], origin: nn.Module
+) -> Recipe:
+    """`ties` are the names that share a tensor. The conversion is remembered for `origin`."""
     if _is_instance(model, DIFFUSERS, "ModelMixin") and hasattr(model, "to_json_string"):
-        return _of_diffusers(state, model)
-    if hasattr(model, "save_pretrained") and hasattr(_config(model), "to_json_string"):
-        return _of_transformers(state, model)
-    return Recipe({name: name for name in state.names}, library=TORCH)
+        return _of_diffusers(model, entries)
+    if not (hasattr(model, "save_pretrained") and hasattr(_config(model), "to_json_string")):
+        return Recipe({name: name for name in entries}, library=TORCH)
+    recipe = _of_transformers(model, entries, ties)
+    if _is_instance(model, TRANSFORMERS, "PreTrainedModel"):
+        return _with_conversion(recipe, origin, entries)
+    return recipe
 
 
 def _own_way_to_save(model: nn.Module) -> str:
@@ -124,21 +134,21 @@ def _is_instance(model: nn.Module, library: str, name: str) -> bool:
     return any((k.__module__.partition(".")[0], k.__name__) == (library, name) for k in kinds)
 
 
-def _of_diffusers(state: ModelState, model: Any) -> Recipe:
+def _of_diffusers(model: Any, names: Iterable[str]) -> Recipe:
     kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     return Recipe(
-        {name: name for name in state.names},
+        {name: name for name in names},
         {CONFIG: json.loads(model.to_json_string())},
-        [name for name in state.names if kept.intersection(name.split("."))],
+        [name for name in names if kept.intersection(name.split("."))],
         library=DIFFUSERS,
     )
 
 
-def _of_transformers(state: ModelState, model: Any) -> Recipe:
-    names = {name: name for name in state.names}
+def _of_transformers(model: Any, entries: Iterable[str], ties: Iterable[list[str]]) -> Recipe:
+    names = {name: name for name in entries}
     find_ties = getattr(model, "get_expanded_tied_weights_keys", None)
     sources = _plain_names(find_ties(all_submodels=True) if find_ties else {})
-    for tied in state.tensors.values():
+    for tied in ties:
         for name in tied:  # left out only if `from_pretrained` will tie it to one that stays
             source = sources.get(name)
             if source != name and source in tied and source in names:
@@ -151,10 +161,7 @@ def _of_transformers(state: ModelState, model: Any) -> Recipe:
         configurations[GENERATION_CONFIG] = json.loads(generation.to_json_string())
     patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     never_cast = [name for name in names if any(re.search(each, name) for each in patterns)]
-    recipe = Recipe(names, configurations, never_cast, library=TRANSFORMERS)
-    if _is_instance(model, TRANSFORMERS, "PreTrainedModel"):
-        return _with_conversion(recipe, model, state.entries())
-    return recipe
+    return Recipe(names, configurations, never_cast, library=TRANSFORMERS)
 
 
 def _with_conversion(recipe: Recipe, model: Any, entries: Mapping[str, Any]) -> Recipe:
@@ -177,11 +184,28 @@ def _conversion(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     shapes = [(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
     key = shapes, repr(getattr(model, "_weight_conversions", None))
     if model not in _traced or _traced[model][0] != key:
-        plain: Any = as_if_never_compiled(model)
+        plain = _without_quantiser(as_if_never_compiled(model))
         steps = trace(functools.partial(revert_weight_conversion, plain), tensors)
+        if any(step.layout and is_part(tensors[name]) for step in steps for name in step.inputs):
+            raise NotARearrangement("it would move the elements of packed weights")
         is_needed = steps != [Step((name,), (name,)) for name in tensors]
         _traced[model] = key, encode_steps(steps) if is_needed else {}
     return _traced[model][1]
+
+
+def _without_quantiser(model: Any) -> Any:
+    """transformers records how it packed the weights among its conversions, and cannot undo it."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if not conversions or getattr(model, "quantization_method", None) not in _QUANTISERS:
+        return model
+    kept = []
+    for each in map(copy.copy, conversions):
+        each.quantization_operation = None
+        kinds = [type(operation).__name__ for operation in getattr(each, "operations", ())]
+        kept += [] if any(kind.endswith("Deserialize") for kind in kinds) else [each]
+    twin = with_other_members(model, {}, {})
+    vars(twin)["_weight_conversions"] = kept
+    return twin
 
 
 def _unconverted(recipe: Recipe, reason: str) -> Recipe:

@@ -71,3 +71,13 @@ def with_parameters(module: nn.Module, values: Mapping[str, Any]) -> Iterator[No
         yield
     finally:
         own.update(before)
+
+
+def with_other_members(
+    module: nn.Module, params: Mapping[str, nn.Parameter], children: Mapping[str, nn.Module]
+) -> nn.Module:
+    """A shallow copy, which no registration hook sees."""
+    twin = object.__new__(type(module))
+    members = {"_parameters": {**module._parameters, **params}}
+    vars(twin).update(vars(module), **members, _modules={**module._modules, **children})
+    return twin

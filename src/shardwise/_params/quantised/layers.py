@@ -20,6 +20,7 @@ from shardwise._torch.conversion import intercept_conversion, with_parameters
 from shardwise._torch.hooks import Hooks
 from shardwise._torch.recording import next_node_number, nodes_since
 from shardwise._torch.tensors import (
+    copy_by_parts,
     ignoring_subclasses,
     leaves,
     own_parameters,
@@ -45,7 +46,13 @@ def move(module: nn.Module, weight: Tensor, device: torch.device) -> None:
         table.set(table.get().to(device))
     if weight.device != device:
         rewrap_in_place(weight)
-    take_weight_apart(module, weight)  # the module may still point to the old memory
+    follow_parts(module, weight)
+
+
+def follow_parts(module: nn.Module, weight: Tensor) -> None:
+    """After they have been sharded, made whole or moved."""
+    take_weight_apart(module, weight)  # the module may still point to their old memory
+    copy_by_parts(weight)
 
 
 def _convert(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> list[str]:

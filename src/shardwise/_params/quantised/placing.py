@@ -38,7 +38,7 @@ def shard_at_once(mesh: Mesh, module: nn.Module, name: str, weight: nn.Parameter
         building.shard_alone(mesh, mesh.all, part, f"{name}{suffix}", classes_of(part))
     for table in tables_of(weight).values() if new else ():
         mesh.all.broadcast(f"start {name}.{table.name}", table.get().view(-1), 0).wait()
-    take_weight_apart(module, weight)  # the module may still point to the whole one
+    layers.follow_parts(module, weight)
     return_to_system(sum(part.numel() * part.itemsize for part in new.values()))
     return True
 

@@ -1,0 +1,67 @@
+"""Checkpoints and exports of adapters over a quantised base."""
+
+import peft
+import pytest
+import torch
+
+import shardwise as sw
+from tests.params import quantised as q
+from tests.params.test_quantised import EVERYTHING, parts
+from tests.support.ranks import run_ranks
+
+
+@pytest.mark.parametrize("kind", list(q.FORMATS) if EVERYTHING else ["double"])
+def test_resuming_on_other_ranks_and_at_another_stage(tmp_path, kind):
+    base, other = (
+        q.save_base(tmp_path / "base", layers=1),
+        q.save_base(tmp_path / "other", 1, layers=1),
+    )
+    tolerance = 1e-3 if kind == "bf16 storage" else 1e-5
+
+    def first(world):
+        model = q.adapted(q.load_sharded(base, kind))
+        optimizer = sw.shard(model, q.sgd(model), stage=3)
+        q.train(model, optimizer, [world.rank], [0])
+        sw.save(tmp_path / "first", model, optimizer)
+
+    def second(world):
+        plain = q.adapted(q.load(base, kind)).to(world.device)
+        stock, saved = q.sgd(plain), tmp_path / "first"
+        q.train(plain, stock, range(2), [0])
+        for step, stage in enumerate((2, 3), start=1):
+            model = q.adapted(q.load_sharded(other, kind))  # so the base too must be loaded
+            optimizer = sw.shard(model, q.sgd(model), stage=stage)
+            sw.load(saved, model, optimizer)
+            q.train(model, optimizer, [world.rank], [step])
+            q.train(plain, stock, range(world.size), [step])
+            q.assert_same_state(model, plain, tolerance)
+            sw.save(saved := tmp_path / f"stage {stage}", model, optimizer)
+        sw.export(tmp_path / "adapter", model)
+        loaded = peft.PeftModel.from_pretrained(q.load(base, kind), tmp_path / "adapter")
+        got, wanted = (q.loss_of(each.to(world.device).train(), 0) for each in (loaded, plain))
+        torch.testing.assert_close(got, wanted, atol=10 * tolerance, rtol=0)
+        with pytest.raises(sw.CheckpointError, match="does not fit"):
+            sw.load(saved, q.adapted(q.load(base, "nf4" if kind == "int8" else "int8")))
+
+    run_ranks(2, first, transport="gloo")
+    run_ranks(3, second, transport="gloo")
+
+
+def test_a_whole_export_loads_as_a_quantised_model(tmp_path, caplog):
+    base = q.save_base(tmp_path / "base", layers=1)
+
+    def job(world):
+        for kind in ("double", "int8", "nf4", "bf16 storage")[: 4 if EVERYTHING else 2]:
+            plain, source = q.load(base, kind), (base, kind)
+            for again in range(2):  # the second time from a checkpoint that is quantised already
+                model, folder = q.load_sharded(*source), tmp_path / f"{kind} {again}"
+                sw.shard(model, None, stage=3)
+                sw.export(folder, model)
+                q.assert_same_state(q.load(folder), plain)
+                source = (folder,)
+            sw.export(folder, model, dtype=torch.float16)
+            for got, wanted in zip(parts(q.load(folder)), parts(plain), strict=True):
+                assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
+        assert "shardwise" not in caplog.text
+
+    run_ranks(2, job, transport="gloo")
