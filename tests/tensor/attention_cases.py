@@ -10,7 +10,7 @@ from shardwise._comm.world import current_mesh
 from shardwise._layout.ownership import Ownership
 from shardwise._tensor import collectives, dispatch
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import local_of, whole_of, wrap
+from shardwise._tensor.tensor import whole_of, wrap
 
 
 def join(size):
@@ -21,7 +21,7 @@ def join(size):
 def cut(tensor, dim=-2):
     group = current_mesh().context()
     split = Split(group, dim % tensor.dim(), Ownership.zigzag(tensor.shape[dim], group.size))
-    return wrap(local_of(tensor, split), split)
+    return wrap(collectives.scatter_to(tensor, split), split)
 
 
 def mean_over_ranks(grad):

@@ -1,6 +1,7 @@
 """Ten families of models with their batches, and training them beside one plain process."""
 
 import copy
+import os
 import traceback
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 import shardwise as sw
 from tests.support.ranks import run_ranks
 
+EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 WORDS = 53
 _TEXT = {"vocab_size": WORDS, "hidden_size": 24, "intermediate_size": 44, "pad_token_id": 0}
 _TEXT |= {"num_hidden_layers": 2, "num_attention_heads": 4}

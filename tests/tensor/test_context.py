@@ -4,13 +4,11 @@ SHARDWISE_ALL_CASES=1 runs every family on every layout, at every stage.
 """
 
 import functools
-import os
 
 import pytest
 
-from tests.tensor.context_cases import FAMILIES, on_ranks, trains_alike
+from tests.tensor.context_cases import EVERYTHING, FAMILIES, on_ranks, trains_alike
 
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 LAYOUTS = {
     "3": (3, {"context_parallel": 3}),
     "4": (4, {"context_parallel": 4}),

@@ -24,7 +24,7 @@ class NewerFormatError(CheckpointError):
 class Manifest:
     created_ns: int
     ranks: int
-    tensor_parallel: int
+    tensor_parallel: int  # the ranks that share a batch, so times those of a context group
     optimizers: list[str]
     files: dict[str, dict[str, int]]  # name: its "bytes" and "crc32"
     export: dict[str, Any]  # see `Recipe`

@@ -82,7 +82,7 @@ class RankLoad:
         self._extra_differed = False
         self._differing_buffers: list[str] = []
         manifest, own = reader.manifest, (RANKS, str(group.rank))
-        layout = group.size, world.tensor_size
+        layout = group.size, world.size // world.data_size
         key: Key = (EXTRA,)
         if manifest and (manifest.ranks, manifest.tensor_parallel) == layout:
             self._random = reader.read((*own, "random"))
@@ -157,7 +157,7 @@ def stream_leaders(group: Group, world: World) -> dict[str, int]:
 
 
 def states_for_new_layout(leaders: dict[str, int], saved_by: Callable[[int], States]) -> States:
-    """Ranks that share a stream go on sharing it, as a tensor-parallel group must.
+    """Ranks that share a stream go on sharing it, as those that share a batch must.
 
     `saved_by` gives a data rank's states, or none; a new rank then keeps its own.
     """

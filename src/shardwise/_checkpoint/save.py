@@ -77,7 +77,7 @@ def save(
     own_items, own_values = own.contents()
     items: Iterable[Item] = chain(weights.items(group), state_items, own_items)
     history = history_of(weights.model)
-    layout = group.size, mesh.world.tensor_size, optimizers.classes
+    layout = group.size, mesh.world.size // mesh.world.data_size, optimizers.classes
     manifest = Manifest(0, *layout, {}, vars(recipe), history.run, history.note_save())
 
     if not background:

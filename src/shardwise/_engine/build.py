@@ -23,6 +23,7 @@ from shardwise._memory.elements import dense_strides
 from shardwise._optim.offload import open_store, reserve_room
 from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.build import Placement, adopt_first_ranks
+from shardwise._params.context import check_sharding
 from shardwise._params.init.meta import give_memory
 from shardwise._params.param import sharded_params, stored_param, stored_tensors
 from shardwise._params.quantised import placing as quantised
@@ -57,6 +58,8 @@ def assemble(
             raise ShardwiseError(
                 "The model is still being built. Shard it after the `sharded_init` block."
             )
+        if optimizers:
+            check_sharding(mesh, model, group)
         held = held_by(optimizers)
         if model is not None and device is not None:
             give_memory(model, device)
@@ -132,8 +135,9 @@ def assemble(
         unsharded.watch(mesh, model, group)
         footprint.save_activations(engine, model, device, gathers)
         keep_ranks_in_step(model.modules(), gathers or bool(engine.experts.forwards))
-        if adapters and group.with_replicas.size > 1 and not group.is_fake:
-            engine.checks.append(PerRankLayers(model, group, device))
+        batches = group.with_replicas.size // mesh.world.context_size
+        if adapters and batches > 1 and not group.is_fake:
+            engine.checks.append(PerRankLayers(model, group, device, batches))
     return_to_system(sum(bucket.layout.size * bucket.dtype.itemsize for bucket in buckets))
     return engine
 

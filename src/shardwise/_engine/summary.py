@@ -13,6 +13,8 @@ def summarise(engine: Engine) -> list[str]:
     if buckets:
         if (ways := buckets[0].mesh.world.tensor_size) > 1:
             ranks += f", tensors split {ways} ways"
+        if (ways := buckets[0].mesh.world.context_size) > 1:
+            ranks += f", context groups of {ways}"
         if engine.experts.forwards:
             ranks += f", experts divided among {buckets[0].mesh.world.expert_size} ranks"
         ranks += f", on {buckets[0].device.type}{' with shared memory' * group.shares_memory}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._comm.agreement import failing_together, require_same
@@ -77,6 +78,27 @@ def split_sequence(model: nn.Module, mesh: Mesh, call: Call | None, guessed: boo
     mesh.install_once(_is_managed, _tell_of_engines)
     calls.install(mesh)
     return call
+
+
+def check_sharding(mesh: Mesh, model: nn.Module | None, group: Group) -> None:
+    """For an engine that trains; see Note [Gradients on a context group]."""
+    if mesh.world.context_size == 1:
+        return
+    averaging, sharing = (
+        set(dist.get_process_group_ranks(each.with_replicas.process_group))
+        for each in (group, mesh.context())
+    )
+    if not sharing <= averaging:
+        raise ArgumentError(
+            "With context parallelism, gradients must be averaged over the ranks of a context "
+            "group, which this process_group does not hold. Leave out process_group."
+        )
+    if model is not None and not entries.are_in(model):
+        warn_once(
+            f"init(context_parallel={mesh.world.context_size}) gives the ranks of a group the same "
+            f"batch, but {type(model).__name__} does not split it, so each does all of the work. "
+            "Call shardwise.context_parallel(model) before shard()."
+        )
 
 
 def _report(model: nn.Module, group: Group, call: Call | None) -> ContextPlan:

@@ -16,7 +16,7 @@ from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3 import building
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._params.stage3.unit import unit_of
-from shardwise._tensor import calls
+from shardwise._tensor import calls, entries
 from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.parameter import SplitParameter, local_param, make_split, split_of
 from shardwise._tensor.planning import checked_dim, plan_from_patterns, plan_from_trace
@@ -42,6 +42,7 @@ def split(param: nn.Parameter, dim: int) -> None:
     split_as(param, Split(group, dim, Ownership.balanced(param.shape[dim], group.size)), mesh)
 
 
+@entries.paused()  # the plan does not depend on a split of the sequence
 def tensor_parallel(
     model: nn.Module, plan: Mapping[str, int] | None = None, *, example_inputs: object = None
 ) -> TensorPlan:

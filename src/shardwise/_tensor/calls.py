@@ -96,7 +96,7 @@ class _ForwardHooks:
         if not (groups or context):
             return
         keywords = keywords_of_running_call()
-        if context and not entries.is_generating(args, keywords):
+        if context and not entries.stays_whole(args, keywords):
             groups.append(context)
             entries.begin(context)
             terms.average_for_model(module, (args, keywords), context)

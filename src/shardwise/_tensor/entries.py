@@ -11,7 +11,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,6 +48,7 @@ _CACHES = ("past_key_values", "cache_params")
 class _Pass(threading.local):
     def __init__(self) -> None:
         self.has_split, self.undo = False, contextlib.ExitStack()
+        self.is_paused = False
         self.lengths: set[int] = set()  # of the sequences that masks are now built for
 
 
@@ -90,12 +91,21 @@ def are_in(module: nn.Module) -> bool:
     return any(_MARK in vars(each) for each in module.modules())
 
 
-def is_generating(args: Iterable[object], kwargs: Mapping[str, object]) -> bool:
-    """A cache is filled a token at a time, which leaves nothing to split."""
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    before, _pass.is_paused = _pass.is_paused, True
+    try:
+        yield
+    finally:
+        _pass.is_paused = before
+
+
+def stays_whole(args: Iterable[object], kwargs: Mapping[str, object]) -> bool:
+    """Generation fills a cache a token at a time, which leaves nothing to split."""
     has_cache = any(kwargs.get(name) is not None for name in _CACHES) or any(
         hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())
     )
-    return has_cache and not torch.is_grad_enabled()
+    return _pass.is_paused or (has_cache and not torch.is_grad_enabled())
 
 
 def begin(group: Group) -> None:

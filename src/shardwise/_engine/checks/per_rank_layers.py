@@ -23,7 +23,9 @@ _Found = list[tuple[str, weakref.ref[nn.Module]]]
 class PerRankLayers:
     """Call it in each step, on every rank. Only the first call communicates."""
 
-    def __init__(self, model: nn.Module, group: Group, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, group: Group, device: torch.device, batches: int) -> None:
+        """`batches` is how many different ones the group's ranks have."""
+        self._batches = batches
         self._model, self._group, self._device = weakref.ref(model), group, device
         self._is_first = True
         self._norms: _Found = []
@@ -42,7 +44,7 @@ class PerRankLayers:
 
     def _find(self) -> None:
         states = self._group.all_gather_object("compare random states", self._random_state())
-        seeded_alike = len(states.distinct) < self._group.with_replicas.size
+        seeded_alike = len(states.distinct) < self._batches
         self._seed, model = torch.initial_seed(), self._model()
         for name, module in () if model is None else model.named_modules():
             if is_batch_norm(module) and not _synchronises(module):
