@@ -8,11 +8,7 @@ EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
 .PHONY: demo test test-gpu kill-test preemption-test optimizer-test lint bench bench-more bench-long bench-experts \
-<<<<<<< Updated upstream
-	bench-context timeline longest-sequence deepspeed-parity package-check
-=======
-	timeline longest-sequence deepspeed-parity package-check lowest-test
->>>>>>> Stashed changes
+	bench-context timeline longest-sequence deepspeed-parity package-check lowest-test
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
