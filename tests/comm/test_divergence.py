@@ -4,7 +4,6 @@ import threading
 import time
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import shardwise as sw
@@ -30,19 +29,6 @@ def test_a_save_on_one_rank_shows_each_ranks_step_operation_and_line(transport, 
         for ranks, operation in ("rank 0", "save"), ("ranks 1, 2", "backward"):
             place = line_with(job, f".{operation}(")
             assert all(each in row(text, ranks) for each in (f": {operation}", "step 3", place))
-
-
-def test_a_skipped_block_of_the_same_size_leaves_the_weights_alone():
-    def job(world):
-        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
-        model, optimizer = sharded(model, stage=3, units=list(model))
-        before = [sw.local_shard(param).clone() for param in model.parameters()]
-        with pytest.raises(sw.DivergenceError, match=r"rank 1: gather 2\.weight"):
-            model[1 + world.rank](model[0](torch.ones(8))).sum().backward()
-            optimizer.step()
-        assert all(map(torch.equal, before, map(sw.local_shard, model.parameters())))
-
-    run_ranks(2, job, transport="gloo")
 
 
 @pytest.mark.parametrize("adopted", [False, True])

@@ -129,14 +129,14 @@ def test_a_pass_has_failed_even_while_a_devices_thread_still_holds_it():
 
 
 def exchanges_in(step):
-    for index in range(4):
+    for index in range(5):
         before = current_mesh().sharding().exchanges
         step(index)
     return current_mesh().sharding().exchanges - before
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_a_steady_step_has_two_exchanges(stage):
+def test_a_steady_step_has_two_exchanges_and_three_more_at_stage_3(stage):
     def job(world):
         (model, optimizer), plain = sharded(small_model(), stage=stage), small_model()
         scaler, reference = sw.GradScaler(), sgd(plain.parameters())
@@ -153,7 +153,7 @@ def test_a_steady_step_has_two_exchanges(stage):
             reference.step()
             reference.zero_grad()
 
-        assert exchanges_in(step) == 2
+        assert exchanges_in(step) == (5 if stage == 3 else 2)
         assert_same_weights(model, plain)
 
     on_device(job)

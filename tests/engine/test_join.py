@@ -67,7 +67,7 @@ def two_epochs(world, options, **loop):
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_uneven_epochs_match_one_process(stage, transport):
     def job(world):
         options = {"stage": stage}
@@ -118,8 +118,3 @@ def test_what_a_finished_rank_cannot_repeat_is_an_error():
                 optimizer.step()
 
     assert [type(each) for each in rank_outcomes(2, job)] == [sw.DivergenceError] * 2
-
-
-def test_stage_3_is_refused():
-    with pytest.raises(sw.ShardwiseError, match="stages 1 and 2"):
-        run_ranks(1, lambda world: sharded(small_model())[1].join())

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 
-import shardwise as sw
 from shardwise._grads import cpu_direct
 from shardwise._grads.reducer import Reducer
 from tests.scenarios.cases import SCENARIOS
@@ -17,8 +16,6 @@ from tests.support.ranks import run_ranks
 
 _NETWORKS = ("gloo", "lazy")
 TOLERANCE = 2e-5  # absolute; weights are of order 1 and move by 0.01 or more
-# Ranks gather different units in these. The value is the number of steps before they do.
-DIVERGING = {"rank_dependent_block": 0, "rank_dependent_depth": 0, "eval_on_rank_zero": 1}
 
 
 class Setup(NamedTuple):
@@ -29,14 +26,6 @@ class Setup(NamedTuple):
 
     def __str__(self):
         return f"stage{self.stage}-ranks{self.size}-{self.transport}{'-direct' * self.direct}"
-
-    @property
-    def gathers_collectively(self):
-        return self.stage == 3 and self.size > 1 and self.transport != "shared"
-
-    @property
-    def matching(self):
-        return [name for name in SCENARIOS if not (self.gathers_collectively and name in DIVERGING)]
 
 
 # The lazy transport runs over Gloo too, so the two take turns on two and three ranks.
@@ -94,14 +83,14 @@ def train(setup, names, timeout):
 def train_together(setup):
     """One world for all scenarios is several times faster. Returns (results, failure)."""
     try:
-        return train(setup, setup.matching, timeout=120), None
+        return train(setup, SCENARIOS, timeout=120), None
     except Exception as failure:
         return {}, failure
 
 
 @pytest.mark.parametrize(
     ("setup", "name"),
-    [(setup, name) for setup in SETUPS + DIRECT_SETUPS for name in setup.matching],
+    [(setup, name) for setup in SETUPS + DIRECT_SETUPS for name in SCENARIOS],
     ids=str,
 )
 def test_scenario_matches_one_process(setup, name):
@@ -116,36 +105,7 @@ def test_one_world_serves_model_after_model(setup):
     results, failure = train_together(setup)
     if failure:
         raise failure
-    assert list(results) == setup.matching
-
-
-class RecordingTrainer(ShardedTrainer):
-    """Keeps this rank's shards as they were at the start and after each step."""
-
-    def shards(self):
-        return [sw.local_shard(param).clone() for param in self.model.parameters()]
-
-    def prepare(self, model, optimizer):
-        super().prepare(model, optimizer)
-        self.history = [self.shards()]
-
-    def step(self):
-        super().step()
-        self.history.append(self.shards())
-
-
-@pytest.mark.parametrize("name", DIVERGING)
-@pytest.mark.parametrize("setup", [s for s in SETUPS if s.gathers_collectively], ids=str)
-def test_diverging_ranks_are_stopped_before_a_weight_changes(setup, name):
-    def job(world):
-        trainer = RecordingTrainer(setup.stage)
-        with pytest.raises(sw.DivergenceError):
-            SCENARIOS[name]().train(trainer, [world.rank])
-        return trainer.history, trainer.shards()
-
-    for history, shards in run_ranks(setup.size, job, transport=setup.transport, timeout=30):
-        assert len(history) - 1 == DIVERGING[name]
-        torch.testing.assert_close(shards, history[-1], atol=0, rtol=0)
+    assert list(results) == list(SCENARIOS)
 
 
 def test_no_scenario_has_gone_missing():

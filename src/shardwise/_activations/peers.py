@@ -11,14 +11,14 @@ from shardwise._log import warn_at_user_line
 class Peers:
     """It is also a `Check` in the exchange before the update."""
 
-    def __init__(self, mesh: Mesh, group: Group, gathers: bool, trains: bool) -> None:
+    def __init__(self, mesh: Mesh, group: Group, trains: bool) -> None:
         # Their blocks communicate, so they run forward in step and repeat the same blocks.
         self._partners = [mesh.tensor()] if mesh.world.tensor_size > 1 else []
         self._partners += [mesh.context()] if mesh.world.context_size > 1 else []
         self._partners += [mesh.group(EXPERT_AXES)] if mesh.world.expert_size > 1 else []
         self._group = group if group.with_replicas.size > 1 and not group.is_fake else None
         self._collectives = ModelCollectives(group, suspected=False) if self._group else None
-        self._rank, self._gathers, self._trains = mesh.world.rank, gathers, trains
+        self._rank, self._trains = mesh.world.rank, trains
         self._issued_before = 0
         self._failure: str | None = None
         self._asked_in, self._all_fit = -1, True
@@ -35,12 +35,11 @@ class Peers:
         failure = failure and f"On rank {self._rank}: {failure}"
         communicates = self._issued() != self._issued_before
         self.repeat_together |= communicates
-        is_in_step = self._gathers or communicates
         for partners in self._partners:
             dropped, failure = _exchange(partners, dropped, failure)
-        if self._group and is_in_step:
-            dropped, failure = _exchange(self._group, dropped if communicates else [], failure)
-        if failure and self._group and self._trains and not is_in_step:
+        if self._group and communicates:
+            dropped, failure = _exchange(self._group, dropped, failure)
+        if failure and self._group and self._trains and not communicates:
             self._failure = failure
             warn_at_user_line("nothing fits", failure, any_rank=True)  # backward may not get there
         elif failure:
@@ -49,7 +48,7 @@ class Peers:
 
     def all_batches_fit(self, backward: int) -> bool:
         """For `step_in_backward`, whose updates come before the exchange in `step()`."""
-        if self._group and not self._gathers and backward != self._asked_in:
+        if self._group and backward != self._asked_in:
             self._asked_in = backward
             self._all_fit = not _exchange(self._group, [], self._failure)[1]
         return self._all_fit

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -44,6 +44,25 @@ class Piggyback(NamedTuple):
     receive: Callable[[list[Any]], object]  # takes the distinct values
 
 
+class Ballot(NamedTuple):
+    """What a rank adds to a host exchange so that it counts as a vote; see Note [Taking turns]."""
+
+    histories: object
+    asks: bool
+    vote: object
+
+
+class Server(Protocol):
+    """Serves the turns of other ranks while this one waits in a host exchange."""
+
+    has_run: bool
+
+    def forget(self) -> None: ...
+    def ballot(self) -> Ballot | None: ...
+    def serve(self, ballots: Replies) -> bool:
+        """Returns whether some rank asked for anything, so that the exchange must be repeated."""
+
+
 class Group:
     def __init__(self, process_group: dist.ProcessGroup, watchdog: Watchdog) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
@@ -51,6 +70,8 @@ class Group:
         self.replica = 0  # which copy of the sharded state these ranks hold
         self.bytes_sent = self.collectives = self.exchanges = 0
         self.piggyback = Piggyback(lambda: None, lambda values: None)
+        self.server: Server | None = None
+        self.first_meets: Group | None = None  # some of its ranks, which may have turns to serve
         self._notes: Counter[str] = Counter()
         self._history = self._serial = 0
         self._shared_link: SharedLink | None = None
@@ -144,32 +165,75 @@ class Group:
 
     def all_gather_object(self, label: str, payload: object = None) -> Replies:
         """Wait for the ranks of `with_replicas` and return their payloads."""
-        return self._receive(self._exchange(label, payload).wait())
+        replies = self.all_gather_object_unless(None, label, payload)
+        assert replies is not None
+        return replies
 
     def all_gather_object_async(self, label: str, payload: object = None) -> Pending[Replies]:
         return self._exchange(label, payload, finish=lambda replies: replies.map(itemgetter(0)))
 
     def all_gather_object_unless(
-        self, other_label: str, label: str, payload: object
+        self,
+        other_label: str | None,
+        label: str,
+        payload: object,
+        is_outdated: Callable[[], bool] = lambda: False,
     ) -> Replies | None:
-        """Exchange, or return None if other ranks wait for this one in `other_label`."""
-        if (replies := self._exchange(label, payload, other_label).wait()) is None:
-            self.with_replicas._channel.log.issued -= 1  # the others have issued no such operation
-            return None
-        return self._receive(replies)
+        """Exchange, or return None if other ranks wait for this one in `other_label`.
+
+        Also returns None if the payload `is_outdated` after this rank has served others.
+        """
+        if self.first_meets:
+            self.first_meets.serve_others(label)
+        server = self.with_replicas.server
+        while True:
+            ballot = server.ballot() if server else None
+            if (replies := self._exchange(label, payload, other_label, ballot).wait()) is None:
+                self.with_replicas._channel.log.issued -= 1  # the others have issued no such thing
+                return None
+            if not (server and ballot and server.serve(replies.map(itemgetter(2)))):
+                return self.receive(replies)
+            if is_outdated():
+                return None
+
+    @property
+    def is_usable(self) -> bool:
+        return self.with_replicas._channel.failure is None
+
+    def serve_others(self, label: str) -> None:
+        """Before a wait for other ranks that is no host exchange: they may need this one first."""
+        if self.with_replicas.server:
+            self.all_gather_object(label)
+
+    def vote(self, label: str, ballot: Ballot | None, payload: object = None) -> Replies:
+        """One exchange, with whatever the others are in. Each reply is a whole message."""
+        replies: Replies = self._exchange(label, payload, ballot=ballot).wait()
+        return replies
+
+    def receive(self, messages: Replies) -> Replies:
+        """The payloads of an exchange that all ranks have made at the same place."""
+        self.with_replicas.piggyback.receive(messages.map(itemgetter(1)).distinct)
+        return messages.map(itemgetter(0))
+
+    @property
+    def histories(self) -> tuple[int, int]:
+        return self._history, self.with_replicas._history
 
     def _exchange(
         self,
         label: str,
         payload: object,
         yields_to: str | None = None,
+        ballot: Ballot | None = None,
         finish: Callable[[Replies], Replies] = lambda replies: replies,
     ) -> Pending[Any]:
-        fingerprint = Fingerprint(label, self._history, yields_to, self._recent_notes())
+        histories, asks, vote = ballot or (None, False, None)
+        notes = self._recent_notes()
+        fingerprint = Fingerprint(label, self._history, yields_to, histories, asks, notes)
         self._notes.clear()
         self.exchanges += 1
         channel = self.with_replicas._channel
-        message = payload, self.with_replicas.piggyback.send()
+        message = payload, self.with_replicas.piggyback.send(), vote
 
         def job() -> Replies | None:
             while (replies := channel.agree(fingerprint, message)) is None:
@@ -178,10 +242,6 @@ class Group:
             return finish(replies)
 
         return channel.submit(label, job)
-
-    def _receive(self, replies: Replies) -> Replies:
-        self.with_replicas.piggyback.receive(replies.map(itemgetter(1)).distinct)
-        return replies.map(itemgetter(0))
 
     def _recent_notes(self) -> str:
         counts = self._notes.items()

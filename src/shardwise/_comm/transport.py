@@ -11,6 +11,9 @@ class Fingerprint(NamedTuple):
     label: str
     history: int  # a digest of the labels of all earlier collectives
     yields_to: str | None = None  # see Note [Joining a backward pass]
+    # See Note [Taking turns].
+    serves_after: object = None  # a digest, if the rank can serve others' turns from here
+    asks: bool = False  # for a turn
     notes: str = ""  # for an error message: the events noted since the last host exchange
 
 

@@ -110,6 +110,7 @@ def _sum_over_ranks(own: _OwnCount) -> Tensor:
     value = torch.empty(1, dtype=own.dtype, device=init().device).fill_(own.value)
     if group.size == 1:
         return value[0]
+    current_mesh().sharding().serve_others("weighted()")
     everyones = torch.empty_like(value)
     group.all_reduce("weighted()", everyones, value).wait()
     return everyones[0]

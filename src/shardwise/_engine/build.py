@@ -31,6 +31,7 @@ from shardwise._params.replicated import deferred_gather
 from shardwise._params.selection import Named, check_views, is_ordinary, shardable
 from shardwise._params.stage3 import building
 from shardwise._params.stage3.discovery import UnitChoice, UnitPlan, plan_units
+from shardwise._params.stage3.loops import serve_in_loops
 from shardwise._params.stage3.runtime import keep_ranks_in_step, runtime
 from shardwise._params.stage3.unit import unit_of
 from shardwise._settings import Settings
@@ -133,8 +134,10 @@ def assemble(
             quantised.report_whole(named, mesh)
         _prepare_model(model, group, device, settings, plans)
         unsharded.watch(mesh, model, group)
-        footprint.save_activations(engine, model, device, gathers)
-        keep_ranks_in_step(model.modules(), gathers or bool(engine.experts.forwards))
+        footprint.save_activations(engine, model, device)
+        keep_ranks_in_step(model.modules(), bool(engine.experts.forwards))
+        if gathers:
+            serve_in_loops(mesh, group, model.modules())
         batches = group.with_replicas.size // mesh.world.context_size
         if adapters and batches > 1 and not group.is_fake:
             engine.checks.append(PerRankLayers(model, group, device, batches))

@@ -28,6 +28,7 @@ from shardwise._grads.gradients import AveragedElsewhere
 from shardwise._grads.join import followed
 from shardwise._grads.norms import total_norm
 from shardwise._grads.order import Phase
+from shardwise._grads.ordered import new_reducer
 from shardwise._grads.reducer import Reducer
 from shardwise._memory.buffer_pool import buffer_pool
 from shardwise._optim.in_backward import StepInBackward
@@ -76,7 +77,7 @@ class Engine:
         self.mesh, self.group, self.settings, self._adapters = mesh, group, settings, adapters
         averages = settings.average_gradients
         self._stepper = StepInBackward(self) if averages and settings.step_in_backward else None
-        self.reducer = Reducer(group, settings, gathers, self._stepper) if averages else None
+        self.reducer = new_reducer(mesh, group, settings, gathers, self._stepper)
         self.gradients = self.reducer or AveragedElsewhere(group)
         kind = "optimizer" if adapters else "model"
         (counts := _sharded_so_far.setdefault(group, Counter()))[kind] += 1

@@ -42,7 +42,7 @@ _BATCHED = 1 << 20  # the most that small gradients take while they wait for the
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # a CPU has no allocator to ask
 
 
-def save_activations(engine: Engine, model: nn.Module, device: torch.device, gathers: bool) -> None:
+def save_activations(engine: Engine, model: nn.Module, device: torch.device) -> None:
     """Puts what the settings ask for on the model."""
     _engines.add(engine)
     chunked_loss.remove_from(model)  # a copy of a sharded model has its hooks
@@ -52,7 +52,7 @@ def save_activations(engine: Engine, model: nn.Module, device: torch.device, gat
     if settings.chunked_loss or settings.memory is not None:
         made.chunked_loss = chunked_loss.ChunkedLoss(model, required=settings.chunked_loss)
     if settings.memory is not None and made.chunked_loss:
-        peers = Peers(mesh, engine.group, gathers, engine.trains)
+        peers = Peers(mesh, engine.group, engine.trains)
         engine.gradients.checks.append(peers)
         refs: Any = weakref.proxy(engine), weakref.ref(model)
         made.budget = Budget(

@@ -201,10 +201,10 @@ class ShardedOptimizer(Optimizer):
         """
         self._engine.require_current()
         gradients = self._engine.gradients
-        if self._engine.settings.stage == 3 or not isinstance(gradients, Reducer):
+        if not isinstance(gradients, Reducer):
             raise ShardwiseError(
-                "join() works at stages 1 and 2, where Shardwise averages the gradients. Shard "
-                "that way, or give every rank the same number of batches."
+                "join() works only where Shardwise averages the gradients. Shard that way, or "
+                "give every rank the same number of batches."
             )
         for each in followers:
             has_state = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")

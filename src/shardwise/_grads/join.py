@@ -70,6 +70,8 @@ class Join:
                 "Only one optimizer can be joined at a time. Give all of them to one call, "
                 "shard(model, [first, second]), and join the optimizer that it returns."
             )
+        if server := self._reducer.group.with_replicas.server:
+            server.forget()  # a script of backward from outside would reduce before the roll call
         Join.current = self
         try:
             yield

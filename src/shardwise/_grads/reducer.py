@@ -1,6 +1,6 @@
 """Takes gradients from autograd into their buckets, and averages them across the ranks.
 
-`Reducer._launch` starts every reduction, and `_Pass.wait` awaits it.
+`Reducer._launch` starts every reduction, and `Pass.wait` awaits it.
 
 Note [Joining a backward pass]
 A rank whose loss touched none of the parameters, or that ran fewer micro-batches, reaches
@@ -10,24 +10,21 @@ finds the others there runs an empty pass beside theirs: its gradients count as 
 
 import functools
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._comm.replies import Replies
-from shardwise._comm.transport import Work
-from shardwise._errors import DivergenceError, ShardwiseError
+from shardwise._errors import ShardwiseError
 from shardwise._grads.arrivals import Arrivals
 from shardwise._grads.buffers import ShardedGradBucket
 from shardwise._grads.gradients import Gradients, Stepper
 from shardwise._grads.join import Join
 from shardwise._grads.order import ModelCollectives, Phase, Routine, Schedule
+from shardwise._grads.passes import Pass, Report, require_one_state
 from shardwise._grads.replicated import ReplicatedGradBucket
 from shardwise._grads.user_hooks import GradientHooks
 from shardwise._log import warn_once
@@ -43,37 +40,6 @@ MOST_IN_FLIGHT = 2  # launches; bounds the memory of buckets that are on their w
 _BATCH_ELEMENTS = 1 << 18  # small gradients stay in `param.grad` until there are this many
 
 
-class _Report(NamedTuple):
-    """What a rank tells the others when a round of reductions ends."""
-
-    finished: bool  # with its backward pass
-    empty: bool  # it only serves the other ranks
-    inherited: str
-    present: int  # a bit for each parameter that has a gradient here
-    unreduced: tuple[int, ...]  # buckets
-    order: tuple[int, ...]
-
-
-@dataclass
-class _Pass:
-    reduces: bool  # False under `no_sync`
-    inherited: str  # a digest of the gradients that it adds to
-    expected: bool  # and so not announced; see Note [Two exchanges a step]
-    end: AfterBackward | None = None  # None for an empty pass
-    accumulating: bool = False  # autograd has delivered a complete gradient
-    may_wait: Callable[[], bool] = lambda: True  # see Note [Waiting would deadlock]
-    in_flight: deque[list[Work]] = field(default_factory=deque)
-
-    @property
-    def raised(self) -> bool:
-        return self.end is not None and self.end.failed
-
-    def wait(self, leave: int) -> None:
-        while len(self.in_flight) > leave:
-            for work in self.in_flight.popleft():
-                work.wait()
-
-
 class Reducer(Gradients):
     latest_backward = -1  # the number of the last pass that reached any sharded parameter
 
@@ -85,7 +51,7 @@ class Reducer(Gradients):
         self._reduce_dtype = settings.reduce_dtype
         self._schedule = Schedule(forces=not stepper) if settings.overlap and not gathers else None
         self.arrivals, self._routine = Arrivals(self), Routine()
-        self._pass: _Pass | None = None
+        self._pass: Pass | None = None
         self._batch: list[ShardedParam] = []
         self._batch_elements = self._batch_limit = self.passes = 0
         self._launched: dict[Bucket, None] = {}  # since the last pass ended, in that order
@@ -133,7 +99,9 @@ class Reducer(Gradients):
 
     def needs_notice(self, sparam: ShardedParam) -> bool:
         running = self._pass
-        return running is None or sparam in self.grad_buckets[sparam.bucket].grads or running.raised
+        if running is None or running.end is None or running.end.failed:
+            return True
+        return sparam in self.grad_buckets[sparam.bucket].grads
 
     def arriving(self, sparam: ShardedParam, gradient: Tensor | None) -> None:
         self._ensure_pass()
@@ -162,11 +130,16 @@ class Reducer(Gradients):
         return place
 
     @torch.no_grad()
-    def _collect_batch(self, running: _Pass) -> None:
+    def _store_batch(self) -> list[ShardedParam]:
         batch, self._batch, self._batch_elements = self._batch, [], 0
         with ignoring_subclasses():
             for bucket, sparams in by_bucket(dict.fromkeys(batch)).items():
                 self.grad_buckets[bucket].collect(sparams)
+        return batch
+
+    @torch.no_grad()
+    def _collect_batch(self, running: Pass) -> None:
+        batch = self._store_batch()
         if running.reduces and self._schedule:
             for bucket in self._schedule.arrived(batch):
                 self._launch(running, [bucket])
@@ -185,9 +158,12 @@ class Reducer(Gradients):
             self._collect_batch(running)
             # On the host its own cores do the sums, so waiting costs little and saves memory.
             for together in [buckets] if buckets[0].on_accelerator else zip(buckets):
-                self._launch(running, together)
+                self._request(running, together)
 
-    def _launch(self, running: _Pass, buckets: Sequence[Bucket]) -> None:
+    def _request(self, running: Pass, buckets: Sequence[Bucket]) -> None:
+        self._launch(running, buckets)
+
+    def _launch(self, running: Pass, buckets: Sequence[Bucket]) -> None:
         """Buckets that go together are awaited together, when backward is further on."""
         with named_range("reduce"):
             if may_wait := running.may_wait():
@@ -214,15 +190,16 @@ class Reducer(Gradients):
             self.finish_pass()
             if Join.current:
                 Join.current.before_backward(self, reduces=not self.deferring)
+            self._begin_pass(reduces=not self.deferring)
+        if self._pass and self._pass.end is None:  # it is new, or began by serving other ranks
             Reducer.latest_backward, this = backward_number(), weakref.ref(self)
-            running = self._begin_pass(reduces=not self.deferring)
-            running.end = AfterBackward(functools.partial(_finish_pass_of, this))
+            self._pass.end = AfterBackward(functools.partial(_finish_pass_of, this))
 
     def run_empty_pass(self) -> None:
         self._begin_pass(reduces=True)
         self.finish_pass()
 
-    def _begin_pass(self, reduces: bool) -> _Pass:
+    def _begin_pass(self, reduces: bool) -> Pass:
         if self._stepper:
             self._stepper.before_pass()
         self._reconcile()
@@ -230,7 +207,7 @@ class Reducer(Gradients):
             self._users_hooks.look_at(self.params)
         history.passes += 1
         self.passes += 1
-        running = self._pass = _Pass(reduces, self._state(), self._routine.expects_backward)
+        running = self._pass = Pass(reduces, self._state(), self._expects_backward)
         if reduces:
             self._routine.record(Phase.BACKWARD)
         if reduces and self._schedule:
@@ -238,7 +215,7 @@ class Reducer(Gradients):
                 self.model_collectives.begin()
                 running.may_wait = self.model_collectives.all_issued
             if not running.expected:
-                self.group.all_gather_object_async(self._announcement)
+                self._announce()
             with ignoring_subclasses():
                 self._schedule.begin({s for s, param in self.params.items() if param.requires_grad})
         if self._users_hooks and self.is_sharded and in_backward():
@@ -249,22 +226,43 @@ class Reducer(Gradients):
         return running
 
     @property
+    def _beside_turns(self) -> bool:
+        """Other ranks may need this one for a model at stage 3, before they come to backward."""
+        return (server := self.group.with_replicas.server) is not None and server.has_run
+
+    @property
+    def _expects_backward(self) -> bool:
+        return self._routine.expects_backward and not self._beside_turns
+
+    def _announce(self) -> None:
+        if self._beside_turns:
+            self.group.all_gather_object(self._announcement)
+        else:
+            self.group.all_gather_object_async(self._announcement)
+
+    @property
     def _announcement(self) -> str:
         return f"{'' if self._schedule else 'end of '}backward for {self.name}"
 
-    @torch.no_grad()
     def finish_pass(self) -> None:
         """Also ends a pass that an exception cut short."""
-        if (running := self._pass) is None:
-            return
+        if self._pass is not None:
+            self._finish(self._pass)
+
+    def _recover(self, running: Pass) -> None:
+        for each in self.grad_buckets.values() if running.raised else ():
+            each.recover()
+
+    @torch.no_grad()
+    def _finish(self, running: Pass, reports: Replies | None = None) -> None:
+        """`reports` are the last ones of all ranks, if they have been exchanged."""
         raised = running.raised
         try:
-            for each in self.grad_buckets.values() if raised else ():
-                each.recover()
+            self._recover(running)
             self._collect_batch(running)
             if not running.reduces:
                 return
-            reports = self._reduce_the_rest(running)
+            reports = self._reduce_the_rest(running, reports)
         finally:
             self._pass = None
         launched, self._launched = self._launched, {}
@@ -279,15 +277,16 @@ class Reducer(Gradients):
         self.edits.digest = 0
         if self._stepper:
             self._stepper.after_pass(raised)
-        _require_one_state(reports.map(attrgetter("inherited")))
+        require_one_state(reports.map(attrgetter("inherited")))
 
-    def _reduce_the_rest(self, running: _Pass) -> Replies:
-        """Returns every rank's last `_Report`."""
+    def _reduce_the_rest(self, running: Pass, reports: Replies | None) -> Replies:
+        """Returns every rank's last `Report`."""
         if self.model_collectives and running.end and not running.raised:
             self.model_collectives.end()
         running.may_wait = lambda: True
-        reports = self._end_round(running, finished=True)
-        while not all(report.finished for report in reports.distinct):
+        if reports is not None:
+            self._launch_unreduced(running, reports)
+        while reports is None or not all(report.finished for report in reports.distinct):
             reports = self._end_round(running, finished=True)
         with named_range("reduce"):
             self._advance_reductions()
@@ -299,23 +298,27 @@ class Reducer(Gradients):
             self._routine.ran_in_vain()
         return reports
 
-    def _end_round(self, running: _Pass, finished: bool) -> Replies:
+    def _end_round(self, running: Pass, finished: bool) -> Replies:
         """Reduce every bucket in which a gradient waits on some rank."""
-        order: tuple[int, ...] = ()
         if self._schedule:
             for bucket in self._schedule.rest():
                 self._launch(running, [bucket])
             self._advance_reductions()  # a rank may be waiting for a bucket with a late gradient
-            order = tuple(self.grad_buckets[b].number for b in self._schedule.latest_last)
+        label, mine = f"end of backward for {self.name}", self._report(running, finished)
+        reports = self.group.all_gather_object(label, tuple(mine)).map(Report._make)
+        self._launch_unreduced(running, reports)
+        return reports
+
+    def _report(self, running: Pass, finished: bool) -> Report:
+        latest_last = self._schedule.latest_last if self._schedule else ()
+        order = tuple(self.grad_buckets[bucket].number for bucket in latest_last)
         present = self._to_bits([each.present() for each in self.grad_buckets.values()])
-        mine = _Report(
-            finished, not running.end, running.inherited, present, self.unreduced(), order
-        )
-        label = f"end of backward for {self.name}"
-        reports = self.group.all_gather_object(label, tuple(mine)).map(_Report._make)
+        empty, unreduced = not running.end, self.unreduced()
+        return Report(finished, empty, running.inherited, present, unreduced, order)
+
+    def _launch_unreduced(self, running: Pass, reports: Replies) -> None:
         for number in sorted({n for each in reports.distinct for n in each.unreduced})[::-1]:
             self._launch(running, [self.buckets[number]])
-        return reports
 
     # Between passes.
 
@@ -331,7 +334,7 @@ class Reducer(Gradients):
             return self._state(), note
 
         replies = self._exchange_between_passes(purpose, state_and_note, phase)
-        _require_one_state(replies.map(itemgetter(0)))
+        require_one_state(replies.map(itemgetter(0)))
         return replies.map(itemgetter(1))
 
     def _exchange_between_passes(
@@ -340,20 +343,26 @@ class Reducer(Gradients):
         """First runs passes until no rank is in one or has anything left to reduce."""
         self.finish_pass()
         label, routine = f"{purpose} of {self.name}", self._routine
-        if routine.expects_backward and self._schedule:
+        if self._expects_backward and self._schedule:
             self.run_empty_pass()
         while True:
-            mine = payload(), bool(self.unreduced())
+            mine, passes = (payload(), bool(self.unreduced())), self.passes
             if (replies := routine.still_valid(phase, mine)) is not None:
                 self.group.note(label)
             else:
-                message = self._with_checks(mine)
-                replies = self.group.all_gather_object_unless(self._announcement, label, message)
+                served = functools.partial(self._has_ended_pass, passes)
+                replies = self.group.all_gather_object_unless(
+                    self._announcement, label, self._with_checks(mine), served
+                )
                 replies = None if replies is None else self._hear_checks(replies)
             if replies is not None and not any(unreduced for _, unreduced in replies.distinct):
                 routine.record(phase, replies)
                 return replies.map(itemgetter(0))
-            self.run_empty_pass()
+            if not self._has_ended_pass(passes):
+                self.run_empty_pass()
+
+    def _has_ended_pass(self, earlier: int) -> bool:
+        return self.passes != earlier and self._pass is None
 
     def skip_exchange(self, purpose: str, phase: Phase) -> None:
         """There has just been one. The next checks that the ranks have edited alike since."""
@@ -384,13 +393,3 @@ class Reducer(Gradients):
 def _finish_pass_of(reference: weakref.ref[Reducer]) -> None:
     if reducer := reference():
         reducer.finish_pass()
-
-
-def _require_one_state(states: Replies) -> None:
-    if len(states.distinct) > 1:
-        raise DivergenceError(
-            f"Rank {states.index(states.distinct[1])} has discarded or edited gradients "
-            "differently from rank 0. After backward they are sums over all ranks, so zero_grad, "
-            "clipping and scaling must be the same everywhere. To drop or weight one rank's batch, "
-            "scale its loss instead."
-        )

@@ -20,6 +20,7 @@ from shardwise._grads.reducer import Reducer
 from shardwise._log import warn_at_user_line
 from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.param import Bucket, ShardedParam, mark_written
+from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._torch.autograd import in_backward
 
 _RAISED = "An earlier backward pass raised after step_in_backward=True had updated some weights"
@@ -173,6 +174,8 @@ class SteppingGradBucket(GradBucket):
     @torch.no_grad()
     def _update(self, shard: Tensor, sparams: list[ShardedParam]) -> None:
         stepper = self._stepper
+        if isinstance(self.bucket, ShardedBucket):
+            self.bucket.release()  # a prefetch in vain may still be reading the shard
         stepper.late += [sparam for sparam in sparams if sparam in stepper.stepped]
         sparams = [sparam for sparam in sparams if sparam not in stepper.stepped]
         stepper.stepped.update(sparams)

@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -109,13 +110,16 @@ class Channel:
 
     def agree(self, fingerprint: Fingerprint, payload: object = None) -> Replies | None:
         """Every rank's payload, or None if some ranks have yet to reach the others' operation."""
-        replies = self.share((*fingerprint[:3], payload))
+        replies = self.share((fingerprint[:-1], payload))
         if replies.is_unanimous:
-            return replies.map(lambda each: each[3])
-        seen = replies.map(lambda each: Fingerprint(*each[:3])).distinct
-        if len({each.history for each in seen}) == 1:
+            return replies.map(itemgetter(1))
+        seen = replies.map(lambda each: Fingerprint(*each[0])).distinct
+        if any(each.asks for each in seen):  # a vote, in which the labels may differ
+            if len({each.serves_after for each in seen}) == 1:
+                return replies.map(itemgetter(1))
+        elif len({each.history for each in seen}) == 1:
             if len({each.label for each in seen}) == 1:
-                return replies.map(lambda each: each[3])
+                return replies.map(itemgetter(1))
             awaited = {each.yields_to or each.label for each in seen}
             if len(awaited) == 1 and not all(each.yields_to for each in seen):
                 return None

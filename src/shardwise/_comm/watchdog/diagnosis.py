@@ -21,9 +21,8 @@ _SAME_CALLS = (
     "`with optimizer.join():`), and save, export and full_state_dict on all ranks."
 )
 _SAME_CALLS_AND_MODULES = (
-    f"{_SAME_CALLS} At stage 3 without shared memory that includes the modules it calls: put a "
-    "choice between modules inside one unit (shard(units=...)), evaluate on all ranks, or use "
-    "stage 2."
+    f"{_SAME_CALLS} Ranks may run different modules, unless their forward or backward pass has "
+    "collectives of its own, as SyncBatchNorm has."
 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._comm.turns import Turns
 from shardwise._params.param import ShardedParam, sharded_params
 from shardwise._params.stage3.managed import ManagedParams
+from shardwise._params.stage3.prefetcher import Prefetcher
 from shardwise._params.stage3.saved import WeightHooks
 from shardwise._params.stage3.unit import ForwardOrder, Position, ShardedBucket, Unit
 from shardwise._torch.autograd import AfterBackward, in_backward, innermost_saved_tensor_hooks
@@ -19,7 +22,6 @@ from shardwise._torch.compiler import break_graph, compiled_only_inline, on_wrap
 from shardwise._torch.hooks import Hooks
 from shardwise._torch.tensors import saved_tensor_hooks_allowed, storage_id
 
-_AGAIN = "again"  # with a context, marks a use that another follows in the same pass
 _NOT_IN_ONE_GRAPH = (
     "At stage 3 a unit's weights are gathered outside of compiled code, so fullgraph=True cannot "
     "cover code that calls a unit. Compile each block instead, with `block.compile(fullgraph=True)`"
@@ -27,97 +29,19 @@ _NOT_IN_ONE_GRAPH = (
 )
 
 
-class Prefetcher:
-    """Starts all-gathers, and keeps only the units in use, the one before and the next expected.
-
-    One more may stay if the same pass will come back to it, as it does to a tied embedding. All of
-    this follows from the sequence of requests alone; see Note [One order].
-    """
-
-    def __init__(self) -> None:
-        self._resident: dict[Unit, None] = {}
-        self._latest: Unit | None = None
-        self._context: object = None  # direction and previous unit: tells apart two uses of one
-        self._uses: dict[Unit, object] = {}  # in this pass, with the context of the latest
-        self._kept: Unit | None = None
-        self._held: list[Unit] = []
-
-    def need(self, unit: Unit) -> None:
-        if unit.communicates and unit not in self._held:
-            self._held = []
-            self._advance_to(unit)
-
-    def hold(self, units: Iterable[Unit]) -> None:
-        """Keep these together until another is needed, as a block that is recomputed does."""
-        self._held = []
-        for unit in units:
-            if unit.communicates and not unit.retired and not unit.in_gathered_block:
-                self._held.append(unit)
-                self._advance_to(unit)
-
-    def _advance_to(self, unit: Unit) -> None:
-        previous = self._latest
-        if unit is not previous:
-            if previous is not None:
-                previous.successors[self._context] = unit
-            self._latest, self._context = unit, (in_backward(), previous)
-            self._note_use(unit)
-        elif unit in self._resident:
-            return
-        expected = unit.successors.get(self._context)
-        self._evict(but=(previous, unit, expected, self._kept, *self._held))
-        self._fetch(unit)
-        if expected and not expected.retired and not expected.in_gathered_block:
-            self._fetch(expected)
-
-    def _note_use(self, unit: Unit) -> None:
-        if unit in self._uses:
-            unit.successors[_AGAIN, self._uses[unit]] = unit
-        self._uses[unit] = self._context
-        if self._kept in (None, unit):
-            self._kept = unit.successors.get((_AGAIN, self._context))
-
-    def restart(self) -> None:
-        """A forward or backward pass begins, so nothing follows the latest unit."""
-        if self._latest is not None:
-            self._latest.successors[self._context] = None
-        if self._kept is not None:  # it was kept in vain
-            self._kept.successors.pop((_AGAIN, self._uses[self._kept]), None)
-        self._latest, self._kept, self._uses, self._held = None, None, {}, []
-
-    def await_backward(self) -> None:
-        """Forward has ended. If backward last began with its last unit, free what that evicts."""
-        if (latest := self._latest) and (expected := latest.successors.get((True, None))):
-            self._evict(but=(latest, expected))
-
-    def clear(self) -> None:
-        self.restart()
-        self._evict(but=())
-
-    def _fetch(self, unit: Unit) -> None:
-        self._resident[unit] = None
-        for bucket in unit.buckets:
-            bucket.start_gather()
-
-    def _evict(self, but: tuple[Unit | None, ...]) -> None:
-        for unit in [each for each in self._resident if not each.use_count and each not in but]:
-            del self._resident[unit]
-            for bucket in unit.buckets:
-                bucket.release()
-
-
 class _BackwardProgress:
     """Tells reducers which units backward has left behind, so that they reduce-scatter them.
 
     Autograd runs later operations first. Once it asks for a weight saved at some position, the
-    units first used after that position have their gradients. Every rank finds that out between the
-    same two gathers, which the arrival of gradients does not promise.
+    units first used after that position have their gradients. Ranks on one path find that out
+    between the same two gathers, which the arrival of gradients does not promise.
     """
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self.end = AfterBackward(on_end)
         self._remaining: dict[ForwardOrder, int] = {}
         self._latest: Position | None = None
+        self.turns: dict[Turns, None] = {}  # of the units that it has used
 
     def reach(self, position: Position) -> None:
         if position == self._latest:  # as for all but the first weight of a block
@@ -142,6 +66,7 @@ class _Scope:
     owner: object
     order: ForwardOrder | None  # None while backward recomputes
     thread: int = field(default_factory=threading.get_ident)
+    handling: BaseException | None = field(default_factory=sys.exception)
     units: list[Unit] = field(default_factory=list)
     hooks: WeightHooks | None = None
     covered: list[nn.Module] = field(default_factory=list)  # see Note [Unsharding at the edge]
@@ -156,6 +81,7 @@ class Runtime:
         self._scopes: list[_Scope] = []
         self._in_use: dict[Unit, None] = {}
         self._backward: _BackwardProgress | None = None
+        self._forward_turns: dict[Turns, None] = {}  # of the units that this pass has used
 
     def watch(self, module: nn.Module) -> None:
         """The hooks hold no state, so a copy of the module can keep them."""
@@ -199,6 +125,7 @@ class Runtime:
 
     def reshard_all(self) -> None:
         """Torch calls no forward hook after a KeyboardInterrupt, so scopes can be left over."""
+        self._forward_turns = {}
         while scope := self._innermost():
             self.leave(scope.owner)
         self.prefetcher.clear()
@@ -228,6 +155,7 @@ class Runtime:
             elif unit.in_gathered_block:
                 continue
             else:
+                self._visit(unit)
                 self.prefetcher.need(unit)
                 unit.unshard(for_module=isinstance(scope.owner, nn.Module))
                 self._in_use[unit] = None
@@ -235,6 +163,15 @@ class Runtime:
                     scope.order.add(unit)
                     unit.last_use = None if scope is self._scopes[0] else scope.order.now()
             scope.units.append(unit)
+
+    def _visit(self, unit: Unit) -> None:
+        """The pass must then end together with those of the unit's other ranks."""
+        if (turns := unit.turns) is None:
+            return
+        if in_backward():
+            self._progress().turns[turns], turns.owes_end = None, True
+        elif self._scopes:
+            self._forward_turns[turns] = turns.ahead[unit.gather.number] = None
 
     def leave(self, owner: object) -> None:
         if (scope := self._innermost()) is None or scope.owner is not owner:
@@ -245,6 +182,10 @@ class Runtime:
         with contextlib.ExitStack() as closing:  # all of it, even if one step raises
             # With gradients on, backward comes next and starts with the units that ran last.
             if not self._scopes and not in_backward():
+                visited, self._forward_turns = self._forward_turns, {}
+                # After an error the others may be waiting for a collective of the model's own.
+                for turns in reversed(visited) if sys.exception() is scope.handling else ():
+                    closing.callback(turns.leave)
                 keeps, prefetcher = torch.is_grad_enabled(), self.prefetcher
                 closing.callback(prefetcher.await_backward if keeps else prefetcher.clear)
             if scope.hooks:
@@ -268,6 +209,7 @@ class Runtime:
 
     def _gather_saved(self, unit: Unit, position: Position | None) -> None:
         progress = self._progress() if in_backward() else None
+        self._visit(unit)
         self.prefetcher.need(unit)
         if progress and position:
             progress.reach(position)
@@ -285,6 +227,8 @@ class Runtime:
         units = {each.unit: None for each in buckets if isinstance(each, ShardedBucket)}
         if units and in_backward():
             progress = self._progress()
+            for unit in units:
+                self._visit(unit)
             self.prefetcher.hold(reversed(units))
             if position:
                 progress.reach(position)
@@ -296,8 +240,11 @@ class Runtime:
         return self._backward
 
     def _end_backward(self) -> None:
-        self._backward = None
+        progress, self._backward = self._backward, None
         self.prefetcher.clear()
+        for turns in progress.turns if progress else ():
+            if turns.owes_end:
+                turns.end_backward()
 
 
 # One for the process, so that several models together stay within the same few units.

@@ -9,7 +9,7 @@ That costs memory in rare cases, where freeing the storage would crash.
 import bisect
 import mmap
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from shardwise._comm.agreement import require_same
 from shardwise._comm.host.shared_region import SharedRegion
 from shardwise._comm.transport import Work
+from shardwise._comm.turns import turns_of
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 from shardwise._memory.elements import checksum
@@ -72,19 +73,27 @@ class ShardedBucket(Bucket):
         self.store = None
 
     def start_gather(self) -> None:
+        """In the unit's turn, which other ranks may want although this one has the weights."""
+        whole = self.new_whole(self.dtype)
+        # Ranks collect garbage at different times, and must all make the same prefetch.
+        shard = self.new_shard(self.dtype) if self.is_freed else self.shard
+        with named_range("gather"):
+            work = self.group.all_gather(f"gather {self.label}", whole, shard)
         if self._gathered is None:
-            self._gathered = self.new_whole(self.dtype)
-            # Ranks collect garbage at different times, and must all make the same prefetch.
-            shard = self.new_shard(self.dtype) if self.shard is self._FREED else self.shard
-            with named_range("gather"):
-                self._work = self.group.all_gather(f"gather {self.label}", self._gathered, shard)
+            self._gathered, self._work = whole, work
+        else:
+            work.wait()
+
+    @property
+    def is_freed(self) -> bool:
+        return getattr(self, "shard", self._FREED) is self._FREED
 
     def whole(self) -> Tensor:
         """Waits for the all-gather, and starts it if no prefetch has."""
         if not self.communicates:
             return self.shard
-        self.start_gather()
-        assert self._gathered is not None
+        while self._gathered is None:
+            self.unit.start_gather()
         if self._work is not None:
             work, self._work = self._work, None
             with named_range("gather"):
@@ -215,7 +224,12 @@ class Unit:
     def __init__(self, buckets: list[ShardedBucket], from_construction: bool = False) -> None:
         self.buckets = buckets
         self.from_construction = from_construction  # one parameter, not yet given to `shard`
-        self.communicates = buckets[0].communicates
+        self._collective = [bucket for bucket in buckets if bucket.communicates]
+        self.communicates = bool(self._collective)
+        self.turns = turns_of(buckets[0].mesh, buckets[0].group) if self.communicates else None
+        if self.turns:
+            self.gather = self.turns.add(self, f"gather {buckets[0].label}")
+        self._is_spare = False  # gathered only because other ranks needed it
         self.use_count = 0  # running modules that need it
         self.retired = False
         self.autocast_advice = ""  # logged if it is unsharded under autocast
@@ -239,6 +253,41 @@ class Unit:
     @property
     def is_empty(self) -> bool:
         return not any(sparam.active for bucket in self.buckets for sparam in bucket.sparams)
+
+    def start_gather(self, prefetch: bool = False) -> None:
+        """See Note [Taking turns]."""
+        assert self.turns
+        if all(bucket._gathered is not None for bucket in self._collective):
+            if self._is_spare:
+                self._is_spare = False
+                self.turns.adopt(self.gather)
+            return
+        with self.turns.turn(self.gather, optional=prefetch) as granted:
+            if granted:
+                self._is_spare = False
+                self._all_gather()
+
+    def serve(self, _argument: object) -> Callable[[], None]:
+        """Other ranks need this one's shards."""
+        assert self.turns
+        if self.buckets[0].is_freed and self.turns.is_needed(self.gather):
+            raise self.turns.discarded(self.buckets[0].sparams[0].name)
+        self._is_spare |= all(bucket._gathered is None for bucket in self._collective)
+        self._all_gather()
+        return self._release_if_spare
+
+    def _all_gather(self) -> None:
+        for bucket in self._collective:
+            bucket.start_gather()
+
+    def _release_if_spare(self) -> None:
+        if self._is_spare:
+            self.release()
+
+    def release(self) -> None:
+        self._is_spare = False
+        for bucket in self.buckets:
+            bucket.release()
 
     def unshard(self, for_module: bool) -> None:
         if self.autocast_advice and torch.is_autocast_enabled(self.buckets[0].device.type):

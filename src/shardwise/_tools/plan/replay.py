@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardwise._grads import cpu_direct
 from shardwise._grads.reducer import MOST_IN_FLIGHT
 from shardwise._memory.buffers import ROOM_BYTES
-from shardwise._params.stage3.runtime import Prefetcher
+from shardwise._params.stage3.prefetcher import Prefetcher
 from shardwise._params.stage3.unit import Unit
 from shardwise._tensor.parameter import local_param
 from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit
@@ -27,12 +27,12 @@ class _Log:
 
 
 class _Unit:
-    """What the engine's `Prefetcher` needs of a unit and its buckets."""
+    """What the engine's `Prefetcher` needs of a unit."""
 
     communicates, retired, in_gathered_block = True, False, False
 
     def __init__(self, planned: PlannedUnit, log: _Log) -> None:
-        self.buckets, self.use_count = [self], 0
+        self.use_count = 0
         self._planned, self._log = planned, log
         self._held: list[Gather] = []
         self._successors: tuple[dict[object, object], ...] = {}, {}
@@ -41,7 +41,7 @@ class _Unit:
     def successors(self) -> dict[object, object]:
         return self._successors[self._log.backward]
 
-    def start_gather(self) -> None:
+    def start_gather(self, prefetch: bool) -> None:
         if not self._held:
             now, buckets = self._log.moment, self._planned.buckets
             self._held = [(bucket, Span(bucket.whole(bucket.dtype), now)) for bucket in buckets]

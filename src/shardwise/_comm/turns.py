@@ -1,0 +1,394 @@
+"""Puts operations that only some ranks want, such as stage 3's all-gathers, into one order.
+
+Note [Taking turns]
+A rank that wants an operation waits for its turn. Every other rank serves it then: it sends its
+shard, or adds zeros. The order comes from votes. A vote is a host exchange in which each rank says
+what it waits for, and from which all compute the same list of turns: one of those wanted, or the
+learned script of a whole pass. Within the list a rank needs no exchange. It serves the turns that
+it skips, and if it wants what the list no longer holds, it serves the rest and votes. Every other
+host exchange of the group counts as a vote for nothing, and is repeated until nobody wants a turn.
+
+No mis-pairing: a rank issues a turn only from the list, in the list's order, and finishes the list
+before it enters an exchange. So at each exchange all ranks have issued the same turns, which its
+digest checks. Nothing is issued on a guess that another rank has not heard of.
+
+No deadlock: a rank that waits for a turn or in an exchange has issued all earlier turns, so the
+rank that is furthest behind never waits for one. It comes to the next vote, since a pass ends with
+one. And every vote grants a turn, refuses one or releases a rank. That leaves the program's own
+collectives. One between passes is safe, since no rank leaves a pass while another is in one. A rank
+that waits in one inside a pass serves nobody, and the watchdog reports the cycle.
+
+The right result: forward goes before backward. So a reduction runs only when every rank is in
+backward or waits in an exchange, and has called zero_grad(). One that comes early for a rank is
+repeated, and adds up. Weights change only after an exchange, so every gather reads the same ones.
+The exception is `step_in_backward`, whose reductions are final: they wait for each rank that has
+the unit ahead of it, and a script is replayed only after the same forward paths as it came from.
+"""
+
+import contextlib
+import enum
+import itertools
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from shardwise._comm.group import Ballot, Group
+from shardwise._comm.mesh import Mesh
+from shardwise._comm.replies import Replies
+from shardwise._comm.scripts import OwnPath, Scripts, Step
+from shardwise._comm.watchdog.watchdog import Watchdog
+from shardwise._errors import DivergenceError, ShardwiseError
+from shardwise._torch.autograd import in_backward
+
+_MOST_SERVED = 2  # results that a rank keeps of turns it only served, in case it wants them next
+
+
+class Service(Protocol):
+    def serve(self, argument: Any) -> Callable[[], object] | None:
+        """Take part in a turn that this rank did not want. May return what frees the result."""
+
+
+class PassService(Service, Protocol):
+    """Its turns belong to a backward pass, which all ranks end together."""
+
+    name: str
+
+    @property
+    def is_in_pass(self) -> bool: ...
+    def awaits(self, argument: Any) -> bool: ...
+    def report(self) -> object: ...
+    def conclude(self, reports: Replies) -> None: ...
+
+
+class Operation(NamedTuple):
+    number: int
+    label: str
+
+
+class _Intent(enum.IntEnum):
+    """The highest goes first."""
+
+    NOTHING = 0
+    END_BACKWARD = 1
+    BACKWARD = 2
+    END_FORWARD = 3
+    FORWARD = 4
+
+
+class _Vote(NamedTuple):
+    intent: int = _Intent.NOTHING
+    subject: Any = None  # a step, or the numbers of the passes to end
+    optional: bool = False
+    in_span: bool = False
+    trail: int = 0  # a digest of `ahead`, if some operation is final
+    used: int = 0  # a bit for each step of the latest script that this rank wanted
+    lost: tuple[int, ...] = ()  # scripted operations whose service it has freed
+
+
+class Turns:
+    _spans: ClassVar[list[dict["Turns", None]]] = []  # with those that have had a pass in each
+
+    def __init__(self, group: Group, watchdog: Watchdog) -> None:
+        self._group, self._watchdog = group, watchdog
+        self._services = weakref.WeakValueDictionary[int, Any]()
+        self._numbers = itertools.count()
+        self._passes: set[int] = set()
+        self._final: set[int] = set()
+        self._scripts, self._paths = Scripts(), (OwnPath(), OwnPath())
+        self._list: list[Step] = []
+        self._position = self._used = 0
+        self._replaying = self._forgets = False
+        self._held: dict[int, Any] = {}  # so that no service goes while a script needs it
+        self._needed: set[Step] = set()  # by some rank, at the latest vote
+        self._served: deque[Callable[[], object]] = deque()
+        self.ahead: dict[int, None] = {}  # operations of the forward passes since a backward pass
+        self.is_inside = False  # a turn, where all ranks do the same
+        self.has_run = False
+        self.owes_end = False  # this rank's backward has taken turns, or could have
+
+    def add(self, service: Service, label: str) -> Operation:
+        """Every rank adds the same in the same order. The service is held weakly."""
+        self._services[number := next(self._numbers)] = service
+        return Operation(number, label)
+
+    def add_pass(self, service: PassService, label: str, final: bool) -> Operation:
+        """`final`: a turn cannot be repeated, so it must not come early for any rank."""
+        operation = self.add(service, label)
+        self._passes.add(operation.number)
+        if final:
+            self._final.add(operation.number)
+        return operation
+
+    # What a rank can ask for.
+
+    @contextlib.contextmanager
+    def turn(
+        self, operation: Operation, argument: Any = 0, optional: bool = False
+    ) -> Iterator[bool]:
+        """The block issues the operation, if it is given True.
+
+        An `optional` turn, as for a prefetch, is refused rather than waited for. A final one is
+        refused if it would be early for another rank.
+        """
+        if self.is_inside:
+            yield True
+            return
+        backward = in_backward()
+        granted = self._wait_for((operation.number, argument), operation.label, backward, optional)
+        with self._inside():
+            yield granted
+        if not (self._replaying and self._goes(backward)):
+            self._play_to(len(self._list))
+
+    def adopt(self, operation: Operation) -> None:
+        """This rank uses the result of a turn that it has only served."""
+        self._paths[in_backward()].add((operation.number, 0))
+
+    def is_needed(self, operation: Operation) -> bool:
+        """Whether some rank is known to depend on the turn that is being served."""
+        return (operation.number, 0) in self._needed
+
+    def discarded(self, what: str) -> ShardwiseError:
+        """Ends the job, since this rank cannot serve a turn."""
+        error = DivergenceError(
+            f"Some ranks use {what}, which others have discarded, and need their shards of it. "
+            "Keep a sharded model on every rank for as long as any rank runs it."
+        )
+        return self._watchdog.announce(error)
+
+    def leave(self) -> None:
+        """End a forward pass: serve until every rank has."""
+        if self.is_inside:
+            return
+        if self._spans:
+            self._spans[-1][self] = None
+        self._paths[False].end()
+        while not self._vote("end of forward", _Vote(_Intent.END_FORWARD)):
+            pass
+
+    def end_backward(self, passes: tuple[int, ...] | None = None) -> None:
+        """Serve until every rank's backward has ended, and conclude `passes` or all that run."""
+        if self.is_inside:
+            return
+        self._paths[True].end()
+        numbers = set(passes or ())
+        while True:
+            self._play_to(len(self._list))
+            if passes is None:
+                running = ((n, self._services.get(n)) for n in self._passes)
+                numbers.update(n for n, service in running if service and service.is_in_pass)
+            mine = _Vote(_Intent.END_BACKWARD, tuple(sorted(numbers)))
+            services: list[PassService] = [self._service(number) for number in mine.subject]
+            label = " for ".join(["end of backward", *(service.name for service in services)])
+            reports = tuple(service.report() for service in services)
+            replies = self._group.vote(label, self._ballot(mine), reports)
+            votes = self._count(replies.map(itemgetter(2)))
+            if all(vote[:2] == mine[:2] for vote in votes):
+                break
+            first, asked = self._decide(votes, mine)
+            if first == _Intent.END_BACKWARD and not asked:
+                self.owes_end = False
+                return
+            numbers.update(asked)
+        self._end_stretch()
+        self.owes_end = False
+        if services:
+            self.ahead = {}
+        reports_by_rank = self._group.receive(replies)
+        for index, service in enumerate(services):
+            service.conclude(reports_by_rank.map(itemgetter(index)))
+
+    @classmethod
+    @contextlib.contextmanager
+    def span(cls) -> Iterator[None]:
+        """A block of any number of passes, which a rank leaves only when all ranks can."""
+        cls._spans.append(visited := {})
+        try:
+            yield
+        finally:
+            cls._spans[:] = [each for each in cls._spans if each is not visited]
+        for turns in visited:
+            turns.leave()
+
+    # In the group's other exchanges; see `Server`.
+
+    def forget(self) -> None:
+        """At the next vote, all ranks drop their scripts for backward passes that reduce."""
+        self._forgets = True
+
+    def ballot(self) -> Ballot | None:
+        return None if self.is_inside else self._ballot(_Vote())
+
+    def serve(self, ballots: Replies) -> bool:
+        votes = self._count(ballots)
+        first, asked = self._decide(votes, _Vote())
+        if asked:
+            self.end_backward(asked)
+        return first != _Intent.NOTHING
+
+    # Following the list.
+
+    def _wait_for(self, step: Step, label: str, backward: bool, optional: bool) -> bool:
+        intent, has_voted = _Intent.BACKWARD if backward else _Intent.FORWARD, False
+        while (index := self._find(step, backward)) is None:
+            if optional and (has_voted or (self._replaying and self._goes(backward))):
+                return False
+            if self._vote(label, _Vote(intent, step, optional)):
+                return False
+            has_voted = True
+        if optional and self._replaying and index != self._position:
+            return False  # it may be a wrong guess, which must not pass what will be needed
+        self._play_to(index)
+        self._position, self._used = index + 1, self._used | 1 << index
+        self._paths[backward].add(step)
+        return True
+
+    def _goes(self, backward: bool) -> bool:
+        return (stretch := self._scripts.stretch) is not None and stretch.backward == backward
+
+    def _find(self, step: Step, backward: bool) -> int | None:
+        try:
+            return self._list.index(step, self._position) if self._goes(backward) else None
+        except ValueError:
+            return None
+
+    def _play_to(self, stop: int) -> None:
+        while self._position < stop:
+            number, argument = self._list[self._position]
+            self._position += 1
+            with self._inside(), torch.inference_mode(False), torch.no_grad():
+                if free := self._service(number).serve(argument):
+                    self._served.append(free)
+            self._free_served(keep=_MOST_SERVED)
+
+    def _free_served(self, keep: int) -> None:
+        while len(self._served) > keep:
+            self._served.popleft()()
+
+    @contextlib.contextmanager
+    def _inside(self) -> Iterator[None]:
+        self.is_inside = True
+        try:
+            yield
+        finally:
+            self.is_inside = False
+
+    def _service(self, number: int) -> Any:
+        if (service := self._services.get(number)) is None:
+            raise self.discarded("a model")
+        return service
+
+    # Voting.
+
+    def _vote(self, label: str, mine: _Vote) -> bool:
+        """Returns whether this rank is to stop asking: it is released, or its turn is refused."""
+        votes = self._count(self._group.vote(label, self._ballot(mine)).map(itemgetter(2)))
+        first, asked = self._decide(votes, mine)
+        if asked:
+            self.end_backward(asked)
+        if mine.intent == _Intent.END_FORWARD and not self._spans:
+            return first == mine.intent and not any(vote.in_span for vote in votes)
+        return first == mine.intent and not self._list
+
+    def _ballot(self, mine: _Vote) -> Ballot:
+        self._play_to(len(self._list))
+        self._held = {number: self._services.get(number) for number in self._scripts.operations}
+        lost = [number for number, service in self._held.items() if service is None]
+        lost += sorted(self._passes) if self._forgets else ()
+        asks, self._forgets = mine.intent != _Intent.NOTHING, False
+        message = (
+            int(mine.intent),
+            mine.subject,
+            mine.optional,
+            asks and bool(self._spans),
+            hash(tuple(self.ahead)) if self._final and mine.intent == _Intent.BACKWARD else 0,
+            self._used if self._replaying else 0,
+            tuple(lost),
+        )
+        return Ballot(self._group.histories, asks, message)
+
+    def _count(self, ballots: Replies) -> list[_Vote]:
+        """The distinct votes. A rank that ends forward outside a span waits for those in one."""
+        votes = list(map(_Vote._make, ballots.distinct))
+        if self._replaying and (stretch := self._scripts.stretch):
+            used = 0
+            for vote in votes:
+                used |= vote.used
+            stretch.wasted = used.bit_count() < stretch.replayed
+        self._list, self._position, self._used, self._replaying = [], 0, 0, False
+        if lost := {number for vote in votes for number in vote.lost}:
+            self._scripts.end()
+            self._scripts.forget(lost)
+        if any(vote.in_span for vote in votes):
+            return [
+                _Vote() if vote.intent == _Intent.END_FORWARD and not vote.in_span else vote
+                for vote in votes
+            ]
+        return votes
+
+    def _decide(self, votes: list[_Vote], mine: _Vote) -> tuple[int, tuple[int, ...]]:
+        """Makes the next list. Returns the intent that goes first, and the passes to end."""
+        first = max(vote.intent for vote in votes)
+        votes = [vote for vote in votes if vote.intent == first]
+        if first in (_Intent.FORWARD, _Intent.BACKWARD):
+            self._make_list(votes, mine if mine.intent == first else None)
+            return first, ()
+        self._end_stretch()
+        return first, tuple(sorted({number for vote in votes for number in vote.subject or ()}))
+
+    def _make_list(self, votes: list[_Vote], mine: _Vote | None) -> None:
+        backward = votes[0].intent == _Intent.BACKWARD
+        steps = sorted({vote.subject for vote in votes}, reverse=backward)
+        if len(steps) > 1:
+            steps = self._most_urgent(steps, mine)
+        if steps:
+            self.has_run = True
+            self._needed = {vote.subject for vote in votes if not vote.optional}
+            trails = frozenset(vote.trail for vote in votes)
+            script = self._scripts.extend(backward, steps, trails)
+            self._list, self._replaying = script or steps, script is not None
+        if not self._replaying:
+            self._held = {}
+
+    def _most_urgent(self, steps: list[Step], mine: _Vote | None) -> list[Step]:
+        """Those that the fewest ranks expect to want later, so that ranks come together again."""
+        later = tuple(step for step in steps if mine and self._expects(mine, step))
+        with self._inside():
+            replies = self._group.vote("choose among different paths", None, later)
+        counts = Counter(step for each in replies.map(itemgetter(0)).distinct for step in each)
+        steps = [step for step in steps if not (counts[step] and step[0] in self._final)]
+        fewest = min((counts[step] for step in steps), default=0)
+        return [step for step in steps if counts[step] == fewest]
+
+    def _expects(self, mine: _Vote, step: Step) -> bool:
+        if step == mine.subject:
+            return False
+        if step[0] in self._passes:
+            return bool(self._service(step[0]).awaits(step[1]))
+        return self._paths[mine.intent == _Intent.BACKWARD].leads_to(mine.subject, step)
+
+    def _end_stretch(self) -> None:
+        self._scripts.end()
+        self._held = {}
+        self._free_served(keep=0)
+
+
+def turns_of(mesh: Mesh, group: Group) -> Turns | None:
+    """The order of a group's operations. Those of experts have their place in the mesh's own."""
+    own = mesh.sharding()
+    ranks = [set(dist.get_process_group_ranks(g.with_replicas.process_group)) for g in (group, own)]
+    if group.with_replicas is own.with_replicas or (
+        mesh.world.expert_size > 1 and ranks[0] <= ranks[1]
+    ):
+        group = own
+    everyone = group.with_replicas
+    if everyone.size > 1 and everyone.server is None:
+        everyone.server = Turns(group, mesh.watchdog)
+        if group is own and mesh.all is not everyone:
+            mesh.all.first_meets = own
+    return everyone.server if isinstance(everyone.server, Turns) else None

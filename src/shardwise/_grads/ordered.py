@@ -1,0 +1,119 @@
+"""The reducer for a backward pass that has other collectives too, such as stage 3's gathers.
+
+Each reduction then takes a turn among those; see Note [Taking turns]. A rank that serves one sends
+the gradients that it has, and opens a pass for that if it has none.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from shardwise._comm.group import Group
+from shardwise._comm.mesh import Mesh
+from shardwise._comm.replies import Replies
+from shardwise._comm.turns import Turns, turns_of
+from shardwise._grads.gradients import Stepper
+from shardwise._grads.passes import Pass, Report
+from shardwise._grads.reducer import Reducer
+from shardwise._params.param import Bucket, ShardedParam
+from shardwise._params.stage3.unit import ShardedBucket
+from shardwise._settings import Settings
+
+
+class OrderedReducer(Reducer):
+    def __init__(
+        self, turns: Turns, group: Group, settings: Settings, gathers: bool, stepper: Stepper | None
+    ) -> None:
+        super().__init__(group, settings, gathers, stepper)
+        self.model_collectives = None
+        self._turns = turns
+        self._reduce = turns.add_pass(self, "reduce gradients", final=stepper is not None)
+        self._requested: set[int] = set()  # buckets, in this pass
+        self._served: set[int] = set()
+        self._unscheduled: list[ShardedParam] = []  # they arrived before a turn that was served
+
+    # This rank's own backward pass.
+
+    @torch.no_grad()
+    def _collect_batch(self, running: Pass) -> None:
+        batch, self._unscheduled = self._unscheduled + self._store_batch(), []
+        if running.reduces and self._schedule and batch:
+            for bucket in list(self._schedule.arrived(batch)):
+                self._request(running, [bucket])
+
+    def _request(self, running: Pass, buckets: Sequence[Bucket]) -> None:
+        """If it is refused, the buckets go in another rank's turn or when backward ends."""
+        numbers = tuple(self.grad_buckets[bucket].number for bucket in buckets)
+        self._requested.update(numbers)
+        if self._served.issuperset(numbers) and set(numbers).isdisjoint(self.unreduced()):
+            return  # they went complete, as this rank caught up
+        with self._turns.turn(self._reduce, numbers) as granted:
+            if granted:
+                self._launch(running, buckets)
+
+    def finish_pass(self) -> None:
+        if (running := self._pass) is None or not running.reduces:
+            return super().finish_pass()
+        # At the end of backward, one exchange serves all reducers.
+        passes = None if running.end and not running.raised else (self._reduce.number,)
+        try:
+            return self._turns.end_backward(passes)
+        finally:
+            if self._pass is running:
+                self._pass = None
+
+    @property
+    def _expects_backward(self) -> bool:
+        return False
+
+    def _announce(self) -> None:
+        """The first vote does."""
+
+    # See `PassService`.
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._pass is not None and self._pass.reduces and not self._pass.raised
+
+    def awaits(self, numbers: tuple[int, ...]) -> bool:
+        """Whether this rank's backward has yet to pass these buckets."""
+        bucket = self.buckets[numbers[0]]
+        unit = bucket.unit if isinstance(bucket, ShardedBucket) else None
+        if unit and unit.turns and unit.gather.number not in self._turns.ahead:
+            return False
+        return not self._requested.issuperset(numbers)
+
+    def serve(self, numbers: tuple[int, ...]) -> None:
+        self._served.update(numbers)
+        self._launch(self._join(), [self.buckets[number] for number in numbers])
+
+    def report(self) -> object:
+        running = self._join()
+        if self._schedule:  # it learns the order; what is still due goes after the reports
+            list(self._schedule.arrived(self._unscheduled))
+        self._unscheduled = []
+        return tuple(self._report(running, finished=True))
+
+    def conclude(self, reports: Replies) -> None:
+        assert self._pass is not None
+        self._requested, self._served = set(), set()
+        self._finish(self._pass, reports.map(Report._make))
+
+    @torch.no_grad()
+    def _join(self) -> Pass:
+        running = self._pass or self._begin_pass(reduces=True)
+        running.reduces = True
+        self._recover(running)
+        self._unscheduled += self._store_batch()
+        return running
+
+
+def new_reducer(
+    mesh: Mesh, group: Group, settings: Settings, gathers: bool, stepper: Stepper | None
+) -> Reducer | None:
+    """None if something else averages the gradients."""
+    if not settings.average_gradients:
+        return None
+    if gathers and (turns := turns_of(mesh, group)):
+        return OrderedReducer(turns, group, settings, gathers, stepper)
+    return Reducer(group, settings, gathers, stepper)
