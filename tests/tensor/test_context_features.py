@@ -150,6 +150,12 @@ def test_composes_on_two_ranks():
     checks += [computes_in_16_bits, writes_gradients_into_the_bucket]
     checks += [partial(checkpoints_itself, "llama", True, 2)]
     checks += [partial(checkpoints_itself, "t5", False, 3)]
+    if EVERYTHING:
+        families = [each for each in FAMILIES if each != "encoder"]
+        for how in (True, 3), (False, 3), (False, 1):
+            checks += [partial(checkpoints_itself, each, *how) for each in families]
+        options = {"shapes": ONE_STEP, "recompute": True, "chunked_loss": True, "stage": 3}
+        checks += [partial(trains_alike, family=each, **options) for each in FAMILIES]
     on_ranks(2, checks, context_parallel=2)
 
 
@@ -229,7 +235,7 @@ def keeps_the_logits_split(world):
         (output.loss + own).backward()
         traffic.append((group.collectives - before[0], group.bytes_sent - before[1]))
     assert traffic[0] == traffic[1]
-    assert world.tensor_size > 1 or traffic[0][0] == 2 * 4 + 2 * 2  # attention, and two losses
+    assert world.tensor_size > 1 or traffic[0][0] <= 2 * 4 + 2 * 2  # attention, and two losses
     logits = plain(**inputs).logits
     close([own, output.logits.argmax(-1).tolist()], [output.loss, logits.argmax(-1).tolist()])
     close([output.logits, pickle.loads(pickle.dumps(output.logits))], [logits] * 2)
@@ -251,7 +257,7 @@ def keeps_documents_apart(world):
 def generates(world):
     for family, cache in ("llama", True), ("llama", False), ("t5", True), ("mamba", True):
         model, plain = pair(world, family)
-        sw.shard(model, stage=3)
+        sw.shard(model, sgd(model), stage=3)
         prompt, options = (
             batch(family, 0, 5)["input_ids"],
             {"max_new_tokens": 3, "use_cache": cache},

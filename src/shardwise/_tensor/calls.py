@@ -86,7 +86,7 @@ class _ForwardHooks:
         if module in self._ran_outermost:
             self._begin(module, args)
         elif self._context:
-            entries.begin(self._context)
+            entries.begin(self._context, (args, keywords_of_running_call()))
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         splits = (param.sharding for param in module.parameters() if isinstance(param, SplitTensor))
@@ -98,7 +98,7 @@ class _ForwardHooks:
         keywords = keywords_of_running_call()
         if context and not entries.stays_whole(args, keywords):
             groups.append(context)
-            entries.begin(context)
+            entries.begin(context, (args, keywords))
             terms.average_for_model(module, (args, keywords), context)
         is_first = module not in self._has_equal_weights
         for group in groups:

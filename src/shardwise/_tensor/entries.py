@@ -32,10 +32,12 @@ from shardwise._tensor.tensor import (
     SplitTensor,
     in_context,
     local_of,
+    splits_of,
     wrap,
 )
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.hooks import Hooks
+from shardwise._torch.tensors import leaves
 
 KEY = "shardwise.context"
 _MARK = "_shardwise_context"  # on a model and its blocks; true once a pass has cut something
@@ -57,15 +59,17 @@ _pass = _Pass()
 
 def find(model: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
     """The outermost blocks, and the layers outside of them that may be the first to get tokens."""
-    found, pending = {}, [model]
+    found, pending = {}, [(model, False)]
     while pending:
-        module = pending.pop()
-        is_block = module in blocks and any(module.children())
+        module, is_listed = pending.pop()
+        embeds = any(isinstance(m, nn.Embedding) or _patch_height(m) for m in module.modules())
+        is_block = module in blocks and any(module.children()) and (is_listed or not embeds)
         is_layer = isinstance(module, _FIRST_LAYERS) and not any(module.children())
         if is_block or is_layer or isinstance(module, _TRANSFORMER_LAYERS) or _patch_height(module):
             found[module] = None
         else:
-            pending += reversed(list(module.children()))
+            in_list = isinstance(module, nn.ModuleList)
+            pending += reversed([(child, in_list) for child in module.children()])
     return [each for each in found if not isinstance(each, torch.jit.ScriptModule)]
 
 
@@ -108,8 +112,10 @@ def stays_whole(args: Iterable[object], kwargs: Mapping[str, object]) -> bool:
     return _pass.is_paused or (has_cache and not torch.is_grad_enabled())
 
 
-def begin(group: Group) -> None:
-    terms.running.group, _pass.has_split, _pass.lengths = group, False, set()
+def begin(group: Group, inputs: object) -> None:
+    """Before a model, or a part of one that backward recomputes."""
+    lengths = {splits_of(each)[0].ownership.size for each in leaves(inputs) if in_context(each)}
+    terms.running.group, _pass.has_split, _pass.lengths = group, False, lengths
     _pass.undo.enter_context(masks.RowMasks(group, _pass.lengths))
     _pass.undo.callback(masks.forget_rows)
 

@@ -25,7 +25,7 @@ from shardwise._tensor.collectives import TypedFunction, tracked
 from shardwise._tensor.split import Split
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.observation import keeping_version, read_grad, write_counter, write_grad
-from shardwise._torch.subclasses import set_class
+from shardwise._torch.subclasses import Unpacked, set_class
 from shardwise._torch.tensors import ignoring_subclasses, write_data
 from shardwise._torch.unreadable import unreadable
 
@@ -262,6 +262,15 @@ def splits_of(tensor: Tensor) -> list[Split]:
     if not isinstance(tensor, SplitTensor):
         return []
     return [*splits_of(tensor.local_tensor), tensor.sharding]
+
+
+def unpacked(tensor: Tensor) -> Tensor:
+    """For an unpack hook to return. A checkpoint's inputs must keep their split of the sequence."""
+    if not in_context(tensor):
+        return whole_of(tensor)
+    local, splits = innermost(tensor).detach(), splits_of(tensor)
+    make = functools.partial(functools.reduce, wrap, splits, local)
+    return Unpacked.of(make, tensor) if tensor.requires_grad else make()
 
 
 def wrap_inside(local: Tensor, split: Split) -> SplitTensor:

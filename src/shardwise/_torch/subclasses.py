@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -51,6 +51,31 @@ class GuardedView(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
+
+
+class Unpacked(Tensor):
+    """What an unpack hook returns so that backward gets a tensor of a subclass.
+
+    If the saved tensor required a gradient, autograd makes a shallow copy of the hook's result,
+    without its Python attributes. Only for a wrapper like this one does it ask `detach` for that.
+    """
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    make: Callable[[], Tensor]
+
+    @staticmethod
+    def of(make: Callable[[], Tensor], like: Tensor) -> Tensor:
+        carrier = Tensor._make_wrapper_subclass(
+            Unpacked, like.shape, dtype=like.dtype, device=like.device
+        )
+        carrier.make = make
+        return carrier
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return args[0].make() if func is torch.ops.aten.detach.default else NotImplemented
 
 
 class CopiedAsPlain(nn.Parameter):

@@ -21,7 +21,7 @@ from shardwise._params.stage3.unit import ShardedBucket, Unit
 from shardwise._params.stage3.unsharded import UnshardedParameter, UnshardedView
 from shardwise._tensor import collectives
 from shardwise._tensor.parameter import SplitParameter
-from shardwise._tensor.tensor import whole_of
+from shardwise._tensor.tensor import SplitTensor, in_context, unpacked
 from shardwise._torch.autograd import SavedTensorHooks, innermost_saved_tensor_hooks
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import (
@@ -127,7 +127,7 @@ class _Unpacker:
         tensor: Tensor = saved[0]
         if version(tensor) != saved[1]:  # torch skips its own check under hooks
             raise _modified(f"a tensor of shape {tuple(tensor.shape)}")
-        return whole_of(tensor)  # autograd would strip a split tensor of its local tensor
+        return unpacked(tensor)  # autograd would strip a split tensor of its local tensor
 
 
 def _innermost(inner: dict[str, Any]) -> Iterator[object]:
@@ -136,7 +136,10 @@ def _innermost(inner: dict[str, Any]) -> Iterator[object]:
 
 
 def _keep(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), version(tensor)
+    kept = tensor.detach()
+    if isinstance(kept, SplitTensor) and in_context(kept):  # for `unpacked`
+        kept.requires_grad = tensor.requires_grad
+    return kept, version(tensor)
 
 
 def hooks_in_force() -> SavedTensorHooks:
