@@ -7,6 +7,7 @@ the weights themselves. Backward gathers a recorded block's units when it reache
 or not its tensors were dropped, so ranks that choose differently still issue the same collectives.
 """
 
+import contextlib
 import math
 import threading
 import weakref
@@ -23,6 +24,7 @@ from shardwise._activations.heap import Heap
 from shardwise._activations.plain import plain_tensors
 from shardwise._activations.repeats import Repeats, Sample, may_be_sampled
 from shardwise._activations.snapshot import Snapshot, Weights, Written, tensors_in
+from shardwise._activations.tiles import tiling
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
 from shardwise._params.stage3.runtime import runtime
@@ -229,7 +231,7 @@ _Begun = tuple[Call, Weights]
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.calls: dict[nn.Module, tuple[saved_tensors_hooks, _Begun | None]] = {}
+        self.calls: dict[nn.Module, tuple[contextlib.ExitStack, _Begun | None]] = {}
         self.repeat: tuple[nn.Module, saved_tensors_hooks, Any, Any] | None = None
 
 
@@ -308,16 +310,19 @@ def _enter(block: nn.Module, args: Any, kwargs: Any, compiler: object) -> tuple[
         hooks = saved_tensors_hooks(begun[0].pack, _Saved.unpack)
     else:
         return None
-    hooks.__enter__()
-    _running.calls[block] = hooks, begun
+    scope = contextlib.ExitStack()
+    scope.enter_context(hooks)
+    if compiler is None:
+        scope.enter_context(tiling(block, (args, kwargs)))
+    _running.calls[block] = scope, begun
     return args, kwargs  # in a repeat, this undoes what earlier hooks have done a second time
 
 
 @compiled_only_inline
 def _after(block: nn.Module, _args: object, output: object) -> None:
     if not torch.compiler.is_compiling() and block in _running.calls:
-        hooks, begun = _running.calls.pop(block)
-        hooks.__exit__()
+        scope, begun = _running.calls.pop(block)
+        scope.close()
         if begun and output is not None and block in _owners:
             _owners[block]._end(*begun, output)
 

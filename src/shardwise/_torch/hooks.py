@@ -67,6 +67,12 @@ def parameter_and_buffer_tables(module: nn.Module) -> tuple[dict[str, Any], dict
     return module._parameters, module._buffers
 
 
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Ours have names, and torch numbers all others."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return any(isinstance(key, int) for kind in kinds for key in vars(module)[f"_{kind}_hooks"])
+
+
 def _before_scripting(*keys: str) -> nn.Module:
     """`torch.jit.script` calls this first. It would try to compile the hooks, and fail."""
     # It may have found this on a copy of the module, or through a wrapper's `__getattr__`.

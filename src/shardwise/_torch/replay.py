@@ -16,6 +16,7 @@ from shardwise._torch.random_state import random_states, seeded, set_random_stat
 from shardwise._torch.tensors import ignoring_subclasses
 
 _frames: Any = torch._C._dynamo.eval_frame
+AutocastStates = dict[str, tuple[torch.dtype, bool]]  # by device type
 _HOST = torch.device("cpu")
 _TABLES = ["_parameters", "_modules", "_forward_pre_hooks", "_forward_hooks"]
 _TABLES += ["_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs"]
@@ -33,6 +34,23 @@ def is_checkpoint_hook(pack: object) -> bool:
     return getattr(pack, "__module__", None) == checkpoint.__name__
 
 
+def autocast_states(device: torch.device) -> AutocastStates:
+    return {
+        kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        for kind in {"cpu", device.type}
+        if torch.amp.is_autocast_available(kind)
+    }
+
+
+@contextlib.contextmanager
+def autocasting(states: AutocastStates) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind, (dtype, enabled) in states.items():
+            if enabled or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, dtype, enabled))
+        yield
+
+
 class Ambient:
     """Random generators, autocast, the default device, attention kernels and the compiler."""
 
@@ -40,11 +58,7 @@ class Ambient:
         self._compiler = compiler
         self._device = _HOST if device.type == "meta" or faking() else device
         self._random = random_states(self._device)
-        self._autocast = {
-            kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {"cpu", device.type}
-            if torch.amp.is_autocast_available(kind)
-        }
+        self._autocast = autocast_states(device)
         modes = _get_current_function_mode_stack()
         self._defaults = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
         self._kernels = attention._cur_sdpa_kernel_backends()
@@ -54,9 +68,7 @@ class Ambient:
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded(self._device, None))
             set_random_states(self._random, self._device)
-            for kind, (dtype, enabled) in self._autocast.items():
-                if enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled))
+            stack.enter_context(autocasting(self._autocast))
             for device in self._defaults[-1:]:
                 stack.enter_context(device)
             if self._kernels != attention._cur_sdpa_kernel_backends():
