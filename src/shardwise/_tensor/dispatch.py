@@ -13,7 +13,7 @@ from shardwise._tensor.copies import Gathered, guard_copies, written_by
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, refusal, splits_features
 from shardwise._torch.autograd import in_backward, in_custom_function, never_compiled
-from shardwise._torch.calls import directly_in_custom_function, look_inside
+from shardwise._torch.calls import directly_in_custom_function, run_body
 from shardwise._torch.tensors import leaves, map_only
 
 Rule = TypeVar("Rule", bound=Function)
@@ -55,7 +55,7 @@ def _look_up(func: Function, types: tuple[type, ...]) -> tuple[str, list[tuple[F
     found = [
         _rules.get(kind) or (_rules[ELEMENTWISE] if operators.acts_elementwise(name) else None)
     ]
-    if {each for each in types if issubclass(each, SplitTensor)} == {ContextTensor}:
+    if {issubclass(t, ContextTensor) for t in types if issubclass(t, SplitTensor)} == {True}:
         found.insert(0, _context_rules.get(name))
     return name, [
         (each, list(each.__annotations__.values())[1:2] == [SplitTensor]) for each in found if each
@@ -82,8 +82,8 @@ def _dispatch(
     exported = name in operators.UNGUARDED_EXPORTS and isinstance(first, SplitParameter)
     if exported or name in operators.MEMORY:
         raise refusal(f"`{name}`")
-    if name in COMPOSITES and look_inside:
-        return look_inside(func, (SplitTensor,), args, kwargs)
+    if name in COMPOSITES:
+        return run_body(func, (SplitTensor,), args, kwargs)
     if kwargs.get("out") is not None or (
         rules and _wants_ordinary_result(name) and not _gives_no_new_split_tensor(name, kwargs)
     ):

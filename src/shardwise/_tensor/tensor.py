@@ -24,6 +24,7 @@ from shardwise._tensor import collectives, terms
 from shardwise._tensor.collectives import TypedFunction, tracked
 from shardwise._tensor.split import Split
 from shardwise._torch.compiler import break_graph, compiled_only_inline
+from shardwise._torch.fake import class_for
 from shardwise._torch.observation import keeping_version, read_grad, write_counter, write_grad
 from shardwise._torch.subclasses import Unpacked, set_class
 from shardwise._torch.tensors import ignoring_subclasses, write_data
@@ -217,7 +218,7 @@ def wrap(local: Tensor, split: Split) -> SplitTensor:
         _FromLocal.apply(None, local, split) if tracked(local) else placeholder(local, split)
     )
     tensor.local_node, tensor.local_tensor, tensor.sharding = tensor.grad_fn, local, split
-    set_class(tensor, ContextTensor if split.in_context else SplitTensor)
+    set_class(tensor, class_for(tensor, ContextTensor) if split.in_context else SplitTensor)
     return tensor  # type: ignore[no-any-return]
 
 

@@ -129,7 +129,7 @@ def fused_kernel(block: Block) -> Kernel | None:
     if query.is_cpu or query.is_meta:
         learns = bias is not None and bias.requires_grad
         fits = not (block.dropout or learns) and query.shape[-1] == value.shape[-1]
-        return CpuFlash() if fits and cuda.flash_sdp_enabled() else None  # type: ignore[no-untyped-call]
+        return CpuFlash() if fits and cuda.flash_sdp_enabled() else None
     if not query.is_cuda:
         return None
     # The choice must not depend on a rank's number of tokens, so small operands stand in.

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ _FUNCTION_CALL = getattr(torch.autograd.Function.apply, "__code__", None)
 
 # Runs the body of a torch function that is written in Python. Older versions of torch lack it.
 look_inside: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+
+
+def run_body(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`look_inside`, or else a copy of the function that sees no tensor subclass."""
+    if look_inside:
+        return look_inside(func, types, args, kwargs)
+    names = func.__globals__ | {"has_torch_function": lambda _tensors: False}
+    return FunctionType(func.__code__, names, argdefs=func.__defaults__)(*args, **kwargs)
 
 
 def written_by_schema(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:

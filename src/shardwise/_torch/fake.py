@@ -41,8 +41,13 @@ class _StaysFake(FakeTensor):
 
 
 @functools.cache
-def _fake_form(cls: type[nn.Parameter]) -> type:
+def _fake_form(cls: type[Tensor]) -> type:
     return type(f"Fake{cls.__name__}", (cls, _StaysFake), {})
+
+
+def class_for(tensor: Tensor, cls: type[Tensor]) -> type:
+    """`cls`, in a form that leaves this tensor fake if it is."""
+    return _fake_form(cls) if is_fake(tensor) else cls
 
 
 def keep_fake(param: nn.Parameter) -> None:

@@ -88,7 +88,7 @@ def _to_tokens(splits: Sequence[Split], tensors: Sequence[Tensor]) -> list[Tenso
     return results
 
 
-def _new(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+def _new(like: Tensor, shape: Sequence[int], order: tuple[int, ...]) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 
