@@ -84,6 +84,7 @@ class Job:
     device: str = "cpu"
     bucket_mb: float | None = None  # Shardwise's
     expert_parallel: int = 1  # for the engine "experts", which is stage 3 with `expert_parallel`
+    context_parallel: int = 1
 
     @property
     def compute_dtype(self) -> torch.dtype | None:
@@ -95,7 +96,10 @@ class Job:
         dist.init_process_group(backend, rank=0, world_size=self.ranks, store=FakeStore())
         try:
             sw.init(
-                device=self.device, replicas=self.replicas, expert_parallel=self.expert_parallel
+                device=self.device,
+                replicas=self.replicas,
+                expert_parallel=self.expert_parallel,
+                context_parallel=self.context_parallel,
             )
             with _filling_reductions():
                 yield
@@ -114,6 +118,8 @@ class Job:
         if engine == "experts":
             sw.expert_parallel(model)
             engine = "stage3"
+        if self.context_parallel > 1:
+            sw.context_parallel(model)
         return sw.shard(
             model,
             AdamW(model.parameters(), fused=True),

@@ -1,8 +1,8 @@
 """The longest sequence at which Llama-3-8B trains on 8 ranks of 80 GB. Nothing here is measured.
 
 The real engines run whole steps of the whole model on fake tensors, as in `benchmarks.timeline`,
-and a length fits if the live tensors never exceed the memory. Nothing is extrapolated. No engine is
-charged for the runtime or for fragmentation.
+and a length fits if the live tensors never exceed the memory. Nothing is extrapolated. Each engine
+is charged for the flash kernel's workspace, and none for the runtime or for fragmentation.
 """
 
 import argparse
@@ -13,17 +13,16 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.imagined import Job, llama_3_8b, positive
 from benchmarks.timeline.memory import Memory
 from benchmarks.timeline.replay import LEARNING_STEPS, timely_collection
+from benchmarks.timeline.shapes import Shapes
 from benchmarks.timeline.streams import Device, Network
 from benchmarks.timeline.tracer import tracing
 from benchmarks.training.report import table
 from shardwise import ShardwiseError
-from shardwise._activations import ledger, snapshot
 from shardwise._activations.logits import usage
 
 PEER, RECOMPUTING, OFFLOADING = ENGINES = (
@@ -95,9 +94,8 @@ def _as_on_an_accelerator(memory: Memory) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for rows in usage._WORKING_ROWS, usage._MOST_ROWS:
             stack.enter_context(mock.patch.dict(rows, {True: rows[False]}))
-        for module in ledger, snapshot:  # they count and move only plain tensors
-            stack.enter_context(mock.patch.object(module, "type", _fakes_as_plain, create=True))
         for owner, name, stand_in in [
+            (Shapes, "run", _with_flash_workspace(memory)),
             (torch, "Stream", mock.MagicMock()),
             (torch.accelerator, "current_stream", mock.MagicMock()),
             (
@@ -105,15 +103,27 @@ def _as_on_an_accelerator(memory: Memory) -> Iterator[None]:
                 "memory_stats",
                 lambda _: {"allocated_bytes.all.current": memory.held},
             ),
-            (torch.UntypedStorage, "device", torch.device("cpu")),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield
 
 
-def _fakes_as_plain(value: object) -> type:
-    """The few real tensors, which are indices, cannot share a storage with a fake one."""
-    return {FakeTensor: torch.Tensor, torch.Tensor: FakeTensor}.get(type(value), type(value))
+def _with_flash_workspace(memory: Memory) -> Callable[..., object]:
+    """CUDA's backward sums the queries' gradient in fp32, and first computes those of the keys
+    and values for every query head."""
+    run = Shapes.run
+
+    def charging(shapes: Shapes, operator: object, args: tuple, kwargs: dict) -> object:
+        result = run(shapes, operator, args, kwargs)
+        if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+            _, query, key, *_ = args
+            repeats = query.shape[1] // key.shape[1]
+            workspace = 4 * query.numel() + (repeats > 1) * 2 * repeats * key.nbytes
+            during = memory.held + workspace + sum(each.nbytes for each in result)
+            memory.peak = max(memory.peak, during)
+        return result
+
+    return charging
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -122,24 +132,29 @@ def main(arguments: list[str] | None = None) -> None:
     add("--ranks", type=count, default=8)
     add("--gigabytes", type=positive(float), default=80, help="of each rank")
     add("--layers", type=count, default=32)
-    add("--step", type=count, default=1024, help="lengths are multiples of this")
+    add("--step", type=count, default=1024, help="a rank's tokens are a multiple of this")
+    add("--start", type=count, help="a rank's tokens in the first attempt")
+    add("--context", action="store_true", help="all ranks split one sequence")
     args = parser.parse_args(arguments)
     config = llama_3_8b(num_hidden_layers=args.layers)
-    fits, start = {}, 32 * args.step
-    for engine in ENGINES:
-        fit = search(engine, config, Job(args.ranks), int(args.gigabytes * 1e9), start, args.step)
+    job = Job(args.ranks, context_parallel=args.ranks if args.context else 1)
+    fits, step = {}, args.step * job.context_parallel
+    start = args.start * job.context_parallel if args.start else 32 * step
+    for engine in ENGINES[args.context :]:  # FSDP2 cannot split it
+        fit = search(engine, config, job, int(args.gigabytes * 1e9), start, step)
         fits[engine], start = fit, 2 * fit.tokens if fit else start
 
     def row(fit: Fit | None) -> list[str]:
         if fit is None:
-            return [f"under {args.step:,}", "", "", ""]
-        ratio = f"{fit.tokens / fits[PEER].tokens:.2f}x" if fits[PEER] else ""
+            return [f"under {step:,}", "", "", ""]
+        ratio = f"{fit.tokens / fits[PEER].tokens:.2f}x" if fits.get(PEER) else ""
         sizes = (f"{nbytes / 1e9:.1f}" for nbytes in (fit.peak_bytes, fit.host_bytes))
         return [f"{fit.tokens:,}", ratio, *sizes]
 
     print(
         f"Modelled, not measured: Llama-3-8B with {args.layers} layers on {args.ranks} ranks of "
-        f"{args.gigabytes:g} GB, one sequence a rank, bf16 weights, fp32 masters and reduction\n"
+        f"{args.gigabytes:g} GB, one sequence {'for all' if args.context else 'a rank'}, bf16 "
+        "weights, fp32 masters and reduction\n"
     )
     header = ["engine", "tokens", "against FSDP2", "peak GB", "host GB a rank"]
     print(table(header, [[engine, *row(fit)] for engine, fit in fits.items()]))

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import (
 
 from benchmarks.timeline.costs import tensors_in
 
-_MOST_REAL_ELEMENTS = 1 << 22
+_MOST_REAL_ELEMENTS = 1 << 25
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
