@@ -18,10 +18,12 @@ from tests.support.ranks import run_ranks
 VOCABULARY, GLOBAL_BATCH = 37, 6
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 24, "intermediate_size": 19}
 SIZES |= {"num_hidden_layers": 1, "num_attention_heads": 3}
+AXES = "tensor_parallel", "context_parallel", "expert_parallel"
 COMPARED = ("loss", "grad_norm", "learning_rate", "eval_loss", "eval_mean", "eval_rows")
 # Imported here, and not in every rank.
-LLAMA, BERT, T5 = (
+LLAMA, MIXTRAL, BERT, T5 = (
     hf.LlamaForCausalLM,
+    hf.MixtralForCausalLM,
     hf.BertForSequenceClassification,
     hf.T5ForConditionalGeneration,
 )
@@ -30,6 +32,12 @@ LLAMA, BERT, T5 = (
 def llama(**options):
     torch.manual_seed(0)
     return LLAMA(hf.LlamaConfig(**SIZES, pad_token_id=0, **options))
+
+
+def mixtral():
+    torch.manual_seed(0)
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 20}
+    return MIXTRAL(hf.MixtralConfig(**SIZES | experts, num_key_value_heads=3, pad_token_id=0))
 
 
 def bert():
@@ -95,7 +103,7 @@ def build(folder, options=None, *, model=llama, args=None, kinds=(hf.Trainer, Tr
     """Our Trainer, or without `options` the stock one."""
     data_size = 1
     if options is not None:
-        data_size = sw.init(tensor_parallel=options.get("tensor_parallel", 1)).data_size
+        data_size = sw.init(**{axis: options.get(axis, 1) for axis in AXES}).data_size
     given = {
         "model": model and model(),
         "args": arguments(folder, data_size, **args or {}),

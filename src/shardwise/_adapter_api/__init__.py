@@ -9,6 +9,7 @@ from shardwise._adapter_api.checkpoints import (
     can_export,
     exported_names,
     has_checkpoint,
+    hiding,
     random_state_restorer,
     read_extra,
     saved_names,
@@ -19,9 +20,14 @@ from shardwise._adapter_api.optimizers import (
     StateDict,
     finish_gradient_sync,
     gather_state,
+    gives_shards,
+    is_replaced,
+    link_of,
     load_optimizer_state,
     load_plain_state_dict,
+    make_plain,
     no_sync,
+    no_sync_if_free,
     plain_state_dict,
     redirected_methods,
     settings_of,
@@ -34,18 +40,25 @@ from shardwise._adapter_api.options import (
     INIT_OPTIONS,
     SHARD_OPTIONS,
     check_stage,
+    has_world,
     ignore,
     shard_for_evaluation,
     take,
+    treat_as_models,
+    user_lines,
     without_offload,
 )
 from shardwise._adapter_api.params import (
     as_forward,
     final_local_shard,
     forward_all_gathers,
+    has_managed,
+    in_gathered_block,
+    in_pass_or_construction,
     in_sharded_init,
     is_all_sharded,
     is_managed,
+    origin_of,
     unshard_during_forward,
     went_through_shard,
 )
@@ -53,7 +66,9 @@ from shardwise._adapter_api.splitting import (
     any_split,
     has_example_inputs,
     in_forward_or_backward,
+    share_random_state_in_group,
     split_again,
+    split_over_mesh,
 )
 from shardwise._checkpoint.export_reading import load_converted
 from shardwise._checkpoint.location import Location
@@ -75,11 +90,12 @@ from shardwise._optim.swap import parameters
 from shardwise._params.access import parameters_in, whole_values
 from shardwise._params.init.sharded_init import adopt, constructing
 from shardwise._params.param import ParamClasses
+from shardwise._params.stage3.observers import observe_weight_use
 from shardwise._params.stage3.placeholder import Placeholder
 from shardwise._params.stage3.unsharded import UnshardedParameter
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.randomness import same_random_state_after
-from shardwise._tensor.tensor import SplitTensor
+from shardwise._tensor.tensor import SplitTensor, whole_of
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.checkpoint import without_wrappers
 from shardwise._torch.subclasses import CopiedAsPlain, set_class
@@ -106,6 +122,7 @@ __all__ = [  # noqa: RUF022
     "adopt", "constructing", "parameters_in", "whole_values",
     "ParamClasses", "CopiedAsPlain", "Placeholder", "UnshardedParameter",
     "SplitParameter", "SplitTensor",
+    "observe_weight_use", "whole_of",
     # Checkpoint files.
     "LocalPath", "Location", "PathLike", "locate", "io_step", "load_converted",
     "make_durable", "new_staging_folder", "pass_over", "publish", "withdraw",
@@ -114,18 +131,23 @@ __all__ = [  # noqa: RUF022
     "no_torch_function", "own_parameters", "same_random_state_after", "set_class",
     "without_wrappers", "Logits",
     # From options.py.
+    "treat_as_models", "has_world", "user_lines",
     "ignore", "check_stage", "take", "without_offload", "shard_for_evaluation", "INIT_OPTIONS",
     "SHARD_OPTIONS",
     # From optimizers.py.
+    "no_sync_if_free", "link_of", "is_replaced", "gives_shards", "make_plain",
     "whole_weights", "whole_optimizer_state", "load_optimizer_state", "settings_of",
     "finish_gradient_sync", "no_sync", "redirected_methods", "shard_state_only", "step_with",
     "gather_state", "plain_state_dict", "load_plain_state_dict", "StateDict",
     # From params.py.
+    "has_managed", "origin_of", "in_gathered_block", "in_pass_or_construction",
     "went_through_shard", "is_all_sharded", "is_managed", "forward_all_gathers", "as_forward",
     "unshard_during_forward", "in_sharded_init", "final_local_shard",
     # From splitting.py.
+    "split_over_mesh", "share_random_state_in_group",
     "any_split", "has_example_inputs", "in_forward_or_backward", "split_again",
     # From checkpoints.py.
+    "hiding",
     "random_state_restorer", "read_extra", "saved_names", "has_checkpoint", "set_aside_if_damaged",
     "can_export", "exported_names", "without_frozen_base",
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch import nn
@@ -92,11 +92,19 @@ def without_frozen_base(
     kept |= {
         id(p) for name, p in named if p.requires_grad or without_compile_wrappers(name) in keep
     }
+    with hiding(model, [param for _, param in named if id(param) not in kept]):
+        yield
+
+
+@contextlib.contextmanager
+def hiding(model: nn.Module, params: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Leave these parameters out of its state dict."""
+    hidden = set(map(id, params))
+    names = [name for name, p in model.named_parameters(remove_duplicate=False) if id(p) in hidden]
 
     def hide(_module: nn.Module, state: dict[str, object], *_: object) -> None:
-        for name, param in named:
-            if id(param) not in kept:
-                state.pop(name, None)
+        for name in names:
+            state.pop(name, None)
 
     with model.register_state_dict_post_hook(hide):
         yield

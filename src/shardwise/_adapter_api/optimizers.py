@@ -7,12 +7,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._checkpoint.optimizer_state import _nothing
 from shardwise._comm.signal_handlers import minding_signal_handlers
 from shardwise._comm.world import current_mesh
 from shardwise._engine.engine import engines_of
-from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
+from shardwise._engine.optimizer import ShardedOptimizer, _Link, sharded_form
+from shardwise._optim.captured_state import take_entries
 from shardwise._optim.state_dict import gather_whole, load_whole, save_whole, whole_state_dict
-from shardwise._optim.swap import REDIRECTED
+from shardwise._optim.swap import REDIRECTED, parameters
 from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.access import full_state_dict
 from shardwise._settings import Settings
@@ -104,3 +106,37 @@ def plain_state_dict(sharded: ShardedOptimizer, state: dict[Tensor, StateDict]) 
 def load_plain_state_dict(sharded: ShardedOptimizer, state_dict: StateDict) -> None:
     sharded._engine.require_current()
     load_whole(sharded._engine.adapters[0], state_dict)
+
+
+# Optimizers that an adapter wraps.
+
+
+def no_sync_if_free(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """`no_sync` where it costs no memory: at stage 1, whose gradients are whole in any case."""
+    engine = next(engines_of(model.parameters()), None)
+    return no_sync(model) if engine and engine.settings.stage == 1 else contextlib.nullcontext()
+
+
+def link_of(optimizer: Optimizer) -> object:
+    """What a wrapper must have as `_sharded`, for `sharded_form` to see through it."""
+    if isinstance(optimizer, ShardedOptimizer):
+        return _Link(optimizer)
+    return getattr(optimizer, "_sharded", None)
+
+
+def is_replaced(optimizer: Optimizer) -> bool:
+    """Whether its parameters have since been sharded with another one."""
+    return (sharded := sharded_form(optimizer)) is not None and sharded._engine.retired
+
+
+def gives_shards(optimizer: Optimizer) -> bool:
+    """Whether its `state_dict()` does. Not while `save` or `load` asks what a wrapper adds."""
+    is_silenced = vars(optimizer).get("state_dict") is _nothing
+    return sharded_form(optimizer) is not None and not is_silenced
+
+
+def make_plain(optimizer: Optimizer) -> None:
+    """Drop a sharded optimizer's state and ties to the engine, so that `shard` takes it anew."""
+    for name in (*REDIRECTED, "_sharded"):
+        vars(optimizer).pop(name, None)
+    take_entries(optimizer, parameters(optimizer))

@@ -7,10 +7,13 @@ from typing import Any
 from torch import nn
 from torch.optim import SGD
 
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.world import init
+from shardwise._engine.precision import cast_inputs
 from shardwise._engine.shard import shard
 from shardwise._log import warn_once
 from shardwise._settings import Settings
+from shardwise._source_line import lines_of
 
 
 def ignore(adapter: str, **given: bool) -> None:
@@ -49,3 +52,20 @@ def shard_for_evaluation(model: nn.Module, options: dict[str, Any]) -> None:
         shard(model, SGD(trained), **options)
     else:
         shard(model, None, **without_offload(options))
+
+
+def treat_as_models(container: nn.Module, options: dict[str, Any]) -> None:
+    """After `shard` of a container that is never called, give its children what a model gets."""
+    for model in container.children():
+        vars(model)["no_sync"] = vars(container)["no_sync"]
+        if dtype := options.get("compute_dtype"):
+            cast_inputs(model, dtype, options.get("cast_inputs", True))
+
+
+def has_world() -> bool:
+    return Mesh.live() is not None
+
+
+def user_lines() -> object:
+    """Where the user's program is. Equal for equal places."""
+    return lines_of(inspect.currentframe())

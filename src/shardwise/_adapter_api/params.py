@@ -5,12 +5,14 @@ import contextlib
 from torch import Tensor, nn
 
 from shardwise._params.access import local_shard
-from shardwise._params.param import stored_param
+from shardwise._params.param import sharded_params, stored_param
 from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3 import building
+from shardwise._params.stage3.placeholder import PlaceholderData
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
-from shardwise._tensor.parameter import local_param
+from shardwise._params.stage3.views import model_is_running
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._torch.checkpoint import without_wrappers
 
 
@@ -55,3 +57,23 @@ def final_local_shard(param: nn.Parameter) -> Tensor:
         return local_shard(param)
     construction.shard([param])
     return local_shard(param).to(construction.final_dtype(param))
+
+
+def has_managed(model: nn.Module) -> bool:
+    """Whether any of its parameters is sharded or split, at any stage."""
+    params = list(model.parameters())
+    return bool(sharded_params(params)) or any(map(split_of, params))
+
+
+def origin_of(tensor: Tensor) -> Tensor:
+    """The parameter that a value of a stage-3 state dict stands for; otherwise the tensor."""
+    return tensor.origin if isinstance(tensor, PlaceholderData) else tensor
+
+
+def in_gathered_block() -> bool:
+    return bool(runtime.gathered)
+
+
+def in_pass_or_construction() -> bool:
+    """Whether a sharded model is running, forward or backward, or is being built."""
+    return model_is_running() or in_sharded_init()

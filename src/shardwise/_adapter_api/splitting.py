@@ -1,19 +1,30 @@
 """Tensor, context and expert parallelism."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from shardwise._comm.mesh import SAME_BATCH_AXES
 from shardwise._comm.world import current_mesh
+from shardwise._errors import ArgumentError
+from shardwise._experts.local import is_expert
+from shardwise._experts.splitting import expert_parallel
 from shardwise._layout.ownership import Ownership
-from shardwise._params.splitting import require_splittable, split_as
-from shardwise._tensor import calls
+from shardwise._log import warn_once
+from shardwise._params.context import context_parallel
+from shardwise._params.splitting import (
+    require_splittable,
+    split_as,
+    tensor_parallel,
+)
+from shardwise._tensor import calls, entries
 from shardwise._tensor.example import example_call
 from shardwise._tensor.parameter import SplitParameter, make_whole, split_of
 from shardwise._tensor.planning import checked_dim
 from shardwise._tensor.split import Split
 from shardwise._torch.autograd import in_backward
+from shardwise._torch.random_state import random_states, set_random_states
 from shardwise._torch.subclasses import set_class
 
 
@@ -51,3 +62,58 @@ def split_again(
     finally:
         if not split_of(param):
             set_class(param, fallback)
+
+
+def split_over_mesh(
+    models: Sequence[nn.Module], example_inputs: Callable[[nn.Module], object], required: bool
+) -> None:
+    """Split each model along those axes of the world that it is not split along yet.
+
+    An axis that fits none of them is an error if it is `required`. Otherwise that is logged.
+    """
+    world = current_mesh().world
+
+    def by_tensor(model: nn.Module) -> None:
+        if any(split_of(param) and not is_expert(param) for param in model.parameters()):
+            return
+        inputs = None if has_example_inputs(model) else example_inputs(model)
+        if inputs is None and not has_example_inputs(model):
+            raise ArgumentError(
+                f"{type(model).__name__} does not say what inputs it takes, so it cannot be "
+                "traced. First call shardwise.tensor_parallel(model, example_inputs=...) yourself."
+            )
+        tensor_parallel(model, example_inputs=inputs)
+
+    def by_context(model: nn.Module) -> None:
+        if not entries.are_in(model):
+            inputs = None if has_example_inputs(model) else example_inputs(model)
+            context_parallel(model, example_inputs=inputs)
+
+    def by_experts(model: nn.Module) -> None:
+        if not any(map(is_expert, model.parameters())):
+            expert_parallel(model)
+
+    for name, size, split in (
+        ("tensor_parallel", world.tensor_size, by_tensor),
+        ("context_parallel", world.context_size, by_context),
+        ("expert_parallel", world.expert_size, by_experts),
+    ):
+        failures = []
+        for model in models if size > 1 else ():
+            try:
+                split(model)
+            except ArgumentError as error:  # raised on every rank, before anything is changed
+                failures.append(str(error))
+        if required and len(failures) == len(models):
+            raise ArgumentError(f"{name}={size} does not fit the model. {failures[0]}")
+        for failure in failures:
+            warn_once(f"{name}={size} leaves one of the models as it is. {failure}")
+
+
+def share_random_state_in_group() -> None:
+    """Ranks that share a batch take their first one's generators. Every rank calls it."""
+    mesh = current_mesh()
+    if mesh.world.data_size < mesh.world.size:
+        group, device = mesh.group(SAME_BATCH_AXES), mesh.world.device
+        own = None if group.rank else random_states(device)
+        set_random_states(group.all_gather_object("share random state", own)[0], device)

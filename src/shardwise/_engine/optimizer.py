@@ -32,6 +32,7 @@ from shardwise._optim import state_dict as states
 from shardwise._optim.state_view import JointState
 from shardwise._optim.swap import REWRITING, parameters
 from shardwise._optim.updater import OptimizerAdapter, cut_whole_state
+from shardwise._params import stock_accelerate
 from shardwise._params.param import sharded_param
 from shardwise._settings import Settings
 from shardwise._torch.autograd import never_compiled
@@ -89,6 +90,7 @@ class ShardedOptimizer(Optimizer):
     def _attach(self, engine: Engine) -> None:
         self._wrap_originals(engine)
         torch_clipping.install(engine.mesh)
+        stock_accelerate.install(engine.mesh)
         link = _Link(self)
         for adapter in engine.adapters:
             _redirect(link, adapter, alone=len(engine.adapters) == 1)

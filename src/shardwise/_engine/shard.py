@@ -19,6 +19,7 @@ from shardwise._engine.engine import Engine
 from shardwise._engine.optimizer import ShardedOptimizer, sharded_form
 from shardwise._errors import ArgumentError
 from shardwise._optim.swap import parameters
+from shardwise._params import stock_accelerate
 from shardwise._params.stage3.discovery import UnitChoice
 from shardwise._settings import DEFAULT_BUCKET_MB, Settings, flag
 
@@ -127,6 +128,7 @@ def shard(  # type: ignore[misc]
                 "Pass the model without the wrapper: Shardwise averages the gradients itself."
             )
     engine = assemble(mesh, group, device, settings, optimizers, model, units)  # type: ignore[arg-type]
+    stock_accelerate.install(mesh)
     if is_foreign:
         engine.checks.append(ForeignOptimizer(engine))
     sharded = ShardedOptimizer._of(engine) if optimizers else None

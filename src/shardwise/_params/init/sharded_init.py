@@ -11,6 +11,7 @@ from torch.nn.modules import module as module_hooks
 
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
+from shardwise._params import stock_accelerate
 from shardwise._params.param import ParamClasses, stored_param
 from shardwise._params.quantised.placing import shard_at_once
 from shardwise._params.selection import is_ordinary, overlapping
@@ -35,6 +36,7 @@ def sharded_init(*, dtype: torch.dtype | None = None) -> contextlib.AbstractCont
 def constructing(dtype: torch.dtype | None, classes: ParamClasses) -> Iterator[None]:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ArgumentError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
+    stock_accelerate.install(current_mesh())
     outer = building.construction()
     running = (
         contextlib.nullcontext(outer) if outer else _running(building.Construction(current_mesh()))

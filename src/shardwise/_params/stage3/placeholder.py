@@ -14,6 +14,7 @@ from shardwise._params.masters import can_assign, is_rounded
 from shardwise._params.param import ParamClasses, ShardedParam, stored_param
 from shardwise._params.rounded_copies import as_copy, casting_operands
 from shardwise._params.stage3 import building, views
+from shardwise._params.stage3.observers import announce
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
 from shardwise._params.stage3.unsharded import UnshardedParameter
@@ -169,6 +170,8 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     if first is not None and name == "detach_":
         return first.requires_grad_(False)
 
+    if announce(in_forward=False):
+        return _call(func, name, args, kwargs)
     running = views.model_is_running()
     if (
         (construction := building.construction())

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwise._comm.turns import Turns
 from shardwise._params.param import ShardedParam, sharded_params
 from shardwise._params.stage3.managed import ManagedParams
+from shardwise._params.stage3.observers import announce
 from shardwise._params.stage3.prefetcher import Prefetcher
 from shardwise._params.stage3.saved import WeightHooks
 from shardwise._params.stage3.unit import ForwardOrder, Position, ShardedBucket, Unit
@@ -278,6 +279,7 @@ def _watch_wrapper(wrapper: nn.Module, module: nn.Module) -> None:
 def _before_forward(module: nn.Module, _args: object) -> None:
     if torch.compiler.is_compiling():
         break_graph(_NOT_IN_ONE_GRAPH)
+    announce(in_forward=True)
     scope = runtime.enter(module, runtime.managed.units_of(module))
     for submodule in runtime.managed.submodules_of(module):
         if _INSIDE.take_over(submodule, _HOOKS):

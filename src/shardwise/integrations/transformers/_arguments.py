@@ -56,7 +56,8 @@ def _conflicts(
 ) -> Iterator[tuple[str, str]]:
     remedies = {
         "fsdp": "Remove it; stage=3 shards the same things.",
-        "parallelism_config": "Remove it, and pass tensor_parallel= or replicas= to the Trainer.",
+        "parallelism_config": "Remove it, and pass tensor_parallel=, context_parallel= or "
+        "replicas=.",
         "auto_find_batch_size": "Ranks run out of memory one by one; choose a batch size.",
         "save_on_each_node": "Give output_dir on a file system that all hosts share.",
         "bf16_full_eval": "Pass compute_dtype=torch.bfloat16 to the Trainer.",

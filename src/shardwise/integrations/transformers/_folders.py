@@ -17,12 +17,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from transformers import trainer as stock
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from shardwise import CheckpointError, load, save
 from shardwise import _adapter_api as api
 from shardwise._adapter_api import ArgumentError, current_mesh
+from shardwise.integrations.transformers._private import replaced
 
 _REPLACED = "-replaced-"  # a sound checkpoint, until the new one of its step is in place
 _POSITION = "data_position.json"
@@ -111,11 +113,11 @@ def newest_complete(run: Path) -> Path:
 def commit(staged: Path, final: Path) -> None:
     for path in (*staged.rglob("*"), staged):
         api.make_durable(path)
-    replaced = final.with_name(f"{final.name}{_REPLACED}{secrets.token_hex(8)}")
+    earlier = final.with_name(f"{final.name}{_REPLACED}{secrets.token_hex(8)}")
     if not api.set_aside_if_damaged(final, has_sharded_state, _MARKS) and final.exists():
-        api.withdraw(final, replaced, _MARKS)
+        api.withdraw(final, earlier, _MARKS)
     api.publish(staged, final, _MARKS)
-    shutil.rmtree(replaced, ignore_errors=True)
+    shutil.rmtree(earlier, ignore_errors=True)
 
 
 def set_aside_damaged(run: Path) -> None:
@@ -168,3 +170,24 @@ def upload(folder: Path, place: api.Location) -> None:
         else:
             with (place / path.name).replacing() as file:
                 file.write(path.read_bytes())
+
+
+class _Hub:
+    """The stock Trainer's client. Only checkpoints go to a folder within the repository."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def upload_folder(self, **options: Any) -> Any:
+        if options.get("path_in_repo"):
+            options["delete_patterns"] = ["shardwise-*"]
+        return self._client.upload_folder(**options)
+
+
+def replacing_pushed_checkpoint() -> contextlib.AbstractContextManager[None]:
+    """Each save's files have names of their own, so a push must delete the earlier ones."""
+    client = stock.hf_api  # type: ignore[attr-defined]
+    return replaced(stock, hf_api=lambda: _Hub(client()))

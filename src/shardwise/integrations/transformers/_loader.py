@@ -6,14 +6,15 @@ turn of an epoch has too few, the other ranks still have to take part in forward
 They get the turn's first batch as a filler, which counts for nothing.
 """
 
+import copy
 import functools
 import inspect
 import itertools
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from accelerate import data_loader  # type: ignore[import-untyped]
 from accelerate.state import GradientState  # type: ignore[import-untyped]
 from accelerate.utils import broadcast_object_list, send_to_device  # type: ignore[import-untyped]
@@ -27,7 +28,7 @@ from torch.utils.data import (
 )
 from transformers.trainer_pt_utils import LengthGroupedSampler, find_batch_size
 
-from shardwise import World
+from shardwise import CheckpointError, World
 from shardwise import _adapter_api as api
 from shardwise._adapter_api import current_mesh
 
@@ -73,6 +74,10 @@ class RankLoader(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
         asked = settings.dispatch_batches
         self._dispatches = world.size > 1 and (is_stream if asked is None else asked)
         self._by_index = not (is_stream or self._dispatches or loader.batch_sampler is None)
+        # Of each batch but the last, if that is certain.
+        is_even = type(loader.batch_sampler) is BatchSampler
+        size = getattr(loader.batch_sampler, "batch_size", None) if is_even else None
+        self._size: int | None = size if self._by_index else self._whole.batch_size
         self._waiting: deque[_Turn] = deque()  # whose own batch is being loaded
         self._skip, self._epoch = 0, 0
         self._once_ordered: Callable[[], object] | None = None
@@ -96,14 +101,38 @@ class RankLoader(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
     def turns_after(self, samples: int) -> int:
         """How many batches a rank gets if that many samples of the epoch are skipped."""
         batches = len(self._whole)
-        if self._whole.batch_size:
-            batches -= samples // self._whole.batch_size
-        elif samples:
-            with torch.random.fork_rng(devices=[]):
-                ends = itertools.accumulate(map(len, self._whole.batch_sampler or ()))
-                batches -= sum(end <= samples for end in ends) if self._by_index else samples
+        if self._size:
+            batches -= samples // self._size
+        elif samples and self._by_index:
+            batches -= sum(end <= samples for end in itertools.accumulate(self._sizes()))
+        else:
+            batches -= samples
         turns, rest = divmod(max(batches, 0), self._world.data_size)
         return turns + (rest > 0 and not self._drop_last)
+
+    def _sizes(self) -> list[int]:
+        """Of an epoch's batches, from a copy of the sampler: iterating may change its state."""
+        dataset, restore = self._whole.dataset, api.random_state_restorer()
+        try:
+            return list(map(len, copy.deepcopy(self._whole.batch_sampler, {id(dataset): dataset})))
+        except (TypeError, pickle.PicklingError) as error:
+            raise CheckpointError(
+                "To resume within an epoch, the batches of this loader must be counted on a copy "
+                f"of its batch sampler, which failed: {error}. Give the sampler a __deepcopy__."
+            ) from error
+        finally:
+            restore()
+
+    @property
+    def total_batch_size(self) -> int | None:
+        return self._size and self._size * self._world.data_size
+
+    def skip_turns(self, turns: int) -> None:
+        """In the next pass."""
+        if self._size or not self._by_index:
+            self.start_next_pass(turns * (self._size or 1) * self._world.data_size)
+        else:
+            self.start_next_pass(sum(self._sizes()[: turns * self._world.data_size]))
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

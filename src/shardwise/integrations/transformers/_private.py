@@ -1,14 +1,13 @@
-"""The stock Trainer's private names that we rely on, and a way to replace one for a while."""
+"""The stock Trainer's private names that we rely on."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 from transformers import trainer as stock
 
 from shardwise import ShardwiseError
+from shardwise.integrations.accelerate._replacing import replaced as replaced
 
 TESTED_VERSION = "5.27"
 # Methods of the stock Trainer, each with the parameters that we go by.
@@ -29,14 +28,17 @@ _NEEDED = {
     "_save_checkpoint": "model trial",
     "_save_optimizer_and_scheduler": "",
     "_save_rng_state": "",
-    "_track_num_input_tokens": "inputs",
-    "_wrap_model": "model training",
     "get_batch_samples": "",
-    "get_resumed_dataloader": "dataloader num_batches",
     "get_total_train_batch_size": "args",
     "set_initial_training_values": "args dataloader",
 }
-_NEEDED_FUNCTIONS = "compare_trainer_and_checkpoint_args", "rotate_checkpoints"
+_NEEDED_FUNCTIONS = (
+    "Accelerator",
+    "compare_trainer_and_checkpoint_args",
+    "hf_api",
+    "rotate_checkpoints",
+    "skip_first_batches",
+)
 
 
 def require_known_version() -> None:
@@ -66,16 +68,8 @@ class StockTrainer(transformers.Trainer):
     optimizer: Any
     model: Any
 
-
-@contextlib.contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """On the object and not its class, so that it also encloses a subclass's override."""
-    own = vars(owner)
-    earlier = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(earlier)
+    def _loss_averages_over(self) -> Literal["labels", "samples"] | None:
+        """See Note [Shares of a batch]. None for a `compute_loss` that we know nothing of."""
+        if getattr(self.compute_loss, "__func__", None) is not transformers.Trainer.compute_loss:
+            return None
+        return "labels" if self.compute_loss_func is None else "samples"

@@ -24,7 +24,6 @@ class Resumption:
         self.resumed: Position | None = None  # if the checkpoint says where to go on in the data
         self.restore_random: Callable[[], None] | None = None
         self.stock_optimizer: Path | None = None  # the stock Trainer's file
-        self._stock_groups: list[dict[str, Any]] = []
         self._epoch_now: tuple[int, Any, str] = 0, None, ""  # its number, loader and generator
 
     def find(self, chosen: object, output_dir: Path) -> Path:
@@ -47,18 +46,11 @@ class Resumption:
         if restore:
             restore()
 
-    def load_stock_optimizer(self, optimizer: Any) -> None:
-        """Before sharding."""
+    def load_stock_optimizer(self, folder: Path, optimizer: Any, scheduler: Any) -> None:
         if self.stock_optimizer:
             saved = torch.load(self.stock_optimizer, map_location="cpu", weights_only=True)
             optimizer.load_state_dict(saved)
-            self._stock_groups = saved["param_groups"]
-
-    def load_stock_schedule(self, folder: Path, optimizer: Any, scheduler: Any) -> None:
-        """After sharding, when a new scheduler has set the rates."""
         if self.stock_optimizer and scheduler:
-            for group, saved in zip(optimizer.param_groups, self._stock_groups, strict=True):
-                group["lr"] = saved["lr"]
             state = torch.load(folder / stock.SCHEDULER_NAME, weights_only=True)
             scheduler.load_state_dict(state)
 
@@ -105,11 +97,19 @@ class Resumption:
             generator, skip = resumed.generator or generator, resumed.samples
         wanted = torch.frombuffer(bytearray.fromhex(generator), dtype=torch.uint8)
         restore = api.random_state_restorer()
-        loader.start_next_pass(skip, restore if skip or not wanted.equal(own) else None)
+
+        def go_on_with_own_numbers() -> None:
+            restore()
+            if not skip:  # as a stock loader draws its workers' seed
+                torch.empty((), dtype=torch.int64).random_()
+
+        is_own = not skip and wanted.equal(own)
+        loader.start_next_pass(skip, None if is_own else go_on_with_own_numbers)
         torch.set_rng_state(wanted)
         if skip:
             accumulated = trainer.args.gradient_accumulation_steps
-            done = round(skip / trainer.get_total_train_batch_size(trainer.args))
+            batch = trainer.get_total_train_batch_size(trainer.args)
+            done = round(skip / (accumulated * (loader.total_batch_size or 0) or batch))
             done = accumulated * max(1, min(done, trainer.state.global_step))
             loop["steps_trained_in_current_epoch"] = done
             with contextlib.suppress(TypeError):  # a stream has no length

@@ -9,15 +9,15 @@ does if s is the share of what it averages over: labels for a model's own loss, 
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
 from shardwise._adapter_api import current_mesh, warn_once
+from shardwise.integrations.accelerate._data_ranks import group_size, leads_group
 from shardwise.integrations.transformers._private import replaced
 
 _IGNORED_LABEL = -100
@@ -55,9 +55,7 @@ class Shares:
         self._shifts_labels = getattr(trainer, "_loss_shifts_labels", False)
         self._mesh = current_mesh()
         self._across_ranks = trainer.args.average_tokens_across_devices
-        stock = transformers.Trainer.compute_loss
-        self._is_overridden = getattr(trainer.compute_loss, "__func__", None) is not stock
-        self._is_models_loss = not self._is_overridden and trainer.compute_loss_func is None
+        self._mean_over = trainer._loss_averages_over()
         per_sequence = hasattr(getattr(trainer.model, "config", None), "ctc_loss_reduction")
         self._counts_labels = self._across_ranks and not per_sequence
         self._waiting: deque[_Share] = deque()
@@ -95,7 +93,7 @@ class Shares:
             own_items = self._count_items(real)
         note = sizes, labels, 0.0 if own_items is None else float(own_items)
         by_rank = self._mesh.all.all_gather_object(f"divide {len(batches)} batches", note)
-        notes = by_rank[:: world.tensor_size]
+        notes = by_rank[:: group_size(world)]
         all_items = sum(theirs for _, _, theirs in notes)
 
         shares = []
@@ -104,8 +102,8 @@ class Shares:
             all_labels = sum(theirs[index] for _, theirs, _ in notes)
             by_samples = size / all_samples
             by_labels = labels[index] / all_labels if all_labels else by_samples
-            share = by_labels if self._is_models_loss else by_samples
-            if self._is_overridden and by_labels != by_samples:
+            share = by_labels if self._mean_over == "labels" else by_samples
+            if self._mean_over is None and by_labels != by_samples:
                 warn_once(_UNKNOWN_MEAN)
             told = items
             if items is not None and self._across_ranks:
@@ -116,7 +114,7 @@ class Shares:
     @property
     def is_repeat(self) -> bool:
         """Whether another rank counts the current batch."""
-        return self._mesh.world.tensor_rank > 0 or bool(
+        return not leads_group(self._mesh.world) or bool(
             self._in_training and self._in_training.is_filler
         )
 
@@ -149,6 +147,10 @@ class Shares:
                 loss = train(model, inputs, share.items)
                 if not accelerator.weighed and self._mesh.world.data_size > 1:
                     warn_once(_UNWEIGHED)
+            if share.is_filler and isinstance(inputs, MutableMapping):
+                for name, value in inputs.items():  # the loop goes on to count its tokens
+                    if isinstance(value, Tensor) and value.dim():
+                        inputs[name] = value[:0]
             return share.weighted(loss)
 
         return replaced(trainer, get_batch_samples=get_batch_samples, training_step=training_step)
@@ -169,9 +171,13 @@ class Shares:
                     loss, *outputs = predict(model, inputs, *args, **kwargs)
             if loss is not None:
                 loss = accelerator.gather(share.weighted(loss.float())).mean()
-                is_short = accelerator.gradient_state.end_of_dataloader and not weighs_alike
-                full = trainer.args.eval_batch_size * self._mesh.world.data_size
-                losses.append(loss.repeat(share.all_samples if is_short else full))
+                state = accelerator.gradient_state
+                rows = trainer.args.eval_batch_size * self._mesh.world.data_size
+                if state.end_of_dataloader and not weighs_alike:
+                    # The stock loop goes by the dataset's length, even if a sampler repeats.
+                    known = min(state.remainder or rows, rows)
+                    rows = share.all_samples if state.remainder < 0 else known
+                losses.append(loss.repeat(rows))
             return loss, *outputs
 
         def gather_function(values: Any) -> Any:

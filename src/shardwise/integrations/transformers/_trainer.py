@@ -1,5 +1,6 @@
 """The Trainer: its options, and every method of the stock one that it overrides."""
 
+import functools
 import os
 import tempfile
 from collections.abc import Mapping
@@ -8,20 +9,19 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import send_to_device  # type: ignore[import-untyped]
-from torch import Tensor, nn
+from torch import nn
 from transformers import trainer as stock
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-from transformers.trainer_utils import has_length
 
 import shardwise as sw
 from shardwise import _adapter_api as api
 from shardwise._adapter_api import ArgumentError, current_mesh, warn_once
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._scaler import LossScaler
+from shardwise.integrations.accelerate._data_ranks import group_size
+from shardwise.integrations.accelerate._weights import only_dtype
 from shardwise.integrations.transformers import _arguments, _folders, _private
-from shardwise.integrations.transformers._accelerator import ShardedAccelerator
-from shardwise.integrations.transformers._loader import RankLoader
+from shardwise.integrations.transformers._accelerator import TrainerAccelerator
 from shardwise.integrations.transformers._private import replaced
 from shardwise.integrations.transformers._resuming import Resumption
 from shardwise.integrations.transformers._shares import Shares
@@ -36,7 +36,8 @@ class TrainerMixin(_private.StockTrainer):
     """Shards a subclass of `transformers.Trainer`: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
 
     Besides that class's arguments it takes, by keyword, the options of `shard` (`stage`,
-    `compute_dtype`, `offload`, ...) and of `init` (`tensor_parallel`, `replicas`, ...).
+    `compute_dtype`, `offload`, ...) and of `init` (`tensor_parallel`, `context_parallel`,
+    `expert_parallel`, ...).
 
     Args:
         deepspeed: A DeepSpeed configuration, as a path or a dict; by default `args.deepspeed`.
@@ -55,7 +56,6 @@ class TrainerMixin(_private.StockTrainer):
         self._deepspeed_source = deepspeed
         self._config: Config | None = None
         self._configured_scheduler: Any = None
-        self._saved_dtype: torch.dtype | None = None  # the weights' own, if they came in only one
         self._resumption = Resumption()
         self._shares: Shares | None = None
         self._stopping: StopOnSignal | None = None
@@ -83,14 +83,13 @@ class TrainerMixin(_private.StockTrainer):
             self._config = _arguments.filled_from(args, Config(source), world.data_size)
             self._shard_options = _arguments.merged_options(self._config, self._given_options)
             self._config.report_ignored()
-        super().create_accelerator_and_postprocess()
-        self.accelerator.__class__ = ShardedAccelerator
+        ours = functools.partial(TrainerAccelerator, self, **self._shard_options)
+        with replaced(stock, Accelerator=ours):
+            super().create_accelerator_and_postprocess()
         self.gather_function = self._gather_for_metrics
         if self._config and self._config["fp16.enabled"]:
             self.accelerator.scaler = LossScaler(self._config)
-        elif self.accelerator.scaler or self._shard_options.get("compute_dtype") == torch.float16:
-            self.accelerator.scaler = sw.GradScaler()
-        elif args.fp16:
+        elif args.fp16 and not self.accelerator.scaler:
             warn_once(
                 "As in the stock Trainer, fp16=True does nothing on a CPU. Pass "
                 "compute_dtype=torch.float16 to the Trainer, or use bf16."
@@ -119,45 +118,9 @@ class TrainerMixin(_private.StockTrainer):
             is_beside_model = device == getattr(self.model, "device", None)
             super()._move_model_to_device(model, self.args.device if is_beside_model else device)
 
-    def _wrap_model(self, model: nn.Module, training: bool = True, *_: Any, **__: Any) -> nn.Module:
-        """Called once the optimizer exists, and before each evaluation."""
-        self._shard(training)
-        return model
-
-    def _shard(self, training: bool) -> None:
-        model, optimizer = api.without_wrappers(self.model), self.optimizer
-        stock_file = self._resumption.stock_optimizer
-        if sharded := api.sharded_form(optimizer):
-            if training and stock_file:
-                raise sw.CheckpointError(
-                    f"{stock_file} cannot be loaded into an optimizer that is sharded already. "
-                    "Resume with a new Trainer, before anything else."
-                )
-            self.optimizer = self.accelerator.sharded = sharded
-            return
-        if not api.went_through_shard(model):
-            tensors = filter(torch.is_tensor, model.state_dict(keep_vars=True).values())
-            dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-            self._saved_dtype = dtypes.pop() if len(dtypes) == 1 else None
-        elif not training:
-            return
-        if training:
-            self._resumption.load_stock_optimizer(optimizer)
-        if sw.init().tensor_size > 1 and not api.any_split(model.parameters()):
-            sw.tensor_parallel(model, example_inputs=self._example_inputs(model))
-        if training:
-            self.optimizer = sw.shard(model, optimizer, **self._shard_options)
-            self.accelerator.sharded = self.optimizer
-        else:
-            api.shard_for_evaluation(model, self._shard_options)
-
-    def _example_inputs(self, model: nn.Module) -> Any:
-        """A batch to trace, for a model that does not say what inputs it takes."""
-        if api.has_example_inputs(model) or not has_length(self.train_dataset):
-            return None
-        with api.same_random_state_after():
-            batch = next(iter(self.get_train_dataloader()))
-        return send_to_device(batch, next(model.parameters()).device)
+    def _shard_model(self) -> None:
+        """For inference. Training shards it again, with its optimizer."""
+        self.accelerator._shard([self.model], [], for_evaluation=True)
 
     # The training loop.
 
@@ -172,21 +135,14 @@ class TrainerMixin(_private.StockTrainer):
         batch = self.get_total_train_batch_size(args)
         return self._resumption.training_values(values, args, dataloader, batch)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, RankLoader):
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        if not self._resumption.resumed:  # the stock Trainer's checkpoints count only steps
-            size = dataloader.batch_size or self.args.train_batch_size
-            dataloader.start_next_pass(num_batches * size * sw.init().data_size)
-        return dataloader
-
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // sw.init().tensor_size
+        return super().get_total_train_batch_size(args) // group_size(sw.init())
 
     def floating_point_ops(self, inputs: Any) -> int:
         return 0 if self._shares and self._shares.is_repeat else super().floating_point_ops(inputs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._shard_model()  # the stock loop prepares it only if it has prepared no other model
         shares = Shares(self)
         try:
             with replaced(self, _shares=shares), shares.evaluating():
@@ -198,14 +154,6 @@ class TrainerMixin(_private.StockTrainer):
         if self._shares and (share := self._shares.in_evaluation):
             return share.items
         return super()._get_num_items_in_batch(batch_samples, device)
-
-    def _track_num_input_tokens(self, inputs: Mapping[str, Any]) -> None:
-        if self._shares and self._shares.is_repeat:
-            inputs = {
-                name: value[:0] if isinstance(value, Tensor) and value.dim() else value
-                for name, value in inputs.items()
-            }
-        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         compare = stock.compare_trainer_and_checkpoint_args  # type: ignore[attr-defined]
@@ -226,13 +174,22 @@ class TrainerMixin(_private.StockTrainer):
             return
         self._resumption.start_epoch(self, loop)
         shares = Shares(self)
-        with replaced(self, _shares=shares), shares.training(), self.accelerator.scaling_steps():
+        with (
+            replaced(self, _shares=shares),
+            replaced(stock, skip_first_batches=self._skip_first_batches),
+            shares.training(),
+        ):
             super()._run_epoch(**loop)  # type: ignore[no-untyped-call]
         if self._stopping and sw.should_stop():
             self._stopping.has_stopped = self.control.should_training_stop = True
             if not self._stopping.is_saved:
                 self._save_checkpoint(loop["model"], loop["trial"])
                 self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _skip_first_batches(self, dataloader: Any, num_batches: int) -> Any:
+        if self._resumption.resumed:  # by samples; the stock Trainer's checkpoints count only steps
+            return dataloader
+        return self.accelerator.skip_first_batches(dataloader, num_batches)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         # The stock method takes the steps since the last log from this rank alone.
@@ -266,7 +223,7 @@ class TrainerMixin(_private.StockTrainer):
                 with tempfile.TemporaryDirectory() as local:
                     _folders.save_all_but_weights(self, model, Path(local))
                     _folders.upload(Path(local), place)
-        sw.export(folder, model, dtype=self._saved_dtype)
+        sw.export(folder, model, dtype=only_dtype(model))
         with replaced(self, _save=_nothing):
             super().save_model(folder, *args, **kwargs)  # for the Hub, and for subclasses
 
@@ -297,7 +254,8 @@ class TrainerMixin(_private.StockTrainer):
                 self._resumption.position(self).write(staging / name)
                 _folders.commit(staging / name, run / name)
                 if self.args.push_to_hub:
-                    self._push_from_checkpoint(str(run / name))
+                    with _folders.replacing_pushed_checkpoint():
+                        self._push_from_checkpoint(str(run / name))
                 if self.args.save_total_limit:
                     _folders.set_aside_damaged(run)
                 rotate = stock.rotate_checkpoints  # type: ignore[attr-defined]
@@ -317,7 +275,7 @@ class TrainerMixin(_private.StockTrainer):
         if checkpoint is None:
             return
         if not _folders.has_sharded_state(folder := Path(checkpoint)):
-            self._resumption.load_stock_schedule(folder, self.optimizer, self.lr_scheduler)
+            self._resumption.load_stock_optimizer(folder, self.optimizer, self.lr_scheduler)
             return
         extra = {"scheduler": self.lr_scheduler}
         _folders.load_sharded_state(folder, self.model, self.optimizer, extra)

@@ -1,0 +1,202 @@
+"""Lets one rank save or evaluate by itself, as scripts that were written for DDP do.
+
+Note [Roll calls]
+Under `if accelerator.is_main_process:` a script uses state that here lies on all ranks, while the
+others run on. So before they next communicate, the ranks say in a host exchange what they are about
+to do. Whoever is behind goes on, and the others answer again. On the way they serve its requests,
+such as to save; and if it uses sharded weights, they make these whole until it has caught up.
+Roll calls begin with an optimizer step and end when all ranks train again, so a step costs one.
+"""
+
+import atexit
+import contextlib
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from shardwise import ShardwiseError, gathered, is_sharded
+from shardwise import _adapter_api as api
+
+Result = TypeVar("Result")
+
+_LABEL = "the Accelerator's roll call"
+_MADE_WHOLE = (
+    "Only some ranks use the sharded weights here, so every rank holds the whole model until they "
+    "are done. If it does not fit, run this code on all ranks."
+)
+
+
+class _Doing(IntEnum):
+    """In the order of who goes first."""
+
+    USE = 0  # a weight outside forward
+    INFER = 1
+    TRAIN = 2
+    COMMUNICATE = 3
+    EXIT = 4
+
+
+class _Answer(NamedTuple):
+    doing: _Doing
+    where: object = None
+
+
+class _Request(NamedTuple):
+    job: Callable[..., Any]
+    subject: int
+    arguments: tuple[object, ...]
+
+
+class RollCall:
+    """One for a world. Unless it is enabled, all ranks must make a request together."""
+
+    def __init__(self) -> None:
+        self._is_enabled = self._is_due = self._is_paused = False
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._count = itertools.count()
+        self._shared_lines: set[object] = set()  # where all ranks use weights, since the last call
+        self._whole: contextlib.ExitStack | None = None
+
+    def enable(self) -> None:
+        mesh = api.current_mesh()
+        if mesh.world.size > 1:
+            self._is_enabled = self._is_due = True
+            mesh.install_once(RollCall, self._install)
+
+    def _install(self) -> Callable[[], None]:
+        undo = contextlib.ExitStack()
+        undo.callback(api.observe_weight_use(self._before_weights))
+        undo.callback(atexit.unregister, atexit.register(self._at_exit))
+        return undo.close
+
+    def enrol(self, subject: object) -> None:
+        """Every rank enrols the same objects in the same order, so that requests can name them."""
+        if subject not in self._numbers:
+            self._numbers[subject] = next(self._count)
+
+    # What a rank is about to do.
+
+    def train(self) -> None:
+        if self._is_due and not self._is_paused:
+            self._answer(_Answer(_Doing.TRAIN))
+
+    def stepped(self) -> None:
+        self._is_due = self._is_enabled
+
+    def communicate(self) -> None:
+        if self._is_due:
+            self.barrier()
+
+    def barrier(self) -> None:
+        if not self._is_paused:
+            self._answer(_Answer(_Doing.COMMUNICATE))
+
+    def request(self, job: Callable[..., Result], subject: object, *arguments: object) -> Result:
+        """Have all ranks run `job(subject, callers, *arguments)`, which lists those that asked."""
+        number = self._numbers.get(subject)
+        if number is None or self._is_paused:
+            self.communicate()
+            return job(subject, list(range(api.current_mesh().world.size)), *arguments)
+        result: Result = self._answer(_Request(job, number, arguments))
+        return result
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a block that all ranks enter together."""
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    @property
+    def is_in_users_block(self) -> bool:
+        """Whether the program itself has entered `gathered`."""
+        return self._whole is None and api.in_gathered_block()
+
+    def _before_weights(self, in_forward: bool) -> bool:
+        """Returns whether they have just become whole."""
+        if not self._is_due or self._is_paused or api.in_pass_or_construction():
+            return False
+        if in_forward and torch.is_grad_enabled() and not self.is_in_users_block:
+            self.train()
+            return False
+        if api.in_gathered_block():
+            return False
+        if in_forward:
+            self._answer(_Answer(_Doing.INFER))
+        elif (where := api.user_lines()) not in self._shared_lines:
+            self._answer(_Answer(_Doing.USE, where))
+        return self._whole is not None
+
+    def _at_exit(self) -> None:
+        if self._is_due and not hasattr(sys, "last_value"):  # which an uncaught error leaves
+            with contextlib.suppress(ShardwiseError):
+                if api.has_world():
+                    self._answer(_Answer(_Doing.EXIT))
+
+    # The exchange.
+
+    def _answer(self, own: _Answer | _Request) -> Any:
+        group = api.current_mesh().all
+        with self.paused(), torch.inference_mode(False):
+            while True:
+                replies = group.all_gather_object(_LABEL, own)
+                distinct = replies.distinct
+                self._reshard()
+                if isinstance(own, _Answer) and own.doing is _Doing.USE and len(distinct) == 1:
+                    self._shared_lines.add(own.where)
+                    return None
+                self._shared_lines.clear()
+                requests = [each for each in distinct if isinstance(each, _Request)]
+                results = [self._serve(each, list(replies)) for each in requests]
+                if isinstance(own, _Request):
+                    return results[requests.index(own)]
+                if not requests and self._may_go_on(own.doing, distinct, replies.index):
+                    return None
+
+    def _serve(self, request: _Request, replies: list[Any]) -> Any:
+        (subject,) = (each for each, number in self._numbers.items() if number == request.subject)
+        callers = [rank for rank, reply in enumerate(replies) if reply == request]
+        return request.job(subject, callers, *request.arguments)
+
+    def _may_go_on(self, own: _Doing, answers: list[_Answer], rank_of: Any) -> bool:
+        if len(answers) == 1:
+            self._is_due &= own is not _Doing.TRAIN
+            return True
+        first = min(answers, key=lambda answer: answer.doing)
+        if first.doing <= _Doing.INFER:
+            self._unshard(rank_of(first))
+            return own <= _Doing.INFER
+        return own in (first.doing, _Doing.EXIT)  # a rank that has finished cannot join them
+
+    def _unshard(self, modifier: int) -> None:
+        models = {number: m for m, number in self._numbers.items() if isinstance(m, nn.Module)}
+        # A discarded model may have been collected on only some ranks.
+        alive = api.current_mesh().all.all_gather_object("list the models", sorted(models))
+        chosen = [models[number] for number in sorted(set(models).intersection(*alive.distinct))]
+        api.warn_once(_MADE_WHOLE)
+        whole = contextlib.ExitStack()
+        sharded = [model for model in chosen if any(map(is_sharded, model.parameters()))]
+        whole.enter_context(gathered(sharded, modifier_rank=modifier))
+        self._whole = whole
+
+    def _reshard(self) -> None:
+        whole, self._whole = self._whole, None
+        if whole:
+            whole.close()
+
+
+_of_world: weakref.WeakKeyDictionary[object, RollCall] = weakref.WeakKeyDictionary()
+
+
+def roll_call() -> RollCall:
+    if (mesh := api.current_mesh()) not in _of_world:
+        _of_world[mesh] = RollCall()
+    return _of_world[mesh]

@@ -1,0 +1,146 @@
+"""Whole weights for code that saves them. Only the ranks that write hold them, in host memory."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _adapter_api as api
+from shardwise import full_state_dict, init, is_sharded
+from shardwise._adapter_api import StateDict
+from shardwise.integrations.accelerate._replacing import replaced
+from shardwise.integrations.accelerate._roll_call import roll_call
+
+_SAVE = "save_pretrained"
+_dtypes: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.dtype]] = weakref.WeakKeyDictionary()
+
+
+def note_dtypes(model: nn.Module) -> None:
+    """Before sharding. Weights are saved as they came, whatever their masters' dtype."""
+    for each in savers_in(model):
+        state = each.state_dict(keep_vars=True).items()
+        tensors = {name: value for name, value in state if isinstance(value, Tensor)}
+        _dtypes[each] = {name: t.dtype for name, t in tensors.items() if t.is_floating_point()}
+
+
+def only_dtype(model: nn.Module) -> torch.dtype | None:
+    """The weights' own, if they came in only one."""
+    dtypes = set(_dtypes.get(model, {}).values())
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+class _Lent:
+    """Stands for a model's `state_dict` method."""
+
+    def __init__(self, state: StateDict, writes: bool) -> None:
+        self.state, self.writes = state, writes
+
+    def __call__(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> Any:
+        if destination is None and not prefix:
+            return copy.copy(self.state)
+        destination = {} if destination is None else destination
+        destination.update({prefix + name: value for name, value in self.state.items()})
+        return destination
+
+
+def _lent(model: nn.Module) -> _Lent | None:
+    return method if isinstance(method := vars(model).get("state_dict"), _Lent) else None
+
+
+def _needs_others(model: nn.Module) -> bool:
+    if roll_call().is_in_users_block and not any(map(is_sharded, model.parameters())):
+        return False
+    return not _lent(model) and api.has_managed(model)
+
+
+def _gather(
+    model: nn.Module, callers: list[int], for_all: bool, trained_only: bool, _purpose: str
+) -> tuple[StateDict, list[int]]:
+    """With the ranks that asked. Those that need no values get their own state dict."""
+    receivers = callers if for_all else callers[:1]
+    with contextlib.ExitStack() as stack:
+        if trained_only and api.can_export(model):
+            stack.enter_context(api.without_frozen_base(model, None, api.exported_names(model)))
+        state = full_state_dict(model, main_only=receivers == [0])
+        if init().rank not in receivers:
+            return model.state_dict(), callers
+    cast: dict[int, Tensor] = {}  # tied weights stay one tensor
+    for name, dtype in _dtypes.get(model, {}).items():
+        if type(value := state.get(name)) is Tensor and value.dtype != dtype:
+            state[name] = cast.setdefault(id(value), value.to(dtype))
+    return state, callers
+
+
+def whole_weights(model: nn.Module) -> StateDict:
+    """On every rank that calls it."""
+    if not _needs_others(model):
+        return model.state_dict()
+    return roll_call().request(_gather, model, True, False, "")[0]
+
+
+@contextlib.contextmanager
+def lending(model: nn.Module, purpose: str, trained_only: bool = False) -> Iterator[bool]:
+    """In the block `model.state_dict()` is whole on the first rank that enters, which gets True."""
+    if not _needs_others(model):
+        yield lent.writes if (lent := _lent(model)) else True
+        return
+    state, callers = roll_call().request(_gather, model, False, trained_only, purpose)
+    world = init()
+    with replaced(model, state_dict=_Lent(state, world.rank == callers[0])):
+        yield world.rank == callers[0]
+    if len(callers) == world.size:
+        roll_call().barrier()
+
+
+def made_whole(value: Any, models: Iterable[nn.Module]) -> Any:
+    """`value`, with copies in place of these models' sharded weights."""
+    tensors = [each for each in api.leaves(value) if isinstance(each, Tensor) and is_sharded(each)]
+    wanted, copies = {id(api.origin_of(each)) for each in tensors}, {}
+    for model in models if wanted else ():
+        names = {id(p): name for name, p in model.named_parameters() if id(p) in wanted}
+        if names:
+            state = whole_weights(model)
+            copies |= {key: state[name] for key, name in names.items() if name in state}
+    if not copies:
+        return value
+    return api.map_only(Tensor, lambda each: copies.get(id(api.origin_of(each)), each), value)
+
+
+def savers_in(model: nn.Module) -> list[nn.Module]:
+    """The model, and its parts that can be saved by themselves."""
+    return [each for each in model.modules() if each is model or _saving_class(each)]
+
+
+def _saving_class(model: nn.Module) -> type | None:
+    owner = next((kind for kind in type(model).__mro__ if _SAVE in vars(kind)), None)
+    return owner if owner and inspect.isfunction(vars(owner)[_SAVE]) else None
+
+
+def gather_before_saving(model: nn.Module) -> None:
+    """Let one rank or all call `save_pretrained`. On the class, so that the model is unchanged."""
+    if owner := _saving_class(model):
+        api.current_mesh().install_once((owner, _SAVE), lambda: _wrap_saving(owner))
+
+
+def _wrap_saving(owner: type) -> Callable[[], None]:
+    plain = vars(owner)[_SAVE]
+
+    @functools.wraps(plain)
+    def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is not None:
+            kwargs["state_dict"] = made_whole(kwargs["state_dict"], [model])
+            return plain(model, *args, **kwargs)
+        folder = args[0] if args else kwargs.get("save_directory")
+        with lending(model, f"save to {folder}", trained_only=True) as writes:
+            return plain(model, *args, **kwargs) if writes else None
+
+    setattr(owner, _SAVE, save_pretrained)
+    return lambda: setattr(owner, _SAVE, plain)

@@ -1,0 +1,200 @@
+"""Saving and loading through our Accelerator, by all ranks or by the main process alone."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.data import DataLoader
+
+import shardwise as sw
+from tests.integrations.accelerate_scripts import STOCK, Net, adam, batches, ours, weights
+from tests.integrations.trainers import LLAMA, assert_same, case, llama, lora, on_ranks
+
+
+class Counter:
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def resumable(make, folder, start=0, lone=False):
+    """Four steps, with a save after two. A hook saves the teacher in its own way."""
+    accelerator = make(step_scheduler_with_optimizer=False)
+    student, head, teacher, counter = (
+        Net(0),
+        Net(1),
+        Net(2 + start).requires_grad_(False),
+        Counter(),
+    )
+    optimizers = adam(student.parameters()), adam(head.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizers[0], 1, 0.7)
+    student, head, scheduler, *optimizers = accelerator.prepare(
+        student, head, scheduler, *optimizers
+    )
+    teacher = accelerator.prepare_model(teacher, evaluation_mode=True)
+    average = AveragedModel(accelerator.unwrap_model(head), multi_avg_fn=get_ema_multi_avg_fn(0.5))
+    accelerator.register_for_checkpointing(counter)
+
+    def save_hook(models, weights, output_dir):
+        if accelerator.is_main_process:
+            torch.save(models[-1].state_dict(), f"{output_dir}/teacher.pt")
+            weights.pop()
+
+    def load_hook(models, input_dir):
+        models.pop().load_state_dict(torch.load(f"{input_dir}/teacher.pt"))
+
+    accelerator.register_save_state_pre_hook(save_hook)
+    accelerator.register_load_state_pre_hook(load_hook)
+    if has_average := "stock" not in str(folder):  # the stock class keeps it in a file of its own
+        accelerator.register_for_checkpointing(average)
+    if start:
+        accelerator.load_state(folder)
+    for x in batches(accelerator, 4 - start, start):
+        accelerator.backward((head(student(x)) - teacher(x)).square().mean())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        scheduler.step()
+        average.update_parameters(accelerator.unwrap_model(head))
+        counter.count += 1
+        if counter.count == 2 and (accelerator.is_main_process or not lone):
+            accelerator.save_state(folder)
+    return [weights(accelerator, each) for each in (student, head, average)[: 2 + has_average]]
+
+
+def test_state_is_resumed_on_other_ranks_and_from_the_stock_class(tmp_path):
+    def first():
+        resumable(STOCK, tmp_path / "stock")
+        want = resumable(STOCK, tmp_path / "plain")
+        for name in "all", "lone":
+            assert_same(resumable(ours(), tmp_path / name, lone=name == "lone"), want)
+        return want
+
+    def second():
+        for name in "all", "lone", "stock":
+            with case(name):
+                got = resumable(ours(), tmp_path / name, start=2)
+                assert_same(got, want[: len(got)])
+        (tmp_path / "empty").mkdir(exist_ok=True)
+        with pytest.raises(sw.CheckpointError, match="manifest"):
+            resumable(ours(), tmp_path / "empty", start=2)
+
+    want = on_ranks(2, first, device="cpu", shared_memory=False)[0]
+    on_ranks(3, second)
+    for name in "model.safetensors", "model_1.safetensors":
+        assert_same(load_file(tmp_path / "lone" / name), load_file(tmp_path / "plain" / name))
+    assert not any(
+        "model_2" in name for name in sw._adapter_api.saved_names(tmp_path / "lone/shardwise")
+    )
+
+
+@pytest.mark.parametrize("options", [{"stage": 2}, {"compute_dtype": torch.bfloat16}, {}])
+def test_models_are_saved_whole(tmp_path, options):
+    def job():
+        accelerator = ours(**options)()
+        model, adapter = llama(tie_word_embeddings=True), lora()
+        want = copy.deepcopy(model.state_dict())
+        if accelerator.is_main_process:
+            adapter.save_pretrained(tmp_path / "want")
+        trained = [param for param in adapter.parameters() if param.requires_grad]
+        model, adapter, optimizer, _ = accelerator.prepare(
+            model, adapter, adam(model.parameters()), adam(trained)
+        )
+        model.save_pretrained(
+            tmp_path / "all",
+            is_main_process=accelerator.is_main_process,
+            save_function=accelerator.save,
+        )
+        accelerator.save_model(model, tmp_path / "model")
+        if accelerator.is_main_process:
+            accelerator.unwrap_model(model).save_pretrained(tmp_path / "lone")
+            accelerator.unwrap_model(adapter).save_pretrained(tmp_path / "adapter")
+            assert_same(dict(accelerator.get_state_dict(model)), dict(want), 0)
+        accelerator.save(model.state_dict(), tmp_path / "state.pt")
+        accelerator.wait_for_everyone()
+        for name in "all", "lone":
+            loaded = LLAMA.from_pretrained(tmp_path / name, dtype=torch.float32)
+            assert_same(dict(loaded.state_dict()), dict(want), 0)
+        assert_same(dict(torch.load(tmp_path / "state.pt", "cpu")), dict(want), 0)
+        saved = load_file(tmp_path / "model" / "model.safetensors")
+        assert_same(saved, {name: want[name] for name in list(want)[:-1]}, 0)
+        file = "adapter_model.safetensors"
+        assert_same(load_file(tmp_path / "adapter" / file), load_file(tmp_path / "want" / file), 0)
+        copy.deepcopy(model).save_pretrained(tmp_path / "copy")
+        sw.save(tmp_path / "own", model, optimizer)
+        sw.load(tmp_path / "own", model, optimizer)
+
+    on_ranks(2, job, shared_memory=False)
+
+
+def validating_alone(make):
+    """As diffusers' scripts do: the main process swaps an average in, runs the model and saves."""
+    accelerator, model = make(), Net(0)
+    average = [param.detach().clone().to(accelerator.device) for param in model.parameters()]
+    data = torch.randn(8, 5, generator=torch.Generator().manual_seed(0))
+    loader = DataLoader(data, 2, shuffle=True)
+    model, optimizer, loader = accelerator.prepare(model, adam(model.parameters()), loader)
+    is_main, seen = accelerator.is_main_process, []
+    for _ in range(2):
+        for x in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+            with torch.no_grad():
+                for slow, param in zip(average, model.parameters(), strict=True):
+                    slow.sub_(0.5 * (slow - param))
+        if is_main:
+            stored = [param.detach().cpu().clone() for param in model.parameters()]
+            for slow, param in zip(average, model.parameters(), strict=True):
+                param.data.copy_(slow)
+            with torch.inference_mode():
+                seen.append(accelerator.unwrap_model(model)(data.to(accelerator.device)).cpu())
+            for value, param in zip(stored, model.parameters(), strict=True):
+                param.data.copy_(value)
+    if is_main:
+        with torch.inference_mode():
+            seen.append(accelerator.unwrap_model(model)(data.to(accelerator.device)).cpu())
+        seen.append([each["exp_avg"].cpu() for each in optimizer.state_dict()["state"].values()])
+    accelerator.wait_for_everyone()
+    return seen, weights(accelerator, model)
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_the_main_process_validates_alone(shared_memory):
+    def job():
+        said, handler = [], logging.Handler()
+        handler.emit = lambda record: said.append(record.getMessage())
+        logging.getLogger("shardwise").addHandler(handler)
+        results = [validating_alone(ours(stage=2))]
+        assert not said
+        results.append(validating_alone(ours()))
+        assert sum("holds the whole model" in each for each in said) == sw.init().is_main
+        return results
+
+    want = on_ranks(2, lambda: validating_alone(STOCK))
+    assert_same(on_ranks(2, job, shared_memory=shared_memory), [[each] * 2 for each in want])
+
+
+def test_a_step_costs_one_exchange_more():
+    def job():
+        accelerator, model = ours(gradient_accumulation_steps=2)(), Net(0)
+        model, optimizer = accelerator.prepare(model, adam(model.parameters()))
+        group, labels = sw._adapter_api.current_mesh().all, []
+        plain = group.all_gather_object
+        group.all_gather_object = lambda label, *own: labels.append(label) or plain(label, *own)
+        for x in batches(accelerator, 6):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        return sum("roll call" in label for label in labels)
+
+    assert on_ranks(2, job) == [3, 3]
