@@ -77,7 +77,8 @@ def test_uneven_batches_and_loss_scaling():
         optimizer.zero_grad()
 
     def job():
-        assert_same(uneven(ours(stage=2)), dict(model.state_dict()))
+        for stage in 2, 3:
+            assert_same(uneven(ours(stage=stage)), dict(model.state_dict()))
 
         scaling = GradScalerKwargs(init_scale=2.0**30, backoff_factor=2.0**-20)
         accelerator, half = ours(compute_dtype=torch.float16)(kwargs_handlers=[scaling]), Net(0)
@@ -101,7 +102,7 @@ def test_uneven_batches_and_loss_scaling():
         ).square().mean().backward()
         assert_same(norm.cpu(), torch.nn.utils.clip_grad_norm_(plain.parameters(), 10), 5e-3)
 
-    on_ranks(2, job)
+    on_ranks(2, job, shared_memory=False)
 
 
 def test_the_stock_accelerator_names_the_import(tmp_path):

@@ -140,6 +140,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().backward(loss, **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
+        roll_call().train()
         chosen = self._current_optimizers() if optimizer is None else optimizer
         for each in chosen if isinstance(chosen, list | tuple) else [chosen]:
             if self.scaler:
