@@ -260,3 +260,35 @@ def test_fake_tensors_are_counted_as_real_ones():
             assert needed(Stack, ROWS, recompute=0.5) == pytest.approx(real, rel=0.01)
 
     run_ranks(1, job)
+
+
+def test_a_split_sequence_is_counted_recomputed_and_offloaded_by_its_local_tensors(simulated_ranks):
+    def job(_rank):
+        world = sw.init(context_parallel=2)
+        build = functools.partial(memory_limits.llama, width=16, layers=6, words=40)
+        ids = torch.arange(601).remainder(40)[None]
+
+        def trained(model, optimizer):
+            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+            optimizer.step()
+            return model
+
+        def split(**options):
+            sw.context_parallel(model := build())
+            optimizer = sw.shard(model, sgd(model.parameters()), **options)
+            gc.collect()
+            torch.accelerator.reset_peak_memory_stats()
+            return trained(model, optimizer), optimizer.stats()
+
+        least = split(memory="2MB", recompute=True)[1]["expected_peak_bytes"]
+        limit = least - 50_000
+        model, stats = split(memory=limit if world.rank else "20MB")
+        if world.rank:
+            assert torch.accelerator.max_memory_allocated() <= limit
+            assert stats["offloaded_activation_bytes"] > 0
+        plain = build()
+        assert_same_weights(model, trained(plain, sgd(plain.parameters())), 1e-5)
+        return stats["recomputed_blocks"]
+
+    first, second = run_ranks(2, job, transport=None)
+    assert first == second >= 5

@@ -78,10 +78,14 @@ class ChunkedLoss:
             for module in layer.modules:
                 Hooks(_LAYER, enter, _leave, dispensable=True).add_to(module)
         begin, end = (functools.partial(hook, self._usage) for hook in (_begin, _end))
-        Hooks(_MODEL, begin, end, outermost=True, dispensable=True).add_to(model)
-        if not (weight.is_cpu or weight.is_meta):
-            follow = functools.partial(follow_labels, label_arguments(model))
-            Hooks(_LABELS, follow, with_kwargs=True, dispensable=True).add_to(model)
+        # A loop may call an inner module and never the model, as Lightning's steps do.
+        heads = {module for layer in layers for module in layer.modules}
+        around = (m for m in model.modules() if m not in heads and heads.intersection(m.modules()))
+        for module in dict.fromkeys([model, *around]):
+            Hooks(_MODEL, begin, end, outermost=True, dispensable=True).add_to(module)
+            if not (weight.is_cpu or weight.is_meta):
+                follow = functools.partial(follow_labels, label_arguments(module))
+                Hooks(_LABELS, follow, with_kwargs=True, dispensable=True).add_to(module)
 
     @property
     def chunk_bytes(self) -> int:
@@ -120,18 +124,21 @@ def remove_from(model: nn.Module) -> None:
 
 
 @compiled_only_inline
-def _begin(usage: Usage, _model: nn.Module, _args: object) -> None:
-    if not torch.compiler.is_compiling() and not in_backward():
-        usage.logits_bytes, usage.was_built = 0, False
+def _begin(usage: Usage, module: nn.Module, _args: object) -> None:
+    if torch.compiler.is_compiling() or in_backward():
+        return
+    if usage.outermost in (None, id(module)):  # torch calls no hook after a KeyboardInterrupt
+        usage.outermost, usage.logits_bytes, usage.was_built = id(module), 0, False
         for snapshot in list(usage.snapshots.values()):
             snapshot.release_if_stale()  # the last step's output may still be held
 
 
 @compiled_only_inline
-def _end(usage: Usage, _model: nn.Module, _args: object, output: object) -> None:
-    if torch.compiler.is_compiling() or output is None or usage.has_run:
+def _end(usage: Usage, module: nn.Module, _args: object, output: object) -> None:
+    if torch.compiler.is_compiling() or usage.outermost != id(module):
         return
-    if usage.required:
+    usage.outermost = None
+    if usage.required and output is not None and not usage.has_run:
         warn_once(_NOT_FOUND.format("the forward pass did not use the layer that was found"))
 
 

@@ -1,7 +1,7 @@
 """What the ranks' memory budgets tell each other; see Note [Deciding while forward runs]."""
 
 from shardwise._comm.group import Group
-from shardwise._comm.mesh import EXPERT_AXES, Mesh
+from shardwise._comm.mesh import Mesh
 from shardwise._comm.replies import Replies
 from shardwise._errors import ShardwiseError
 from shardwise._grads.order import ModelCollectives
@@ -15,7 +15,7 @@ class Peers:
         # Their blocks communicate, so they run forward in step and repeat the same blocks.
         self._partners = [mesh.tensor()] if mesh.world.tensor_size > 1 else []
         self._partners += [mesh.context()] if mesh.world.context_size > 1 else []
-        self._partners += [mesh.group(EXPERT_AXES)] if mesh.world.expert_size > 1 else []
+        self._partners += [mesh.experts()] if mesh.world.expert_size > 1 else []
         self._group = group if group.with_replicas.size > 1 and not group.is_fake else None
         self._collectives = ModelCollectives(group, suspected=False) if self._group else None
         self._rank, self._trains = mesh.world.rank, trains

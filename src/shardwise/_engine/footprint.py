@@ -29,7 +29,8 @@ from shardwise._memory.elements import master_dtype
 from shardwise._optim.elementwise import ELEMENTWISE, wants_kernel
 from shardwise._optim.swap import parameters
 from shardwise._optim.updater import OptimizerAdapter
-from shardwise._params.param import Bucket, sharded_param, stored_tensors
+from shardwise._params.packed import dense_shape, is_quantised
+from shardwise._params.param import Bucket, stored_param, stored_tensors
 from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._settings import Settings, parse_bytes
 from shardwise._tensor.parameter import local_param
@@ -200,9 +201,12 @@ def _holdings(engine: Engine, model: nn.Module | None, device: torch.device) -> 
     weights, state, pending, update = _steady(engine, device)
     whole: list[Tensor] = [] if model is None else [*model.buffers()]
     for param in () if model is None else model.parameters():
-        whole += [] if sharded_param(param) else stored_tensors(param)
+        whole += [each for each in stored_tensors(param) if not stored_param(each)]
     weights += sum(tensor.nbytes for tensor in whole if tensor.layout is torch.strided)
     steady = {_WEIGHTS: weights, _STATE: state}
+    if model is not None and (packed := list(filter(is_quantised, model.parameters()))):
+        # An operator makes one of them dense, and its kernel may keep a wider copy meanwhile.
+        steady["a dequantised weight"] = 6 * max(dense_shape(each).numel() for each in packed)
     if on_cpu:
         others = [each for each in _engines if each.gradients is not gradients and not each.retired]
         shards = [

@@ -19,6 +19,7 @@ class Usage:
     required: bool  # the user asked, and so hears of fallbacks
     limit: int | None = None  # of working memory, in bytes
     layer: tuple[int, int, bool] = (0, 0, True)  # classes, width, and whether it is on the host
+    outermost: int | None = None  # the id of the module whose forward pass is running
     logits_bytes: int = 0
     was_built: bool = False
     before_build: Callable[[int], object] | None = None
