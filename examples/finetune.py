@@ -31,7 +31,7 @@ PROMPT_TOKENS, SAMPLE_TOKENS = 12, 40
 
 def main(args: argparse.Namespace) -> None:
     text = read_texts(args.files)
-    world = sw.init()
+    world = sw.init(context_parallel=args.context_parallel, expert_parallel=args.expert_parallel)
     if world.device.type == "cpu":
         share_cores()
     check_model(args.model, args.context)
@@ -45,6 +45,10 @@ def main(args: argparse.Namespace) -> None:
     # At stage 3 each weight is sharded as it is loaded, so no rank ever holds the model.
     with sw.sharded_init() if args.stage == 3 else contextlib.nullcontext():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    if world.context_size > 1:
+        sw.context_parallel(model)
+    if world.expert_size > 1:
+        sw.expert_parallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     options = {
         name: getattr(args, name) for name in ("stage", "chunked_loss", "recompute", "memory")
@@ -120,7 +124,7 @@ def evaluate(model: PreTrainedModel, blocks: torch.Tensor, world: sw.World) -> f
         total += 0 if sampler.is_filler else loss
     if world.size > 1:
         dist.all_reduce(total)
-    return total.item() / len(blocks)
+    return total.item() / world.context_size / len(blocks)  # a group's ranks share each block
 
 
 def generate(model: PreTrainedModel, block: torch.Tensor) -> torch.Tensor:
@@ -181,6 +185,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--memory", metavar="SIZE", help="a rank may use, such as 70GB; chooses the next two")
     add("--chunked-loss", action="store_true", help="never build the whole logits")
     add("--recompute", nargs="?", type=float, const=True, default=False, help="blocks, or a share")
+    add("--context-parallel", type=positive, default=1, help="ranks that split each block")
+    add("--expert-parallel", type=positive, default=1, help="ranks that divide a model's experts")
     add("--steps", type=positive, default=60, help="(default: %(default)s)")
     add("--batch-size", type=positive, default=2, help="blocks a rank (default: %(default)s)")
     add("--context", type=positive, default=128, help="tokens a block (default: %(default)s)")

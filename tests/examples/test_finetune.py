@@ -125,6 +125,11 @@ def test_the_options_for_activations_leave_the_weights_as_they_were(quickly, tmp
         assert shown in (tmp_path / f"{name}.txt").read_text()
 
 
+def test_ranks_that_split_each_block_count_it_once(finetune, quickly, tmp_path):
+    before, after, _ = report(quickly("--output", tmp_path, "--steps", 2, "--context-parallel", 2))
+    assert after < before == report(finetune())[0]
+
+
 def test_a_lower_stage_learns_the_same_in_more_memory(finetune, quickly):
     *expected, least_memory = report(finetune())
     *losses, memory = report(quickly("--stage", 1))

@@ -54,7 +54,9 @@ class Launch:
 
     def __init__(self, ranks=1, **options):
         self.ranks, self.options = ranks, options
-        self.data_ranks = ranks // options.get("tensor_parallel", 1)
+        self.data_ranks = (
+            ranks // options.get("tensor_parallel", 1) // options.get("context_parallel", 1)
+        )
 
     def _common(self, strategy):
         ours = strategy(bucket_mb=SMALL_BUCKET_MB, **self.options) if self.options else "auto"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from shardwise._comm.mesh import SAME_BATCH_AXES
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
+from shardwise._experts.finding import is_expert_module
 from shardwise._experts.local import is_expert
 from shardwise._experts.splitting import expert_parallel
 from shardwise._layout.ownership import Ownership
@@ -31,6 +32,24 @@ from shardwise._torch.subclasses import set_class
 def any_split(params: Iterable[Tensor]) -> bool:
     """Also inside `gathered`."""
     return any(map(split_of, params))
+
+
+def splits_features(model: nn.Module) -> bool:
+    """Whether tensor parallelism has been applied to it."""
+    return any_split(param for param in model.parameters() if not is_expert(param))
+
+
+def splits_sequence(model: nn.Module) -> bool:
+    return entries.are_in(model)
+
+
+def divides_experts(model: nn.Module) -> bool:
+    return any(map(is_expert, model.parameters()))
+
+
+def has_experts(model: nn.Module) -> bool:
+    """Whether `expert_parallel` finds some without being told."""
+    return any(map(is_expert_module, model.modules()))
 
 
 def has_example_inputs(module: nn.Module) -> bool:

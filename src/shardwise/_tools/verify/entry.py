@@ -10,6 +10,7 @@ both references, to learn whether they explain all that lies between the two.
 import dataclasses
 import functools
 import inspect
+import math
 import textwrap
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -29,6 +30,7 @@ from shardwise._tools.verify.job import (
     Job,
     RunFailed,
     Trace,
+    ranks_to_a_batch,
     take,
 )
 from shardwise._tools.verify.processes import run_ranks, supervised
@@ -63,6 +65,9 @@ def verify(
     example_inputs: object = None,
     replicas: int = 1,
     timeout: float = 120,
+    context_parallel: int = 1,
+    expert_parallel: int = 1,
+    experts: object = None,
     **options: Any,
 ) -> Report:
     """Train a job on CPU ranks and in one process, and report whether the two agree.
@@ -79,8 +84,9 @@ def verify(
             first dimension; or `batches(rank, step)`, which returns one data rank's batch.
         ranks: How many processes train the sharded model.
         steps: By default 4, or as many as there are batches if those are fewer.
-        tensor_parallel, replicas: As for `init`.
-        plan, example_inputs: As for `tensor_parallel`, unless `make_model` splits the model itself.
+        tensor_parallel, context_parallel, expert_parallel, replicas: As for `init`.
+        plan, example_inputs, experts: As for the three functions of those names, which are called
+            unless `make_model` does so itself. Give experts by their names or classes.
         timeout: Seconds after which a step counts as hung.
         options: For `shard`, such as `stage`, `compute_dtype` and `memory`.
     """
@@ -88,19 +94,35 @@ def verify(
     _require_function("make_optimizer", make_optimizer, "model")
     _require_function("step", step, "model", "optimizer", "batch")
     wanted = _DEFAULT_STEPS if steps is None else steps
-    _require_counts(ranks=ranks, steps=wanted, tensor_parallel=tensor_parallel, replicas=replicas)
-    if ranks % (tensor_parallel * replicas):
+    world = {
+        "tensor_parallel": tensor_parallel,
+        "context_parallel": context_parallel,
+        "expert_parallel": expert_parallel,
+        "replicas": replicas,
+    }
+    _require_counts(ranks=ranks, steps=wanted, **world)
+    if ranks % math.prod(world.values()):
         raise ArgumentError(
-            f"ranks={ranks} must be a multiple of tensor_parallel * replicas, which is "
-            f"{tensor_parallel * replicas}."
+            f"ranks={ranks} must be a multiple of {' * '.join(world)}, which is "
+            f"{math.prod(world.values())}."
         )
-    if tensor_parallel == 1 and (plan is not None or example_inputs is not None):
-        raise ArgumentError("plan= and example_inputs= need tensor_parallel= of 2 or more.")
+    for name, value, size, needed in [
+        ("plan", plan, tensor_parallel, "tensor_parallel="),
+        (
+            "example_inputs",
+            example_inputs,
+            ranks_to_a_batch(world),
+            "context_parallel= or tensor_parallel=",
+        ),
+        ("experts", experts, expert_parallel, "expert_parallel="),
+    ]:
+        if value is not None and size == 1:
+            raise ArgumentError(f"{name}= needs {needed} of 2 or more.")
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
         raise ArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     _require_shard_options(options)
     with seeded(torch.device("cpu"), 0):  # a loader shuffles with the caller's generator
-        local_batches, global_batches = take(batches, wanted, ranks // tensor_parallel)
+        local_batches, global_batches = take(batches, wanted, ranks // ranks_to_a_batch(world))
     if steps is not None and len(local_batches) < steps:
         raise ArgumentError(
             f"steps={steps} needs as many batches, but there are {len(local_batches)}."
@@ -112,10 +134,9 @@ def verify(
         local_batches,
         global_batches,
         ranks,
-        tensor_parallel,
-        replicas,
+        world,
         timeout,
-        split_options={"plan": plan, "example_inputs": example_inputs},
+        split_options={"plan": plan, "example_inputs": example_inputs, "experts": experts},
         shard_options=options,
         default_dtype=torch.get_default_dtype(),
     )
@@ -192,8 +213,9 @@ class _Check:
                 if fault is None:
                     return self._explanation(first, reference, runs, found[2])
                 found = fault
-        if job.tensor_parallel > 1 and DROPOUT in first.trace.used:
-            self._notes.append("Dropout was switched off: split attention draws other masks.")
+        is_split = job.data_size < job.ranks or job.world_options["expert_parallel"] > 1
+        if is_split and DROPOUT in first.trace.used:
+            self._notes.append("Dropout was switched off: split layers draw other masks.")
             self._job = dataclasses.replace(job, without=frozenset([DROPOUT]))
             return self._compare()
         return self._difference(
@@ -284,9 +306,7 @@ class _Check:
             "steps": len(job.local_batches),
             "stage": 3,
         } | job.shard_options
-        for name in "tensor_parallel", "replicas":
-            if getattr(job, name) > 1:
-                options[name] = getattr(job, name)
+        options |= {name: size for name, size in job.world_options.items() if size > 1}
         text = ", ".join(f"{name}={value}" for name, value in options.items())
         return f"{text}; over {' and '.join(runs)}" if runs else text
 

@@ -27,10 +27,9 @@ class Job:
     local_batches: list[list[Any]]  # for each step, each data rank's batch
     global_batches: list[Any] | None  # for each step, all of them as one batch, if possible
     ranks: int
-    tensor_parallel: int
-    replicas: int
+    world_options: dict[str, int]  # the sizes of the groups, as `init` takes them
     timeout: float
-    split_options: dict[str, Any]
+    split_options: dict[str, Any]  # `plan`, `example_inputs` and `experts`
     shard_options: dict[str, Any]
     default_dtype: torch.dtype
     without: frozenset[str] = frozenset()  # `DROPOUT` and `BATCH_NORM`, if they are switched off
@@ -38,13 +37,17 @@ class Job:
 
     @property
     def data_size(self) -> int:
-        return self.ranks // self.tensor_parallel
+        return self.ranks // ranks_to_a_batch(self.world_options)
 
     @property
     def optimizer_takes_params(self) -> bool:
         """As an optimizer's class does, or a function that stands for one."""
         names = inspect.signature(self.make_optimizer).parameters
         return next(iter(names), None) in ("params", "parameters")
+
+
+def ranks_to_a_batch(world_options: dict[str, int]) -> int:
+    return world_options["tensor_parallel"] * world_options["context_parallel"]
 
 
 @dataclass

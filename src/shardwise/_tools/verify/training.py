@@ -14,14 +14,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from shardwise._comm.mesh import World
 from shardwise._comm.world import current_mesh, init
 from shardwise._engine.engine import full_grad
 from shardwise._engine.optimizer import sharded_form
 from shardwise._engine.shard import shard
 from shardwise._errors import ArgumentError
+from shardwise._experts.splitting import expert_parallel
 from shardwise._optim.swap import parameters
 from shardwise._params.access import is_sharded, whole_values
+from shardwise._params.context import context_parallel
 from shardwise._params.splitting import tensor_parallel
+from shardwise._tensor import entries
 from shardwise._tensor.parameter import split_of
 from shardwise._tools.verify.job import BATCH_NORM, DROPOUT, RANDOM, Job, Step, Trace
 from shardwise._tools.verify.plain import PlainOptimizer, perturb
@@ -39,14 +43,17 @@ def train_plain(job: Job, variant: int, progress: Progress) -> Trace | None:
         sharded_init=lambda **_: contextlib.nullcontext(),
         split=lambda *_, **__: None,
         tensor_parallel=lambda *_, **__: None,
+        context_parallel=lambda *_, **__: None,
+        expert_parallel=lambda *_, **__: None,
     )
     if variant:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     model = _build_model(job, progress)
     if any(map(is_sharded, model.parameters())):
         raise ArgumentError(
-            "The plain run got a sharded model. In make_model, write sw.sharded_init, sw.split "
-            "and sw.tensor_parallel with the module's name, so that verify() can skip them."
+            "The plain run got a sharded model. In make_model, write sw.sharded_init, sw.split, "
+            "sw.tensor_parallel and the like with the module's name, so that verify() can skip "
+            "them."
         )
     originals, extras = _build_optimizers(job, model, progress)
     optimizer = PlainOptimizer(model, originals, job.shard_options.get("compute_dtype"))
@@ -69,16 +76,13 @@ def train_plain(job: Job, variant: int, progress: Progress) -> Trace | None:
 
 def train_sharded(job: Job, shared_memory: bool, read_early: bool, progress: Progress) -> Trace:
     world = init(
-        tensor_parallel=job.tensor_parallel,
-        replicas=job.replicas,
+        **job.world_options,  # type: ignore[arg-type]
         device="cpu",
         shared_memory=shared_memory,
         timeout=_NO_TIMEOUT,
     )
     model = _build_model(job, progress)
-    if job.tensor_parallel > 1 and not any(map(split_of, model.parameters())):
-        progress("tensor_parallel")
-        tensor_parallel(model, **job.split_options)
+    _split(model, world, progress, **job.split_options)
     originals, extras = _build_optimizers(job, model, progress)
     progress("shard")
     optimizer = shard(model, originals, **job.shard_options)
@@ -94,6 +98,22 @@ def train_sharded(job: Job, shared_memory: bool, read_early: bool, progress: Pro
     mesh = current_mesh()
     recorder.trace.shared_memory = mesh.all.shares_memory or mesh.sharding().shares_memory
     return recorder.trace
+
+
+def _split(
+    model: nn.Module, world: World, progress: Progress, plan: Any, example_inputs: Any, experts: Any
+) -> None:
+    """In each way that `make_model` has not."""
+    of_experts = {split.of_experts for split in filter(None, map(split_of, model.parameters()))}
+    if world.tensor_size > 1 and False not in of_experts:
+        progress("tensor_parallel")
+        tensor_parallel(model, plan=plan, example_inputs=example_inputs)
+    if world.context_size > 1 and not entries.are_in(model):
+        progress("context_parallel")
+        context_parallel(model, example_inputs=example_inputs)
+    if world.expert_size > 1 and True not in of_experts:
+        progress("expert_parallel")
+        expert_parallel(model, experts=experts)
 
 
 def _build_model(job: Job, progress: Progress) -> nn.Module:

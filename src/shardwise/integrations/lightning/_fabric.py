@@ -183,10 +183,14 @@ def _spare_logits() -> Callable[[], None]:
     """Fabric hooks each output's gradient, only to insist on `fabric.backward`.
 
     The chunked loss forms none for the logits, so that hook goes on what they are computed from.
+    On a split sequence it would gather the gradient, so it goes on the local tensor.
     """
     stock, name = _FabricModule._register_backward_hook, "_register_backward_hook"
 
     def register(module: _FabricModule, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, api.SplitTensor) and not isinstance(tensor, nn.Parameter):
+            register(module, tensor.local_tensor)
+            return tensor
         if not isinstance(tensor, api.Logits):
             return stock(module, tensor)
         for source in tensor.store.formula.inputs[:1]:

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,15 @@ from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvir
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise import ShardwiseError, init, shard, sharded_init, tensor_parallel
+from shardwise import (
+    ShardwiseError,
+    context_parallel,
+    expert_parallel,
+    init,
+    shard,
+    sharded_init,
+    tensor_parallel,
+)
 from shardwise import _adapter_api as api
 from shardwise._adapter_api import ArgumentError, warn_once
 
@@ -70,23 +78,38 @@ class Options:
         return sharded_init() if self.stage == 3 else contextlib.nullcontext()
 
     def split(self, model: nn.Module) -> None:
-        """Apply tensor parallelism if it is asked for, unless the user has."""
-        if init().tensor_size == 1:
-            return
-        if not api.any_split(model.parameters()):
-            traceable = _outermost_traceable(model)
-            problem = (
-                f"Tensor parallelism needs to know the inputs of {type(model).__name__}. Give it "
-                "an example_input_array, or call shardwise.tensor_parallel(...) yourself: in the "
-                "setup() or configure_model() hook, or before fabric.setup()."
-            )
-            if not traceable and not self._has_split:
-                raise ArgumentError(problem)
-            if not traceable:  # a second model, which may well be small
-                warn_once(f"{problem} It is left unsplit.")
-            for module in traceable:
-                tensor_parallel(module, example_inputs=_example_inputs(module))
+        """Apply each kind of parallelism that is asked for, unless the user has."""
+        world = init()
+        traceable = _outermost_traceable(model) if ranks_to_a_batch() > 1 else []
+        call_it = "in the setup() or configure_model() hook, or before fabric.setup()."
+        kinds: list[tuple[Callable[..., object], int, Callable[[nn.Module], bool]]] = [
+            (tensor_parallel, world.tensor_size, api.splits_features),
+            (context_parallel, world.context_size, api.splits_sequence),
+        ]
+        for function, size, is_done in kinds:
+            if size > 1 and not is_done(model):
+                if not traceable:
+                    name = function.__name__
+                    self._refuse(
+                        f"{name} needs to know the inputs of {type(model).__name__}. Give it an "
+                        f"example_input_array, or call shardwise.{name}(...) yourself: {call_it}"
+                    )
+                for module in traceable:
+                    function(module, example_inputs=_example_inputs(module))
+        if world.expert_size > 1 and not api.divides_experts(model):
+            if api.has_experts(model):
+                expert_parallel(model)
+            else:
+                self._refuse(
+                    f"expert_parallel finds no experts in {type(model).__name__}. Name them in "
+                    f"shardwise.expert_parallel(model, experts=...): {call_it}"
+                )
         self._has_split = True
+
+    def _refuse(self, problem: str) -> None:
+        if not self._has_split:
+            raise ArgumentError(problem)
+        warn_once(f"{problem} It is left unsplit.")  # a second model, which may well be small
 
     def shard(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Calls on the optimizers then reach the sharded one, so Lightning can keep them."""
@@ -94,6 +117,12 @@ class Options:
             shard(model, list(optimizers), **self._for_shard)
         else:
             api.shard_for_evaluation(model, api.without_offload(self._for_shard))
+
+
+def ranks_to_a_batch() -> int:
+    """They are neighbours."""
+    world = init()
+    return world.size // world.data_size
 
 
 def sampler_options() -> dict[str, Any]:

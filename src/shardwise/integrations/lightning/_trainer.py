@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from shardwise import CheckpointError, ShardwiseError, gathered, init
+from shardwise import CheckpointError, ShardwiseError, gathered
 from shardwise import _adapter_api as api
 from shardwise._adapter_api import (
     current_mesh,
@@ -26,7 +26,12 @@ from shardwise._adapter_api import (
 )
 from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
-from shardwise.integrations.lightning._options import FindsTasks, Options, sampler_options
+from shardwise.integrations.lightning._options import (
+    FindsTasks,
+    Options,
+    ranks_to_a_batch,
+    sampler_options,
+)
 from shardwise.integrations.lightning._signals import defer_signals
 
 _FOLDER = "shardwise_folder"  # in a loaded checkpoint whose tensors are still on disk
@@ -71,7 +76,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         self._options.init_world(self.root_device, self.world_size)
-        if (step := init().tensor_size) > 1 and self._data_group is None:
+        if (step := ranks_to_a_batch()) > 1 and self._data_group is None:
             columns = [list(range(first, self.world_size, step)) for first in range(step)]
             self._data_group, _ = dist.new_subgroups_by_enumeration(columns)
 
@@ -160,13 +165,13 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
         with self._as_forward():
             outputs = super().predict_step(*args, **kwargs)
         # They are kept, and may be read by one rank alone or after the weights have changed.
-        if any(isinstance(each, api.Logits) for each in api.leaves(outputs)):
-            return api.map_only(api.Logits, lambda each: each.copy_of_values("Predicting"), outputs)
+        if any(isinstance(each, api.Logits | api.SplitTensor) for each in api.leaves(outputs)):
+            return api.map_only(Tensor, _with_values, outputs)
         return outputs
 
     def on_predict_start(self) -> None:
         """Lightning repeats no sample here, so one rank can have a batch more than another."""
-        if api.forward_all_gathers(self._module):
+        if api.forward_all_gathers(self._module) or api.divides_experts(self._module):
             batches = self._module.trainer.num_predict_batches
             counts = current_mesh().all.all_gather_object("predict", batches)
             if any(theirs != counts[0] for theirs in counts):
@@ -185,7 +190,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
         self._whole_model.__exit__(type(exception), exception, exception.__traceback__)
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        """The ranks of a tensor-parallel group have one batch, which a sum must count once."""
+        """Tensor- and context-parallel ranks have one batch, which a sum must count once."""
         return super().reduce(tensor, group or self._data_group, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
@@ -247,9 +252,14 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
             load_optimizer_state(optimizer, saved)
 
 
+def _with_values(tensor: Tensor) -> Tensor:
+    is_lazy = isinstance(tensor, api.Logits)
+    return api.whole_of(tensor.copy_of_values("Predicting") if is_lazy else tensor)  # type: ignore[attr-defined]
+
+
 def _count_each_batch_once(model: nn.Module) -> None:
-    """Or torchmetrics would count a tensor-parallel group's batch once for each of its ranks."""
-    if init().tensor_size > 1:
+    """Or torchmetrics would count a batch once for each rank that shares it."""
+    if ranks_to_a_batch() > 1:
         for metric in model.modules():
             if isinstance(metric, Metric) and not (metric.process_group or metric.dist_sync_fn):
                 # Not a process group, which would keep the metric from being copied.
@@ -257,4 +267,4 @@ def _count_each_batch_once(model: nn.Module) -> None:
 
 
 def _from_data_ranks(state: Tensor, group: Any = None) -> list[Tensor]:
-    return gather_all_tensors(state, group)[:: init().tensor_size]
+    return gather_all_tensors(state, group)[:: ranks_to_a_batch()]
