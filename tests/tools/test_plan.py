@@ -230,7 +230,9 @@ def test_when_nothing_fits_it_says_what_would():
 def test_tensor_parallelism_is_tried_when_activations_do_not_fit():
     model, batch = llama(), {"batch_size": 8, "sequence_length": 256}
     lean = sw.plan(model, 4, chunked_loss=True, recompute=True, **batch)
-    plan = sw.plan(model, 4, min(each.total_bytes for each in lean.strategies), **batch)
+    plan = sw.plan(
+        model, 4, min(each.total_bytes for each in lean.strategies), context_parallel=1, **batch
+    )
     assert plan.recommended.tensor_parallel > 1
     assert "sw.tensor_parallel(model)" in str(plan)
 

@@ -51,7 +51,9 @@ def test_the_chunked_loss_and_the_fewest_recomputed_blocks_come_first():
     best = plan_wide(room_for(two)).recommended
     assert best.name.endswith(", chunked loss, recompute 0.4")
     assert (best.chunked_loss, best.recompute) == (True, 0.4)
-    ruled_out = plan_wide(room_for(two), chunked_loss=False, recompute=False, tensor_parallel=1)
+    ruled_out = plan_wide(
+        room_for(two), chunked_loss=False, recompute=False, tensor_parallel=1, context_parallel=1
+    )
     assert ruled_out.recommended is None
 
 

@@ -116,11 +116,16 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora", type=int, metavar="RANK", help="train only adapters on the linear layers")
     add("--compute-dtype", "--dtype", metavar="DTYPE", help="bf16 (default), fp16 or fp32")
     add("--reduce-dtype", "--grad-dtype", metavar="DTYPE", help="of gradients (default: fp32)")
-    add("--optimizer", metavar="NAME", help="in torch.optim, or sgd-momentum (default: adamw)")
+    add(
+        "--optimizer",
+        metavar="NAME",
+        help="in torch.optim, sgd-momentum or adamw8bit (default: adamw)",
+    )
     add("--device", metavar="KIND", help="gpu (default) or cpu")
     add("--no-shared-memory", dest="shared_memory", action="store_false", help="for CPU ranks")
     add("--hosts", type=int, metavar="N", help="with several, replicas are considered (default: 1)")
-    add("--tensor-parallel", type=int, metavar="N", help="(default: where nothing simpler fits)")
+    for kind in "tensor", "context", "expert":
+        add(f"--{kind}-parallel", type=int, metavar="N", help="(default: where nothing else fits)")
     add("--json", action="store_true", help="print JSON, with sizes in bytes")
 
 

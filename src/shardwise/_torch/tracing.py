@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as module_hooks
 from torch.utils import _python_dispatch
 
 aten = torch.ops.aten
@@ -42,6 +43,17 @@ class _FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         operands = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
         return tuple(torch.empty_like(each) if needed else None for each, needed in operands)
+
+
+@contextlib.contextmanager
+def without_global_hooks() -> Iterator[None]:
+    """Without the forward hooks that torch calls for every module."""
+    tables = module_hooks._global_forward_pre_hooks, module_hooks._global_forward_hooks
+    with contextlib.ExitStack() as stack:
+        for table in tables:
+            stack.callback(table.update, dict(table))
+            table.clear()
+        yield
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from shardwise._tensor.dispatch import ELEMENTWISE, FOR_EACH, NOTHING, on_gather
 from shardwise._tensor.randomness import own_random_numbers
 from shardwise._tensor.rules.operands import broadcast_shapes, local_operand
 from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, in_context, wrap
+from shardwise._torch.stand_ins import shapes_only
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, write_data
 
 # Of a split sequence. Beyond this, a rank draws only its own random numbers and not one process's.
@@ -87,7 +88,8 @@ def without_values(func: Function, input: SplitTensor, *args: Any, **kwargs: Any
 @rule("stride", "storage_offset", "dim_order")
 def geometry(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     """Answers as a gathered copy would."""
-    return func(torch.empty(input.shape, device="meta"), *args, **kwargs)
+    with shapes_only():
+        return func(torch.empty(input.shape, device="meta"), *args, **kwargs)
 
 
 @rule("is_contiguous")

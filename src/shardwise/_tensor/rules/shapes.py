@@ -14,6 +14,7 @@ from shardwise._tensor.dispatch import rule
 from shardwise._tensor.rules.attention.repeats import note_repeats, note_reshape
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor, local_of, split_along, wrap
+from shardwise._torch.stand_ins import shapes_only
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "ravel")
 REORDERINGS = (
@@ -25,7 +26,9 @@ REORDERINGS = (
 def _on_meta(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     """Torch's own result, and its own errors, for a tensor of the whole shape."""
     shape = input.sharding.whole_shape(input.local_tensor.shape)
-    return func(torch.empty(shape, dtype=input.local_tensor.dtype, device="meta"), *args, **kwargs)
+    with shapes_only():
+        whole = torch.empty(shape, dtype=input.local_tensor.dtype, device="meta")
+    return func(whole, *args, **kwargs)
 
 
 @rule(*RESHAPES)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from shardwise._tools.plan import lora
+from shardwise._tools.plan import lora, quantised
 from shardwise._tools.plan.report import CODE, HEADROOM, Strategy, in_words
 from shardwise._tools.plan.strategies import Job, Workload, estimate
 from shardwise._tools.plan.workloads import Workloads
@@ -17,6 +17,8 @@ def recipe(job: Job, best: Strategy, workloads: Workloads, lora_rank: int | None
         "device": "cpu" if job.on_cpu else None,
         "replicas": best.replicas if best.replicas > 1 else None,
         "tensor_parallel": best.tensor_parallel if best.tensor_parallel > 1 else None,
+        "context_parallel": best.context_parallel if best.context_parallel > 1 else None,
+        "expert_parallel": best.expert_parallel if best.expert_parallel > 1 else None,
         "shared_memory": None if job.shared_memory else False,
     }
     options = {
@@ -31,9 +33,10 @@ def recipe(job: Job, best: Strategy, workloads: Workloads, lora_rank: int | None
     lines = _call("sw.init", [], world)
     if lora_rank:
         lines.append(lora.as_code(lora_rank))
-    if best.tensor_parallel > 1:
-        inputs = {"example_inputs": ... if workloads.has_own_inputs else None}
-        lines += _call("sw.tensor_parallel", ["model"], inputs)
+    inputs = {"example_inputs": ... if workloads.has_own_inputs else None}
+    for name in "tensor_parallel", "context_parallel", "expert_parallel":
+        if world[name]:
+            lines += _call(f"sw.{name}", ["model"], {} if name == "expert_parallel" else inputs)
     params = "model.parameters()"
     if not all(param.requires_grad for param in workloads.model.parameters()):
         # A frozen weight in the optimizer would keep its fp32 master.
@@ -67,12 +70,17 @@ def _other_settings(job: Job, best: Strategy, workloads: Workloads) -> Iterator[
         batch = f"a batch of {assumed['batch_size']:,}"
     if "sequence_length" in assumed:
         batch += f" x {assumed['sequence_length']:,} tokens"
-    each = "group" if best.tensor_parallel > 1 else "rank"
+    each = "group" if best.tensor_parallel * best.context_parallel > 1 else "rank"
     traced = best.activation_bytes is not None
     yield f"Launch {ranks}." + f" Each {each} takes {batch} at a time." * traced
     if workloads.dtype is None:
-        dtypes = dict.fromkeys(str(param.dtype) for param in workloads.model.parameters())
+        params = [each for each in workloads.model.parameters() if not quantised.parts(each)]
+        dtypes = dict.fromkeys(str(param.dtype) for param in params)
         yield f"The model's weights are {' and '.join(dtypes)}."
+    if any(map(quantised.parts, workloads.model.parameters())):
+        yield "The base model is loaded quantised, and stays frozen."
+    if best.expert_parallel > 1:
+        yield "The router spreads the tokens evenly. A rank that gets more needs more memory."
     if workloads.checkpoints_itself:
         yield "The model's own checkpointing stays on."
     if job.update.leaves_rest_to_adam:
@@ -91,11 +99,6 @@ def remarks(job: Job, best: Strategy, built: int) -> Iterator[str]:
         yield (
             f"The whole model takes {in_words(built, 'B')}. Build it inside "
             "`with sw.sharded_init():`, and no rank ever holds that."
-        )
-    if job.on_cpu and best.total_bytes + (best.activation_bytes or 0) > job.memory:
-        yield (
-            "On Linux the heap can keep as much again as the activations, which would not fit. "
-            "Start the ranks with MALLOC_MMAP_THRESHOLD_=131072 to prevent that."
         )
 
 
@@ -125,7 +128,12 @@ def what_would_help(job: Job, leanest: Workload, strategies: list[Strategy]) -> 
             f"Activations take {in_words(activations, 'B')}: try shorter sequences, or a smaller "
             "batch with gradient accumulation."
         )
-        if not job.on_cpu:
+        if job.on_cpu:
+            yield (
+                f"The heap takes {in_words(least.heap_bytes, 'B')}. Starting the ranks with "
+                "MALLOC_MMAP_THRESHOLD_=131072 saves most of that, and makes allocation slower."
+            )
+        else:
             yield "shard(memory=...) can also move them to host memory, which is not planned here."
     if job.reduce_dtype is None:
         yield "reduce_dtype=torch.bfloat16 would halve the gradients."

@@ -1,5 +1,6 @@
 """`plan`: parses and checks its arguments, traces the model, and compares the strategies."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,14 @@ from torch import nn
 
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._memory.elements import master_dtype
+from shardwise._params.packed import dense_shape
 from shardwise._settings import Settings, flag, parse_bytes, parse_quantity
-from shardwise._tools.plan import advice, configuration, strategies
+from shardwise._tools.plan import advice, configuration, quantised, strategies
 from shardwise._tools.plan.lora import adapted
 from shardwise._tools.plan.report import Plan
 from shardwise._tools.plan.search import Search
 from shardwise._tools.plan.update import Update
-from shardwise._tools.plan.workloads import Batch, Variant, Workloads
+from shardwise._tools.plan.workloads import Batch, Variant, Workloads, without_values
 from shardwise._torch.compiler import wrapped_by
 
 _ACCELERATORS = ("gpu", "accelerator", "cuda", "xpu")
@@ -53,6 +55,8 @@ def plan(
     chunked_loss: bool | None = None,
     recompute: bool | float | None = None,
     lora: int | None = None,
+    context_parallel: int | None = None,
+    expert_parallel: int | None = None,
 ) -> Plan:
     """Predict memory and traffic under each strategy, and choose the cheapest that fits.
 
@@ -69,11 +73,12 @@ def plan(
         example_inputs: In their place, a tensor, a tuple of arguments or a dict of keywords.
         checkpointing: The same as `recompute=True`.
         compute_dtype, reduce_dtype: As for `shard`, but the default is mixed precision.
-        optimizer: A name in `torch.optim`, a class, or a function of the parameters.
+        optimizer: A name in `torch.optim`, "adamw8bit", a class, or a function of the parameters.
         device: "gpu" or "cpu".
         shared_memory: As for `init`.
         hosts: How many hold the ranks. With several, replicas are considered.
-        tensor_parallel: As for `init`. By default it is tried where nothing simpler fits.
+        tensor_parallel, context_parallel, expert_parallel: As for `init`. By default they are
+            tried where nothing simpler fits.
         chunked_loss, recompute: As for `shard`. By default they are tried where memory is short.
         lora: Freeze the model, and train PEFT's adapters of this rank on its linear layers.
     """
@@ -89,7 +94,17 @@ def plan(
     )
     if not (job.shared_memory or job.on_cpu):
         raise ArgumentError("Only CPU ranks use shared memory. Set device to cpu, or leave it on.")
-    split = 1 if tensor_parallel is None else _divisor("tensor_parallel", tensor_parallel, ranks)
+    splits = {
+        "tensor_parallel": tensor_parallel,
+        "context_parallel": context_parallel,
+        "expert_parallel": expert_parallel,
+    }
+    sizes = {name: _divisor(name, size, ranks) for name, size in splits.items() if size is not None}
+    if ranks % math.prod(sizes.values()):
+        raise ArgumentError(
+            f"{' * '.join(sizes)} is {math.prod(sizes.values())}, which does not divide {ranks} "
+            "ranks. Choose smaller groups."
+        )
     for option, value in ("batch_size", batch_size), ("sequence_length", sequence_length):
         if value is not None and _positive(option, value) and example_inputs is not None:
             raise ArgumentError(f"example_inputs already say what {option} is. Leave it out.")
@@ -97,10 +112,13 @@ def plan(
         raise ArgumentError("checkpointing means recompute=True. Pass only one of the two.")
     recompute = True if checkpointing else recompute
     Settings(3, recompute=False if recompute is None else recompute).check()
-    given = Variant(split, flag("chunked_loss", chunked_loss), recompute or False)
-    options = zip(given._fields, (tensor_parallel, chunked_loss, recompute), strict=True)
-    open_options = {name for name, value in options if value is None}
+    given = Variant(chunked_loss=flag("chunked_loss", chunked_loss), recompute=recompute or False)
+    given = given._replace(**sizes)  # type: ignore[arg-type]
+    options = splits | {"chunked_loss": chunked_loss, "recompute": recompute}
+    open_options = {name for name, value in options.items() if value is None}
     original, is_count = _as_module(model)
+    if settings := quantised.settings_to_apply(original):
+        quantised.apply(original := without_values(original, None), settings)
     if lora is not None and _positive("lora", lora) and is_count:
         raise ArgumentError("LoRA's size depends on the layers. Give the model's configuration.")
     module = original if lora is None else adapted(original, lora)
@@ -118,10 +136,9 @@ def plan(
     if job.memory and work.trace:
         found = search.extend(found, given, open_options)
 
-    sizes = [(param.shape.numel(), param.dtype.itemsize) for param in module.parameters()]
     if best := strategies.cheapest(found):
         notes = advice.recipe(job, best, workloads, lora)
-        notes += advice.remarks(job, best, sum(n * itemsize for n, itemsize in sizes))
+        notes += advice.remarks(job, best, sum(map(quantised.stored_bytes, module.parameters())))
     else:
         notes = list(advice.what_would_help(job, search.leanest, found))
     dtype = compute or next(param.dtype for param in module.parameters() if param.requires_grad)
@@ -135,7 +152,7 @@ def plan(
     if lora:
         assumptions["lora"] = lora
     name = "A model" if is_count else type(original).__name__
-    count = sum(numel for numel, _ in sizes)
+    count = sum(dense_shape(param).numel() for param in module.parameters())
     notes += [*advice.headroom(job), *dict.fromkeys(workloads.notes)]
     if not is_count and not isinstance(model, nn.Module):
         notes += configuration.substitution(original)

@@ -29,11 +29,11 @@ class _Log:
 class _Unit:
     """What the engine's `Prefetcher` needs of a unit."""
 
-    communicates, retired, in_gathered_block = True, False, False
+    retired = in_gathered_block = False
 
     def __init__(self, planned: PlannedUnit, log: _Log) -> None:
         self.use_count = 0
-        self._planned, self._log = planned, log
+        self._planned, self._log, self.communicates = planned, log, planned.buckets[0].ranks > 1
         self._held: list[Gather] = []
         self._successors: tuple[dict[object, object], ...] = {}, {}
 
@@ -60,7 +60,7 @@ def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
     declared: dict[nn.Module, list[_Unit]] = {}
     for each in planned:
         unit = _Unit(each, log)
-        holding |= {param: unit for bucket in each.buckets for param in bucket.params}
+        holding |= dict.fromkeys(each.params, unit)
         for module in each.modules:
             declared.setdefault(module, []).append(unit)
 

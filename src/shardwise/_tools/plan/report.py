@@ -7,8 +7,8 @@ from decimal import Decimal
 from typing import Any
 
 _WIDTH = 100
-# The share of the memory that a plan leaves free. Real peaks have exceeded the prediction by up to
-# 12% of themselves, and `benchmarks.plan` fails beyond this.
+# The share of the memory that a plan leaves free. `benchmarks.plan` fails if a real peak is further
+# from the prediction than this.
 HEADROOM = 0.15
 CODE = "  "  # starts a note that is a line of the recipe
 
@@ -36,6 +36,9 @@ class Strategy:
     logit_bytes: int | None  # the part of `activation_bytes` that the logits add
     chunked_loss: bool
     recompute: bool | float
+    context_parallel: int = 1
+    expert_parallel: int = 1
+    heap_bytes: int = 0  # on a CPU: what the allocator keeps beside the tensors
 
     @property
     def model_state_bytes(self) -> int:
@@ -43,7 +46,8 @@ class Strategy:
 
     @property
     def total_bytes(self) -> int:
-        return self.model_state_bytes + (self.buffer_bytes or 0) + (self.activation_bytes or 0)
+        passing = (self.buffer_bytes or 0) + (self.activation_bytes or 0)
+        return self.model_state_bytes + passing + self.heap_bytes
 
     def to_dict(self) -> dict[str, Any]:
         sums = {"model_state_bytes": self.model_state_bytes, "total_bytes": self.total_bytes}
@@ -108,11 +112,13 @@ class Plan:
                 for row in rows
             ],
             "logits": [row.logit_bytes for row in rows],
+            "heap": [row.heap_bytes for row in rows],
             "total": [row.total_bytes for row in rows],
             "traffic": [row.bytes_sent for row in rows],
         }
-        if not any(numbers["logits"]):
-            del numbers["logits"]
+        for title in "logits", "heap":
+            if not any(numbers[title]):
+                del numbers[title]
         if any(row.bytes_leaving_host for row in rows):
             numbers["from host"] = [row.bytes_leaving_host for row in rows]
         columns = [

@@ -1,10 +1,13 @@
 """What to try when the usual strategies do not fit, from the cheapest remedy to the dearest.
 
-The chunked loss costs nothing, recomputation at most a third more compute, tensor parallelism
-collectives in every block, and offload a trip to the host in every step.
+The chunked loss costs nothing, and expert parallelism sends tokens in place of weights.
+Recomputation costs at most a third more compute. Context parallelism costs collectives in
+attention, and tensor parallelism larger ones in every block; smaller groups come first. Offload
+costs a trip to the host in every step.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shardwise._tools.plan.report import Strategy
@@ -17,7 +20,7 @@ _TENSOR_SIZES = (2, 4, 8)
 class Search:
     def __init__(self, job: Job, workloads: Workloads, work: Workload) -> None:
         self._job, self._workloads = job, workloads
-        self.leanest = work  # of all that it has tried without more tensor parallelism
+        self.leanest = work  # of all that it has tried with no more ranks to a batch
 
     def extend(
         self, usual: list[Strategy], given: Variant, open_options: set[str]
@@ -29,19 +32,17 @@ class Search:
         if "chunked_loss" in open_options and self._chunking_helps(given):
             given = given._replace(chunked_loss=True)
             found += later_stages(job, self.leanest)
+        if "expert_parallel" in open_options and (divided := self._with_experts_divided(given)):
+            given = divided
+            found += later_stages(job, self.leanest)
         blocks = self._workloads.blocks if "recompute" in open_options else 0
-        sizes = [given.tensor_parallel]
-        if "tensor_parallel" in open_options:
-            sizes += [size for size in _TENSOR_SIZES if job.ranks // job.hosts % size == 0]
         for offload in None, job.offload:
-            for size in sizes:
+            for variant in given, *self._splits(given, open_options):
                 if (best := cheapest(found)) and not best.offload:
                     return found
-                if size != given.tensor_parallel and not self._splitting_may_fit(size, offload):
+                if variant != given and not self._splitting_may_fit(variant, offload):
                     continue
-                rows = self._fewest_recomputed(
-                    given._replace(tensor_parallel=size), blocks, offload
-                )
+                rows = self._fewest_recomputed(variant, blocks, offload)
                 found += [row for row in rows if row not in found]
                 if cheapest(rows):
                     return found
@@ -56,9 +57,43 @@ class Search:
             self.leanest = work
         return self.leanest.chunked_loss
 
-    def _splitting_may_fit(self, size: int, offload: str | None) -> bool:
-        """Tensor parallelism divides only the activations further. Tracing it takes time."""
+    def _with_experts_divided(self, given: Variant) -> Variant | None:
+        """Among as many ranks of a host as can have one, if that saves memory."""
+        job = self._job
+        free = math.gcd(job.ranks // job.hosts, job.ranks // given.group_size)
+        sizes = [size for size in range(2, self._workloads.experts + 1) if free % size == 0]
+        variant = given._replace(expert_parallel=max(sizes, default=1))
+        if not sizes or (work := self._workloads.if_possible(variant)) is None:
+            return None
+        before, after = (_smallest(later_stages(job, each)) for each in (self.leanest, work))
+        if after.total_bytes >= before.total_bytes:
+            return None
+        self.leanest = work
+        return variant
+
+    def _splits(self, given: Variant, open_options: set[str]) -> Iterator[Variant]:
+        """Those in which more ranks share a batch. Experts make do with the ranks that are left."""
+        ranks, on_host = self._job.ranks, self._job.ranks // self._job.hosts
+        for size in (2**power for power in range(1, ranks.bit_length())):
+            variants = [given._replace(context_parallel=size)] * (
+                "context_parallel" in open_options
+            )
+            if "tensor_parallel" in open_options and size in _TENSOR_SIZES and on_host % size == 0:
+                variants.append(given._replace(tensor_parallel=size))
+            for variant in variants:
+                if "expert_parallel" in open_options:
+                    left = ranks // (variant.tensor_parallel * variant.context_parallel)
+                    variant = variant._replace(
+                        expert_parallel=math.gcd(left, given.expert_parallel)
+                    )
+                if ranks % variant.group_size == 0:
+                    yield variant
+
+    def _splitting_may_fit(self, variant: Variant, offload: str | None) -> bool:
+        """Sharing a batch divides only the activations further. Tracing it takes time."""
         row = _smallest(later_stages(self._job, self.leanest, offload))
+        size = variant.tensor_parallel * variant.context_parallel
+        size //= row.tensor_parallel * row.context_parallel
         return row.model_state_bytes + (row.activation_bytes or 0) // size <= self._job.usable_bytes
 
     def _fewest_recomputed(
@@ -70,7 +105,7 @@ class Search:
             variant = given._replace(recompute=share_of(count, blocks)) if blocks else given
             if (work := self._workloads.if_possible(variant)) is None:
                 return []
-            if count == blocks and work.tensor_parallel == self.leanest.tensor_parallel:
+            if count == blocks and work.groups == self.leanest.groups:
                 self.leanest = work
             return later_stages(self._job, work, offload)
 

@@ -1,6 +1,9 @@
 """One rank's memory and traffic under each strategy, and which is best."""
 
+import math
+import operator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import nn
@@ -8,7 +11,8 @@ from torch import nn
 from shardwise._memory.elements import master_dtype
 from shardwise._offload.disk import DiskStore
 from shardwise._tools.plan import replay
-from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit, is_shardable, lay_out
+from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit, lay_out, unsharded_bytes
+from shardwise._tools.plan.quantised import parts
 from shardwise._tools.plan.report import HEADROOM, Strategy
 from shardwise._tools.plan.trace import Span, Trace, peak
 from shardwise._tools.plan.update import Update
@@ -43,27 +47,37 @@ class Workload:
     model: nn.Module
     trace: Trace | None  # None if it cannot be run
     tensor_parallel: int = 1
-    tensor_bytes_sent: int = 0
-    tensor_collectives: int = 0
     chunked_loss: bool = False
     recompute: bool | float = False
-    added: tuple[str, ...] = ()  # in words, those two where the user did not give them
+    context_parallel: int = 1
+    expert_parallel: int = 1
+    split_bytes_sent: tuple[int, int, int] = (0, 0, 0)  # within each of `groups`
+    split_collectives: int = 0
+    added: tuple[str, ...] = ()  # in words, the chunked loss and recomputation if not given
+
+    @property
+    def groups(self) -> tuple[int, int, int]:
+        """Their sizes, from that of the nearest ranks outwards."""
+        return self.tensor_parallel, self.context_parallel, self.expert_parallel
 
 
 def estimate(
     job: Job, work: Workload, stage: int, offload: str | None = None, replicas: int = 1
 ) -> Strategy:
     """Stage 0 stands for plain data parallelism."""
-    data_ranks = job.ranks // work.tensor_parallel
-    ranks, replicas = (data_ranks // replicas, replicas) if stage else (1, data_ranks)
-    units = lay_out(work.model, stage, ranks, job.reduce_dtype, job.on_cpu)
+    data_ranks, on_host = job.ranks // work.tensor_parallel, job.ranks // job.hosts
+    ranks = data_ranks // replicas if stage else 1
+    # Experts are not split along their features, so tensor-parallel ranks shard them too.
+    expert_ranks = job.ranks // replicas // work.expert_parallel if stage else 1
+    replicas = replicas if stage else data_ranks
+    units = lay_out(work.model, stage, ranks, expert_ranks, job.reduce_dtype, job.on_cpu)
     buckets = [bucket for unit in units for bucket in unit.buckets]
     trained = [bucket for bucket in buckets if bucket.trained]
-    within_host = ranks * work.tensor_parallel <= job.ranks // job.hosts
+    within_host = ranks * work.tensor_parallel <= on_host
     mapped = job.on_cpu and job.shared_memory and within_host
     gathering = stage == 3 and ranks > 1 and not mapped
     gathers = replay.gathers(work.trace, units) if gathering and work.trace else []
-    update = job.update.cost(trained, ranks, job.on_cpu)
+    update = job.update.cost(trained, job.on_cpu)
 
     sent = [bucket.others(bucket.gradient_dtype) for bucket in trained] * (2 if stage == 1 else 1)
     if stage < 3:
@@ -73,7 +87,7 @@ def estimate(
         sent += [bucket.others(bucket.dtype) for bucket in gathered]
     within = sum(sent) + update.bytes_sent
     across = [2 * b.shard(b.gradient_dtype) * (replicas - 1) // replicas for b in trained]
-    collectives = (len(sent) + update.collectives) * (ranks > 1) + len(across) * (replicas > 1)
+    collectives = sum(map(bool, sent + across)) + update.collectives
 
     masters = sum(
         bucket.shard(master_dtype(bucket.dtype))
@@ -86,11 +100,14 @@ def estimate(
         spans += _gradient_buffers(job, work.trace, units, stage, gathering)
         buffers = max(peak(spans), 0 if offload else update.buffer_bytes)
         buffers += sum(buffer.nbytes for buffer in work.model.buffers())
+        buffers += max((p.nbytes for p in work.model.parameters() if parts(p)), default=0)  # dense
         buffers += _window_bytes(update.state_bytes + masters, trained) * (offload == "disk")
     # Each ring that spans hosts leaves a host once, and carries what one rank sends.
     leaving = sum(across) * (ranks if within_host else 1) + within * (not within_host)
     leaving = leaving * work.tensor_parallel
-    leaving += work.tensor_bytes_sent * (work.tensor_parallel > job.ranks // job.hosts)
+    reach = zip(work.split_bytes_sent, accumulate(work.groups, operator.mul), strict=True)
+    tensor, *others = (nbytes * (spanned > on_host) for nbytes, spanned in reach)
+    leaving += tensor + on_host * sum(others)  # in an all-to-all, each rank sends for itself
     strategy = Strategy(
         name=_name(work, stage, offload, replicas if stage else 1),
         stage=stage,
@@ -98,20 +115,23 @@ def estimate(
         replicas=replicas if stage else 1,
         tensor_parallel=work.tensor_parallel,
         weight_bytes=sum(b.shard(b.dtype) if stage == 3 else b.whole(b.dtype) for b in buckets)
-        + sum(param.nbytes for param in work.model.parameters() if not is_shardable(param)),
+        + unsharded_bytes(work.model, stage),
         gradient_bytes=sum((b.shard if stage > 1 else b.whole)(b.gradient_dtype) for b in trained),
         master_bytes=0 if offload else masters,
         state_bytes=0 if offload else update.state_bytes,
         buffer_bytes=buffers,
         activation_bytes=work.trace.activation_bytes if work.trace else None,
         offloaded_bytes=masters + update.state_bytes if offload else 0,
-        bytes_sent=within + sum(across) + work.tensor_bytes_sent,
+        bytes_sent=within + sum(across) + sum(work.split_bytes_sent),
         bytes_leaving_host=leaving if job.hosts > 1 else 0,
-        collectives=collectives + work.tensor_collectives if work.trace else None,
+        collectives=collectives + work.split_collectives if work.trace else None,
         fits=None,
         logit_bytes=work.trace.logit_bytes if work.trace else None,
         chunked_loss=work.chunked_loss,
         recompute=work.recompute,
+        context_parallel=work.context_parallel,
+        expert_parallel=work.expert_parallel,
+        heap_bytes=work.trace.heap_bytes if work.trace and job.on_cpu else 0,
     )
     if job.memory is None:
         return strategy
@@ -121,7 +141,8 @@ def estimate(
 def _name(work: Workload, stage: int, offload: str | None, replicas: int) -> str:
     words = [f"stage {stage}" if stage else "unsharded", *work.added]
     words += [f"{replicas} replicas"] * (replicas > 1)
-    words += [f"tensor parallel {work.tensor_parallel}"] * (work.tensor_parallel > 1)
+    for kind, size in zip(("expert", "context", "tensor"), work.groups[::-1], strict=True):
+        words += [f"{kind} parallel {size}"] * (size > 1)
     words += [f"offload {offload}"] * bool(offload)
     return ", ".join(words)
 
@@ -152,8 +173,9 @@ def usual_strategies(job: Job, work: Workload) -> list[Strategy]:
 def later_stages(job: Job, work: Workload, offload: str | None = None) -> list[Strategy]:
     """Stages 2 and 3; without offload also with a replica on each host."""
     found = [estimate(job, work, stage, offload) for stage in (2, 3)]
-    groups_on_host, rest = divmod(job.ranks // job.hosts, work.tensor_parallel)
-    if job.hosts > 1 and groups_on_host > 1 and not rest and not offload:
+    on_host = job.ranks // job.hosts
+    shards_on_host = on_host > work.tensor_parallel and not on_host % math.prod(work.groups)
+    if job.hosts > 1 and shards_on_host and not offload:
         found += [estimate(job, work, stage, replicas=job.hosts) for stage in (2, 3)]
     return found
 
@@ -163,6 +185,7 @@ def cheapest(strategies: list[Strategy]) -> Strategy | None:
         (each for each in strategies if each.stage and each.fits is not False),
         key=lambda each: (
             bool(each.offload),
+            each.tensor_parallel * each.context_parallel,
             each.tensor_parallel,
             each.recompute,
             each.bytes_leaving_host,

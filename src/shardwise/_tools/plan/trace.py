@@ -15,14 +15,20 @@ from torch import Tensor, nn
 
 from shardwise._activations.logits.output_layer import OutputLayer
 from shardwise._params.param import stored_tensors
+from shardwise._tensor import recent
 from shardwise._tensor.collectives import forget_copies
 from shardwise._tensor.example import Call
-from shardwise._tensor.tensor import SplitTensor
+from shardwise._tensor.tensor import SplitTensor, in_context
 from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.tensors import leaves, map_only
 
 aten = torch.ops.aten
+
+# On a CPU, glibc keeps holes where tensors were: an aligned one does not fit the hole of another as
+# large. They came to between a fifth and a third of all that forward allocates on the heap, with
+# recomputation or without.
+_HOLES, _LARGEST_ON_HEAP = 1 / 3, 32 << 20
 
 
 @dataclass(eq=False)
@@ -64,6 +70,7 @@ class Trace:
     gradients: dict[Tensor, list[Span]] = field(default_factory=dict)
     activation_bytes: int = 0  # the peak of everything else
     logit_bytes: int = 0  # by which that would be lower without the logits and what comes of them
+    heap_bytes: int = 0  # see `_HOLES`
 
     @property
     def backward_begins(self) -> int:
@@ -78,6 +85,7 @@ def trace_step(model: nn.Module, call: Call, output_layers: list[OutputLayer]) -
         args, kwargs = map_only(Tensor, Tensor.clone, call)
         loss = _loss(model(*args, **kwargs))
         forget_copies()
+        recent.forget()
         recorder.note(Kind.BACKWARD, None)
         loss.backward()
     return recorder.finish(output_layers)
@@ -98,7 +106,8 @@ def _loss(output: Any) -> Tensor:
     """The model's own, or a stand-in that reaches all its outputs."""
     if dataclasses.is_dataclass(output) and not isinstance(output, dict):
         output = {each.name: getattr(output, each.name) for each in dataclasses.fields(output)}
-    output = map_only(SplitTensor, SplitTensor.whole, output)  # as the caller would get it
+    # As the caller would get it.
+    output = map_only(SplitTensor, lambda each: each if in_context(each) else each.whole(), output)
     loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
     found = leaves(list(output.values()) if isinstance(output, dict) else output)
     results = [loss] if isinstance(loss, Tensor) else found
@@ -174,6 +183,9 @@ class _Recorder(ShapesOnly):
         logits = {span for layer in output_layers for span in self._logits(layer)}
         trace.activation_bytes = peak(activations)
         trace.logit_bytes = trace.activation_bytes - peak(activations - logits)
+        start = trace.backward_begins
+        on_heap = (s.nbytes for s in activations if s.start < start and s.nbytes < _LARGEST_ON_HEAP)
+        trace.heap_bytes = int(_HOLES * sum(on_heap))
         return trace
 
     def _logits(self, layer: OutputLayer) -> Iterator[Span]:

@@ -1,6 +1,8 @@
 """What an optimizer keeps and needs, found by stepping it."""
 
 import functools
+import importlib
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._errors import ArgumentError
+from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._layout.owners import assign_owners
 from shardwise._memory.elements import master_dtype
 from shardwise._optim.elementwise import ELEMENTWISE, wants_kernel
@@ -17,12 +19,24 @@ from shardwise._optim.whole_tensor import TENSORWISE
 from shardwise._tools.plan.configuration import describe
 from shardwise._tools.plan.layout import PlannedBucket
 from shardwise._tools.plan.shapes_only import ShapesOnly
-from shardwise._torch.tensors import leaves
+from shardwise._torch.tensors import flatten_subclass, leaves
 
+
+def _of_bitsandbytes(name: str) -> Callable[..., Optimizer]:
+    try:
+        return getattr(importlib.import_module("bitsandbytes.optim"), name)  # type: ignore[no-any-return]
+    except ImportError as error:
+        raise ShardwiseError(
+            f"{name} needs bitsandbytes. Run `pip install bitsandbytes`."
+        ) from error
+
+
+_EIGHT_BIT = {name.lower(): name for name in ("Adam8bit", "AdamW8bit")}
 _BY_NAME: dict[str, Callable[..., Optimizer]] = {
     kind.__name__.lower(): kind for kind in (*ELEMENTWISE, *TENSORWISE)
 } | {"sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9)}
 _SAMPLE = 2, 2
+_LARGE_SAMPLE = 256, 256  # 8-bit optimizers keep the state of small weights in 32 bits
 
 
 class UpdateCost(NamedTuple):
@@ -35,12 +49,14 @@ class UpdateCost(NamedTuple):
 class Update:
     def __init__(self, optimizer: object) -> None:
         """A name, or a class or function that makes an optimizer from a list of parameters."""
+        if isinstance(optimizer, str) and optimizer.lower() in _EIGHT_BIT:
+            optimizer = _of_bitsandbytes(_EIGHT_BIT[optimizer.lower()])
         make = _BY_NAME.get(optimizer.lower()) if isinstance(optimizer, str) else optimizer
         if not callable(make):
             given = optimizer if isinstance(optimizer, str) else type(optimizer).__name__
             raise ArgumentError(
-                f"optimizer must be one of {', '.join(sorted(_BY_NAME))}, a class, or a function "
-                f"of the parameters, not {given!r}."
+                f"optimizer must be one of {', '.join(sorted([*_BY_NAME, *_EIGHT_BIT]))}, a class, "
+                f"or a function of the parameters, not {given!r}."
             )
         self._make: Callable[..., Any] = make
         try:
@@ -77,12 +93,17 @@ class Update:
         param = nn.Parameter(data)
         param.grad = torch.ones_like(data)
         optimizer: Optimizer = self._make([param])
-        optimizer.step()
+        with torch.compiler.set_stance("force_eager"):
+            optimizer.step()
         return optimizer
 
-    def cost(self, buckets: list[PlannedBucket], ranks: int, on_cpu: bool) -> UpdateCost:
+    def cost(self, buckets: list[PlannedBucket], on_cpu: bool) -> UpdateCost:
         """On the first rank, which holds no less than any other."""
-        return self._on_shards(buckets, on_cpu) if self.elementwise else self._owned(buckets, ranks)
+        if self.elementwise:
+            return self._on_shards(buckets, on_cpu)
+        groups = {bucket.ranks for bucket in buckets}
+        costs = [self._owned([b for b in buckets if b.ranks == ranks], ranks) for ranks in groups]
+        return UpdateCost(*map(sum, zip(*costs, strict=True)))
 
     def _on_shards(self, buckets: list[PlannedBucket], on_cpu: bool) -> UpdateCost:
         shards = [
@@ -112,7 +133,9 @@ class Update:
         weights = sum(param.numel() * master_dtype(param.dtype).itemsize for param in own)
         shards = sum(bucket.shard(master_dtype(bucket.dtype)) for bucket in buckets)
         sent = (2 * shards + weights) * (ranks - 1) // ranks
-        return UpdateCost(sum(map(self._whole_state, own)), 2 * weights, sent, 3 * len(buckets))
+        return UpdateCost(
+            sum(map(self._whole_state, own)), 2 * weights, sent, 3 * len(buckets) * (ranks > 1)
+        )
 
     def _whole_state(self, param: Tensor) -> int:
         shape, dtype = kind = param.shape, master_dtype(param.dtype)
@@ -122,6 +145,9 @@ class Update:
                 with ShapesOnly():
                     self._measured[kind] = _bytes(list(self._stepped(data).state.values()))
             except Exception as error:
+                if self._quantises_state:
+                    self._measured[kind] = self._with_values(shape.numel(), dtype)
+                    return self._measured[kind]
                 if len(shape) == len(_SAMPLE):
                     raise ArgumentError(
                         f"{self.name} cannot step without values ({describe(error)}). Plan with "
@@ -131,6 +157,32 @@ class Update:
                 self._measured[kind], self.leaves_rest_to_adam = 2 * data.nbytes, True
         return self._measured[kind]
 
+    @functools.cached_property
+    def _quantises_state(self) -> bool:
+        """Its kernels may need values, but its state grows with the number of elements alone."""
+        state = self._stepped(torch.ones(_LARGE_SAMPLE, dtype=torch.float32, device="cpu")).state
+        return any(each.itemsize == 1 for each in _plain(list(state.values())))
+
+    def _with_values(self, numel: int, dtype: torch.dtype) -> int:
+        """Beyond the large sample's size, from that and one of twice the size."""
+
+        def measure(count: int) -> int:
+            stepped = self._stepped(torch.ones(count, dtype=dtype, device="cpu"))
+            return _bytes(list(stepped.state.values()))
+
+        if numel <= (step := math.prod(_LARGE_SAMPLE)):
+            return measure(numel)
+        once = measure(step)
+        return once + (measure(2 * step) - once) * (numel - step) // step
+
+
+def _plain(values: object) -> list[Tensor]:
+    """Also those inside wrapper subclasses."""
+    tensors = [value for value in leaves(values) if isinstance(value, Tensor)]
+    inner = map(flatten_subclass, tensors)
+    pairs = zip(tensors, inner, strict=True)
+    return [each for tensor, flat in pairs for each in (_plain(flat[0]) if flat else [tensor])]
+
 
 def _bytes(values: object) -> int:
-    return sum(value.nbytes for value in leaves(values) if isinstance(value, Tensor))
+    return sum(each.nbytes for each in _plain(values))

@@ -5,7 +5,6 @@ import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -17,23 +16,22 @@ from shardwise._activations.chunked_loss import ChunkedLoss
 from shardwise._activations.logits.output_layer import OutputLayer, find_output_layers
 from shardwise._activations.logits.usage import Usage
 from shardwise._activations.recompute import Recompute
-from shardwise._comm.group import Group
-from shardwise._comm.transport import Then, Work
 from shardwise._engine import precision
 from shardwise._errors import ArgumentError
+from shardwise._experts.finding import is_expert_module
+from shardwise._params.packed import dense_shape
 from shardwise._params.stage3.discovery import find_blocks
+from shardwise._tensor import entries
 from shardwise._tensor.example import Call, example_call, run_example
-from shardwise._tensor.parameter import SplitParameter, make_split
-from shardwise._tensor.planning import plan_from_trace
 from shardwise._tensor.randomness import same_random_state_after
-from shardwise._tensor.split import Split
-from shardwise._tensor.tracing import Tracer
+from shardwise._tools.plan import quantised
 from shardwise._tools.plan.configuration import describe, use_torch_kernels
 from shardwise._tools.plan.shapes_only import ShapesOnly
+from shardwise._tools.plan.splitting import Splitting
 from shardwise._tools.plan.strategies import Workload
 from shardwise._tools.plan.trace import forget_backward_reads, trace_step
 from shardwise._torch.tensors import map_only
-from shardwise._torch.tracing import kernels_of
+from shardwise._torch.tracing import kernels_of, without_global_hooks
 
 _USUAL_LENGTH = 2048
 
@@ -51,6 +49,22 @@ class Variant(NamedTuple):
     tensor_parallel: int = 1
     chunked_loss: bool = False
     recompute: bool | float = False
+    context_parallel: int = 1
+    expert_parallel: int = 1
+
+    @property
+    def group_size(self) -> int:
+        """The fewest ranks that can run it."""
+        return self.tensor_parallel * self.context_parallel * self.expert_parallel
+
+
+_IN_WORDS = {
+    "context_parallel": "Context parallelism",
+    "tensor_parallel": "Tensor parallelism",
+    "expert_parallel": "Expert parallelism",
+    "recompute": "Recomputation",
+    "chunked_loss": "The chunked loss",
+}
 
 
 class Workloads:
@@ -68,6 +82,8 @@ class Workloads:
         # Single layers gain nothing from recomputation, but asking for it is no error.
         self._has_layers = bool(find_blocks(model) - {model})
         self.blocks = 0 if self.checkpoints_itself else len(recomputable_blocks(model))
+        layers = filter(is_expert_module, model.modules())
+        self.experts = min((len(next(each.parameters())) for each in layers), default=0)  # a layer
         self.assumptions: dict[str, Any] = {}
         self.notes: list[str] = []
         self._remedy = "Give the model's configuration" if is_count else "Pass example_inputs"
@@ -77,7 +93,7 @@ class Workloads:
         self._call = None if self._guessed else self._example  # of the batch's full size
         self._given = Variant()
         self._known: dict[Variant, Workload | None] = {}
-        if getattr(getattr(model, "config", None), "quantization_config", None):
+        if quantised.settings_to_apply(model):
             self.notes.append("Quantisation that the configuration asks for is not simulated.")
 
     def as_given(self, variant: Variant) -> Workload:
@@ -86,7 +102,7 @@ class Workloads:
         if self._example is None:
             if asked:
                 raise ArgumentError(
-                    "A batch, the chunked loss, recomputation and tensor parallelism concern a "
+                    "A batch, the chunked loss, recomputation and a split model concern a "
                     f"forward pass, and there is none to trace. {self._remedy}, or leave them out."
                 )
             return self._untraced(f"{self._remedy} to have them.")
@@ -114,8 +130,8 @@ class Workloads:
                 self._known[variant] = self._traced(variant, self._example)
             except ArgumentError as error:
                 self._known[variant] = None
-                what = "Recomputation" if variant.recompute else "The chunked loss"
-                what = "Tensor parallelism" if variant.tensor_parallel > 1 else what
+                new = (n for n in _IN_WORDS if getattr(variant, n) != getattr(self._given, n))
+                what = _IN_WORDS[next(new)]
                 self.notes.append(f"{what} is left out. {error}")
         return self._known[variant]
 
@@ -124,19 +140,19 @@ class Workloads:
         return Workload(without_values(self.model, self.dtype), None)
 
     def _traced(self, variant: Variant, example: Call) -> Workload:
-        ranks, chunked, recompute = variant
-        model, peers = without_values(self.model, self.dtype), _Peers(ranks)
+        tensor, chunked, recompute, context, expert = variant
+        model, peers = without_values(self.model, self.dtype), Splitting(tensor, context, expert)
         with self._tracing():
             if self.dtype:
                 precision.cast_inputs(model, self.dtype, is_sharded=lambda _: True)
             call = self._call = self._call or self._full_call(model, example)
-            if ranks > 1:
-                _split_parameters(peers, model, example)
+            peers.apply(model, example)
             layers = find_output_layers(model)
             loss = self._chunked_loss(model, layers) if chunked else None
             if recompute:
                 Recompute(model, recompute)
-            trace = trace_step(model, call, layers)
+            with peers.running():
+                trace = trace_step(model, call, layers)
             if loss:
                 forget_backward_reads(trace, layers)
             if loss and loss.was_built:
@@ -145,7 +161,7 @@ class Workloads:
         if recompute != self._given.recompute:
             added.append("recompute" if recompute == 1 else f"recompute {recompute}")
         traffic = peers.bytes_sent, peers.collectives
-        return Workload(model, trace, ranks, *traffic, chunked, recompute, tuple(added))
+        return Workload(model, trace, *variant, *traffic, tuple(added))
 
     def _chunked_loss(self, model: nn.Module, layers: list[OutputLayer]) -> ChunkedLoss:
         if not layers:
@@ -176,6 +192,7 @@ class Workloads:
                 same_random_state_after(),
                 torch.inference_mode(False),
                 torch.enable_grad(),
+                without_global_hooks(),  # those of a running job would talk to its ranks
                 kernels_of(accelerator=not self._on_cpu),
             ):
                 yield
@@ -191,10 +208,15 @@ class Workloads:
 def without_values(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     """With its parameters in the dtypes that `shard(compute_dtype=dtype)` would give them."""
     kept = precision.kept_as_they_are(model)
-    twins: dict[int, Any] = {}
+    twins: dict[int, Any] = dict.fromkeys(map(id, quantised.library_state(model)))
+    ordinary = (p for p in model.parameters() if p.is_floating_point() and not quantised.parts(p))
+    usual = next((param.dtype for param in ordinary), torch.float32)
     for name, param in model.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ArgumentError(f"{name} has no shape yet. Run the lazy module once first.")
+        if stored := quantised.parts(param):
+            twins[id(param)] = quantised.stand_in(dense_shape(param), dtype or usual, stored)
+            continue
         casts = dtype and param.is_floating_point() and param not in kept
         data = torch.empty(param.shape, dtype=dtype if casts else param.dtype, device="meta")
         twins[id(param)] = nn.Parameter(data, param.requires_grad)
@@ -203,16 +225,18 @@ def without_values(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
         if isinstance(value, Tensor):
             twins.setdefault(id(value), _blank(value))
     try:
-        twin = copy.deepcopy(model, twins).train()
+        twin = copy.deepcopy(model, twins)
     except Exception as error:  # whatever an attribute raises when it is pickled
         raise ArgumentError(
             f"The model cannot be copied for tracing ({type(error).__name__}: {error}). "
             "Pass one without that attribute."
         ) from error
+    quantised.use_dense_layers(model, twin)
     chunked_loss.remove_from(twin)  # `shard` may have been called with it
+    entries.unmark(twin)
     for module in twin.modules():
         use_torch_kernels(vars(module).get("config"))
-    return twin
+    return twin.train()
 
 
 def _blank(tensor: Tensor) -> Tensor:
@@ -252,37 +276,3 @@ def _with_labels(model: nn.Module, call: Call) -> Call:
                 continue
             return (), inputs | {"labels": labels}
     return call
-
-
-class _Peers:
-    """Stands for a tensor-parallel group, as its first and fullest rank, and counts traffic."""
-
-    rank = 0
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.bytes_sent = self.collectives = 0
-
-    def all_reduce(self, _label: str, _total: Tensor, tensor: Tensor) -> Work:
-        self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
-        self.collectives += 1
-        return Then(None)
-
-    def all_gather_object(self, _label: str, value: object) -> SimpleNamespace:
-        """For the checks of a first pass, in which all ranks agree."""
-        return SimpleNamespace(distinct=[value])
-
-    def stack(self, _label: str, tensor: Tensor) -> Tensor:
-        self.bytes_sent += tensor.nbytes * (self.size - 1)
-        self.collectives += 1
-        return torch.stack([tensor] * self.size)
-
-
-def _split_parameters(peers: _Peers, model: nn.Module, call: Call) -> None:
-    """As `tensor_parallel` would."""
-    with ShapesOnly(), torch.no_grad(), Tracer() as tracer:
-        run_example(model, call)
-    for param, (dim, ownership) in plan_from_trace(model, tracer, peers.size).items():
-        how = Split(cast(Group, peers), dim, ownership)
-        local = torch.empty(how.local_shape(param.shape), dtype=param.dtype, device="meta")
-        make_split(param, nn.Parameter(local, param.requires_grad), how, SplitParameter)
