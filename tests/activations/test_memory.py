@@ -265,8 +265,8 @@ def test_fake_tensors_are_counted_as_real_ones():
 def test_a_split_sequence_is_counted_recomputed_and_offloaded_by_its_local_tensors(simulated_ranks):
     def job(_rank):
         world = sw.init(context_parallel=2)
-        build = functools.partial(memory_limits.llama, width=16, layers=6, words=40)
-        ids = torch.arange(601).remainder(40)[None]
+        build = functools.partial(memory_limits.llama, width=16, layers=8, words=40)
+        ids = torch.arange(60 * 11).remainder(40).view(60, 11)
 
         def trained(model, optimizer):
             model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
@@ -280,7 +280,7 @@ def test_a_split_sequence_is_counted_recomputed_and_offloaded_by_its_local_tenso
             torch.accelerator.reset_peak_memory_stats()
             return trained(model, optimizer), optimizer.stats()
 
-        least = split(memory="2MB", recompute=True)[1]["expected_peak_bytes"]
+        least = split(memory="3MB", recompute=True)[1]["expected_peak_bytes"]
         limit = least - 50_000
         model, stats = split(memory=limit if world.rank else "20MB")
         if world.rank:
@@ -291,4 +291,4 @@ def test_a_split_sequence_is_counted_recomputed_and_offloaded_by_its_local_tenso
         return stats["recomputed_blocks"]
 
     first, second = run_ranks(2, job, transport=None)
-    assert first == second >= 5
+    assert first == second >= 7

@@ -1,5 +1,6 @@
 """What an engine holds on its device and will yet allocate, for `memory=`."""
 
+import re
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -29,7 +30,7 @@ from shardwise._memory.elements import master_dtype
 from shardwise._optim.elementwise import ELEMENTWISE, wants_kernel
 from shardwise._optim.swap import parameters
 from shardwise._optim.updater import OptimizerAdapter
-from shardwise._params.packed import dense_shape, is_quantised
+from shardwise._params.packed import dense_shape, is_part, is_quantised
 from shardwise._params.param import Bucket, stored_param, stored_tensors
 from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._settings import Settings, parse_bytes
@@ -92,6 +93,7 @@ def require_room(
     need = dict.fromkeys([_WEIGHTS, GRADIENTS, _STATE], 0)
     for param in params:
         count, dtype = param.numel(), settings.compute_dtype or param.dtype
+        dtype = param.dtype if is_part(param) else dtype
         need[_WEIGHTS] += count * dtype.itemsize // (group.size if settings.stage == 3 else 1)
         if param.requires_grad and param in moments:
             if not settings.step_in_backward:
@@ -99,7 +101,7 @@ def require_room(
                 need[GRADIENTS] += count * itemsize // (group.size if settings.stage > 1 else 1)
             if not _is_offloaded(settings, device):
                 tensors = moments[param] + (master_dtype(dtype) != dtype)
-                need[_STATE] += tensors * count * master_dtype(dtype).itemsize // group.size
+                need[_STATE] += int(tensors * count) * master_dtype(dtype).itemsize // group.size
     if sum(need.values()) > (limit := parse_bytes(settings.memory)):
         raise ShardwiseError(
             f"The model does not fit memory={size(limit)}. Before any activations it needs "
@@ -121,10 +123,11 @@ def _is_offloaded(settings: Settings, device: torch.device) -> bool:
     return settings.offload == "disk" or (settings.offload == "cpu" and device.type != "cpu")
 
 
-def _moments(optimizer: optim.Optimizer, group: dict[str, Any]) -> int:
+def _moments(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
     """State tensors for each weight. An unknown class counts as Adam until it has stepped."""
     if type(optimizer) not in ELEMENTWISE:
-        return _MOMENTS.get(type(optimizer), 2)
+        bits = re.search(r"\D([48])bit", type(optimizer).__name__)  # bitsandbytes, torchao
+        return _MOMENTS.get(type(optimizer), 2 * (int(bits[1]) + 0.25) / 32 if bits else 2)
     extras = sum(bool(group.get(name)) for name in ("momentum", "amsgrad", "centered"))
     return ELEMENTWISE[type(optimizer)] + extras
 
@@ -136,7 +139,7 @@ def _optimizer_bytes(adapter: OptimizerAdapter) -> tuple[int, int]:
         if sparam.param.requires_grad and adapter.strategy.keeps_state(sparam):
             count = sparam.local.length if adapter.is_elementwise else sparam.key.shape.numel()
             nbytes = count * master_dtype(sparam.bucket.dtype).itemsize
-            state += nbytes * _moments(optimizer, group)
+            state += int(nbytes * _moments(optimizer, group))
             if not (adapter.is_elementwise and wants_kernel(optimizer, group, prefer_fused=True)):
                 sizes.append(nbytes)
                 widened += nbytes * sparam.bucket.has_master

@@ -171,7 +171,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
 
     def on_predict_start(self) -> None:
         """Lightning repeats no sample here, so one rank can have a batch more than another."""
-        if api.forward_all_gathers(self._module) or api.divides_experts(self._module):
+        if api.divides_experts(self._module):
             batches = self._module.trainer.num_predict_batches
             counts = current_mesh().all.all_gather_object("predict", batches)
             if any(theirs != counts[0] for theirs in counts):
@@ -183,6 +183,8 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
                     self._whole_model.enter_context(gathered(self._module))
 
     def on_predict_end(self) -> None:
+        if api.forward_all_gathers(self._module):  # meanwhile it serves ranks that have more to do
+            current_mesh().all.all_gather_object("end of predict")
         with torch.inference_mode(False):
             self._whole_model.close()
 
