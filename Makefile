@@ -8,7 +8,8 @@ EXTRAS_dev = test,lint
 EXTRAS_bench = bench
 
 .PHONY: demo test test-gpu kill-test preemption-test optimizer-test lint bench bench-more bench-long bench-experts \
-	bench-context timeline longest-sequence deepspeed-parity package-check lowest-test
+	bench-context timeline longest-sequence deepspeed-parity package-check lowest-test \
+	post-training-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -93,6 +94,9 @@ deepspeed-parity: .venv-bench/installed
 
 package-check:
 	PYTHON=$(PYTHON) .ci/package-check
+
+post-training-check:
+	PYTHON=$(if $(OWN_VENV),,$(PYTHON)) .ci/post-training-check
 
 $(LOWEST)/installed: pyproject.toml constraints.txt .ci/lowest-versions
 	$(PYTHON) -m venv --clear $(@D)

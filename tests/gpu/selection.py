@@ -16,7 +16,8 @@ REPEATED = {
     "params": "assignment copying fallback gathered master_edits quantised scopes to_empty",
     "tensor": "context context_features context_rules attention habits plans rules split",
     "checkpoint": "export extra folders fsdp2 layouts meta quantised stream",
-    "integrations": "transformers_checkpoints transformers_options transformers_training",
+    "integrations": "transformers_checkpoints transformers_options transformers_training "
+    "trl_training",
 }
 HOST_ONLY = {
     "test_watched_weights_and_copies_compile_into_one_graph": "the placing mode breaks the graph",

@@ -99,6 +99,7 @@ from shardwise._params.stage3.placeholder import Placeholder
 from shardwise._params.stage3.unsharded import UnshardedParameter
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.randomness import same_random_state_after
+from shardwise._tensor.row_wise import call_row_wise
 from shardwise._tensor.tensor import SplitTensor, whole_of
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.checkpoint import without_wrappers
@@ -125,7 +126,7 @@ __all__ = [  # noqa: RUF022
     # Parameters, and the bases of another library's parameter classes.
     "adopt", "constructing", "parameters_in", "whole_values",
     "ParamClasses", "CopiedAsPlain", "Placeholder", "UnshardedParameter",
-    "SplitParameter", "SplitTensor",
+    "SplitParameter", "SplitTensor", "call_row_wise",
     "observe_weight_use", "whole_of",
     # Checkpoint files.
     "LocalPath", "Location", "PathLike", "locate", "io_step", "load_converted",

@@ -26,13 +26,14 @@ from shardwise.integrations.transformers._private import replaced
 from shardwise.integrations.transformers._resuming import Resumption
 from shardwise.integrations.transformers._shares import Shares
 from shardwise.integrations.transformers._stopping import StopOnSignal
+from shardwise.integrations.transformers._trl.support import TrlSupport
 
 
 def _nothing(*_: object, **__: object) -> None:
     pass
 
 
-class TrainerMixin(_private.StockTrainer):
+class TrainerMixin(TrlSupport):
     """Shards a subclass of `transformers.Trainer`: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
 
     Besides that class's arguments it takes, by keyword, the options of `shard` (`stage`,

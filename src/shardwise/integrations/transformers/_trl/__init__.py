@@ -1,0 +1,1 @@
+"""What the mixin adds for the trainers of TRL. Nothing here imports TRL."""
