@@ -19,35 +19,43 @@ from benchmarks.imagined import Job, llama_3_8b, positive
 from benchmarks.timeline.memory import Memory
 from benchmarks.timeline.replay import LEARNING_STEPS, timely_collection
 from benchmarks.timeline.shapes import Shapes
-from benchmarks.timeline.streams import Device, Network
+from benchmarks.timeline.streams import Device, Event, Network
 from benchmarks.timeline.tracer import tracing
 from benchmarks.training.report import table
 from shardwise import ShardwiseError
 from shardwise._activations.logits import usage
+from shardwise._engine import footprint
+from shardwise._offload.store import Store
 
-PEER, RECOMPUTING, OFFLOADING = ENGINES = (
+PEER, RECOMPUTING, OFFLOADING, EVERYTHING = ENGINES = (
     "FSDP2 with checkpointing",
     "chunked_loss and recompute",
     "memory=, with activation offload",
+    'memory= and offload="cpu"',
 )
 
 
 class Fit(NamedTuple):
     tokens: int
     peak_bytes: int
-    host_bytes: int  # of activations
+    host_bytes: int  # of activations and optimizer state
 
 
 def longest(attempt: Callable[[int], Fit | None], start: int, step: int) -> Fit | None:
     """The fit at a multiple of `step` such that the next multiple does not fit."""
     best, low, high = None, 0, None
-    count = max(1, start // step)
+    count, stride = max(1, start // step), 1
     while high is None or high - low > 1:
         if fit := attempt(count * step):
             best, low = fit, count
         else:
             high = count
-        count = 2 * low if high is None else (low + high) // 2
+        # Away from the start in growing strides, so a good guess takes two attempts.
+        if high is None:
+            count = low + stride
+        else:
+            count = (low + high) // 2 if low else max(high - stride, high // 2)
+        stride *= 4
     return best
 
 
@@ -64,7 +72,8 @@ def search(
         elif engine == RECOMPUTING:
             optimizer = job.shard("stage3", model, chunked_loss=True, recompute=True)
         else:
-            optimizer = job.shard("stage3", model, memory=limit)
+            offload = "cpu" if engine == EVERYTHING else None
+            optimizer = job.shard("stage3", model, memory=limit, offload=offload)
             optimizer._engine.activations.budget._offloads = True  # CPU ranks have nowhere to go
 
         def attempt(tokens: int) -> Fit | None:
@@ -79,7 +88,8 @@ def search(
             optimizer.step()
             optimizer.zero_grad()
             stats = {} if engine == PEER else optimizer.stats()
-            fit = Fit(tokens, memory.peak, stats.get("offloaded_activation_bytes", 0))
+            on_host = (stats.get(f"offloaded_{kind}", 0) for kind in ("activation_bytes", "bytes"))
+            fit = Fit(tokens, memory.peak, sum(on_host))
             return fit if fit.peak_bytes <= limit else None
 
         with timely_collection():
@@ -90,12 +100,17 @@ def search(
 
 @contextlib.contextmanager
 def _as_on_an_accelerator(memory: Memory) -> Iterator[None]:
-    """The fake tensors are the CPU's. Give them a GPU's chunks, allocator and copy stream."""
+    """The fake tensors are the CPU's. Give them a GPU's chunks, allocator, host and streams."""
     with contextlib.ExitStack() as stack:
         for rows in usage._WORKING_ROWS, usage._MOST_ROWS:
             stack.enter_context(mock.patch.dict(rows, {True: rows[False]}))
+        pinned = {"apart": True, "_pins": True}
         for owner, name, stand_in in [
             (Shapes, "run", _with_flash_workspace(memory)),
+            (Store, "__init__", lambda store, device: vars(store).update(device=device, **pinned)),
+            (Store, "holds", lambda _, tensor: memory.is_on_host(tensor.untyped_storage())),
+            (footprint, "_is_offloaded", lambda settings, _: settings.offload is not None),
+            (Event, "synchronize", lambda _: None),
             (torch, "Stream", mock.MagicMock()),
             (torch.accelerator, "current_stream", mock.MagicMock()),
             (
@@ -104,7 +119,7 @@ def _as_on_an_accelerator(memory: Memory) -> Iterator[None]:
                 lambda _: {"allocated_bytes.all.current": memory.held},
             ),
         ]:
-            stack.enter_context(mock.patch.object(owner, name, stand_in))
+            stack.enter_context(mock.patch.object(owner, name, stand_in, create=owner is Event))
         yield
 
 
@@ -134,13 +149,14 @@ def main(arguments: list[str] | None = None) -> None:
     add("--layers", type=count, default=32)
     add("--step", type=count, default=1024, help="a rank's tokens are a multiple of this")
     add("--start", type=count, help="a rank's tokens in the first attempt")
+    add("--last", type=count, default=len(ENGINES), help="try only so many engines, from the end")
     add("--context", action="store_true", help="all ranks split one sequence")
     args = parser.parse_args(arguments)
     config = llama_3_8b(num_hidden_layers=args.layers)
     job = Job(args.ranks, context_parallel=args.ranks if args.context else 1)
     fits, step = {}, args.step * job.context_parallel
     start = args.start * job.context_parallel if args.start else 32 * step
-    for engine in ENGINES[args.context :]:  # FSDP2 cannot split it
+    for engine in ENGINES[args.context :][-args.last :]:  # FSDP2 cannot split a sequence
         fit = search(engine, config, job, int(args.gigabytes * 1e9), start, step)
         fits[engine], start = fit, 2 * fit.tokens if fit else start
 

@@ -17,6 +17,9 @@ class Memory:
     def note_on_host(self, storage: UntypedStorage) -> None:
         self._on_host.add(storage)
 
+    def is_on_host(self, storage: UntypedStorage) -> bool:
+        return storage in self._on_host
+
     def note(self, storage: UntypedStorage) -> None:
         if storage in self._on_host:
             return
