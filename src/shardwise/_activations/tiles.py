@@ -33,7 +33,7 @@ from shardwise._torch.replay import AutocastStates, autocast_states, autocasting
 from shardwise._torch.tensors import leaves, map_only
 
 _TILE_ROWS, _FEWEST_TILES = 16384, 4
-_TOKENS_PER_FEATURE = 32  # from here on attention is about three quarters of a block's arithmetic
+_TOKENS_PER_FEATURE = 24  # from here on attention is two thirds of a block's arithmetic
 
 _WITHOUT_LENGTH = frozenset({"dtype", "device", "dim", "ndim", "is_cuda", "is_floating_point"})
 _LAST_DIMENSION = {"mean": 1, "sum": 1, "var": 1, "chunk": 2, "split": 2}  # the place of `dim`
