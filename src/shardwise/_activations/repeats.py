@@ -67,6 +67,8 @@ class _Sent(NamedTuple):
 class Repeats:
     """A `Check`. Without `rank` nobody exchanges it, and it raises in backward."""
 
+    is_excused = False  # the running repeat saves stand-ins, which backward will not read
+
     def __init__(self, rank: int | None = None) -> None:
         self._rank, self._has_compared = rank, False
         self._unsent: list[tuple[str, Tensor]] = []
@@ -74,6 +76,9 @@ class Repeats:
         self._failure: str | None = None
 
     def add(self, block: str, runs: Tensor) -> None:
+        if Repeats.is_excused:
+            Repeats.is_excused = False
+            return
         self._unsent.append((block, runs))
         if self._rank is None or len(self._unsent) >= _MOST_UNSENT:
             self._collect()

@@ -35,7 +35,6 @@ from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
-import torch.distributed as dist
 
 from shardwise._comm.group import Ballot, Group
 from shardwise._comm.mesh import Mesh
@@ -109,6 +108,8 @@ class Turns:
         self.ahead: dict[int, None] = {}  # operations of the forward passes since a backward pass
         self.is_inside = False  # a turn, where all ranks do the same
         self.has_run = False
+        self.own_turn: int | None = None  # numbers the one that this rank is busy with
+        self._own_turns = itertools.count()
         self.owes_end = False  # this rank's backward has taken turns, or could have
 
     def add(self, service: Service, label: str) -> Operation:
@@ -139,11 +140,15 @@ class Turns:
             yield True
             return
         backward = in_backward()
-        granted = self._wait_for((operation.number, argument), operation.label, backward, optional)
-        with self._inside():
-            yield granted
-        if not (self._replaying and self._goes(backward)):
-            self._play_to(len(self._list))
+        step, self.own_turn = (operation.number, argument), next(self._own_turns)
+        try:
+            granted = self._wait_for(step, operation.label, backward, optional)
+            with self._inside():
+                yield granted
+            if not (self._replaying and self._goes(backward)):
+                self._play_to(len(self._list))
+        finally:
+            self.own_turn = None
 
     def adopt(self, operation: Operation) -> None:
         """This rank uses the result of a turn that it has only served."""
@@ -381,9 +386,8 @@ class Turns:
 def turns_of(mesh: Mesh, group: Group) -> Turns | None:
     """The order of a group's operations. Those of experts have their place in the mesh's own."""
     own = mesh.sharding()
-    ranks = [set(dist.get_process_group_ranks(g.with_replicas.process_group)) for g in (group, own)]
     if group.with_replicas is own.with_replicas or (
-        mesh.world.expert_size > 1 and ranks[0] <= ranks[1]
+        mesh.world.expert_size > 1 and group is mesh.expert_sharding()
     ):
         group = own
     everyone = group.with_replicas

@@ -120,7 +120,7 @@ def assemble(
     else:
         buckets = placement.replicate(managed)
     gathers = any((unit := unit_of(param)) and unit.communicates for param in managed)
-    engine = Engine(mesh, group, settings, adapters, gathers)
+    engine = Engine(mesh, group, settings, adapters, gathers, bool(experts.largest))
     engine.experts.watch(model, experts, engine.gradients)
     if model is not None and engine.gradients.model_collectives:
         engine.gradients.model_collectives.look_at(model)
@@ -135,8 +135,8 @@ def assemble(
         _prepare_model(model, group, device, settings, plans)
         unsharded.watch(mesh, model, group)
         footprint.save_activations(engine, model, device)
-        keep_ranks_in_step(model.modules(), bool(engine.experts.forwards))
-        if gathers:
+        keep_ranks_in_step(model.modules(), needed=False)
+        if gathers or experts.largest:
             serve_in_loops(mesh, group, model.modules())
         batches = group.with_replicas.size // mesh.world.context_size
         if adapters and batches > 1 and not group.is_fake:

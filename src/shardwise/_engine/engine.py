@@ -72,12 +72,13 @@ class Engine:
         settings: Settings,
         adapters: list[OptimizerAdapter],
         gathers: bool,
+        has_experts: bool = False,
     ) -> None:
         """`group` is for host exchanges. `gathers` says that backward all-gathers weights."""
         self.mesh, self.group, self.settings, self._adapters = mesh, group, settings, adapters
         averages = settings.average_gradients
         self._stepper = StepInBackward(self) if averages and settings.step_in_backward else None
-        self.reducer = new_reducer(mesh, group, settings, gathers, self._stepper)
+        self.reducer = new_reducer(mesh, group, settings, gathers, self._stepper, has_experts)
         self.gradients = self.reducer or AveragedElsewhere(group)
         kind = "optimizer" if adapters else "model"
         (counts := _sharded_so_far.setdefault(group, Counter()))[kind] += 1

@@ -1,22 +1,22 @@
 """How many tokens each rank sends to each expert: the one thing that the host has to wait for.
 
 Note [Counting once]
-A recomputation routes as its forward pass did, so on an accelerator it uses that pass's counts. The
+A recomputation routes as its forward pass did, so it uses that pass's counts. The
 autograd node that asks for it tells which pass that was, since nodes are numbered in order: a
 reentrant checkpoint's node comes just before its calls, and any other comes after them.
 """
 
 import weakref
 from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise._errors import DivergenceError, ShardwiseError
+from shardwise._errors import ShardwiseError
 from shardwise._params.stage3.saved import hooks_in_force
-from shardwise._tensor.split import Split
 from shardwise._torch.autograd import backward_number, in_backward, in_custom_function
 from shardwise._torch.fake import faking
 from shardwise._torch.node_order import next_node_number, running_node_number
@@ -25,39 +25,39 @@ _REENTRANT_CALLS = 256  # remembered for each layer, since no graph says when th
 
 
 class Needs(NamedTuple):
-    """Which gradients some rank of the group wants."""
+    """Which gradients are wanted."""
 
     tokens: bool
     weights: bool  # the router's
     any: bool
 
+    @classmethod
+    def of_group(cls, ranks: Iterable[Sequence[bool]]) -> "Needs":
+        return cls(*map(any, zip(*ranks, strict=True)))
+
 
 @dataclass(eq=False)
 class Counts:
-    by_rank: list[tuple[int, ...]]  # for each expert
-    needs: Needs
+    """Of one call of a layer."""
+
+    own: tuple[int, ...]  # for each expert
     slots: int  # of this rank, also those that name no expert
+    needs: Needs
+    by_rank: list[tuple[int, ...]] | None = None  # None unless the whole group made the call
+    serial: int = 0  # among the calls that the whole group made
+    is_intact: bool = True  # no recomputation has run without the whole group
     number: int = field(default_factory=next_node_number)
     region: object = None  # calls that are recomputed together have the same
 
 
-def count(split: Split, name: str, experts: Tensor, needs: Needs) -> Counts:
-    """`experts` has each slot's choice, and one past the last expert for none."""
-    size, slots = split.ownership.size, len(experts)
-    if faking():  # there are no values, so assume an even load
-        own = [slots // size + (expert < slots % size) for expert in range(size)]
-    else:  # `bincount` would wait a second time
-        totals = experts.new_zeros(size + 1).index_add_(0, experts, torch.ones_like(experts))
-        own = totals.tolist()[:size]
-    message = tuple(own), tuple(needs), torch.is_grad_enabled()
-    replies = split.group.all_gather_object(f"send tokens to {name}", message)
-    by_rank, wanted, modes = zip(*replies, strict=True)
-    if len(set(modes)) > 1:
-        raise DivergenceError(
-            f"Only some ranks run {name} with gradients enabled. They compute each other's "
-            "tokens, so enter and leave torch.no_grad() on all ranks together."
-        )
-    return Counts(list(by_rank), Needs(*map(any, zip(*wanted, strict=True))), slots)
+def count(experts: Tensor, size: int) -> tuple[int, ...]:
+    """`experts` has each slot's choice, and `size` for none."""
+    slots = len(experts)
+    if faking() or experts.is_meta:  # there are no values, so assume an even load
+        return tuple(slots // size + (expert < slots % size) for expert in range(size))
+    # `bincount` would wait a second time.
+    totals = experts.new_zeros(size + 1).index_add_(0, experts, torch.ones_like(experts))
+    return tuple(totals.tolist()[:size])
 
 
 class History:

@@ -21,6 +21,7 @@ from shardwise._tensor.collectives import TypedFunction, tracked
 from shardwise._tensor.parameter import SplitParameter, local_param, split_of
 from shardwise._tensor.split import Split
 from shardwise._torch.hooks import parameter_and_buffer_tables
+from shardwise._torch.tensors import view_base
 
 Change = Callable[[Tensor, bool], Tensor]  # also told whether it may have an entry for each expert
 Numbers = dict[str, int]  # integer attributes
@@ -35,7 +36,7 @@ class _ScaleGradient(TypedFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else grad * ctx.factor, None
+        return grad if grad is None or ctx.factor == 1 else grad * ctx.factor, None
 
 
 def is_expert(param: Tensor) -> bool:
@@ -54,9 +55,19 @@ def is_whole(params: list[nn.Parameter]) -> bool:
 def own_share(tensor: Tensor, ranks: int, stacked: Split | None = None) -> Tensor:
     """What an expert on this rank computes with. `stacked` divides a tensor that all ranks hold."""
     if (split := split_of(tensor)) and split.of_experts:
-        return local_param(tensor) if isinstance(tensor, SplitParameter) else split.scatter(tensor)
+        if not isinstance(tensor, SplitParameter):
+            return split.scatter(tensor)
+        # Through a node that runs after the layer's last collective, since the gradient's arrival
+        # may ask for a turn.
+        local = local_param(tensor)
+        return _ScaleGradient.apply(local, 1) if tracked(local) else local
+    is_weight = isinstance(view_base(tensor), nn.Parameter)
     if stacked and tensor.shape[:1] == (stacked.ownership.size,):
         tensor = stacked.scatter(tensor)
+    if is_weight:
+        tensor = (
+            tensor.clone()
+        )  # or backward would gather it between two of the layer's collectives
     return _ScaleGradient.apply(tensor, ranks) if tracked(tensor) else tensor
 
 

@@ -1,7 +1,7 @@
 """An expert weight, and what happens when a forward pass uses it away from its layer's dispatch.
 
 Tensor parallelism's rules assume that all ranks have the same batch, so they serve only outside
-of forward. In Note [Rounds], `weight[expert]` is a stand-in, and a product with it runs on
+of forward. Inside a `Loop`, `weight[expert]` is a stand-in, and a product with it runs on
 the rank that holds the expert. Any other operator fetches the weight from there.
 """
 
@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
-from shardwise._experts.local import own_share
-from shardwise._experts.rounds import Rounds, this_thread
+from shardwise._experts.asking import Ask
+from shardwise._experts.owner import Values
+from shardwise._experts.rounds import Loop, names_in, this_thread
 from shardwise._log import warn_once
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.tensor import Function
@@ -48,12 +49,12 @@ class ExpertParameter(SplitParameter):
         if torch.compiler.is_compiling() or name in operators.METADATA:
             return super().__torch_function__(func, types, args, kwargs)
         is_alone = sum(isinstance(each, Tensor) for each in leaves((args, kwargs))) == 1
-        if not in_module_call() and this_thread.rounds is None:
+        if not in_module_call() and this_thread.loop is None:
             return super().__torch_function__(func, types, args, kwargs)
         if name in _TRIALS and isinstance(args[0], cls) and _is_parametrizing():
             return unreadable(args[0].shape, args[0].dtype, args[0].device).data
-        if (rounds := this_thread.rounds) and not operators.writes_first_argument(name, kwargs):
-            return _in_round(rounds, name, func, args, kwargs)
+        if (loop := this_thread.loop) and not operators.writes_first_argument(name, kwargs):
+            return _in_loop(loop, name, func, args, kwargs)
         if name in _PENALTIES and is_alone:
             return super().__torch_function__(func, types, args, kwargs)
         raise _refusal(name)
@@ -76,25 +77,31 @@ def _refusal(name: str) -> ShardwiseError:
 
 
 class _Place(NamedTuple):
-    """Some experts of one weight that one rank holds. It is pickled."""
+    """Some experts of one weight that one rank holds. As a job it fetches them."""
 
     owner: int
-    param: int  # among those of the loop
+    name: str
     experts: int | slice  # in the local tensor
     transposed: bool = False
 
-    def __call__(self, rounds: Rounds) -> Tensor:
-        values = own_share(rounds.params[self.param], rounds.group.size)[self.experts]
-        return values.mT if self.transposed else values
+    def params(self, module: nn.Module) -> list[nn.Parameter]:
+        return [param for param, name in names_in(module).items() if name == self.name]
+
+    def __call__(self, module: nn.Module, values: Values, *_: Any, **__: Any) -> Tensor:
+        weight = values(*self.params(module))[self.experts]
+        return weight.mT if self.transposed else weight
 
 
 class _Operator(NamedTuple):
     name: str
     places: dict[int, _Place]  # of the arguments that the owner holds
 
-    def __call__(self, rounds: Rounds, *args: Any, **kwargs: Any) -> Tensor:
-        filled = [self.places[i](rounds) if i in self.places else a for i, a in enumerate(args)]
-        return _AT_THE_OWNER[self.name](*filled, **kwargs)
+    def params(self, module: nn.Module) -> list[nn.Parameter]:
+        return [param for place in self.places.values() for param in place.params(module)]
+
+    def __call__(self, module: nn.Module, values: Values, *args: Any, **kwargs: Any) -> Tensor:
+        held = {index: place(module, values) for index, place in self.places.items()}
+        return _AT_THE_OWNER[self.name](*(held.get(i, a) for i, a in enumerate(args)), **kwargs)
 
 
 @compiled_only_inline
@@ -102,7 +109,7 @@ class _Elsewhere(Tensor):
     """Stands in for one expert's weight."""
 
     place: _Place
-    rounds: Rounds
+    loop: Loop
 
     @classmethod
     def __torch_function__(
@@ -114,70 +121,64 @@ class _Elsewhere(Tensor):
                 return func(*args, **kwargs)
         first = next(each for each in leaves((args, kwargs)) if isinstance(each, cls))
         writes = operators.writes_first_argument(name, kwargs) and args[0] is first
-        if writes or first.rounds is not this_thread.rounds:
+        if writes or first.loop is not this_thread.loop:
             raise _refusal(name)
-        return _in_round(first.rounds, name, func, args, kwargs)
+        return _in_loop(first.loop, name, func, args, kwargs)
 
 
-def _stand_in(rounds: Rounds, place: _Place, shape: tuple[int, ...], like: Tensor) -> Tensor:
+def _stand_in(loop: Loop, place: _Place, shape: tuple[int, ...], like: Tensor) -> Tensor:
     tensor = unreadable(shape, like.dtype, like.device).data
-    vars(tensor).update(place=place, rounds=rounds)
+    vars(tensor).update(place=place, loop=loop)
     set_class(tensor, _Elsewhere)
     return tensor
 
 
-def _places(rounds: Rounds, weight: ExpertParameter) -> list[tuple[slice, _Place]]:
+def _places(loop: Loop, weight: ExpertParameter) -> list[tuple[slice, _Place]]:
     """For each rank that holds some of it, which experts those are."""
-    number = next((i for i, each in enumerate(rounds.params) if each is weight), None)
-    if number is None:
+    if (name := names_in(loop.module).get(weight)) is None:
         raise _refusal("an operator")
     return [
-        (slice(start, start + length), _Place(rank, number, slice(None)))
+        (slice(start, start + length), _Place(rank, name, slice(None)))
         for rank, start, _, length in weight.sharding.ownership.placed()
     ]
 
 
-def _from_each(rounds: Rounds, asks: list[tuple[int, Callable[[], Tensor]]]) -> Tensor:
-    """Each rank begins with another owner, so that these work at the same time."""
-    order = sorted(asks, key=lambda ask: (ask[0] - rounds.group.rank) % rounds.group.size)
-    results = {owner: ask() for owner, ask in order}
-    return torch.cat([results[owner] for owner, _ in asks])
-
-
-def _in_round(rounds: Rounds, name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+def _in_loop(loop: Loop, name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if name == "__getitem__" and isinstance(first, ExpertParameter) and _is_one(args[1]):
         expert = range(len(first))[int(args[1])]
-        span, place = next(each for each in _places(rounds, first) if expert < each[0].stop)
-        return _stand_in(
-            rounds, place._replace(experts=expert - span.start), first.shape[1:], first
-        )
+        span, place = next(each for each in _places(loop, first) if expert < each[0].stop)
+        return _stand_in(loop, place._replace(experts=expert - span.start), first.shape[1:], first)
     if name in _TRANSPOSES and isinstance(first, _Elsewhere) and first.dim() == 2 and not kwargs:
         if len({dim % 2 for dim in args[1:]}) == 1:
             return first
         place = first.place._replace(transposed=not first.place.transposed)
-        return _stand_in(rounds, place, first.shape[::-1], first)
+        return _stand_in(loop, place, first.shape[::-1], first)
     ours = [each for each in leaves((args, kwargs)) if isinstance(each, _OURS)]
     places = {i: each.place for i, each in enumerate(args) if isinstance(each, _Elsewhere)}
     owners = {place.owner for place in places.values()}
     has_tokens = any(isinstance(each, Tensor) and not isinstance(each, _OURS) for each in args)
     if name in _AT_THE_OWNER and has_tokens and len(places) == len(ours) and len(owners) == 1:
         rest = [None if i in places else each for i, each in enumerate(args)]
-        return rounds.ask(owners.pop(), _Operator(name, places), *rest, **kwargs)
+        owner = owners.pop()
+        return loop.ask({owner: Ask(_Operator(name, places), tuple(rest), kwargs)})[owner]
     if name == "bmm" and has_tokens and isinstance(args[-1], ExpertParameter) and not kwargs:
-        jobs = [(p.owner, _Operator(name, {1: p}), first[s]) for s, p in _places(rounds, args[1])]  # type: ignore[index]
-        return _from_each(rounds, [(j[0], lambda j=j: rounds.ask(*j, None)) for j in jobs])  # type: ignore[misc]
+        parts = _places(loop, args[1])
+        asks = {p.owner: Ask(_Operator(name, {1: p}), (args[0][span], None)) for span, p in parts}
+        return torch.cat(list(loop.ask(asks).values()))
     warn_once(
-        f"`{name}` in {rounds.loop.name} cannot run on the rank that holds an expert, so weights "
-        "travel and not tokens. Compute with `weight[expert]` through `linear`, `@`, `*` and `+`."
+        f"`{name}` in {type(loop.module).__name__} cannot run on the rank that holds an expert, so "
+        "weights travel and not tokens. Compute with `weight[expert]` through `linear`, `@`, `*` "
+        "and `+`."
     )
 
     def fetch(weight: Tensor) -> Tensor:
         if isinstance(weight, _Elsewhere):
-            return rounds.ask(weight.place.owner, weight.place)  # type: ignore[no-any-return]
-        assert isinstance(weight, ExpertParameter)
-        parts = [place for _, place in _places(rounds, weight)]
-        return _from_each(rounds, [(p.owner, lambda p=p: rounds.ask(p.owner, p)) for p in parts])  # type: ignore[misc]
+            parts = [weight.place]
+        else:
+            parts = [place for _, place in _places(loop, weight)]  # type: ignore[arg-type]
+        found: list[Tensor] = list(loop.ask({each.owner: Ask(each) for each in parts}).values())
+        return torch.cat(found) if len(found) > 1 else found[0]
 
     args, kwargs = map_only(_OURS, fetch, (args, kwargs))
     return func(*args, **kwargs)

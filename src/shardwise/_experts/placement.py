@@ -85,8 +85,6 @@ class ExpertLayers:
             self._mesh = placed.mesh
             if not gradients.group.is_fake:
                 gradients.checks.append(self)
-            if gradients.model_collectives:
-                gradients.model_collectives.never_wait = True
 
     @property
     def groups(self) -> list[Group]:

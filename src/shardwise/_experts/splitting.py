@@ -4,17 +4,20 @@ from torch import nn
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.mesh import Mesh
+from shardwise._comm.turns import turns_of
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._experts.asking import Asking
 from shardwise._experts.finding import ExpertChoice, Found, find_experts
-from shardwise._experts.layer import forwards_in
+from shardwise._experts.layer import ENDING_FORWARD, forwards_in
 from shardwise._experts.local import is_expert
+from shardwise._experts.owner import Gathered
 from shardwise._experts.parameter import ExpertParameter
 from shardwise._experts.rounds import Listed, Loop
 from shardwise._experts.stacked import Stacked
 from shardwise._layout.ownership import Ownership
 from shardwise._params.splitting import require_splittable, split_as
-from shardwise._params.stage3.runtime import keep_ranks_in_step
+from shardwise._params.stage3.loops import serve_in_loops
 from shardwise._tensor.parameter import local_param
 from shardwise._tensor.split import Split
 from shardwise._torch.tensors import is_norm_with_statistics
@@ -48,11 +51,18 @@ def expert_parallel(model: nn.Module, *, experts: ExpertChoice | None = None) ->
     if mesh.world.expert_size == 1:
         return
     modules = {module: name for name, module in model.named_modules()}
+    earlier = list(forwards_in(model))
     for layer in layers:
         _divide(mesh, layer, modules)
     for loop in dict.fromkeys(each for layer in layers for each in layer.loops):
         vars(loop)["forward"] = Loop(loop, modules[loop], mesh.experts())
-    keep_ranks_in_step(model.modules(), needed=True)
+    turns, gathered = turns_of(mesh, mesh.sharding()), Gathered()
+    for forward in forwards_in(model):
+        if isinstance(forward, Asking) and forward not in earlier:
+            forward.take_part_in(turns)
+            forward.gathered = gathered
+    ENDING_FORWARD.add_to(model)
+    serve_in_loops(mesh, mesh.sharding(), model.modules())
 
 
 def _check(layer: Found, names: dict[nn.Parameter, str]) -> None:

@@ -1,24 +1,23 @@
 """Stacked experts that are called with all tokens and the router's choices, as in transformers.
 
 The module runs once on each rank, as if it had only that rank's experts and each token that arrives
-had chosen one of them.
+had chosen one of them. If some rank stays away, the others ask; see Note [Meeting at a layer].
 """
 
-import contextlib
 import functools
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from shardwise._activations.repeats import Repeats
 from shardwise._errors import ShardwiseError
-from shardwise._experts.counts import History, Needs, count
+from shardwise._experts.asking import Ask, Asking, autocast_dtype, autocasting, gradients
+from shardwise._experts.counts import Counts, History, Needs, count
 from shardwise._experts.dispatch import Combine, Dispatch, Mark, Route
-from shardwise._experts.layer import Forward
+from shardwise._experts.layer import Forward, Purpose
 from shardwise._experts.local import (
-    Numbers,
     expert_params,
     is_expert,
     is_whole,
@@ -26,68 +25,53 @@ from shardwise._experts.local import (
     swapped,
     unsharded,
 )
-from shardwise._experts.rounds import in_rounds
+from shardwise._experts.owner import (
+    Values,
+    parametrizations_of,
+    parametrized,
+    wants_gradients,
+    with_values,
+)
+from shardwise._experts.rounds import in_loop, names_in
+from shardwise._experts.signature import Signature, dropouts_in, works_slot_by_slot
 from shardwise._tensor.collectives import tracked
+from shardwise._tensor.parameter import local_param
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import ContextTensor, local_of, whole_of, wrap
 from shardwise._torch.fake import faking
-from shardwise._torch.random_state import seeded
-from shardwise._torch.tensors import leaves, map_only
-
-_COUNTS_EXPERTS = re.compile(r"(?i)expert(s|_count|_num)?$|^(n|e|num|count|n_?exp|num_exp)$")
-_COUNTS_CHOICES = re.compile(r"(?i)top_?k$|^k$|per_tok|active|selected")
-_PROBED_TOKENS = 16
 
 
-class _Call(NamedTuple):
-    """The three tensors of a call, and how to make the call with others in their places."""
+class _OwnExperts(NamedTuple):
+    """The job of running a rank's experts on slots, whose tensors `factors` follow."""
 
-    tokens: Tensor
-    choices: Tensor
-    weights: Tensor | None
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    signature: Signature
+    parametrizations: dict[str, list[nn.Module]]
+    factors: int  # the number of tensors in those
+    training: bool
+    autocast: torch.dtype | None
 
-    @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Call | None":
-        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
-        integers = [each for each in tensors if each.dtype in (torch.int64, torch.int32)]
-        floats = [each for each in tensors if each.is_floating_point()]
-        if len(integers) != 1 or len(floats) not in (1, 2) or len(tensors) != len(floats) + 1:
-            return None
-        choices, weights = integers[0], None
-        if len(floats) == 2 and floats[1].shape != choices.shape:
-            floats.reverse()
-        if len(floats) == 2 and (weights := floats[1]).shape != choices.shape:
-            return None
-        lead = floats[0].shape[:-1]
-        fits = bool(lead) and lead in (choices.shape, choices.shape[:-1])
-        return cls(floats[0], choices, weights, (args, kwargs)) if fits else None
+    def params(self, module: nn.Module) -> list[nn.Parameter]:
+        return list(module.parameters())
 
-    @property
-    def top_k(self) -> int:
-        return self.choices.shape[-1] if self.choices.dim() == self.tokens.dim() else 1
+    def __call__(self, module: nn.Module, values: Values, *args: Any, **_: Any) -> Tensor:
+        split, slots = vars(expert_params(module)[0])["sharding"], len(args) - self.factors
+        twin = with_values(module, values, self.training)
+        twin = parametrized(twin, self.parametrizations, args[slots:])
+        held = split.ownership.count(split.group.rank)
 
-    def make(
-        self, forward: Callable[..., Any], rows: Tensor, choices: Tensor, weights: Tensor | None
-    ) -> Tensor:
-        """On one row and some choices for each token. The result has one dimension of tokens."""
-        lead = (*[1] * (self.tokens.dim() - 2), len(rows))
-        shape = (*lead, -1) if self.choices.dim() == self.tokens.dim() else lead
-        new = {
-            id(self.tokens): rows.view(*lead, -1),
-            id(self.choices): choices.to(self.choices.dtype).view(shape),
-            id(self.weights): None if weights is None else weights.view(shape),
-        }
-        args, kwargs = map_only(Tensor, lambda each: new[id(each)], self.arguments)
-        result: Tensor = forward(*args, **kwargs)
-        return result.reshape(len(rows), *result.shape[len(lead) :])
+        def change(tensor: Tensor, is_stacked: bool) -> Tensor:
+            fits = is_stacked and tensor.shape[:1] == (split.ownership.size,)
+            return split.scatter(tensor) if fits else tensor  # type: ignore[no-any-return]
+
+        with swapped(twin, change, functools.partial(self.signature.renumbered, held)):
+            return self.signature.call(twin.forward, *args[:slots])
 
 
-class Stacked(Forward):
+class Stacked(Asking):
     def __init__(self, module: nn.Module, name: str, split: Split, is_trusted: bool) -> None:
-        """A module that is not trusted is probed, and may turn out to need rounds."""
+        """A module that is not trusted is probed. If that fails, a `Loop` around it takes over."""
         super().__init__(module, name, split.group)
-        self.split, self._history = split, History()
+        self.split, self._history, self._serial = split, History(), 0
         self._is_per_slot: bool | None = True if is_trusted else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
@@ -95,129 +79,140 @@ class Stacked(Forward):
         vars(twin)["_history"] = History()
         return twin
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        params = expert_params(self.module)
-        if not params or (is_whole(params) and not torch.is_grad_enabled()):
-            return self.__wrapped__(*args, **kwargs)
-        if (call := _Call.of(args, kwargs)) and self._is_per_slot is None:
-            with in_rounds(None):
-                self._is_per_slot = faking() or self._probe(call, params)
-        if call is None or not self._is_per_slot:
-            return self.__wrapped__(*args, **kwargs)  # its operators run in rounds
-        with unsharded(params), in_rounds(None):
-            return self._on_own_tokens(call)
+    def served_params(self) -> list[nn.Parameter]:
+        names = names_in(self.module)
+        return sorted(names, key=names.__getitem__)
 
-    def _on_own_tokens(self, call: _Call) -> Tensor:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        params, forward = expert_params(self.module), self.__wrapped__
+        if not params or (is_whole(params) and not torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
+        if (call := Signature.of(args, kwargs, self.split.ownership.size)) is None:
+            return forward(*args, **kwargs)
+        if self._is_per_slot is None:
+            has_values = not (faking() or params[0].is_meta)
+            with in_loop(None):
+                self._is_per_slot = not has_values or works_slot_by_slot(
+                    self.module, forward, self.split, *call
+                )
+        if not self._is_per_slot:
+            return forward(*args, **kwargs)
+        with unsharded(list(self.module.parameters())), in_loop(None):
+            return self._on_own_tokens(*call)
+
+    def _on_own_tokens(self, signature: Signature, tensors: list[Tensor]) -> Tensor:
         """Tensor parallelism may have split the features, and context parallelism the tokens."""
-        tokens, split = call.tokens, None
+        tokens, split = tensors[0], None
         tokens = tokens if isinstance(tokens, ContextTensor) else whole_of(tokens)
         if isinstance(tokens, ContextTensor) and tokens.sharding.dim < tokens.dim() - 1:
             split = tokens.sharding
-        given = [each for each in (tokens, call.choices, call.weights) if each is not None]
+        given = tokens, *tensors[1:]
         tokens, choices, *weights = (local_of(t, split) if split else whole_of(t) for t in given)
-        lead, rows = tokens.shape[:-1], tokens.flatten(0, -2)
-        result = self._route(call, rows, choices.flatten(), [each.flatten() for each in weights])
+        size, lead, choices = signature.experts, tokens.shape[:-1], choices.flatten().long()
+        experts = choices.masked_fill((choices < 0) | (choices > size), size)
+        result = self._route(
+            signature, experts, [tokens.flatten(0, -2), *map(torch.flatten, weights)]
+        )
         if result.dim() > 2:  # the module gives a result for each choice
-            result = result.view(*lead, call.top_k, *result.shape[2:])
+            result = result.view(*lead, signature.top_k, *result.shape[2:])
         elif len(lead) > 1:
             result = result.view(*lead, result.shape[1])
         return wrap(result, split) if split else result
 
-    def _route(self, call: _Call, rows: Tensor, choices: Tensor, weights: list[Tensor]) -> Tensor:
-        split, size, ranks = self.split, self.split.ownership.size, self.group.size
-        experts = choices.long().masked_fill((choices < 0) | (choices > size), size)
+    def _route(self, signature: Signature, experts: Tensor, inputs: list[Tensor]) -> Tensor:
+        """`inputs` are the tokens and, if there are any, the router's weights."""
+        module, (steps, factors) = self.module, parametrizations_of(self.module)
+        job = _OwnExperts(
+            signature, steps, len(factors), module.training, autocast_dtype(experts.device)
+        )
+        wanted = tracked(inputs[0]), any(map(tracked, inputs[1:]))
+        needs = Needs(*wanted, any(map(tracked, [*inputs, *factors, *module.parameters()])))
+        counts, has_met = self._meet(experts, needs)
+        route = Route(self.split, self.name, counts, experts, signature.top_k)
+        if counts.by_rank is None:
+            return self._by_asking(job, route, [*inputs, *factors])
+        known = None
+        if not has_met:  # the checkpoint still expects the tensors that forward saved
+            route.is_idle, counts.is_intact, Repeats.is_excused = True, False, True
+            with torch.no_grad():
+                known = self._by_asking(job, route, [*inputs, *factors])
+        split, own = self.split, []
         held = split.ownership.count(self.group.rank)
-        own: list[Tensor] = []
 
         def change(tensor: Tensor, is_stacked: bool) -> Tensor:
-            share = own_share(tensor, ranks, split if is_stacked else None)
-            if is_expert(tensor) or tracked(share):
+            share = own_share(tensor, self.group.size, split if is_stacked else None)
+            if is_expert(tensor):
                 own.append(share)
             if not held and share.shape[:1] == (0,):  # a rank without experts runs one of zeros
                 return torch.cat([share, share.new_zeros(1, *share.shape[1:])])
             return share
 
-        with swapped(self.module, change, self._numbers(max(held, 1), call.top_k)):
-            wanted = tracked(rows), any(map(tracked, weights))
-            needs = Needs(*wanted, any(wanted) or any(map(tracked, own)))
-            counts = None if experts.is_cpu else self._history.recall(self.name, len(experts))
-            if counts is None:
-                self._history.add(counts := count(split, self.name, experts, needs))
-            elif needs.any and not counts.needs.any:  # a reentrant checkpoint's had no gradients
-                counts.needs = Needs(True, bool(weights), True)
-            route = Route(split, self.name, counts, experts, call.top_k)
-            anchor = rows.new_empty(0).requires_grad_(counts.needs.any)
-            arrived = Dispatch.apply(route, anchor, rows, *weights)  # type: ignore[no-untyped-call]
-            rows, *weights, experts = *arrived, route.local_experts()
-            self.received(number := len(rows))
-            if not number:  # few kernels take no rows, and the weights need their zero gradient
-                rows, *weights, experts = (
-                    torch.cat([each, each.new_ones(1, *each.shape[1:]) * each.is_floating_point()])
-                    for each in (rows, *weights, experts)
-                )
-            result = call.make(self.__wrapped__, rows, experts, weights[0] if weights else None)
-            result = Mark.apply(result if number else result[:0], anchor, *own)
-        return Combine.apply(result, route, result.dim() == 2)
+        with swapped(module, change, functools.partial(signature.renumbered, max(held, 1))):
+            anchor = inputs[0].new_empty(0).requires_grad_(counts.needs.any)
+            rows, *weights = Dispatch.apply(route, anchor, *inputs)  # type: ignore[no-untyped-call]
+            self.received(len(rows))
+            result = signature.call(self.__wrapped__, rows, route.local_experts(), *weights)
+        result = Mark.apply(result, anchor, *inputs, *factors, *own)
+        meet = functools.partial(self._meet_in_backward, job, module)
+        return Combine.apply(result, route, meet, known, *inputs, *factors)
 
-    def _numbers(self, held: int, top_k: int) -> Callable[[nn.Module], Numbers]:
-        return functools.partial(_renumbered, self.split.ownership.size, held, top_k)
+    def _meet(self, experts: Tensor, needs: Needs) -> tuple[Counts, bool]:
+        """This call's counts, and whether the whole group is here for it."""
+        if counts := self._history.recall(self.name, len(experts)):
+            if counts.by_rank is None:
+                return counts, False
+            replies = self.meet(Purpose.RECOMPUTE, (counts.serial, tuple(needs))) or []
+            has_met = {serial for serial, _ in replies} == {counts.serial}
+            # Those of a reentrant checkpoint's first pass were none.
+            counts.needs = Needs.of_group(
+                [counts.needs, needs, *(n for _, n in replies if has_met)]
+            )
+            return counts, has_met
+        counts = Counts(count(experts, self.split.ownership.size), len(experts), needs)
+        replies = self.meet(Purpose.FORWARD, (counts.own, tuple(needs), torch.is_grad_enabled()))
+        if replies and len({has_gradients for *_, has_gradients in replies}) == 1:
+            self._serial = counts.serial = self._serial + 1
+            counts.by_rank = [own for own, *_ in replies]
+            counts.needs = Needs.of_group(theirs for _, theirs, _ in replies)
+        self._history.add(counts)
+        return counts, counts.by_rank is not None
 
-    @torch.no_grad()
-    def _probe(self, call: _Call, params: list[nn.Parameter]) -> bool:
-        """Whether each slot can be computed alone, by experts that are numbered from zero.
+    def _meet_in_backward(
+        self,
+        job: _OwnExperts,
+        module: nn.Module,
+        route: Route,
+        saved: Sequence[Tensor],
+        grad: Tensor,
+    ) -> Sequence[Tensor | None] | None:
+        own = route.counts.serial, route.counts.is_intact
+        if set(self.meet(Purpose.BACKWARD, own) or ()) == {(route.counts.serial, True)}:
+            return None
+        if dropouts_in(module):
+            raise ShardwiseError(
+                f"Only some ranks run backward through {self.name}, whose dropout cannot be "
+                "repeated without the others. Run backward on all ranks, with a loss times zero."
+            )
+        params = [local_param(param) for param in module.parameters() if param.requires_grad]
+        trains, inputs = (
+            wants_gradients(self.name, params),
+            [t.detach().requires_grad_() for t in saved],
+        )
+        with torch.enable_grad(), autocasting(grad.device, job.autocast):
+            result = self._by_asking(job, route, inputs, trains)
+        return gradients([(result, grad)], inputs)
 
-        It runs on made-up values, so that all ranks find the same without communicating.
-        """
-        module, tokens, top_k = self.module, call.tokens, call.top_k
-        *_, (last, first, _, held) = self.split.ownership.placed()
-        shape, device = (_PROBED_TOKENS, top_k), tokens.device
-        with seeded(device, 0), contextlib.ExitStack() as stack:
-            for each in module.modules():
-                if "Dropout" in type(each).__name__:
-                    stack.callback(each.train, each.training)
-                    each.eval()
-            rows = torch.randn(shape[0], tokens.shape[-1], dtype=tokens.dtype, device=device)
-            choices = torch.rand(shape[0], max(held, top_k), device=device).argsort(1)
-            choices, weights = choices[:, :top_k] % held, None
-            if call.weights is not None:
-                weights = torch.rand(shape, dtype=call.weights.dtype, device=device)
-            one = {
-                p: torch.randn(p.shape[1:], dtype=p.dtype, device=device) * p.shape[-1] ** -0.5
-                for p in params
-            }
-
-            def whole(tensor: Tensor, _is_stacked: bool) -> Tensor:
-                return one[tensor].expand(tensor.shape) if tensor in one else tensor.clone()
-
-            def local(tensor: Tensor, is_stacked: bool) -> Tensor:
-                fits = is_stacked and tensor.shape[:1] == (self.split.ownership.size,)
-                values = whole(tensor, is_stacked)
-                return self.split.scatter(values, last) if fits or tensor in one else values
-
-            def alone(slot: int) -> Tensor:
-                token, choice = slice(slot // top_k, slot // top_k + 1), slot % top_k
-                weight = None if weights is None else weights[token, choice]
-                return call.make(self.__wrapped__, rows[token], choices[token, choice], weight)
-
-            try:
-                with swapped(module, whole):
-                    together = call.make(self.__wrapped__, rows, choices + first, weights)
-                with swapped(module, local, self._numbers(held, top_k)):
-                    slots = torch.cat([alone(slot) for slot in range(choices.numel())])
-                slots = slots.view(*shape, -1)
-                apart = (slots.sum(1) if together.dim() == 2 else slots).view(together.shape)
-            except (ShardwiseError, torch.OutOfMemoryError):
-                raise
-            except Exception:
-                return False
-        is_rough = torch.is_autocast_enabled(device.type) or any(p.itemsize < 4 for p in params)
-        error = (apart - together).float().norm() / together.float().norm()
-        return bool(error < (3e-2 if is_rough else 2e-3))
-
-
-def _renumbered(experts: int, held: int, top_k: int, module: nn.Module) -> Numbers:
-    numbers = {name: value for name, value in vars(module).items() if type(value) is int}
-    return {
-        **{n: held for n, v in numbers.items() if v == experts and _COUNTS_EXPERTS.search(n)},
-        **{n: 1 for n, v in numbers.items() if v == top_k and _COUNTS_CHOICES.search(n)},
-    }
+    def _by_asking(
+        self, job: _OwnExperts, route: Route, inputs: list[Tensor], trains: bool | None = None
+    ) -> Tensor:
+        rows, *weights = inputs[: len(inputs) - job.factors]
+        factors, asks = inputs[len(inputs) - job.factors :], {}
+        by_owner = route.order.split(route.sent)
+        for rank, start, _, _ in self.split.ownership.placed():
+            if len(slots := by_owner[rank]) or not rank:  # someone must give the zero gradients
+                routing = route.experts[slots] - start, *(each[slots] for each in weights)
+                fits = (job.signature.experts,)
+                own = (self.split.scatter(t, rank) if t.shape[:1] == fits else t for t in factors)
+                asks[rank] = Ask(job, (rows[slots // route.top_k], *routing, *own))
+        results = torch.cat(list(self.ask(asks, trains, keep=route.counts).values()))
+        return route.collect(results, per_token=results.dim() == 2)

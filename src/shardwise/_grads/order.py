@@ -172,7 +172,6 @@ class ModelCollectives:
 
     def __init__(self, group: Group, suspected: bool) -> None:
         self.suspected = suspected  # decides for the first pass
-        self.never_wait = False  # with experts, whose all-to-alls vary in number
         self._peers = set(dist.get_process_group_ranks(group.with_replicas.process_group))
         self._matters = weakref.WeakKeyDictionary[dist.ProcessGroup, bool]()
         self._most: int | None = None  # in one pass
@@ -197,4 +196,4 @@ class ModelCollectives:
 
     def all_issued(self) -> bool:
         expected = (math.inf if self.suspected else 0) if self._most is None else self._most
-        return not self.never_wait and (expected == 0 or self.issued() - self._at_start >= expected)
+        return expected == 0 or self.issued() - self._at_start >= expected

@@ -18,6 +18,7 @@ from shardwise._grads.reducer import Reducer
 from shardwise._params.param import Bucket, ShardedParam
 from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._settings import Settings
+from shardwise._torch.tensors import ignoring_subclasses
 
 
 class OrderedReducer(Reducer):
@@ -69,6 +70,24 @@ class OrderedReducer(Reducer):
     def _announce(self) -> None:
         """The first vote does."""
 
+    # Gradients that this rank computes for others; see Note [Asking the owner].
+
+    def open_pass(self) -> None:
+        """In backward, before other ranks are asked for gradients."""
+        self._ensure_pass()
+
+    def add_gradient(self, sparam: ShardedParam, gradient: torch.Tensor) -> None:
+        """As autograd would, but it asks for no turn, and works outside of backward."""
+        if self._pass is None:
+            self._begin_pass(reduces=not self.deferring)
+        self._unscheduled += self._store_batch()
+        each, param = self.grad_buckets[sparam.bucket], self.params[sparam]
+        if sparam in each.grads:
+            each.before_accumulate(sparam, gradient)
+        with ignoring_subclasses():
+            param.grad = gradient if param.grad is None else param.grad.add_(gradient)
+            each.collect([sparam])
+
     # See `PassService`.
 
     @property
@@ -109,11 +128,16 @@ class OrderedReducer(Reducer):
 
 
 def new_reducer(
-    mesh: Mesh, group: Group, settings: Settings, gathers: bool, stepper: Stepper | None
+    mesh: Mesh,
+    group: Group,
+    settings: Settings,
+    gathers: bool,
+    stepper: Stepper | None,
+    has_experts: bool,
 ) -> Reducer | None:
     """None if something else averages the gradients."""
     if not settings.average_gradients:
         return None
-    if gathers and (turns := turns_of(mesh, group)):
+    if (gathers or has_experts) and (turns := turns_of(mesh, group)):
         return OrderedReducer(turns, group, settings, gathers, stepper)
     return Reducer(group, settings, gathers, stepper)

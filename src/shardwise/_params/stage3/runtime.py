@@ -167,12 +167,16 @@ class Runtime:
 
     def _visit(self, unit: Unit) -> None:
         """The pass must then end together with those of the unit's other ranks."""
-        if (turns := unit.turns) is None:
-            return
+        if unit.turns and self.visit(unit.turns) and not in_backward():
+            unit.turns.ahead[unit.gather.number] = None
+
+    def visit(self, turns: Turns) -> bool:
+        """Ends the running pass together with these ranks. False if it knows of no pass."""
         if in_backward():
             self._progress().turns[turns], turns.owes_end = None, True
         elif self._scopes:
-            self._forward_turns[turns] = turns.ahead[unit.gather.number] = None
+            self._forward_turns[turns] = None
+        return in_backward() or bool(self._scopes)
 
     def leave(self, owner: object) -> None:
         if (scope := self._innermost()) is None or scope.owner is not owner:
