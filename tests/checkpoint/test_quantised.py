@@ -6,6 +6,7 @@ import torch
 
 import shardwise as sw
 from tests.params import quantised as q
+from tests.params.quantised import eager  # noqa: F401 (fixture)
 from tests.params.test_quantised import EVERYTHING, parts
 from tests.support.ranks import run_ranks
 
@@ -25,7 +26,7 @@ def test_resuming_on_other_ranks_and_at_another_stage(tmp_path, kind):
         sw.save(tmp_path / "first", model, optimizer)
 
     def second(world):
-        plain = q.adapted(q.load(base, kind)).to(world.device)
+        plain = q.moved(q.adapted(q.load(base, kind)), world.device)
         stock, saved = q.sgd(plain), tmp_path / "first"
         q.train(plain, stock, range(2), [0])
         for step, stage in enumerate((2, 3), start=1):
@@ -38,7 +39,9 @@ def test_resuming_on_other_ranks_and_at_another_stage(tmp_path, kind):
             sw.save(saved := tmp_path / f"stage {stage}", model, optimizer)
         sw.export(tmp_path / "adapter", model)
         loaded = peft.PeftModel.from_pretrained(q.load(base, kind), tmp_path / "adapter")
-        got, wanted = (q.loss_of(each.to(world.device).train(), 0) for each in (loaded, plain))
+        got, wanted = (
+            q.loss_of(q.moved(each, world.device).train(), 0) for each in (loaded, plain)
+        )
         torch.testing.assert_close(got, wanted, atol=10 * tolerance, rtol=0)
         with pytest.raises(sw.CheckpointError, match="does not fit"):
             sw.load(saved, q.adapted(q.load(base, "nf4" if kind == "int8" else "int8")))

@@ -13,6 +13,7 @@ import shardwise as sw
 from tests.checkpoint import published
 from tests.params import families
 from tests.params import quantised as q
+from tests.params.quantised import eager  # noqa: F401 (fixture)
 from tests.params.test_costs import Tower, WholeBuffers, step
 from tests.params.test_quantised import EVERYTHING
 from tests.support import devices
@@ -118,7 +119,8 @@ def test_adapters_are_merged_into_the_dequantised_base(tmp_path):
     saved = q.save_quantised(tmp_path / "quantised", base, "double")
 
     def job(world):
-        sources = [(saved,), (base, "int8"), (base, "torchao")]
+        sources = [(saved,), (base, "torchao")]
+        sources += [(base, "int8")] * (world.device.type == "cpu")  # elsewhere it rounds the inputs
         for source, stage in itertools.product(sources, (2, 3) if EVERYTHING else (3,)):
             model, plain = q.adapted(q.load_sharded(*source)), q.load(base)
             q.train(model, sw.shard(model, q.sgd(model), stage=stage), [world.rank], [0])

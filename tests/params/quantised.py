@@ -2,6 +2,7 @@
 
 import bitsandbytes  # noqa: F401 (imported once, before the ranks fork)
 import peft
+import pytest
 import torch
 import transformers as hf
 from torchao.quantization import Int8WeightOnlyConfig
@@ -18,6 +19,13 @@ FORMATS = {
     "int8": lambda: hf.BitsAndBytesConfig(load_in_8bit=True),
     "torchao": lambda: hf.TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False)),
 }
+
+
+@pytest.fixture(autouse=True)
+def eager():
+    """On a device that it does not know, bitsandbytes compiles its kernels."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def save_base(folder, seed=0, width=64, layers=2):
@@ -49,6 +57,14 @@ def load(folder, kind=None, **options):
     options |= {"quantization_config": FORMATS[kind]()} if kind else {}
     with torch.device("cpu"):
         return hf.AutoModelForCausalLM.from_pretrained(folder, device_map={"": "cpu"}, **options)
+
+
+def moved(plain, device):
+    """bitsandbytes leaves the tensors beside an 8-bit weight behind."""
+    for weight in plain.to(device).parameters():
+        if getattr(weight, "CB", None) is not None:
+            weight.CB, weight.SCB = weight.data, weight.SCB.to(device)
+    return plain
 
 
 def load_sharded(*args, **options):

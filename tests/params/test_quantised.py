@@ -13,13 +13,14 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torchao.quantization import to_nf4
+from torchao.quantization import Int8Tensor, PerRow, to_nf4
 
 import shardwise as sw
 from shardwise._params.packed import is_quantised, parts_of
 from shardwise._params.param import sharded_params
 from shardwise._params.stage3 import building
 from tests.params import quantised as q
+from tests.params.quantised import eager  # noqa: F401 (fixture)
 from tests.params.test_costs import WholeBuffers
 from tests.params.test_states import Quantised
 from tests.support import devices
@@ -31,7 +32,10 @@ EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return q.save_base(tmp_path_factory.mktemp("base"))
+    folder = q.save_base(tmp_path_factory.mktemp("base"))
+    for kind in "double", "int8", "torchao":  # what these import, the ranks need not
+        q.adapted(q.load(folder, kind))
+    return folder
 
 
 def for_kbit(model):
@@ -58,7 +62,7 @@ def test_training_equals_one_process(base, transport):
     def job(world):
         for kind, way in itertools.product(q.FORMATS, WAYS) if EVERYTHING else SAMPLE[transport]:
             load, adapt, options = WAYS[way]
-            plain, model = adapt(q.load(base, kind)).to(world.device), adapt(load(base, kind))
+            plain, model = q.moved(adapt(q.load(base, kind)), world.device), adapt(load(base, kind))
             q.train(plain, q.sgd(plain), range(world.size))
             q.train(model, sw.shard(model, q.sgd(model), **{"stage": 3} | options), [world.rank])
             try:
@@ -66,7 +70,7 @@ def test_training_equals_one_process(base, transport):
             except AssertionError as error:
                 raise AssertionError(f"{kind}, {way}: {error}") from None
 
-    run_ranks(2, job, transport=transport, timeout=200)
+    run_ranks(2, job, transport=transport, timeout=200 if EVERYTHING else 60)
 
 
 def parts(model):
@@ -189,7 +193,7 @@ def test_other_subclasses_and_habits(tmp_path):
             model.to(world.device).eval()
             with torch.no_grad():
                 model(torch.ones(1, 64, device=world.device))
-            twin = copy.deepcopy(model)
+            twin = copy.deepcopy(model) if stage == 3 else model  # else it is the class's business
             sw.save(tmp_path / f"{name} {stage}", model)
             with sw.gathered(model, modifier_rank=0):
                 for part in parts(model):
@@ -198,9 +202,23 @@ def test_other_subclasses_and_habits(tmp_path):
             sw.load(tmp_path / f"{name} {stage}", model)
             for each in model, twin:
                 torch.testing.assert_close(input_gradient(each, world.device), wanted, msg=name)
+            ones = torch.ones(1, 64, device=world.device)
+            if name != "by hand":  # away from its module
+                got = nn.functional.linear(ones, model[1].weight, model[1].bias)
+                torch.testing.assert_close(got, model[1](ones), msg=name)
             streamed = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
             streamed.load_state_dict(dict(sw.stream_weights(model)))
             torch.testing.assert_close(input_gradient(streamed, "cpu"), wanted, msg=name)
+
+        make = rewrapped(lambda weight: Int8Tensor.from_hp(weight, PerRow()))
+        plain, model, other = make(1), make(), make(1)
+        for each in model, other:
+            sw.shard(each, None, stage=3)
+        for source, wanted in (other.state_dict(), plain), (make().state_dict(), make()):
+            model.load_state_dict(source)
+            assert torch.equal(model[0].weight.clone().scale.cpu(), wanted[0].weight.scale)
+        with pytest.raises(sw.ShardwiseError, match="would write to"), torch.no_grad():
+            model[0].weight.copy_(other[0].weight)
 
         model = MODELS["torchao's NF4"]()
         sw.shard(model, None, stage=3)
@@ -262,4 +280,4 @@ def test_tensor_parallelism_leaves_the_base_unsplit(base):
             q.train(model, sw.shard(model, q.sgd(model), stage=3), [world.data_rank])
             q.assert_same_state(model, plain, 1e-3 if kind == "bf16 storage" else 1e-5)
 
-    run_ranks(4 if EVERYTHING else 2, job, transport=None, timeout=200)
+    run_ranks(4 if EVERYTHING else 2, job, transport=None, timeout=200 if EVERYTHING else 60)

@@ -1,7 +1,5 @@
 """Private names that concern tensors and their subclasses."""
 
-import copy
-import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -169,19 +167,7 @@ def rewrap_in_place(wrapper: Tensor) -> None:
             write_data(wrapper, new)
 
 
-def copy_by_parts(wrapper: Tensor) -> None:
-    """Let `deepcopy` copy just the tensors inside. Torch would first clone the wrapper."""
-    if flat := flatten_subclass(wrapper):
-        for inner in flat[0].values():
-            copy_by_parts(inner)
-        layout = type(wrapper), *flat, wrapper.shape, wrapper.stride()
-        is_param = isinstance(wrapper, nn.Parameter)
-        vars(wrapper)["__deepcopy__"] = functools.partial(_copy_parts, layout, is_param)
-
-
-def _copy_parts(layout: tuple[Any, ...], is_param: bool, memo: dict[int, Any]) -> Tensor:
-    kind, inner, *rest = layout
-    twin = unflatten_subclass(kind, {n: copy.deepcopy(t, memo) for n, t in inner.items()}, *rest)
-    vars(twin)["_is_param"] = is_param
-    copy_by_parts(twin)
-    return twin
+def flag_as_parameter(wrapper: Tensor) -> Tensor:
+    """What `nn.Parameter(wrapper)` does, without detaching the tensors inside."""
+    vars(wrapper)["_is_param"] = True
+    return wrapper

@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from shardwise._errors import ShardwiseError
 from shardwise._params.packed import format_of, is_quantised, parts_of, tables_of, take_weight_apart
 from shardwise._params.param import ParamState, stored_param
+from shardwise._params.quantised import wrappers
 from shardwise._params.quantised.saving import Dequantising, save_attributes
 from shardwise._params.stage3.saved import WeightHooks
 from shardwise._torch.autograd import innermost_saved_tensor_hooks
@@ -20,7 +21,6 @@ from shardwise._torch.conversion import intercept_conversion, with_parameters
 from shardwise._torch.hooks import Hooks
 from shardwise._torch.recording import next_node_number, nodes_since
 from shardwise._torch.tensors import (
-    copy_by_parts,
     ignoring_subclasses,
     leaves,
     own_parameters,
@@ -30,6 +30,8 @@ from shardwise._torch.tensors import (
 
 
 def watch(module: nn.Module) -> None:
+    if not _HOOKS.are_on(module):
+        module.register_load_state_dict_pre_hook(wrappers.load_parts)
     _HOOKS.add_to(module)
     intercept_conversion(module, _convert)
     if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -52,7 +54,7 @@ def move(module: nn.Module, weight: Tensor, device: torch.device) -> None:
 def follow_parts(module: nn.Module, weight: Tensor) -> None:
     """After they have been sharded, made whole or moved."""
     take_weight_apart(module, weight)  # the module may still point to their old memory
-    copy_by_parts(weight)
+    wrappers.guard(weight)
 
 
 def _convert(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> list[str]:
