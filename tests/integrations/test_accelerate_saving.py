@@ -130,6 +130,11 @@ def test_models_are_saved_whole(tmp_path, options):
         copy.deepcopy(model).save_pretrained(tmp_path / "copy")
         sw.save(tmp_path / "own", model, optimizer)
         sw.load(tmp_path / "own", model, optimizer)
+        if accelerator.is_main_process:
+            for param in model.parameters():
+                param.data.copy_(torch.full_like(param, 0.5))
+            assert all(each.eq(0.5).all() for each in weights(accelerator, model).values())
+        accelerator.end_training()
 
     on_ranks(2, job, shared_memory=False)
 

@@ -24,6 +24,12 @@ from shardwise.integrations.accelerate._replacing import replaced
 from shardwise.integrations.accelerate._roll_call import roll_call
 from shardwise.integrations.accelerate._sharding import Sharding
 
+_UNPREPARED = (
+    "No optimizer has been prepared. One that is not keeps its whole state on every rank, gathers "
+    "for each step, and cannot update weights under compute_dtype. Pass it to "
+    "accelerator.prepare()."
+)
+
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """`accelerate.Accelerator`, with the models and optimizers that it prepares sharded.
@@ -137,6 +143,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         roll_call().train()
+        if self._models and not self._optimizers:
+            api.warn_once(_UNPREPARED)
         super().backward(loss, **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:

@@ -4,7 +4,7 @@ Note [Roll calls]
 Under `if accelerator.is_main_process:` a script uses state that here lies on all ranks, while the
 others run on. So before they next communicate, the ranks say in a host exchange what they are about
 to do. Whoever is behind goes on, and the others answer again. On the way they serve its requests,
-such as to save; and if it reads or edits sharded weights, they make these whole until it has caught up.
+such as to save. If it reads or edits sharded weights, they make these whole until it has caught up.
 Roll calls begin with an optimizer step and end when all ranks train again, so a step costs one.
 """
 

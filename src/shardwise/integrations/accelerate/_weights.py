@@ -72,11 +72,23 @@ def _gather(
         state = full_state_dict(model, main_only=receivers == [0])
         if init().rank not in receivers:
             return model.state_dict(), callers
-    cast: dict[int, Tensor] = {}  # tied weights stay one tensor
-    for name, dtype in _dtypes.get(model, {}).items():
-        if type(value := state.get(name)) is Tensor and value.dtype != dtype:
-            state[name] = cast.setdefault(id(value), value.to(dtype))
+    dtypes, own = _dtypes.get(model, {}), model.state_dict(keep_vars=True)
+    done: dict[int, Tensor] = {}  # tied weights stay one tensor
+    for name, value in state.items():
+        if type(value) is Tensor and value.is_floating_point() and name in own:
+            if id(own[name]) not in done:
+                edited = _with_own_edits(value, own[name])
+                done[id(own[name])] = edited.to(dtypes.get(name, value.dtype))
+            state[name] = done[id(own[name])]
     return state, callers
+
+
+def _with_own_edits(exact: Tensor, param: Tensor) -> Tensor:
+    """At stages 1 and 2 a rank may edit its weights alone, which the others' masters miss."""
+    if not isinstance(param, nn.Parameter) or is_sharded(param) or param.shape != exact.shape:
+        return exact
+    seen = param.detach().cpu()
+    return torch.where(exact.to(seen.dtype) == seen, exact, seen.to(exact.dtype))
 
 
 def whole_weights(model: nn.Module) -> StateDict:
