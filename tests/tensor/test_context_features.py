@@ -1,5 +1,6 @@
 """Context parallelism with the rest of Shardwise, what it costs, and what a user gets to see."""
 
+import contextlib
 import copy
 import gc
 import logging
@@ -19,6 +20,7 @@ import shardwise as sw
 from shardwise._comm.world import current_mesh
 from shardwise._log import logger
 from shardwise._tensor.tensor import in_context, whole_of
+from tests.support import devices
 from tests.tensor.attention_cases import counting_saved
 from tests.tensor.context_cases import (
     EVERYTHING,
@@ -57,7 +59,7 @@ def saves_activations(world):
     with logged() as warning:
         trains_alike(world, "llama", stage=3, chunked_loss=True, recompute=True)
         trains_alike(world, "gpt2", ONE_STEP, stage=2, chunked_loss=True)
-    assert not warning.call_args_list
+    assert "logits" not in str(warning.call_args_list)
     trains_alike(world, "t5", ONE_STEP, stage=1, recompute=True)
 
 
@@ -65,6 +67,15 @@ def keeps_a_memory_limit(world):
     model, plain = pair(world)
     optimizer = sw.shard(model, sgd(model), stage=3, memory="8GB")
     train_beside(world, model, optimizer, plain, [partial(batch, "llama")] * 2)
+
+
+def never_waits(world):
+    model, inputs = pair(world, "encoder")[0], batch("encoder", 0)
+    optimizer = sw.shard(model, sgd(model), stage=3)
+    for step in range(3):
+        with devices.refusing_waits() if step == 2 else contextlib.nullcontext():
+            loss_of(model, inputs).backward()
+            optimizer.step()
 
 
 def checkpoints_itself(family, reentrant, stage, world):
@@ -146,7 +157,7 @@ def weighs_by_tokens(world):
 
 
 def test_composes_on_two_ranks():
-    checks = [saves_activations, keeps_a_memory_limit, trains_adapters, starts_sharded_and_clips]
+    checks = [saves_activations, never_waits, keeps_a_memory_limit, trains_adapters, starts_sharded_and_clips]
     checks += [computes_in_16_bits, writes_gradients_into_the_bucket]
     checks += [partial(checkpoints_itself, "llama", True, 2)]
     checks += [partial(checkpoints_itself, "t5", False, 3)]

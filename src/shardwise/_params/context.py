@@ -49,8 +49,9 @@ def context_parallel(model: nn.Module, *, example_inputs: object = None) -> Cont
     with failing_together(group, "context_parallel"):
         refusals.check(model)
         call = example_call(model, example_inputs)
-    found = [type(each).__name__ for each in entries.find(model, find_blocks(model))]
-    facts = [("the model's layers", str(found)), ("the example inputs", str(_shapes(call)))]
+    found = entries.find(model, find_blocks(model))
+    facts = [("the example inputs", str(_shapes(call)))]
+    facts += [("the model's layers", type(each).__name__) for each in found]
     require_same(group, "context_parallel", facts, "Pass the same model and inputs on every rank.")
     adopt_first_ranks(group, [*map(local_param, model.parameters()), *model.buffers()])
     if call is not None:
