@@ -17,6 +17,7 @@ import transformers
 from torch import nn
 
 import shardwise as sw
+from shardwise._activations.logits import tensor as stand_in
 from shardwise._comm.world import current_mesh
 from shardwise._log import logger
 from shardwise._tensor.tensor import in_context, whole_of
@@ -62,11 +63,27 @@ def saves_activations(world):
     assert "logits" not in str(warning.call_args_list)
     trains_alike(world, "t5", ONE_STEP, stage=1, recompute=True)
 
+    def own_loss(model, inputs):
+        logits, labels = model(inputs["input_ids"]).logits, inputs["input_ids"][:, 1:]
+        shifted = logits[:, :-1].contiguous().div_(2)
+        chosen = logits[:, :-1].log_softmax(-1).gather(-1, labels[..., None])
+        return F.cross_entropy(shifted.view(-1, WORDS), labels.flatten()) - chosen.mean()
+
+    model, plain = pair(world)
+    optimizer = sw.shard(model, sgd(model), stage=2, chunked_loss=True)
+    with mock.patch.object(stand_in, "_build", side_effect=AssertionError("built")):
+        train_beside(world, model, optimizer, plain, [partial(batch, "llama")], own_loss)
+
 
 def keeps_a_memory_limit(world):
-    model, plain = pair(world)
-    optimizer = sw.shard(model, sgd(model), stage=3, memory="8GB")
-    train_beside(world, model, optimizer, plain, [partial(batch, "llama")] * 2)
+    limit, batches = 1 << 33, [partial(batch, "llama", length=151, kind="full")]
+    for recomputes in False, True:
+        model, plain = pair(world, num_hidden_layers=4)
+        optimizer = sw.shard(model, sgd(model), stage=3, memory=limit)
+        train_beside(world, model, optimizer, plain, batches)
+        assert bool(optimizer.stats()["recomputed_blocks"]) == recomputes
+        needed = optimizer.stats()["expected_peak_bytes"]
+        limit = int(0.8 * max(current_mesh().all.all_gather_object("test", needed)))
 
 
 def never_waits(world):
@@ -157,7 +174,13 @@ def weighs_by_tokens(world):
 
 
 def test_composes_on_two_ranks():
-    checks = [saves_activations, never_waits, keeps_a_memory_limit, trains_adapters, starts_sharded_and_clips]
+    checks = [
+        saves_activations,
+        never_waits,
+        keeps_a_memory_limit,
+        trains_adapters,
+        starts_sharded_and_clips,
+    ]
     checks += [computes_in_16_bits, writes_gradients_into_the_bucket]
     checks += [partial(checkpoints_itself, "llama", True, 2)]
     checks += [partial(checkpoints_itself, "t5", False, 3)]

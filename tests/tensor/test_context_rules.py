@@ -23,6 +23,19 @@ def through_a_view(x, where):
     return x
 
 
+def shifted_copy(x):
+    x = x.clone()
+    return x[:, :-1].contiguous().mul_(2).sum() + x[:, 1:].reshape(-1, 6).mul_(3).sum() + x
+
+
+def filled(x):
+    buffer = x.new_empty(2, x.shape[1], 12)
+    buffer[..., :6].copy_(x)
+    buffer[..., 6:].copy_(x.sin())
+    assert buffer.requires_grad
+    return buffer
+
+
 def experts(x, w):
     rows, chosen = x.flatten(0, 1), labels(x).flatten() % 3
     total = torch.zeros_like(rows)
@@ -83,6 +96,8 @@ CASES = {
     "write a mask": lambda x, w: written(x, labels(x) == 0, 0.5),
     "write a view": lambda x, w: through_a_view(x, (slice(None), 1)),
     "write a scanned view": lambda x, w: through_a_view(x.transpose(1, 2), (..., 1)),
+    "copy a shift": lambda x, w: shifted_copy(x),
+    "fill a buffer": lambda x, w: filled(x),
     "experts": experts,
     "scan": scan,
     "depthwise": lambda x, w: F.conv1d(x.mT, w[:, None, :3], w[0], padding=2, groups=6).mT @ w,

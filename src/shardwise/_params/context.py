@@ -127,4 +127,4 @@ def _is_managed(param: Tensor) -> bool:
 
 def _tell_of_engines() -> Callable[[], None]:
     terms.engines.append(_is_managed)
-    return terms.engines.clear
+    return terms.stop_averaging

@@ -22,8 +22,7 @@ from shardwise import _operators as operators
 from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError
 from shardwise._layout.ownership import Ownership
-from shardwise._tensor import collectives, recent, terms
-from shardwise._tensor.rules.attention import masks
+from shardwise._tensor import collectives, masks, recent, terms
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import (
     NOT_IN_ONE_GRAPH,
@@ -59,7 +58,8 @@ _pass = _Pass()
 
 def find(model: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
     """The outermost blocks, and the layers outside of them that may be the first to get tokens."""
-    found, pending = {}, [(model, False)]
+    found: dict[nn.Module, None] = {}
+    pending = [(model, False)]
     while pending:
         module, is_listed = pending.pop()
         embeds = any(isinstance(m, nn.Embedding) or _patch_height(m) for m in module.modules())
@@ -78,7 +78,7 @@ def mark(model: nn.Module, dims: Mapping[nn.Module, int | None]) -> None:
     vars(model).setdefault(_MARK, False)
     for module, dim in dims.items():
         if isinstance(module, _TRANSFORMER_LAYERS):
-            dim = int(getattr(module, "self_attn", module).batch_first)
+            dim = int(bool(getattr(module, "self_attn", module).batch_first))
         if any(module.children()):
             vars(module).setdefault(_MARK, True)
         Hooks(KEY, functools.partial(_cut, dim), with_kwargs=True).add_to(module)

@@ -27,7 +27,7 @@ from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.fake import class_for
 from shardwise._torch.observation import keeping_version, read_grad, write_counter, write_grad
 from shardwise._torch.subclasses import Unpacked, set_class
-from shardwise._torch.tensors import ignoring_subclasses, write_data
+from shardwise._torch.tensors import ignoring_subclasses, view_base, write_data
 from shardwise._torch.unreadable import unreadable
 
 Function = Callable[..., Any]
@@ -164,6 +164,17 @@ class ContextTensor(SplitTensor):
     def map_local(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         result = function(local := self.local)
         return self if result is local else wrap(result, self.sharding)
+
+    def follow_views(self) -> Tensor:
+        """For a buffer that is filled through views, whose history it then shares."""
+        vars(self.local_tensor)["split_tensor"] = weakref.ref(self)
+        return self
+
+    def become(self, local: Tensor, split: Split) -> Tensor:
+        owner = vars(view_base(local)).get("split_tensor", lambda: None)()
+        if owner is not None and owner is not self and tracked(local) and not owner.requires_grad:
+            owner.become(owner.local_tensor, owner.sharding)
+        return super().become(local, split)
 
     def requires_grad_(self, mode: bool = True, **named: bool) -> Tensor:
         """As fine-tuning does to a frozen embedding's output. No whole gradient is formed."""

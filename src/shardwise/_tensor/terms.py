@@ -47,8 +47,14 @@ def average(tensor: Tensor, group: Group) -> None:
     """From now on the gradient of this whole tensor is the mean of the group's terms."""
     if not faking() and tensor not in _hooked:
         param = weakref.ref(tensor) if isinstance(tensor, nn.Parameter) else lambda: None
-        _hooked[tensor] = None
-        observe_gradient(tensor, functools.partial(_mean, param, group))
+        _hooked[tensor] = observe_gradient(tensor, functools.partial(_mean, param, group))
+
+
+def stop_averaging() -> None:
+    engines.clear()
+    for handle in list(_hooked.values()):
+        handle.remove()
+    _hooked.clear()
 
 
 @compiled_only_inline

@@ -75,7 +75,22 @@ def _like(tensor: Tensor) -> Tensor:
 def filled_like(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor:
     requires_grad = kwargs.pop("requires_grad", False)
     result = wrap(func(input.local_tensor, *args, **kwargs), input.sharding)
+    if isinstance(result, ContextTensor):
+        result.follow_views()
     return result.requires_grad_(requires_grad)
+
+
+@rule("new_zeros", "new_ones", "new_full", "new_empty", in_context=True)
+def for_each_token(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """A new tensor that differs from the input only after the split dimension."""
+    split, is_listed = input.sharding, bool(args) and isinstance(args[0], list | tuple)
+    shape, rest = (args[0], args[1:]) if is_listed else (args, ())
+    if len(shape) != input.dim() or tuple(shape[: split.dim + 1]) != input.shape[: split.dim + 1]:
+        return None
+    if kwargs.get("requires_grad") or any(isinstance(each, Tensor) for each in leaves(args)):
+        return None
+    result: Any = wrap(func(input.local_tensor, split.local_shape(shape), *rest, **kwargs), split)
+    return result.follow_views()  # type: ignore[no-any-return]
 
 
 @rule("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "rand_like", "randn_like")
@@ -134,7 +149,7 @@ def fill_randomly(func: Function, tensor: SplitTensor, *args: Any, **kwargs: Any
     if any(isinstance(each, Tensor | torch.Generator) for each in (*args, *kwargs.values())):
         return None
     if tensor.numel() <= _MOST_DRAWS:
-        return tensor.copy_(func(tensor.new_empty(tensor.shape), *args, **kwargs))
+        return tensor.copy_(func(_like(tensor).new_empty(tensor.shape), *args, **kwargs))
     with own_random_numbers(tensor.sharding.group):
         return on_local_tensors(func, True, (tensor, *args), kwargs)
 

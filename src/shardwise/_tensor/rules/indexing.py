@@ -19,6 +19,8 @@ from shardwise._tensor.rules.scans import at_position
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor, local_of, whole_of, wrap
 from shardwise._torch.fake import is_fake
+from shardwise._torch.stand_ins import has_own_kernels, shapes_only
+from shardwise._torch.tensors import share_storage
 
 _MOST_RUNS = 4096  # beyond this, walking the runs in Python costs more than gathering
 
@@ -36,7 +38,7 @@ def _is_index(item: object) -> bool:
 
 def _spelled_out(tensor: SplitTensor, where: Any) -> tuple[list[Any], int] | None:
     """An item for each dimension and new axis, without masks; and the split dimension's place."""
-    given = where if isinstance(where, tuple) else (where,)
+    given: Sequence[Any] = where if isinstance(where, tuple) else (where,)
     given = [torch.tensor(each, device="cpu") if type(each) is list else each for each in given]
     masks = [each for each in given if isinstance(each, Tensor) and each.dtype == torch.bool]
     taken = sum(each is not None and each is not ... for each in given)
@@ -138,7 +140,30 @@ def get(func: Function, tensor: Tensor, where: Any) -> Tensor | None:
     if (pooled := _pooled(tensor, *found)) is not None:
         return pooled
     choice = _choose(tensor, *found)
-    return choice and wrap(tensor.local[choice.items], choice.split)
+    if choice is None:
+        return None
+    result = wrap(tensor.local[choice.items], choice.split)
+    is_view = not any(isinstance(each, Tensor) for each in found[0])
+    if is_view and choice.split.ownership.size < tensor.sharding.ownership.size:
+        with shapes_only():
+            vars(result)["whole_slice"] = torch.empty(tensor.shape, device="meta")[tuple(found[0])]
+    return result
+
+
+@rule("contiguous", "reshape", "flatten", in_context=True)
+def copy_of_slice(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
+    """A shifted sequence is copied. So must be the local tensor of a rank that lost no token."""
+    if (whole := vars(input).get("whole_slice")) is None:
+        return None
+    with shapes_only():
+        if share_storage(func(whole, *args, **kwargs), whole):
+            return None
+    local = input.local
+    if has_own_kernels(local):  # logits that are not built stay so
+        local = local.index_select(0, torch.arange(len(local), device=local.device))
+    else:
+        local = local.clone(memory_format=torch.contiguous_format)
+    return func(wrap(local, input.sharding), *args, **kwargs)
 
 
 @rule("__setitem__", in_context=True)
