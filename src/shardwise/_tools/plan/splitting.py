@@ -110,7 +110,7 @@ class Splitting:
         """Around forward and backward. It does what a world's global hooks would."""
         with contextlib.ExitStack() as stack:
             if self._context.size > 1:
-                entries.begin(self._context)
+                entries.begin(self._context, ())
                 stack.callback(entries.end)
                 stack.callback(recent.forget)
             yield
