@@ -17,7 +17,7 @@ REPEATED = {
     "tensor": "context context_features context_rules attention habits plans rules split",
     "checkpoint": "export extra folders fsdp2 layouts meta quantised stream",
     "integrations": "transformers_checkpoints transformers_options transformers_training "
-    "trl_training",
+    "trl_training accelerate_saving accelerate_training transformers_axes",
 }
 HOST_ONLY = {
     "test_watched_weights_and_copies_compile_into_one_graph": "the placing mode breaks the graph",
