@@ -81,6 +81,37 @@ def weighted_after_a_lone_evaluation(world):
     assert_same_weights(model, plain)
 
 
+class Reduce(torch.autograd.Function):
+    """Collectives in both directions, as in SyncBatchNorm. They leave the values alone."""
+
+    @staticmethod
+    def forward(ctx, x):
+        dist.all_reduce(x.clone())
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        dist.all_reduce(grad.clone())
+        return grad
+
+
+def collectives_inside_the_model(world):
+    def path(rank, step):
+        return STRAIGHT if (rank, step) in ((0, 5), (1, 6)) else (2, 3)
+
+    (model, optimizer), plain = net(), Net(0)
+    reference = sgd(plain.parameters())
+    for block in model.blocks[2:]:
+        block.register_forward_hook(lambda _module, _args, output: Reduce.apply(output))
+    for step in range(8):
+        loss_on(model, path(world.rank, step), world.rank).backward()
+        (sum(loss_on(plain, path(rank, step), rank) for rank in range(2)) / 2).backward()
+        for each in optimizer, reference:
+            each.step()
+            each.zero_grad()
+    assert_same_weights(model, plain, 1e-5)
+
+
 def costs(world):
     """A rank that skips units sends what one on the whole path sends, and no more often."""
     group = current_mesh().sharding()
@@ -131,6 +162,7 @@ def another_kind_of_operation(world):
 @pytest.mark.parametrize("transport", ["gloo", "simulated"])
 def test_programs_whose_ranks_differ(transport):
     def job(world):
+        collectives_inside_the_model(world)
         images_come_late(world)
         weighted_after_a_lone_evaluation(world)
         costs(world)
@@ -157,7 +189,7 @@ def test_ranks_that_are_out_of_step_are_told_where_each_is(tmp_path):
         assert "step" in row(text, "rank 1")
 
 
-def test_a_collective_of_the_models_own_on_different_paths_is_diagnosed():
+def test_a_collective_that_shardwise_cannot_see_is_diagnosed():
     class Summing(nn.Module):
         def __init__(self):
             super().__init__()
@@ -166,7 +198,7 @@ def test_a_collective_of_the_models_own_on_different_paths_is_diagnosed():
         def forward(self, x, depth):
             for block in self.blocks[:depth]:
                 x = block(x)
-            dist.all_reduce(x.detach())
+            dist.distributed_c10d.all_reduce(x.detach())
 
     def job(world):
         hurry()

@@ -15,8 +15,9 @@ digest checks. Nothing is issued on a guess that another rank has not heard of.
 No deadlock: a rank that waits for a turn or in an exchange has issued all earlier turns, so the
 rank that is furthest behind never waits for one. It comes to the next vote, since a pass ends with
 one. And every vote grants a turn, refuses one or releases a rank. That leaves the program's own
-collectives. One between passes is safe, since no rank leaves a pass while another is in one. A rank
-that waits in one inside a pass serves nobody, and the watchdog reports the cycle.
+collectives. One between passes is safe, since no rank leaves a pass while another is in one, and
+most begin with an exchange; see Note [Serving before the program waits]. A rank that waits in any
+other serves nobody, and the watchdog reports the cycle.
 
 The right result: forward goes before backward. So a reduction runs only when every rank is in
 backward or waits in an exchange, and has called zero_grad(). One that comes early for a rank is
@@ -26,13 +27,12 @@ the unit ahead of it, and a script is replayed only after the same forward paths
 """
 
 import contextlib
-import enum
 import itertools
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from operator import itemgetter
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar
 
 import torch
 
@@ -40,53 +40,12 @@ from shardwise._comm.group import Ballot, Group
 from shardwise._comm.mesh import Mesh
 from shardwise._comm.replies import Replies
 from shardwise._comm.scripts import OwnPath, Scripts, Step
+from shardwise._comm.votes import Intent, Operation, PassService, Service, Vote
 from shardwise._comm.watchdog.watchdog import Watchdog
 from shardwise._errors import DivergenceError, ShardwiseError
 from shardwise._torch.autograd import in_backward
 
 _MOST_SERVED = 2  # results that a rank keeps of turns it only served, in case it wants them next
-
-
-class Service(Protocol):
-    def serve(self, argument: Any) -> Callable[[], object] | None:
-        """Take part in a turn that this rank did not want. May return what frees the result."""
-
-
-class PassService(Service, Protocol):
-    """Its turns belong to a backward pass, which all ranks end together."""
-
-    name: str
-
-    @property
-    def is_in_pass(self) -> bool: ...
-    def awaits(self, argument: Any) -> bool: ...
-    def report(self) -> object: ...
-    def conclude(self, reports: Replies) -> None: ...
-
-
-class Operation(NamedTuple):
-    number: int
-    label: str
-
-
-class _Intent(enum.IntEnum):
-    """The highest goes first."""
-
-    NOTHING = 0
-    END_BACKWARD = 1
-    BACKWARD = 2
-    END_FORWARD = 3
-    FORWARD = 4
-
-
-class _Vote(NamedTuple):
-    intent: int = _Intent.NOTHING
-    subject: Any = None  # a step, or the numbers of the passes to end
-    optional: bool = False
-    in_span: bool = False
-    trail: int = 0  # a digest of `ahead`, if some operation is final
-    used: int = 0  # a bit for each step of the latest script that this rank wanted
-    lost: tuple[int, ...] = ()  # scripted operations whose service it has freed
 
 
 class Turns:
@@ -108,6 +67,7 @@ class Turns:
         self.ahead: dict[int, None] = {}  # operations of the forward passes since a backward pass
         self.is_inside = False  # a turn, where all ranks do the same
         self.has_run = False
+        self._have_differed = self._has_paused = False  # ever; in this forward pass
         self.own_turn: int | None = None  # numbers the one that this rank is busy with
         self._own_turns = itertools.count()
         self.owes_end = False  # this rank's backward has taken turns, or could have
@@ -166,6 +126,17 @@ class Turns:
         )
         return self._watchdog.announce(error)
 
+    def pause(self, label: str) -> None:
+        """Inside a pass, before a collective of the model's own in which all ranks take part.
+
+        Ranks on one path are at one place in the list. So once the first pause of a forward pass
+        has shown that they are, the others are left out, which keeps the scripts long.
+        """
+        backward = in_backward()
+        if not self.is_inside and (self._have_differed or not (backward or self._has_paused)):
+            self._group.all_gather_object(label)
+            self._has_paused |= not backward
+
     def leave(self) -> None:
         """End a forward pass: serve until every rank has."""
         if self.is_inside:
@@ -173,7 +144,7 @@ class Turns:
         if self._spans:
             self._spans[-1][self] = None
         self._paths[False].end()
-        while not self._vote("end of forward", _Vote(_Intent.END_FORWARD)):
+        while not self._vote("end of forward", Vote(Intent.END_FORWARD)):
             pass
 
     def end_backward(self, passes: tuple[int, ...] | None = None) -> None:
@@ -187,7 +158,7 @@ class Turns:
             if passes is None:
                 running = ((n, self._services.get(n)) for n in self._passes)
                 numbers.update(n for n, service in running if service and service.is_in_pass)
-            mine = _Vote(_Intent.END_BACKWARD, tuple(sorted(numbers)))
+            mine = Vote(Intent.END_BACKWARD, tuple(sorted(numbers)))
             services: list[PassService] = [self._service(number) for number in mine.subject]
             label = " for ".join(["end of backward", *(service.name for service in services)])
             reports = tuple(service.report() for service in services)
@@ -196,7 +167,7 @@ class Turns:
             if all(vote[:2] == mine[:2] for vote in votes):
                 break
             first, asked = self._decide(votes, mine)
-            if first == _Intent.END_BACKWARD and not asked:
+            if first == Intent.END_BACKWARD and not asked:
                 self.owes_end = False
                 return
             numbers.update(asked)
@@ -212,7 +183,8 @@ class Turns:
     @contextlib.contextmanager
     def span(cls) -> Iterator[None]:
         """A block of any number of passes, which a rank leaves only when all ranks can."""
-        cls._spans.append(visited := {})
+        visited: dict[Turns, None] = {}
+        cls._spans.append(visited)
         try:
             yield
         finally:
@@ -227,23 +199,23 @@ class Turns:
         self._forgets = True
 
     def ballot(self) -> Ballot | None:
-        return None if self.is_inside else self._ballot(_Vote())
+        return None if self.is_inside else self._ballot(Vote())
 
     def serve(self, ballots: Replies) -> bool:
         votes = self._count(ballots)
-        first, asked = self._decide(votes, _Vote())
+        first, asked = self._decide(votes, Vote())
         if asked:
             self.end_backward(asked)
-        return first != _Intent.NOTHING
+        return first != Intent.NOTHING
 
     # Following the list.
 
     def _wait_for(self, step: Step, label: str, backward: bool, optional: bool) -> bool:
-        intent, has_voted = _Intent.BACKWARD if backward else _Intent.FORWARD, False
+        intent, has_voted = Intent.BACKWARD if backward else Intent.FORWARD, False
         while (index := self._find(step, backward)) is None:
             if optional and (has_voted or (self._replaying and self._goes(backward))):
                 return False
-            if self._vote(label, _Vote(intent, step, optional)):
+            if self._vote(label, Vote(intent, step, optional)):
                 return False
             has_voted = True
         if optional and self._replaying and index != self._position:
@@ -290,36 +262,37 @@ class Turns:
 
     # Voting.
 
-    def _vote(self, label: str, mine: _Vote) -> bool:
+    def _vote(self, label: str, mine: Vote) -> bool:
         """Returns whether this rank is to stop asking: it is released, or its turn is refused."""
         votes = self._count(self._group.vote(label, self._ballot(mine)).map(itemgetter(2)))
         first, asked = self._decide(votes, mine)
         if asked:
             self.end_backward(asked)
-        if mine.intent == _Intent.END_FORWARD and not self._spans:
+        if mine.intent == Intent.END_FORWARD and not self._spans:
             return first == mine.intent and not any(vote.in_span for vote in votes)
         return first == mine.intent and not self._list
 
-    def _ballot(self, mine: _Vote) -> Ballot:
+    def _ballot(self, mine: Vote) -> Ballot:
         self._play_to(len(self._list))
         self._held = {number: self._services.get(number) for number in self._scripts.operations}
         lost = [number for number, service in self._held.items() if service is None]
         lost += sorted(self._passes) if self._forgets else ()
-        asks, self._forgets = mine.intent != _Intent.NOTHING, False
+        asks, self._forgets = mine.intent != Intent.NOTHING, False
         message = (
             int(mine.intent),
             mine.subject,
             mine.optional,
             asks and bool(self._spans),
-            hash(tuple(self.ahead)) if self._final and mine.intent == _Intent.BACKWARD else 0,
+            hash(tuple(self.ahead)) if self._final and mine.intent == Intent.BACKWARD else 0,
             self._used if self._replaying else 0,
             tuple(lost),
         )
         return Ballot(self._group.histories, asks, message)
 
-    def _count(self, ballots: Replies) -> list[_Vote]:
+    def _count(self, ballots: Replies) -> list[Vote]:
         """The distinct votes. A rank that ends forward outside a span waits for those in one."""
-        votes = list(map(_Vote._make, ballots.distinct))
+        votes = list(map(Vote._make, ballots.distinct))
+        self._have_differed |= len({(vote.intent, vote.subject, vote.used) for vote in votes}) > 1
         if self._replaying and (stretch := self._scripts.stretch):
             used = 0
             for vote in votes:
@@ -331,23 +304,24 @@ class Turns:
             self._scripts.forget(lost)
         if any(vote.in_span for vote in votes):
             return [
-                _Vote() if vote.intent == _Intent.END_FORWARD and not vote.in_span else vote
+                Vote() if vote.intent == Intent.END_FORWARD and not vote.in_span else vote
                 for vote in votes
             ]
         return votes
 
-    def _decide(self, votes: list[_Vote], mine: _Vote) -> tuple[int, tuple[int, ...]]:
+    def _decide(self, votes: list[Vote], mine: Vote) -> tuple[int, tuple[int, ...]]:
         """Makes the next list. Returns the intent that goes first, and the passes to end."""
         first = max(vote.intent for vote in votes)
         votes = [vote for vote in votes if vote.intent == first]
-        if first in (_Intent.FORWARD, _Intent.BACKWARD):
+        if first in (Intent.FORWARD, Intent.BACKWARD):
             self._make_list(votes, mine if mine.intent == first else None)
             return first, ()
         self._end_stretch()
+        self._has_paused &= first != Intent.END_FORWARD
         return first, tuple(sorted({number for vote in votes for number in vote.subject or ()}))
 
-    def _make_list(self, votes: list[_Vote], mine: _Vote | None) -> None:
-        backward = votes[0].intent == _Intent.BACKWARD
+    def _make_list(self, votes: list[Vote], mine: Vote | None) -> None:
+        backward = votes[0].intent == Intent.BACKWARD
         steps = sorted({vote.subject for vote in votes}, reverse=backward)
         if len(steps) > 1:
             steps = self._most_urgent(steps, mine)
@@ -360,7 +334,7 @@ class Turns:
         if not self._replaying:
             self._held = {}
 
-    def _most_urgent(self, steps: list[Step], mine: _Vote | None) -> list[Step]:
+    def _most_urgent(self, steps: list[Step], mine: Vote | None) -> list[Step]:
         """Those that the fewest ranks expect to want later, so that ranks come together again."""
         later = tuple(step for step in steps if mine and self._expects(mine, step))
         with self._inside():
@@ -370,12 +344,12 @@ class Turns:
         fewest = min((counts[step] for step in steps), default=0)
         return [step for step in steps if counts[step] == fewest]
 
-    def _expects(self, mine: _Vote, step: Step) -> bool:
+    def _expects(self, mine: Vote, step: Step) -> bool:
         if step == mine.subject:
             return False
         if step[0] in self._passes:
             return bool(self._service(step[0]).awaits(step[1]))
-        return self._paths[mine.intent == _Intent.BACKWARD].leads_to(mine.subject, step)
+        return self._paths[mine.intent == Intent.BACKWARD].leads_to(mine.subject, step)
 
     def _end_stretch(self) -> None:
         self._scripts.end()

@@ -21,8 +21,8 @@ _SAME_CALLS = (
     "`with optimizer.join():`), and save, export and full_state_dict on all ranks."
 )
 _SAME_CALLS_AND_MODULES = (
-    f"{_SAME_CALLS} Ranks may run different modules, unless their forward or backward pass has "
-    "collectives of its own, as SyncBatchNorm has."
+    f"{_SAME_CALLS} Ranks may run different modules, but all must reach each collective of the "
+    "program's own. At stage 3, call those as torch.distributed.NAME, without async_op."
 )
 
 

@@ -4,8 +4,8 @@ Note [Serving before the program waits]
 A rank serves other ranks' gathers only while it is inside Shardwise. One that has finished
 generating or evaluating goes on to a collective of the program's, such as a sum of metrics, which
 the others cannot reach without it. So `generate()` ends on all ranks together, and each blocking
-collective of `torch.distributed` between passes begins with a host exchange, if it spans the ranks
-that take turns. All of those make the call, so the exchange waits for no rank that it would not.
+collective of `torch.distributed` begins with a host exchange, if it spans the ranks that take
+turns. All of those make the call, so the exchange waits for no rank that it would not.
 """
 
 import functools
@@ -75,18 +75,22 @@ def _serving_first(group: Group, collective: Function) -> Function:
     ranks = set(dist.get_process_group_ranks(group.with_replicas.process_group))
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and _is_between_passes() and group.is_usable:
+        if not torch.compiler.is_compiling() and group.is_usable:
             given = dict(zip(names, args, strict=False)) | kwargs
             if not given.get("async_op") and _spans(given.get("group"), ranks):
-                group.serve_others(f"torch.distributed.{collective.__name__}")
+                _serve(group, f"torch.distributed.{collective.__name__}")
         return collective(*args, **kwargs)
 
     return wrapper
 
 
-def _is_between_passes() -> bool:
-    is_training = threading.current_thread() is activity.process.training_thread
-    return is_training and not runtime.in_forward() and not in_backward()
+def _serve(group: Group, label: str) -> None:
+    turns = group.with_replicas.server
+    assert isinstance(turns, Turns)
+    if turns.owes_end if in_backward() else runtime.in_forward():
+        turns.pause(label)
+    elif not in_backward() and threading.current_thread() is activity.process.training_thread:
+        group.serve_others(label)
 
 
 def _spans(group: object, ranks: set[int]) -> bool:

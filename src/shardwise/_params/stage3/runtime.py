@@ -214,7 +214,8 @@ class Runtime:
 
     def _gather_saved(self, unit: Unit, position: Position | None) -> None:
         progress = self._progress() if in_backward() else None
-        self._visit(unit)
+        if progress and (turns := unit.turns):  # `_visit`, at less cost for each weight
+            progress.turns[turns], turns.owes_end = None, True
         self.prefetcher.need(unit)
         if progress and position:
             progress.reach(position)

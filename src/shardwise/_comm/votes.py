@@ -1,0 +1,49 @@
+"""What takes turns, and what a rank says in a vote; see Note [Taking turns]."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from shardwise._comm.replies import Replies
+
+
+class Service(Protocol):
+    def serve(self, argument: Any) -> Callable[[], object] | None:
+        """Take part in a turn that this rank did not want. May return what frees the result."""
+
+
+class PassService(Service, Protocol):
+    """Its turns belong to a backward pass, which all ranks end together."""
+
+    name: str
+
+    @property
+    def is_in_pass(self) -> bool: ...
+    def awaits(self, argument: Any) -> bool: ...
+    def report(self) -> object: ...
+    def conclude(self, reports: Replies) -> None: ...
+
+
+class Operation(NamedTuple):
+    number: int
+    label: str
+
+
+class Intent(enum.IntEnum):
+    """The highest goes first."""
+
+    NOTHING = 0
+    END_BACKWARD = 1
+    BACKWARD = 2
+    END_FORWARD = 3
+    FORWARD = 4
+
+
+class Vote(NamedTuple):
+    intent: int = Intent.NOTHING
+    subject: Any = None  # a step, or the numbers of the passes to end
+    optional: bool = False
+    in_span: bool = False
+    trail: int = 0  # a digest of `ahead`, if some operation is final
+    used: int = 0  # a bit for each step of the latest script that this rank wanted
+    lost: tuple[int, ...] = ()  # scripted operations whose service it has freed
