@@ -1,6 +1,7 @@
 """Runs a function on operands that are split along the sequence, and on whole ones."""
 
 import contextlib
+import os
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -11,6 +12,8 @@ from shardwise._layout.ownership import Ownership
 from shardwise._tensor import collectives, dispatch
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import whole_of, wrap
+
+EVERYTHING = bool(os.environ.get("SHARDWISE_TEST_ALL_ATTENTION"))  # more ranks and families
 
 
 def join(size):
@@ -83,10 +86,10 @@ def counting_saved(model=None):
     sizes, alive = {}, []
 
     def pack(tensor):
-        alive.append(storage := tensor.untyped_storage())
+        alive.append(storage := getattr(tensor, "local_tensor", tensor).untyped_storage())
         if storage._cdata not in weights:
             sizes[storage._cdata] = storage.nbytes()
-        return tensor.detach()
+        return tensor.detach() if type(tensor) is torch.Tensor else tensor
 
-    with saved_tensors_hooks(pack, lambda tensor: tensor):
+    with saved_tensors_hooks(pack, whole_of):
         yield sizes

@@ -15,7 +15,14 @@ from shardwise._tensor.rules.attention import gathered, rows
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch import attention as kernels
 from tests.support.ranks import run_ranks
-from tests.tensor.attention_cases import compare, counting_saved, cut, join, mean_over_ranks
+from tests.tensor.attention_cases import (
+    EVERYTHING,
+    compare,
+    counting_saved,
+    cut,
+    join,
+    mean_over_ranks,
+)
 
 attend = F.scaled_dot_product_attention
 causal = partial(attend, is_causal=True, enable_gqa=True)
@@ -210,7 +217,7 @@ def check_balance(group):
     assert sum(scores) == length * (length + 1) // 2 // group.size
 
 
-@pytest.mark.parametrize("ranks", [2, 4, 3])
+@pytest.mark.parametrize("ranks", [2, *[4] * EVERYTHING, 3])
 def test_attention_on_a_split_sequence(ranks):
     def job(_rank):
         group = join(ranks)

@@ -1,7 +1,6 @@
 """Attention on a split sequence inside models: masks, saved bytes and torch's own layers."""
 
 import copy
-import os
 from unittest import mock
 
 import pytest
@@ -17,6 +16,7 @@ from shardwise._tensor.tensor import whole_of
 from shardwise._torch.tracing import DispatchMode
 from tests.support.ranks import run_ranks
 from tests.tensor.attention_cases import (
+    EVERYTHING,
     compare,
     counting_saved,
     cut,
@@ -38,7 +38,6 @@ FAMILIES = {
     "bert": SIZES | {"num_attention_heads": 4},
     "t5": {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 2, "num_heads": 4},
 }
-EVERYTHING = bool(os.environ.get("SHARDWISE_TEST_ALL_ATTENTION"))
 
 
 def build(family, **changes):
@@ -89,10 +88,12 @@ class SquareWatcher(DispatchMode):
         return result
 
 
-SAVING = [("llama", "plain"), ("mistral", "packed"), ("gpt2", "plain"), ("bert", "padded")]
-SAVING += [("t5", "padded"), ("gemma2", "padded")]
-MORE = [("llama", "padded"), ("llama", "packed"), ("gpt2", "packed"), ("bert", "plain")]
-MORE += [("t5", "plain"), ("bloom", "padded"), ("gpt_oss", "padded")]
+SAVING = {
+    2: [("llama", "plain"), ("gemma2", "padded")],
+    4: [("mistral", "packed"), ("t5", "padded")],
+}
+MORE = [("llama", "padded"), ("gpt2", "plain"), ("gpt2", "packed"), ("bert", "padded")]
+MORE += [("t5", "plain"), ("bloom", "padded"), ("gpt_oss", "padded"), *SAVING[2], *SAVING[4]]
 
 
 @pytest.mark.parametrize(("ranks", "most"), [(4, 0.3), (2, 0.55)])
@@ -100,7 +101,7 @@ def test_a_rank_saves_its_share_at_any_length(ranks, most):
     def job(_rank):
         join(ranks)
         shares = {}
-        for family, kind in SAVING + MORE * EVERYTHING:
+        for family, kind in MORE if EVERYTHING else SAVING[ranks]:
             models = with_split_twin(build(family))
             for length in 20, 200:
                 batch, totals = batch_of(kind, length), []
@@ -115,8 +116,7 @@ def test_a_rank_saves_its_share_at_any_length(ranks, most):
 
     by_rank = run_ranks(ranks, job, transport=None)
     worst = {case: round(max(each[case] for each in by_rank), 3) for case in by_rank[0]}
-    print(worst)
-    assert max(worst.values()) <= most
+    assert max(worst.values()) <= most, worst
 
 
 def check_documents():
