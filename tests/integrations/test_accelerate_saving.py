@@ -70,12 +70,13 @@ def resumable(make, folder, start=0, lone=False):
 
 
 def test_state_is_resumed_on_other_ranks_and_from_the_stock_class(tmp_path):
-    def first():
+    def stock():
         resumable(STOCK, tmp_path / "stock")
-        want = resumable(STOCK, tmp_path / "plain")
+        return resumable(STOCK, tmp_path / "plain")
+
+    def first():
         for name in "all", "lone":
             assert_same(resumable(ours(), tmp_path / name, lone=name == "lone"), want)
-        return want
 
     def second():
         for name in "all", "lone", "stock":
@@ -86,7 +87,8 @@ def test_state_is_resumed_on_other_ranks_and_from_the_stock_class(tmp_path):
         with pytest.raises(sw.CheckpointError, match="manifest"):
             resumable(ours(), tmp_path / "empty", start=2)
 
-    want = on_ranks(2, first, device="cpu", shared_memory=False)[0]
+    want = on_ranks(2, stock)[0]
+    on_ranks(2, first, shared_memory=False)
     on_ranks(3, second)
     for name in "model.safetensors", "model_1.safetensors":
         assert_same(load_file(tmp_path / "lone" / name), load_file(tmp_path / "plain" / name))

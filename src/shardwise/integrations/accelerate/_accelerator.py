@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import accelerate
+import accelerate  # type: ignore[import-untyped]
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.state import PartialState
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from accelerate.state import PartialState  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -54,7 +54,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if world.device.type == "cpu" and (world.size > 1 or not PartialState._shared_state):
             given["cpu"] = True
         super().__init__(**given)
-        if "device" in world_options:
+        if "device" in world_options or self.device.type != world.device.type:
             PartialState().device = self.state.device = world.device
         self.scaler: Any
         if self.scaler or options.get("compute_dtype") == torch.float16:

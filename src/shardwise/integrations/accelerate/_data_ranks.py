@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
-from accelerate.scheduler import AcceleratedScheduler
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import recursively_apply, slice_tensors
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard  # type: ignore[import-untyped]
+from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
+from accelerate.state import AcceleratorState, PartialState  # type: ignore[import-untyped]
+from accelerate.utils import recursively_apply, slice_tensors  # type: ignore[import-untyped]
 from torch import Tensor
 
 from shardwise import ShardwiseError, World, init
@@ -57,7 +57,7 @@ def of_leaders(gathered: Any, world: World) -> Any:
 
     def choose(tensor: Tensor) -> Tensor:
         shape = world.data_size, group_size(world), len(tensor) // world.size
-        return tensor.unflatten(0, shape)[:, 0].flatten(0, 1)
+        return torch.unflatten(tensor, 0, shape)[:, 0].flatten(0, 1)
 
     return gathered if group_size(world) == 1 else recursively_apply(choose, gathered)
 

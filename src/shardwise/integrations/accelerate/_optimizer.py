@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import broadcast_object_list
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from accelerate.utils import broadcast_object_list  # type: ignore[import-untyped]
 
 from shardwise import _adapter_api as api
 from shardwise.integrations.accelerate._replacing import replaced

@@ -185,7 +185,7 @@ class RollCall:
         chosen = [models[number] for number in sorted(set(models).intersection(*alive.distinct))]
         api.warn_once(_MADE_WHOLE)
         whole = contextlib.ExitStack()
-        sharded = [model for model in chosen if any(map(is_sharded, model.parameters()))]
+        sharded: Any = [model for model in chosen if any(map(is_sharded, model.parameters()))]
         whole.enter_context(gathered(sharded, modifier_rank=modifier))
         self._whole = whole
 

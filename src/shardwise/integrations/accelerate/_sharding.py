@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list  # type: ignore[import-untyped]
 from torch import nn
 from torch.optim import Optimizer
 
@@ -52,13 +52,16 @@ class Sharding:
         for earlier in [each for each in self._optimizers if _params_of([each]) & taken]:
             del self._optimizers[earlier]
         self._optimizers.update(dict.fromkeys(new))
-        for each in (*models, *new):
-            is_model = isinstance(each, nn.Module)
-            if not (api.went_through_shard if is_model else api.sharded_form)(each):  # type: ignore[arg-type]
-                self._shard(*self._connected_to(each), for_evaluation)
+        for model in models:
+            if not api.went_through_shard(model):
+                self._shard(*self._connected_to(model), for_evaluation)
+        for optimizer in new:
+            if not api.sharded_form(optimizer):
+                self._shard(*self._connected_to(optimizer), for_evaluation)
 
     def _connected_to(self, first: nn.Module | Optimizer) -> tuple[list[Any], list[Any]]:
-        known = {each: _params_of([each]) for each in (*self._models, *self._optimizers)}
+        owners: list[nn.Module | Optimizer] = [*self._models, *self._optimizers]
+        known = {each: _params_of([each]) for each in owners}
         found, params = {first}, set(known[first])
         while more := [each for each in known if each not in found and known[each] & params]:
             found.update(more)

@@ -115,7 +115,8 @@ def lending(model: nn.Module, purpose: str, trained_only: bool = False) -> Itera
 def made_whole(value: Any, models: Iterable[nn.Module]) -> Any:
     """`value`, with copies in place of these models' sharded weights."""
     tensors = [each for each in api.leaves(value) if isinstance(each, Tensor) and is_sharded(each)]
-    wanted, copies = {id(api.origin_of(each)) for each in tensors}, {}
+    wanted = {id(api.origin_of(each)) for each in tensors}
+    copies: dict[int, Tensor] = {}
     for model in models if wanted else ():
         names = {id(p): name for name, p in model.named_parameters() if id(p) in wanted}
         if names:

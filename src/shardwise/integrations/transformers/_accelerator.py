@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object, recursively_apply, send_to_device
+from accelerate.utils import gather_object, recursively_apply, send_to_device  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from transformers.trainer_utils import has_length
 
