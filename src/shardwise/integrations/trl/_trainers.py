@@ -1,17 +1,17 @@
 """TRL's three main trainers. The mixin does the work, as it does for the others."""
 
-import trl
+from trl.trainer import dpo_trainer, grpo_trainer, sft_trainer
 
 from shardwise.integrations.transformers import TrainerMixin
 
 
-class SFTTrainer(TrainerMixin, trl.SFTTrainer):
+class SFTTrainer(TrainerMixin, sft_trainer.SFTTrainer):
     """`trl.SFTTrainer` with the options of `shard` and `init`; see `TrainerMixin`."""
 
 
-class DPOTrainer(TrainerMixin, trl.DPOTrainer):
+class DPOTrainer(TrainerMixin, dpo_trainer.DPOTrainer):
     """`trl.DPOTrainer` with the options of `shard` and `init`; see `TrainerMixin`."""
 
 
-class GRPOTrainer(TrainerMixin, trl.GRPOTrainer):
+class GRPOTrainer(TrainerMixin, grpo_trainer.GRPOTrainer):
     """`trl.GRPOTrainer` with the options of `shard` and `init`; see `TrainerMixin`."""
