@@ -128,6 +128,7 @@ def assemble(
     _link_split(named)
     for adapter in adapters:
         adapter.add(list(adapter.groups()))
+    engine.experts.advise(adapters, experts)
     if model is not None:
         quantised.prepare_layers(model, device, settings.stage)
         if settings.stage == 3:

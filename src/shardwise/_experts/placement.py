@@ -14,6 +14,7 @@ from shardwise._experts.local import expert_params
 from shardwise._experts.rounds import Listed
 from shardwise._grads.gradients import Gradients
 from shardwise._log import warn_once
+from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.stage3.discovery import UnitPlan
 from shardwise._tensor.parameter import local_param, split_of
 
@@ -85,6 +86,16 @@ class ExpertLayers:
             self._mesh = placed.mesh
             if not gradients.group.is_fake:
                 gradients.checks.append(self)
+
+    def advise(self, adapters: list[OptimizerAdapter], placed: ExpertPlacement) -> None:
+        for adapter in adapters:
+            steps_experts = any(sparam.param in placed.largest for sparam in adapter.groups())
+            if steps_experts and not adapter.is_elementwise:
+                warn_once(
+                    f"{type(adapter.optimizer).__name__} needs whole tensors, so each step gathers "
+                    "all experts, and every expert-parallel rank keeps their state. To avoid that, "
+                    "give the experts to an element-wise optimizer such as AdamW."
+                )
 
     @property
     def groups(self) -> list[Group]:
