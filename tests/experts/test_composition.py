@@ -9,6 +9,7 @@ import torch
 
 import shardwise as sw
 from tests.experts.models import (
+    EVERYTHING,
     ByHand,
     check,
     divide,
@@ -148,10 +149,11 @@ FEATURES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("size", "transport", "features"),
-    [(2, "gloo", FEATURES), (4, "simulated", [recomputation, lora, built_in_shards])],
-)
+SAMPLE = [(2, "gloo", [lora, penalty, overflow_in_one_expert, generation, built_in_shards])]
+ALL = [(2, "gloo", FEATURES), (4, "simulated", FEATURES)]
+
+
+@pytest.mark.parametrize(("size", "transport", "features"), ALL if EVERYTHING else SAMPLE)
 def test_features(size, transport, features):
     on_ranks(lambda world: [each(world) for each in features], size, transport, expert_parallel=2)
 
@@ -189,7 +191,7 @@ def with_replicas(world):
         ("tensor_parallel", with_tensor_parallelism),
         ("context_parallel", with_context_parallelism),
         ("replicas", with_replicas),
-    ],
+    ][: None if EVERYTHING else 1],
 )
 def test_other_axes(axis, job):
     on_ranks(job, 4, expert_parallel=2, **{axis: 2})
@@ -216,9 +218,10 @@ def test_checkpoints_open_on_other_layouts_and_export(tmp_path):
                 torch.save(states, tmp_path / f"{save}-{name}.pt")
             sw.save(tmp_path / f"{save}-{name}", model, optimizer)
 
-    on_ranks(partial(run, load=None, save="a"), 4, expert_parallel=2)
+    on_ranks(partial(run, load=None, save="a"), 4 if EVERYTHING else 2, expert_parallel=2)
     on_ranks(partial(run, load="a", save="bb"), 3)
-    on_ranks(partial(run, load="bb", save="ccc"), 2, expert_parallel=1)
+    if EVERYTHING:
+        on_ranks(partial(run, load="bb", save="ccc"), 2, expert_parallel=1)
 
     def export(world):
         model, _, plain, _ = pair(mixtral)

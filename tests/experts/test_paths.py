@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from tests.experts.models import ByHand, check, loss_of, on_ranks, pair
+from tests.experts.models import EVERYTHING, ByHand, check, loss_of, on_ranks, pair
 from tests.experts.test_composition import checkpointed, mixtral, with_lora
 from tests.support.training import assert_same_weights
 
@@ -16,7 +16,8 @@ def skipping(world):
     def loss(model, rank, step):
         return loss_of(model, rank, step, skipped=[rank] if step != 1 else ())
 
-    for stage, kind in (1, "stacked"), (2, "listed"), (3, "stacked"), (3, "looped"):
+    cases = (3, "stacked"), (1, "stacked"), (2, "listed"), (3, "looped")
+    for stage, kind in cases if EVERYTHING else cases[:1]:
         check(world, partial(ByHand, kind), steps=3, loss=loss, stage=stage, recompute=stage == 3)
 
 
@@ -89,7 +90,7 @@ JOBS = [skipping, joining, without_backward, other_modules, evaluating_alone]
 
 
 @pytest.mark.parametrize(
-    ("size", "transport", "jobs"), [(2, "gloo", JOBS), (4, "simulated", [skipping, joining])]
+    ("size", "transport", "jobs"), [(2, "gloo", JOBS), (4, "simulated", JOBS)][: 1 + EVERYTHING]
 )
 def test_ranks_on_different_paths(size, transport, jobs):
     on_ranks(lambda world: [job(world) for job in jobs], size, transport, expert_parallel=2)

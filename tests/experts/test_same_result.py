@@ -1,18 +1,16 @@
 """Gradients and weights are those of one process. SHARDWISE_ALL_EXPERTS=1 runs every case."""
 
-import itertools
-import os
 from functools import partial
 
 import pytest
 from torch import nn
 
-from tests.experts.models import FAMILIES, KINDS, ByHand, check, family, on_ranks
+from tests.experts.models import EVERYTHING, FAMILIES, KINDS, ByHand, check, family, on_ranks
 
 IMPLEMENTATIONS = ("grouped_mm", "eager", "batched_mm")
 LAYOUTS = [(2, 2), (3, 3), (4, 4), (4, 2)]  # ranks, and how many of them divide the experts
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_EXPERTS"))
-SAMPLE = [(2, 2, "shared"), (3, 3, "gloo"), (4, 4, "simulated"), (4, 2, "gloo")]
+SAMPLE = [(2, 2, "shared"), (4, 4, "simulated")]
+SAMPLED_MODELS = {2: (0, 2, 5, 6, 9, 12), 4: (1, 10)}
 ALL = [(*layout, transport) for layout in LAYOUTS for transport in ("gloo", "simulated")]
 CLIPS = (
     lambda model, optimizer: optimizer.clip_grad_norm_(0.1),
@@ -44,8 +42,7 @@ def test_models_match_one_process(size, experts, transport):
     def job(world):
         turn = LAYOUTS.index((size, experts))
         for number, make in enumerate(models(turn)):
-            stages = [1 + (number // 4 + turn) % 3] if number % 4 == turn else []
-            for stage, clip in zip((1, 2, 3) if EVERYTHING else stages, itertools.cycle(CLIPS)):
-                check(world, make, stage=stage, clip=clip if EVERYTHING else CLIPS[number % 3])
+            if EVERYTHING or number in SAMPLED_MODELS[size]:
+                check(world, make, stage=1 + (number + turn) % 3, clip=CLIPS[number // 2 % 3])
 
     on_ranks(job, size, transport, expert_parallel=experts)

@@ -8,7 +8,12 @@ simulated device, with the last of its parameters that suit an accelerator.
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
-OWN = ("gpu/test_*.py", "functional/test_adam_triton.py", "activations/test_*.py")
+OWN = (
+    "gpu/test_*.py",
+    "functional/test_adam_triton.py",
+    "activations/test_*.py",
+    "experts/test_*.py",
+)
 REPEATED = {
     "engine": "batching fused_adam habits handle join offload offload_disk optimizer precision "
     "input_casts per_rank_layers rule scaler schedule stepping_gradients tensor_parallel",

@@ -179,8 +179,8 @@ class Asking(Forward):
                 answers[rank] = _Answer(None, error=f"{type(error).__name__}: {error}")
         replies = group.all_gather_object(f"hear the experts of {self.name}", answers)
         for owner, each in enumerate(replies):
-            for error in filter(None, (answer.error for answer in each.values())):
-                raise ShardwiseError(f"An expert of {self.name} on rank {owner} raised {error}")
+            for text in filter(None, (answer.error for answer in each.values())):
+                raise ShardwiseError(f"An expert of {self.name} on rank {owner} raised {text}")
         own = {owner: replies[owner][group.rank] for owner in requests}
         if any(answer.drew_numbers for answer in own.values()):
             torch.rand((), device="cpu")

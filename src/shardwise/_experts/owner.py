@@ -94,7 +94,7 @@ def parametrized(twin: nn.Module, steps: dict[str, list[nn.Module]], tensors: An
     """The result of `with_values`, with another rank's parametrizations in place of its own."""
     weights, given = dict(twin.named_parameters(recurse=False)), iter(tensors)
     children = all_children(twin)
-    weights |= {name: each.original for name, each in children.pop("parametrizations", {}).items()}  # type: ignore[union-attr,operator]
+    weights |= {name: each.original for name, each in children.pop("parametrizations", {}).items()}  # type: ignore[operator]
     for name, functions in steps.items():
         for function in map(copy.copy, functions):
             state = vars(function)

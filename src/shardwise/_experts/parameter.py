@@ -43,7 +43,7 @@ _TRIALS = frozenset({"add", "__add__", "baddbmm"})
 class ExpertParameter(SplitParameter):
     @classmethod
     def __torch_function__(
-        cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = operators.name_of(func), kwargs or {}
         if torch.compiler.is_compiling() or name in operators.METADATA:

@@ -135,4 +135,4 @@ def works_slot_by_slot(
 def dropouts_in(module: nn.Module) -> list[nn.Module]:
     """Those that are active."""
     found = [each for each in module.modules() if "Dropout" in type(each).__name__]
-    return [each for each in found if each.training and getattr(each, "p", 1)]
+    return [each for each in found if each.training and getattr(each, "p", None) != 0]

@@ -61,7 +61,7 @@ class _OwnExperts(NamedTuple):
 
         def change(tensor: Tensor, is_stacked: bool) -> Tensor:
             fits = is_stacked and tensor.shape[:1] == (split.ownership.size,)
-            return split.scatter(tensor) if fits else tensor  # type: ignore[no-any-return]
+            return split.scatter(tensor) if fits else tensor
 
         with swapped(twin, change, functools.partial(self.signature.renumbered, held)):
             return self.signature.call(twin.forward, *args[:slots])
@@ -169,8 +169,9 @@ class Stacked(Asking):
             )
             return counts, has_met
         counts = Counts(count(experts, self.split.ownership.size), len(experts), needs)
-        replies = self.meet(Purpose.FORWARD, (counts.own, tuple(needs), torch.is_grad_enabled()))
-        if replies and len({has_gradients for *_, has_gradients in replies}) == 1:
+        message = counts.own, tuple(needs), torch.is_grad_enabled()
+        replies = self.meet(Purpose.FORWARD, message) or []
+        if len({has_gradients for *_, has_gradients in replies}) == 1:
             self._serial = counts.serial = self._serial + 1
             counts.by_rank = [own for own, *_ in replies]
             counts.needs = Needs.of_group(theirs for _, theirs, _ in replies)
