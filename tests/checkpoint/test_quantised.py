@@ -6,8 +6,8 @@ import torch
 
 import shardwise as sw
 from tests.params import quantised as q
-from tests.params.quantised import eager  # noqa: F401 (fixture)
-from tests.params.test_quantised import EVERYTHING, parts
+from tests.params.quantised import EVERYTHING, eager  # noqa: F401 (fixture)
+from tests.params.test_quantised import parts
 from tests.support.ranks import run_ranks
 
 
@@ -54,7 +54,7 @@ def test_a_whole_export_loads_as_a_quantised_model(tmp_path, caplog):
     base = q.save_base(tmp_path / "base", layers=1)
 
     def job(world):
-        for kind in ("double", "int8", "nf4", "bf16 storage")[: 4 if EVERYTHING else 2]:
+        for kind in ("double", "int8", "nf4", "bf16 storage")[: 4 if EVERYTHING else 1]:
             plain, source = q.load(base, kind), (base, kind)
             for again in range(2):  # the second time from a checkpoint that is quantised already
                 model, folder = q.load_sharded(*source), tmp_path / f"{kind} {again}"

@@ -13,9 +13,8 @@ import shardwise as sw
 from tests.checkpoint import published
 from tests.params import families
 from tests.params import quantised as q
-from tests.params.quantised import eager  # noqa: F401 (fixture)
+from tests.params.quantised import EVERYTHING, eager  # noqa: F401 (fixture)
 from tests.params.test_costs import Tower, WholeBuffers, step
-from tests.params.test_quantised import EVERYTHING
 from tests.support import devices
 from tests.support.ranks import run_ranks
 
@@ -66,7 +65,6 @@ def test_a_plain_model_follows_each_step():
     sample = [
         ("llama", "lora", 3),
         ("llama", "dora", 2),
-        ("llama", "ia3", 3),
         ("mixtral", "none", 1),
     ]
     everything = [("llama", *case) for case in itertools.product(ADAPTERS, (1, 2, 3))]

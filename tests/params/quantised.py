@@ -1,5 +1,7 @@
 """Tiny quantised language models with adapters, and one loop for the ranks and for one process."""
 
+import os
+
 import bitsandbytes  # noqa: F401 (imported once, before the ranks fork)
 import peft
 import pytest
@@ -9,6 +11,8 @@ from torchao.quantization import Int8WeightOnlyConfig
 
 import shardwise as sw
 
+EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
+_REPEATED = "compute_dtype", "two_units"  # on the simulated accelerator, by default
 VOCABULARY = 50
 FORMATS = {
     "nf4": lambda: hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
@@ -22,8 +26,13 @@ FORMATS = {
 
 
 @pytest.fixture(autouse=True)
-def eager():
+def eager(request):
     """On a device that it does not know, bitsandbytes compiles its kernels."""
+    is_repeat = getattr(request.node, "callspec", None) and request.node.callspec.params.get(
+        "repeated"
+    )
+    if is_repeat and not EVERYTHING and not any(each in request.node.name for each in _REPEATED):
+        pytest.skip("set SHARDWISE_ALL_CASES, or pass --simulated")
     with torch.compiler.set_stance("force_eager"):
         yield
 

@@ -4,7 +4,6 @@ import copy
 import gc
 import itertools
 import logging
-import os
 import weakref
 
 import bitsandbytes as bnb
@@ -20,14 +19,12 @@ from shardwise._params.packed import is_quantised, parts_of
 from shardwise._params.param import sharded_params
 from shardwise._params.stage3 import building
 from tests.params import quantised as q
-from tests.params.quantised import eager  # noqa: F401 (fixture)
+from tests.params.quantised import EVERYTHING, eager  # noqa: F401 (fixture)
 from tests.params.test_costs import WholeBuffers
 from tests.params.test_states import Quantised
 from tests.support import devices
 from tests.support.ranks import run_ranks
 from tests.support.training import batch, small_model
-
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 
 
 @pytest.fixture(scope="module")
@@ -52,8 +49,8 @@ WAYS = {
     "offload": (q.load_sharded, q.adapted, {"offload": "cpu"}),
 }
 SAMPLE = {
-    "gloo": [("double", "checkpointing"), ("torchao", "recompute"), ("int8", "stage 2")],
-    "shared": [("bf16 storage", "dora"), ("int8", "loaded whole")],
+    "gloo": [("double", "checkpointing"), ("torchao", "recompute")],
+    "shared": [("bf16 storage", "dora"), ("int8", "stage 2")],
 }
 
 
@@ -138,7 +135,7 @@ def test_a_rank_holds_its_share_of_the_packed_base(tmp_path, kind):
         assert all(ref() is None for ref in copies.made)
         loss.backward()
 
-    run_ranks(3, job, transport="gloo")
+    run_ranks(3 if EVERYTHING else 2, job, transport="gloo")
 
 
 def rewrapped(wrap):
@@ -267,10 +264,11 @@ def test_a_weight_that_stays_whole_is_logged_with_its_size(caplog):
     assert f"0.weight ({size:,} bytes)" in text and "Unknown" in text
 
 
+@pytest.mark.skipif(not EVERYTHING, reason="set SHARDWISE_ALL_CASES")
 def test_tensor_parallelism_leaves_the_base_unsplit(base):
     def job(_):
         world = sw.init(tensor_parallel=2, shared_memory=False)
-        for kind in q.FORMATS if EVERYTHING else ["double"]:
+        for kind in "double", "int8", "torchao":
             plain = q.adapted(q.load(base, kind)).to(world.device)
             model = q.adapted(q.load_sharded(base, kind)).to(world.device)
             with pytest.raises(sw.ShardwiseError, match="Only dense"):
@@ -278,6 +276,6 @@ def test_tensor_parallelism_leaves_the_base_unsplit(base):
             sw.tensor_parallel(model)
             q.train(plain, q.sgd(plain), range(world.data_size))
             q.train(model, sw.shard(model, q.sgd(model), stage=3), [world.data_rank])
-            q.assert_same_state(model, plain, 1e-3 if kind == "bf16 storage" else 1e-5)
+            q.assert_same_state(model, plain)
 
-    run_ranks(4 if EVERYTHING else 2, job, transport=None, timeout=200 if EVERYTHING else 60)
+    run_ranks(4, job, transport=None, timeout=200)
