@@ -36,6 +36,6 @@ def test_families_match_one_process(layout):
         functools.partial(family_matches, family, stage)
         for number, family in enumerate(FAMILIES)
         for stage in (1, 2, 3)
-        if EVERYTHING or (stage == 1 + (number + turn) % 3 and (size == 2 or number % 4 == turn))
+        if EVERYTHING or (stage == 1 + (number + turn) % 3 and number % len(LAYOUTS) == turn)
     ]
     on_ranks(size, checks, **options)

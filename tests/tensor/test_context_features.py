@@ -1,4 +1,7 @@
-"""Context parallelism with the rest of Shardwise, what it costs, and what a user gets to see."""
+"""Context parallelism with the rest of Shardwise, what it costs, and what a user gets to see.
+
+SHARDWISE_ALL_CASES=1 runs more families and combinations.
+"""
 
 import contextlib
 import copy
@@ -181,10 +184,8 @@ def test_composes_on_two_ranks():
         trains_adapters,
         starts_sharded_and_clips,
     ]
-    checks += [computes_in_16_bits, writes_gradients_into_the_bucket]
-    checks += [partial(checkpoints_itself, "llama", True, 2)]
-    checks += [partial(checkpoints_itself, "t5", False, 3)]
     if EVERYTHING:
+        checks += [computes_in_16_bits, writes_gradients_into_the_bucket]
         families = [each for each in FAMILIES if each != "encoder"]
         for how in (True, 3), (False, 3), (False, 1):
             checks += [partial(checkpoints_itself, each, *how) for each in families]
@@ -195,13 +196,13 @@ def test_composes_on_two_ranks():
 
 def test_every_implementation_of_experts_stays_split():
     checks = [partial(runs_experts, each) for each in ("eager", "batched_mm", "grouped_mm")]
-    on_ranks(3, checks, context_parallel=3)
+    on_ranks(3, checks if EVERYTHING else checks[-1:], context_parallel=3)
 
 
 def test_composes_with_tensor_parallelism():
-    checks = [starts_sharded_and_clips, keeps_the_logits_split]
-    checks += [lambda w: trains_alike(w, "llama", ONE_STEP, chunked_loss=True, recompute=True)]
+    checks = [lambda w: trains_alike(w, "llama", ONE_STEP, chunked_loss=True, recompute=True)]
     if EVERYTHING:
+        checks += [starts_sharded_and_clips, keeps_the_logits_split]
         checks += [keeps_a_memory_limit, computes_in_16_bits, generates]
         checks += [partial(checkpoints_itself, "llama", each, 3) for each in (True, False)]
     on_ranks(4, checks, context_parallel=2, tensor_parallel=2)
@@ -292,6 +293,8 @@ def keeps_documents_apart(world):
 
 def generates(world):
     for family, cache in ("llama", True), ("llama", False), ("t5", True), ("mamba", True):
+        if family != "llama" and not EVERYTHING:
+            continue
         model, plain = pair(world, family)
         sw.shard(model, sgd(model), stage=3)
         prompt, options = (
@@ -358,7 +361,7 @@ def classifies_sequences(world):
     def loss(model, inputs):
         return model(**inputs | {"labels": inputs["input_ids"][:, 0] % 2}).loss
 
-    for family in "llama", "bert":
+    for family in ("llama", "bert") if EVERYTHING else ["llama"]:
         model, plain = pair(world, family, auto=transformers.AutoModelForSequenceClassification)
         optimizer = sw.shard(model, sgd(model), stage=3)
         train_beside(world, model, optimizer, plain, [partial(batch, family)], loss)
