@@ -58,6 +58,8 @@ SAMPLE = {
 def test_training_equals_one_process(base, transport):
     def job(world):
         for kind, way in itertools.product(q.FORMATS, WAYS) if EVERYTHING else SAMPLE[transport]:
+            if (kind, way) == ("int8", "dora"):  # PEFT fails on a CPU, also in one process
+                continue
             load, adapt, options = WAYS[way]
             plain, model = q.moved(adapt(q.load(base, kind)), world.device), adapt(load(base, kind))
             q.train(plain, q.sgd(plain), range(world.size))
