@@ -180,8 +180,8 @@ def noting(text):
 @pytest.mark.parametrize(
     ("transport", "size", "names"),
     [
-        ("lazy", 2, ["reentrant checkpoints", "step in backward", "stage 2 beside a reference"]),
-        ("gloo", 3, ["two optimizers"]),
+        ("lazy", 2, ["reentrant checkpoints", "stage 2 beside a reference"]),
+        ("gloo", 3, ["two optimizers", "step in backward"]),
         ("simulated", 2, ["recompute", "step in backward"]),
     ],
 )

@@ -39,12 +39,15 @@ class Scripts:
         # The steps of the latest stretch, which tell the passes of a loop apart.
         self._previous: frozenset[Step] = frozenset()
 
-    def extend(self, backward: bool, steps: list[Step], context: Hashable) -> list[Step] | None:
+    def extend(
+        self, backward: bool, steps: list[Step], context: Hashable, may_replay: bool
+    ) -> list[Step] | None:
         """The ranks have agreed on `steps`. Returns a script that begins with them, if any."""
         if self.stretch is None or self.stretch.backward != backward:
             self.end()
             key = backward, self._previous, tuple(steps), context
-            if (script := self._scripts.get(key)) and script.streak >= script.patience:
+            script = self._scripts.get(key)
+            if may_replay and script and script.streak >= script.patience:
                 self.stretch = Stretch(backward, key, list(script.steps), len(script.steps))
                 return script.steps
             self.stretch = Stretch(backward, key)

@@ -23,7 +23,7 @@ The right result: forward goes before backward. So a reduction runs only when ev
 backward or waits in an exchange, and has called zero_grad(). One that comes early for a rank is
 repeated, and adds up. Weights change only after an exchange, so every gather reads the same ones.
 The exception is `step_in_backward`, whose reductions are final: they wait for each rank that has
-the unit ahead of it, and a script is replayed only after the same forward paths as it came from.
+the unit ahead of it, and a script is replayed only while all ranks keep to the path it came from.
 """
 
 import contextlib
@@ -46,6 +46,7 @@ from shardwise._errors import DivergenceError, ShardwiseError
 from shardwise._torch.autograd import in_backward
 
 _MOST_SERVED = 2  # results that a rank keeps of turns it only served, in case it wants them next
+_PASSES_TO_SETTLE = 3  # the one in which ranks differed, and two for their prefetchers to relearn
 
 
 class Turns:
@@ -65,6 +66,8 @@ class Turns:
         self._needed: set[Step] = set()  # by some rank, at the latest vote
         self._served: deque[Callable[[], object]] = deque()
         self.ahead: dict[int, None] = {}  # operations of the forward passes since a backward pass
+        self._passes_alike = 0  # backward passes since the ranks last differed
+        self._trail = 0  # a digest of those, with their order and repeats
         self.is_inside = False  # a turn, where all ranks do the same
         self.has_run = False
         self._have_differed = self._has_paused = False  # ever; in this forward pass
@@ -109,6 +112,11 @@ class Turns:
                 self._play_to(len(self._list))
         finally:
             self.own_turn = None
+
+    def note_use(self, operation: Operation) -> None:
+        """In forward, so backward will probably come to it."""
+        self.ahead[operation.number] = None
+        self._trail = hash((self._trail, operation.number, torch.is_grad_enabled()))
 
     def adopt(self, operation: Operation) -> None:
         """This rank uses the result of a turn that it has only served."""
@@ -174,7 +182,8 @@ class Turns:
         self._end_stretch()
         self.owes_end = False
         if services:
-            self.ahead = {}
+            self.ahead, self._trail = {}, 0
+            self._passes_alike += 1
         reports_by_rank = self._group.receive(replies)
         for index, service in enumerate(services):
             service.conclude(reports_by_rank.map(itemgetter(index)))
@@ -283,7 +292,7 @@ class Turns:
             mine.subject,
             mine.optional,
             asks and bool(self._spans),
-            hash(tuple(self.ahead)) if self._final and mine.intent == Intent.BACKWARD else 0,
+            self._trail if self._final and mine.intent == Intent.BACKWARD else 0,
             self._used if self._replaying else 0,
             tuple(lost),
         )
@@ -292,7 +301,8 @@ class Turns:
     def _count(self, ballots: Replies) -> list[Vote]:
         """The distinct votes. A rank that ends forward outside a span waits for those in one."""
         votes = list(map(Vote._make, ballots.distinct))
-        self._have_differed |= len({(vote.intent, vote.subject, vote.used) for vote in votes}) > 1
+        if len({(vote.intent, vote.subject, vote.used, vote.trail) for vote in votes}) > 1:
+            self._have_differed, self._passes_alike = True, 0
         if self._replaying and (stretch := self._scripts.stretch):
             used = 0
             for vote in votes:
@@ -329,7 +339,8 @@ class Turns:
             self.has_run = True
             self._needed = {vote.subject for vote in votes if not vote.optional}
             trails = frozenset(vote.trail for vote in votes)
-            script = self._scripts.extend(backward, steps, trails)
+            is_safe = not (backward and self._final) or self._passes_alike >= _PASSES_TO_SETTLE
+            script = self._scripts.extend(backward, steps, trails, may_replay=is_safe)
             self._list, self._replaying = script or steps, script is not None
         if not self._replaying:
             self._held = {}

@@ -44,6 +44,6 @@ class Vote(NamedTuple):
     subject: Any = None  # a step, or the numbers of the passes to end
     optional: bool = False
     in_span: bool = False
-    trail: int = 0  # a digest of `ahead`, if some operation is final
+    trail: int = 0  # a digest of its forward passes, if some operation is final
     used: int = 0  # a bit for each step of the latest script that this rank wanted
     lost: tuple[int, ...] = ()  # scripted operations whose service it has freed

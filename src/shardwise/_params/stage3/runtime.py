@@ -168,7 +168,7 @@ class Runtime:
     def _visit(self, unit: Unit) -> None:
         """The pass must then end together with those of the unit's other ranks."""
         if unit.turns and self.visit(unit.turns) and not in_backward():
-            unit.turns.ahead[unit.gather.number] = None
+            unit.turns.note_use(unit.gather)
 
     def visit(self, turns: Turns) -> bool:
         """Ends the running pass together with these ranks. False if it knows of no pass."""
