@@ -10,6 +10,7 @@ from pathlib import Path
 TESTS = Path(__file__).parents[1]
 OWN = (
     "gpu/test_*.py",
+    "params/test_*paths.py",
     "functional/test_adam_triton.py",
     "activations/test_*.py",
     "experts/test_*.py",
