@@ -122,7 +122,8 @@ def take_weight_apart(module: Any, weight: Any) -> bool:
     for part in parts_of(weight).values():
         vars(part)[_IS_PART] = True
     if state is not None:  # without a `CB` of its own, forward takes nothing from the weight
-        is_placed = type(weight) is not bitsandbytes_class(type(weight))  # so its memory changes
+        kind: Any = type(weight)
+        is_placed = kind is not bitsandbytes_class(kind)  # so its memory changes
         weight.CB, state.CB, state.SCB = None, weight if is_placed else weight.data, weight.SCB
     return True
 

@@ -83,7 +83,7 @@ class _Result:
     geometry: tuple[Any, Any, Any]
 
 
-class Dequantising(DispatchMode):
+class Dequantising(DispatchMode):  # type: ignore[misc]
     """Records, for one call of a layer, how tensors follow from the parts of its weights."""
 
     def __init__(self, storages: Storages, outer: SavedTensorHooks) -> None:
