@@ -252,6 +252,30 @@ def test_ranks_that_share_random_numbers_still_do_on_another_layout(tmp_path):
     assert run_ranks(4, load, transport=None) == [[first, first]] * 2 + [[first, second]] * 2
 
 
+def test_a_rank_resumes_its_batch_on_another_axis(tmp_path):
+    def job(_, axis, source):
+        world, model = sw.init(**{f"{axis}_parallel": 2}), nn.BatchNorm1d(2)
+        torch.manual_seed(100 + world.data_rank)
+        found = None
+        if source:
+            extra = sw.load(tmp_path / source, model)
+            seed = torch.initial_seed()
+            found = seed, extra["batch"], int(model.running_mean[0])
+        torch.manual_seed(10 + world.data_rank)
+        model.running_mean.fill_(world.data_rank)
+        sw.save(tmp_path / axis, model, extra={"batch": world.data_rank})
+        return found
+
+    def resumed(axis, source):
+        return run_ranks(4, job, axis, source, transport=None)
+
+    own = [(10, 0, 0)] * 2 + [(11, 1, 1)] * 2
+    resumed("tensor", None)
+    assert resumed("context", "tensor") == own
+    assert resumed("expert", "context") == [(seed, 0, 0) for seed in (10, 11, 102, 103)]
+    assert resumed("tensor", "expert") == [(seed, 0, 0) for seed, _, _ in own]
+
+
 def test_submodules_that_are_sharded_over_different_groups(tmp_path):
     def make(seed):
         return nn.ModuleDict({name: small_model(seed + n) for n, name in enumerate("abc")})

@@ -1,5 +1,6 @@
 """Checkpoints and exports of adapters over a quantised base."""
 
+import bitsandbytes as bnb
 import peft
 import pytest
 import torch
@@ -66,5 +67,22 @@ def test_a_whole_export_loads_as_a_quantised_model(tmp_path, caplog):
             for got, wanted in zip(parts(q.load(folder)), parts(plain), strict=True):
                 assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
         assert "shardwise" not in caplog.text
+
+    run_ranks(2, job, transport="gloo")
+
+
+def test_a_weight_of_another_format_is_not_loaded_in_part(tmp_path):
+    def make(seed, **options):
+        torch.manual_seed(seed)
+        return bnb.nn.Linear4bit(64, 8, device="cpu", **options).to("cpu")
+
+    def job(world):
+        sw.save(tmp_path, saved := make(0, quant_type="nf4"))
+        for options in {"quant_type": "fp4"}, {"quant_type": "nf4", "compress_statistics": False}:
+            model, plain = make(1, **options), make(1, **options)
+            plain.bias = saved.bias
+            sw.shard(model, None, stage=3)
+            sw.load(tmp_path, model, strict=False)
+            q.assert_same_state(model, plain)
 
     run_ranks(2, job, transport="gloo")

@@ -157,7 +157,10 @@ class ModelLoad:
         for name, buffer in state.non_persistent.items():
             if is_blank(buffer):
                 self._match(buffer, name, (UNSAVED_BUFFERS, name))
-        self.problems += [f"{name} is missing" for name in state.others if name not in saved]
+        missing = [name for name in state.others if name not in saved]
+        self.problems += [f"{name} is missing" for name in missing]
+        for name, weight in state.quantised.items():
+            self._match_all_or_none(name, weight, missing)
         self._others = {
             raw: reader.read(saved.pop(name))
             for name, (raw, _) in state.others.items()
@@ -179,6 +182,18 @@ class ModelLoad:
             self.problems.append(f"{name} is {entry.dtype}, and quantised to {tensor.dtype}")
         else:
             self.sources[tensor] = key
+
+    def _match_all_or_none(self, name: str, weight: Tensor, missing: list[str]) -> None:
+        """Codes mean nothing with other scales, or in a format of another name."""
+        stored = {
+            *parts_of(weight).values(),
+            *_stored(weight).values(),
+        } & self._state.tensors.keys()
+        fitting = stored & self.sources.keys()
+        if fitting and (fitting != stored or any(each.startswith(f"{name}.") for each in missing)):
+            self.problems.append(f"{name} was quantised in another way")
+            for tensor in fitting:
+                del self.sources[tensor]
 
     @torch.no_grad()
     def fill(self) -> list[Bucket]:

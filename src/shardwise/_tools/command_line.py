@@ -73,7 +73,7 @@ def _listing(reader: Reader) -> Iterator[str]:
     if manifest := reader.manifest:
         when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(manifest.created_ns / 1e9))
         yield f"Shardwise checkpoint, format version {manifest.format_version}, saved {when}"
-        yield f"Ranks: {manifest.ranks}, in tensor-parallel groups of {manifest.tensor_parallel}"
+        yield f"Ranks: {manifest.ranks}, in groups of {manifest.tensor_parallel} that share a batch"
         yield f"Optimizers: {', '.join(manifest.optimizers) or 'none'}"
     else:
         yield "A torch.distributed.checkpoint that Shardwise did not write"
