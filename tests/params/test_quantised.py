@@ -18,6 +18,7 @@ import shardwise as sw
 from shardwise._params.packed import is_quantised, parts_of
 from shardwise._params.param import sharded_params
 from shardwise._params.stage3 import building
+from tests.experts.models import family
 from tests.params import quantised as q
 from tests.params.quantised import EVERYTHING, eager  # noqa: F401 (fixture)
 from tests.params.test_costs import WholeBuffers
@@ -281,3 +282,28 @@ def test_tensor_parallelism_leaves_the_base_unsplit(base):
             q.assert_same_state(model, plain)
 
     run_ranks(4, job, transport=None, timeout=200)
+
+
+AXES = list(itertools.product(["double", "int8", "torchao"], ["replicas", "context", "expert"]))
+
+
+@pytest.mark.parametrize(("kind", "axis"), AXES if EVERYTHING else [("double", "context")])
+def test_the_other_axes_of_the_mesh(base, tmp_path, kind, axis):
+    if axis == "expert":  # transformers leaves the experts themselves dense
+        mixture = family("Mixtral", hidden_size=64, vocab_size=q.VOCABULARY, num_hidden_layers=1)
+        mixture.save_pretrained(base := tmp_path)
+
+    def job(_):
+        option = axis if axis == "replicas" else f"{axis}_parallel"
+        world = sw.init(**{option: 2}, shared_memory=False)
+        plain, model = (
+            q.adapted(load(base, kind), target_modules=["q_proj", "v_proj"])
+            for load in (q.load, q.load_sharded)
+        )
+        if axis != "replicas":
+            getattr(sw, option)(model.to(world.device))
+        q.train(q.moved(plain, world.device), q.sgd(plain), range(world.data_size))
+        q.train(model, sw.shard(model, q.sgd(model), stage=3), [world.data_rank])
+        q.assert_same_state(model, plain)
+
+    run_ranks(4 if axis == "replicas" else 2, job, transport=None)

@@ -115,7 +115,10 @@ class BackendTransport:
         return Then(dist.broadcast(as_bytes(tensor), group_src=source, **self._options(tensor)))
 
     def all_to_all(self, received: Tensor, sent: Tensor, *sizes: Any) -> Work:
-        return Then(dist.all_to_all_single(received, sent, *sizes, **self._options(sent)))
+        """As bytes, since NCCL lacks dtypes in which quantised weights come, such as int16."""
+        in_bytes = ([size * sent.itemsize for size in each] for each in sizes)
+        buffers = as_bytes(received), as_bytes(sent)
+        return Then(dist.all_to_all_single(*buffers, *in_bytes, **self._options(sent)))
 
 
 def new_marker(device: torch.device) -> torch.Event | None:

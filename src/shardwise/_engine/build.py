@@ -132,7 +132,7 @@ def assemble(
     if model is not None:
         quantised.prepare_layers(model, device, settings.stage)
         if settings.stage == 3:
-            quantised.report_whole(named, mesh)
+            quantised.report_whole(model, named, mesh)
         _prepare_model(model, group, device, settings, plans)
         unsharded.watch(mesh, model, group)
         footprint.save_activations(engine, model, device)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from shardwise._log import warn_at_user_line
+from shardwise._params.packed import is_8_bit_float
 from shardwise._params.param import Bucket, sharded_param, sharded_params
 from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._torch.autograd import in_function_transform
@@ -117,11 +118,14 @@ _AUTOCAST_ADVICE = (
 
 
 def kept_as_they_are(model: nn.Module) -> set[nn.Parameter]:
-    """Parameters that the model marks as fp32, and those that must match fp32 statistics."""
+    """Those that the model marks as fp32 or that match fp32 statistics; FP8 codes and scales."""
     kept: set[nn.Parameter] = set()
     for module in model.modules():
         if is_norm_with_statistics(module):
             kept.update(module.parameters())
+        own = dict(module.named_parameters(recurse=False))
+        if any(map(is_8_bit_float, own.values())):
+            kept.update(p for name, p in own.items() if is_8_bit_float(p) or "scale" in name)
         marks = [
             mark
             for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")

@@ -121,16 +121,23 @@ def take_weight_apart(module: Any, weight: Any) -> bool:
             place.set(nn.Parameter(place.get(), requires_grad=False))
     for part in parts_of(weight).values():
         vars(part)[_IS_PART] = True
-    if state is not None:  # without a `CB` of its own, forward takes nothing from the weight
+    if format_of(weight) == EIGHT_BIT:
+        weight.CB = None  # it would keep the whole codes, and forward would move them to `state`
+    if state is not None:
         kind: Any = type(weight)
         is_placed = kind is not bitsandbytes_class(kind)  # so its memory changes
-        weight.CB, state.CB, state.SCB = None, weight if is_placed else weight.data, weight.SCB
+        state.CB, state.SCB = weight if is_placed else weight.data, weight.SCB
     return True
 
 
 def is_part(tensor: Tensor) -> bool:
     """Its bits must be kept as they are, whatever its dtype."""
     return _IS_PART in vars(tensor)
+
+
+def is_8_bit_float(tensor: Tensor) -> bool:
+    """A code that its layer multiplies with a scale, but only while it has this dtype."""
+    return tensor.is_floating_point() and tensor.itemsize == 1
 
 
 def dense_shape(weight: Any) -> torch.Size:

@@ -1,7 +1,6 @@
 """Builds a model that no rank ever holds whole."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Iterator
 
@@ -12,6 +11,7 @@ from torch.nn.modules import module as module_hooks
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
 from shardwise._params import stock_accelerate
+from shardwise._params.init import loaders
 from shardwise._params.param import ParamClasses, stored_param
 from shardwise._params.quantised.placing import shard_at_once
 from shardwise._params.selection import is_ordinary, overlapping
@@ -67,7 +67,7 @@ def _running(construction: building.Construction) -> Iterator[building.Construct
     with (
         module_hooks.register_module_parameter_registration_hook(_on_parameter),  # type: ignore[arg-type]
         module_hooks.register_module_module_registration_hook(_on_module),
-        _loading_one_by_one(),
+        loaders.loading_one_by_one(),
     ):
         building.this_thread.construction = construction
         try:
@@ -87,7 +87,9 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> n
         return None
     if isinstance(param, PlaceholderData):  # nn.Parameter(other.weight.data)
         param = nn.Parameter(param.detach()[...], param.requires_grad)
-    if shard_at_once(construction.mesh, module, f"{type(module).__name__}.{name}", param):
+    name = f"{type(module).__name__}.{name}"
+    loaders.require_own_device(construction.mesh, name, param)
+    if shard_at_once(construction.mesh, module, name, param):
         return param
     known = is_ordinary(param) or type(param) is construction.blocks[-1].classes.building
     if stored_param(param):
@@ -98,24 +100,12 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> n
             construction.made_on_meta.append(weakref.ref(module))
         else:
             keep_fake(param)
-            construction.add(param, f"{type(module).__name__}.{name}")
+            construction.add(param, name)
     return param
 
 
 def _on_module(parent: nn.Module, *_: object) -> None:
     if construction := building.construction():
         runtime.watch(parent)
+        loaders.skip_warm_ups(construction.mesh)
         keep_ranks_in_step([parent], construction.mesh.all.size > 1)
-
-
-@contextlib.contextmanager
-def _loading_one_by_one() -> Iterator[None]:
-    """Otherwise `from_pretrained` reads ahead on threads, and holds most of the model at once."""
-    name = "HF_DEACTIVATE_ASYNC_LOAD"
-    was_set = name in os.environ
-    os.environ.setdefault(name, "1")
-    try:
-        yield
-    finally:
-        if not was_set:
-            os.environ.pop(name, None)

@@ -25,6 +25,8 @@ from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._tensor.parameter import local_param
 from shardwise._torch.fake import faking, keep_fake
 
+_CODES = torch.int8, torch.uint8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2
+
 
 def shard_at_once(mesh: Mesh, module: nn.Module, name: str, weight: nn.Parameter) -> bool:
     """Inside `sharded_init`; False unless it is quantised. No initialiser follows for such."""
@@ -83,25 +85,27 @@ def _make_whole(parts: list[Tensor]) -> None:
             bucket.unit.retire()
 
 
-def report_whole(named: Named, mesh: Mesh) -> None:
+def report_whole(model: nn.Module, named: Named, mesh: Mesh) -> None:
     """At stage 3. Small integer parameters, such as counters, are not worth a line."""
     if faking():
         return
     stored = with_parts(named)
-    whole = {
-        name: param.numel() * param.itemsize
+    whole: dict[Tensor, str] = {
+        param: name
         for param, name in stored.items()
         if not stored_param(local_param(param))
         and (not is_ordinary(param) or param.dim() > 1 or param.numel() > 1 << 16)
     }
+    whole |= _quantised_buffers(model)
     if whole and mesh.all.size > 1:
-        first = next(param for param, name in stored.items() if name in whole)
+        first = next(iter(whole))
+        kind = type(first).__name__ if first in stored else "buffer"
         warn_once(
-            f"{_listed(whole)} stay whole on every rank. The first is a {type(first).__name__} "
-            f"of {first.dtype}. Of frozen weights that are not dense floating-point tensors, those "
-            "of bitsandbytes and tensor subclasses with __tensor_flatten__ can be sharded."
+            f"{_listed(whole)} stay whole on every rank. The first is a {kind} of {first.dtype}. "
+            "Of frozen weights that are not dense floating-point parameters, those of bitsandbytes "
+            "and parameters of tensor subclasses with __tensor_flatten__ can be sharded."
         )
-    parts = {name: part.numel() * part.itemsize for part, name in stored.items() if is_part(part)}
+    parts: dict[Tensor, str] = {part: name for part, name in stored.items() if is_part(part)}
     if parts and mesh.world.tensor_size > 1:
         warn_once(
             f"Quantised weights cannot be split, so the ranks of a tensor-parallel group hold the "
@@ -109,7 +113,21 @@ def report_whole(named: Named, mesh: Mesh) -> None:
         )
 
 
-def _listed(sizes: dict[str, int]) -> str:
-    total, more = sum(sizes.values()), f" and {len(sizes) - 1} more" * (len(sizes) > 1)
+def _quantised_buffers(model: nn.Module) -> dict[Tensor, str]:
+    """GPTQ, AWQ and others keep a matrix of codes beside its scales. Masks and ids have none."""
+    found: dict[Tensor, str] = {}
+    for prefix, module in model.named_modules():
+        own = {each: name for name, each in module.named_buffers(prefix, recurse=False)}
+        has_codes = any(each.dim() in (2, 3) and each.dtype in _CODES for each in own)
+        beside = *own, *module.parameters(recurse=False)
+        is_scaled = has_codes and any(each.is_floating_point() for each in beside)
+        found |= {each: name for each, name in own.items() if is_scaled or is_quantised(each)}
+    return found
+
+
+def _listed(names: dict[Tensor, str]) -> str:
+    dense = (parts_of(each).values() if is_quantised(each) else [each] for each in names)
+    total = sum(part.numel() * part.itemsize for parts in dense for part in parts)
     size = f"{total / 2**20:,.1f} MiB" if total >= 1 << 20 else f"{total:,} bytes"
-    return f"{next(iter(sizes))}{more} ({size})"
+    more = f" and {len(names) - 1} more" * (len(names) > 1)
+    return f"{next(iter(names.values()))}{more} ({size})"

@@ -16,6 +16,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
 from shardwise._memory.buffers import return_to_system
 from shardwise._memory.elements import in_memory_order
+from shardwise._params.packed import is_8_bit_float
 from shardwise._params.param import ParamClasses, ParamState, ShardedParam, stored_param
 from shardwise._params.stage3.unit import MappedBucket, ShardedBucket, Unit, unit_of
 from shardwise._torch.tensors import is_aliased
@@ -153,7 +154,7 @@ class Construction:
 
     def final_dtype(self, param: nn.Parameter) -> torch.dtype:
         dtypes = [block.dtype for block in self.blocks if block.dtype]
-        return dtypes[-1] if dtypes and param.is_floating_point() else param.dtype
+        return dtypes[-1] if dtypes and _may_cast(param) else param.dtype
 
     def add(self, param: nn.Parameter, name: str) -> None:
         block, earlier = self.blocks[-1], self._queue.pop(id(param), None)
@@ -225,8 +226,12 @@ class Construction:
         self.shard([param for param in older if not _may_be_written_elsewhere(param)])
 
 
+def _may_cast(param: nn.Parameter) -> bool:
+    return param.is_floating_point() and not is_8_bit_float(param)
+
+
 def _cast(param: nn.Parameter, dtype: torch.dtype) -> None:
-    if param.is_floating_point() and param.dtype != dtype:
+    if _may_cast(param) and param.dtype != dtype:
         sparam, unit = stored_param(param), unit_of(param)
         if sparam is None or sparam.is_copy:
             param.data = param.data.to(dtype)
