@@ -253,9 +253,9 @@ def saves_its_share(family, limit, lengths, world):
 @pytest.mark.parametrize(("size", "limit"), [(4, 0.3), (2, 0.55)])
 def test_a_rank_saves_its_share_for_backward(size, limit):
     families = [each for each in FAMILIES if each != "vit"] if EVERYTHING else ["llama"]
-    # These miss the limit: they save a tensor on both sides of an all-to-all.
-    limits = {"mamba": 1.3 / size, "encoder": max(limit, 1.11 / size)}
-    checks = [partial(saves_its_share, f, limits.get(f, limit), (48, 480)) for f in families]
+    checks = [partial(saves_its_share, each, limit, (48, 480)) for each in families]
+    if size == 2 and not EVERYTHING:  # these come closest to the limit
+        checks += [partial(saves_its_share, each, limit, [48]) for each in ("mamba", "encoder")]
     on_ranks(size, checks, context_parallel=size)
 
 

@@ -1,6 +1,6 @@
 """Modules that treat each token by itself run on a rank's own tokens, as ordinary tensors.
 
-Experts sort their tokens, and 4-bit layers call a custom autograd function. No rule for an operator
+Experts sort their tokens, and some layers call a custom autograd function. No rule for an operator
 could tell that the tokens stay apart.
 """
 
@@ -19,6 +19,8 @@ from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.hooks import Hooks
 from shardwise._torch.tensors import leaves, map_only
 
+_WITH_CUSTOM_FUNCTIONS = "Linear4bit", "BloomGelu"
+
 
 class _Running(threading.local):
     def __init__(self) -> None:
@@ -29,8 +31,8 @@ _running = _Running()
 
 
 def is_known(module: nn.Module) -> bool:
-    """The experts of transformers, whatever their implementation, and bitsandbytes' 4-bit layer."""
-    if any(kind.__name__ == "Linear4bit" for kind in type(module).__mro__):
+    """The experts of transformers, whatever their implementation, and the classes above."""
+    if any(kind.__name__ in _WITH_CUSTOM_FUNCTIONS for kind in type(module).__mro__):
         return True
     if not type(module).__name__.endswith("Experts") or isinstance(module, torch.jit.ScriptModule):
         return False

@@ -18,6 +18,7 @@ from shardwise._tensor.rules.operands import (
     local_operand,
     replicated,
 )
+from shardwise._tensor.rules.scans import into_channels
 from shardwise._tensor.tensor import (
     ContextTensor,
     Function,
@@ -130,6 +131,8 @@ def matmul(func: Function, input: Tensor, other: Tensor) -> Tensor | None:
     if lead is left and from_end == -2:
         return wrap(lead.local @ replicated(right, split), split)
     if lead is right and from_end == -1:
+        if (channels := into_channels(left, right)) is not None:
+            return channels
         return wrap(replicated(left, split) @ lead.local, split)
     term = local_of(left, split.at(left.dim() - 1)) @ local_of(right, split.at(right.dim() - 2))
     return reduce_from(term, split.group)

@@ -12,7 +12,9 @@ from shardwise._tensor.copies import Gathered, guard_copies
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.rules.operands import replicated
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import Function, SplitTensor, local_of, wrap
+from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, wrap
+
+_LEAST_WIDENING = 8  # more than a feed-forward layer's, whose tokens had better stay split
 
 
 @rule("conv1d", in_context=True)
@@ -37,6 +39,23 @@ def depthwise(
     own = local_of(weight, outputs), None if bias is None else local_of(bias, outputs)
     options = stride, padding, dilation, owners.count(group.rank)
     return wrap(func(local_of(input, inputs), *own, *options), outputs.at(1))
+
+
+def into_channels(weight: Tensor, input: Tensor) -> Tensor | None:
+    """`weight @ input` that widens a few features to many channels, as for Mamba's time steps.
+
+    Gathering those few lets all that the scan reads be computed by channels, with no exchange.
+    """
+    if not isinstance(input, ContextTensor) or isinstance(weight, SplitTensor):
+        return None
+    group, dim, _ = input.sharding
+    if (weight.dim(), input.dim(), dim) != (2, 3, 2):
+        return None
+    if len(weight) < max(_LEAST_WIDENING, group.size) * max(weight.shape[1], 1):
+        return None
+    observe("scan", "divides the channels")
+    rows = Split(group, 0, Ownership.balanced(len(weight), group.size))
+    return wrap(local_of(weight, rows) @ input.whole(), rows.at(1))
 
 
 @rule("conv2d", in_context=True)

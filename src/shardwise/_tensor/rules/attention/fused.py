@@ -28,7 +28,7 @@ from shardwise._tensor.rules.attention.repeats import repeats_of
 from shardwise._tensor.rules.attention.rows import Fused, Operands, Recomputed, Rows, Run
 from shardwise._tensor.rules.operands import broadcast_shapes
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, whole_of, wrap
+from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, whole_on, wrap
 from shardwise._torch.attention import Block, causal_offset, fused_kernel
 
 
@@ -117,7 +117,9 @@ def _local_operands(
 
     query, key, value, mask = given
     dim = query.dim() - 2
-    pair = [local_of(each, keys.at(dim)) if keys else whole_of(each) for each in (key, value)]
+    pair = [
+        local_of(each, keys.at(dim)) if keys else whole_on(each, queries) for each in (key, value)
+    ]
     if (repeats := math.gcd(repeats_of(key), repeats_of(value))) > 1:
         pair = [each[:, ::repeats].contiguous() for each in pair]
     return Operands(
@@ -140,7 +142,7 @@ def _with_exchanged_heads(
     query, key, value = exchange(local[:3], [queries, keys, keys], to_heads=True)
     mask, grouped = local.mask, key.shape[1] != query.shape[1]
     if mask is not None and mask.shape[1] > 1:
-        mask = mask.chunk(queries.group.size, 1)[queries.group.rank]
+        mask = mask.chunk(queries.group.size, 1)[queries.group.rank].clone()  # or all is saved
     if grouped and query.is_cuda and (mask is not None or query.itemsize > 2):
         # Only the flash kernel knows grouped queries, and torch would fall back on the formula.
         repeats, grouped = query.shape[1] // key.shape[1], False
