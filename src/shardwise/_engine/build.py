@@ -60,7 +60,7 @@ def assemble(
                 "The model is still being built. Shard it after the `sharded_init` block."
             )
         if optimizers:
-            check_sharding(mesh, model, group)
+            check_sharding(mesh, model, group, settings.average_gradients)
         held = held_by(optimizers)
         if model is not None and device is not None:
             give_memory(model, device)

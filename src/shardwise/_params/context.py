@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from shardwise._comm.agreement import failing_together, require_same
 from shardwise._comm.group import Group
@@ -81,15 +82,20 @@ def split_sequence(model: nn.Module, mesh: Mesh, call: Call | None, guessed: boo
     return call
 
 
-def check_sharding(mesh: Mesh, model: nn.Module | None, group: Group) -> None:
+def check_sharding(mesh: Mesh, model: nn.Module | None, group: Group, averages: bool) -> None:
     """For an engine that trains; see Note [Gradients on a context group]."""
     if mesh.world.context_size == 1:
         return
-    averaging, sharing = (
-        set(dist.get_process_group_ranks(each.with_replicas.process_group))
-        for each in (group, mesh.context())
-    )
-    if not sharing <= averaging:
+    averaging = group.with_replicas.process_group
+    if isinstance(model, DistributedDataParallel):
+        averaging = model.process_group
+    elif not averages:
+        warn_once(
+            "With context parallelism and average_gradients=False, each rank has only a term of "
+            "its batch's gradient. Average them over all ranks, and not only over the data ranks."
+        )
+    sharing = dist.get_process_group_ranks(mesh.context().process_group)
+    if not set(sharing) <= set(dist.get_process_group_ranks(averaging)):
         raise ArgumentError(
             "With context parallelism, gradients must be averaged over the ranks of a context "
             "group, which this process_group does not hold. Leave out process_group."

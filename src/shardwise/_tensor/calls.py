@@ -27,6 +27,7 @@ from shardwise._torch.autograd import in_backward
 from shardwise._torch.calls import keywords_of_running_call, running_call_is_outermost
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.fake import faking
+from shardwise._torch.hooks import has_backward_hooks
 from shardwise._torch.tensors import leaves, map_only
 from shardwise._torch.wrappers import accept_in_foreach
 
@@ -119,10 +120,13 @@ class _ForwardHooks:
             return None  # an earlier hook raised
         try:
             if len(stack) > 1 or module not in self._ran_outermost:
+                if terms.in_model():
+                    terms.watch(output, module_is_hooked=has_backward_hooks(module))
                 return None
             if output is not None:
                 entries.require_cut(module)
             output = _gather_outputs(output, {})
+            terms.average_outputs(output)
             first_pass.end(module, output)
             return output
         finally:

@@ -34,6 +34,7 @@ from shardwise._tensor.tensor import (
     splits_of,
     wrap,
 )
+from shardwise._torch.autograd import reads_values
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.hooks import Hooks
 from shardwise._torch.tensors import leaves
@@ -112,16 +113,31 @@ def stays_whole(args: Iterable[object], kwargs: Mapping[str, object]) -> bool:
     return _pass.is_paused or (has_cache and not torch.is_grad_enabled())
 
 
+@compiled_only_inline
+class _InModel(masks.RowMasks):
+    """Also notices hooks; see Note [Hooks that see a term]. A second mode would slow each call."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_compiling() and (
+            func is Tensor.retain_grad or (func is Tensor.register_hook and reads_values(args[1]))
+        ):
+            terms.watch(args[0], is_hooked=True)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 def begin(group: Group, inputs: object) -> None:
     """Before a model, or a part of one that backward recomputes."""
     lengths = {splits_of(each)[0].ownership.size for each in leaves(inputs) if in_context(each)}
-    terms.running.group, _pass.has_split, _pass.lengths = group, False, lengths
-    _pass.undo.enter_context(masks.RowMasks(group, _pass.lengths))
+    _pass.has_split, _pass.lengths = False, lengths
+    terms.begin(group)
+    _pass.undo.enter_context(_InModel(group, _pass.lengths))
     _pass.undo.callback(masks.forget_rows)
 
 
 def end() -> None:
-    terms.running.group = None
+    terms.end()
     _pass.undo.close()
 
 
@@ -215,6 +231,7 @@ def _cut(dim: int | None, module: nn.Module, args: Any, kwargs: dict[str, Any]) 
     return args, {key: cut if each is tensor else each for key, each in kwargs.items()}
 
 
+@compiled_only_inline
 class Finder(TorchFunctionMode):
     """Finds the entries' sequence dimensions in one pass, from the lengths that attention has."""
 

@@ -11,14 +11,16 @@ from shardwise import _operators as operators
 from shardwise._comm.group import Group
 from shardwise._layout.ownership import Ownership
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import Function, SplitTensor, local_of, whole_of, wrap
+from shardwise._tensor.tensor import Function, SplitTensor, local_of, whole_on, wrap
 from shardwise._torch.autograd import in_function_transform
+from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import storage_id, version
 
 _OUTER = "lt le gt ge eq ne sub and or logical_and logical_or bitwise_and bitwise_or"
 _OUTER_NAMES = frozenset(form for name in _OUTER.split() for form in (name, f"__{name}__"))
 
 
+@compiled_only_inline
 class RowMasks(TorchFunctionMode):
     """Splits the result where a column of query positions is compared with a row of key positions.
 
@@ -74,7 +76,7 @@ _recent_rows: deque[tuple[object, Tensor, Tensor]] = deque(maxlen=2)
 def own_rows(mask: Tensor, queries: Split) -> Tensor:
     """What a rank's queries need of the mask."""
     if not has_rows(mask):
-        return whole_of(mask)
+        return whole_on(mask, queries)
     split = queries.at(mask.dim() - 2)
     if isinstance(mask, SplitTensor) or mask.requires_grad or mask.is_inference():
         return local_of(mask, split)

@@ -23,6 +23,7 @@ from shardwise._layout.ownership import Ownership
 from shardwise._tensor import collectives, terms
 from shardwise._tensor.collectives import TypedFunction, tracked
 from shardwise._tensor.split import Split
+from shardwise._torch.autograd import observe_gradient
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.fake import class_for
 from shardwise._torch.observation import keeping_version, read_grad, write_counter, write_grad
@@ -100,6 +101,8 @@ class SplitTensor(Tensor):
             local = local_of(whole if replaced is None else replaced, split).contiguous()
             return local if factor == 1 else local * factor
 
+        if split.in_context:  # it sees no term, so nothing must take it for a user's hook
+            return observe_gradient(self.local_tensor, on_local)
         return self.local_tensor.register_hook(on_local)
 
     def retain_grad(self) -> None:
@@ -245,8 +248,8 @@ def whole_on(tensor: Tensor, split: Split) -> Tensor:
         return tensor.whole() if splits_features(tensor) else tensor
     if isinstance(tensor, SplitTensor):
         return whole_of(tensor)
-    if not terms.in_model() and tracked(tensor):
-        terms.average(tensor, split.group)
+    if tracked(tensor):
+        terms.meet(tensor, split.group)
     return tensor
 
 

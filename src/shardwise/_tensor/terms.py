@@ -1,4 +1,12 @@
-"""Averages the gradients that no engine will; see Note [Gradients on a context group]."""
+"""Averages the gradients that no engine will; see Note [Gradients on a context group].
+
+Note [Hooks that see a term]
+A whole tensor's gradient is a term only if the tensor, or something made from it, meets a split
+one. Code that is not linear in the gradient must not get a term. So it is averaged where the tensor
+leaves the model, and before a custom autograd function that has gathered the sequence. A hook
+inside the model, or on a sharded parameter, gets a warning instead: it is often on one rank alone,
+which must not start a collective.
+"""
 
 import functools
 import threading
@@ -10,16 +18,27 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._comm.group import Group
-from shardwise._log import warn_once
+from shardwise._log import warn_at_user_line, warn_once
+from shardwise._source_line import user_line
 from shardwise._tensor.collectives import reduce_from, tracked
-from shardwise._torch.autograd import accumulator, backward_number, observe_gradient, will_run
+from shardwise._tensor.whole_graph import WholeGraph
+from shardwise._torch.autograd import (
+    accumulator,
+    backward_number,
+    has_gradient_hooks,
+    in_backward,
+    observe_gradient,
+    will_run,
+)
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.fake import faking
+from shardwise._torch.node_order import node_of, number_of
 from shardwise._torch.tensors import leaves
 
 
 class _Pass(threading.local):
     group: Group | None = None  # while a model runs whose sequence it splits
+    graph: WholeGraph  # of that pass
 
 
 running = _Pass()
@@ -33,13 +52,49 @@ def in_model() -> bool:
     return running.group is not None
 
 
+def begin(group: Group) -> None:
+    running.group, running.graph = group, WholeGraph()
+
+
+def end() -> None:
+    running.group = None
+
+
+def meet(whole: Tensor, group: Group) -> None:
+    """A whole tensor that has a gradient is combined with a split one."""
+    if not in_model():
+        average(whole, group)
+    elif node_of(whole) is not None:
+        for function in () if faking() else running.graph.add(whole):
+            function.register_prehook(functools.partial(_means, group))
+    elif _is_ordinary(whole) and (isinstance(whole, nn.Parameter) or not in_backward()):
+        average(whole, group)  # perhaps not the model's own, such as a vector that a hook adds
+
+
+def _is_ordinary(tensor: object) -> bool:
+    return type(tensor) is Tensor or isinstance(tensor, nn.Parameter)
+
+
+def average_outputs(output: object) -> None:
+    """For what a model returns whole and has also used itself, such as a latent vector."""
+    if (group := running.group) is None:
+        return
+    for tensor in leaves(output):
+        if (
+            type(tensor) is Tensor
+            and (node := node_of(tensor))
+            and running.graph.has(number_of(node))
+        ):
+            average(tensor, group)
+
+
 def average_for_model(model: nn.Module, inputs: object, group: Group) -> None:
-    """Gradients leave a model through its inputs and parameters, so nothing inside needs a hook."""
+    """Gradients leave a model through its inputs and parameters."""
     if torch.is_grad_enabled():
         for tensor in (*leaves(inputs), *model.parameters()):
             if isinstance(tensor, nn.Parameter):
                 tensor = vars(tensor).get("local_tensor", tensor)
-            if (type(tensor) is Tensor or isinstance(tensor, nn.Parameter)) and tracked(tensor):
+            if _is_ordinary(tensor) and tracked(tensor):
                 average(tensor, group)
 
 
@@ -47,7 +102,42 @@ def average(tensor: Tensor, group: Group) -> None:
     """From now on the gradient of this whole tensor is the mean of the group's terms."""
     if not faking() and tensor not in _hooked:
         param = weakref.ref(tensor) if isinstance(tensor, nn.Parameter) else lambda: None
-        _hooked[tensor] = observe_gradient(tensor, functools.partial(_mean, param, group))
+        _hooked[tensor] = handle = observe_gradient(tensor, functools.partial(_mean, param, group))
+        hooks = handle.hooks_dict_ref()
+        for key in [each for each in hooks if each != handle.id]:
+            hooks[key] = hooks.pop(key)  # so that they get the mean; autograd ignores `move_to_end`
+
+
+def watch(tensor: object, *, is_hooked: bool = False, module_is_hooked: bool = False) -> None:
+    """Inside the model: warn in backward if this is whole, has a hook by then, and gets a term."""
+    if type(tensor) is not Tensor or (node := node_of(tensor)) is None or faking():
+        return
+    reference, number, graph = weakref.ref(tensor), number_of(node), running.graph
+    line = user_line() if is_hooked else ""
+
+    @compiled_only_inline
+    def check(_grad: object) -> None:
+        kept = reference()
+        if not graph.has(number) or (kept is not None and kept in _hooked):
+            return
+        hooked_later = kept is not None and (kept.retains_grad or has_gradient_hooks(kept))
+        # A module's backward hooks are on custom functions.
+        if is_hooked or hooked_later or (module_is_hooked and not graph.follows_function(number)):
+            remedy = "Hook a split activation, or an input or output of the model."
+            _warn_of_hook("a tensor in the model that is not split", remedy, line)
+
+    observe_gradient(tensor, check)
+
+
+def _warn_of_hook(what: str, remedy: str, line: str = "") -> None:
+    warn_at_user_line(
+        ("hook on a term", what),
+        f"With context parallelism, a gradient hook on {what} sees only this rank's term. The "
+        "batch's gradient is the mean of the group's terms, so scaling and masking are right, and "
+        f"clamping or logging is not. {remedy}",
+        any_rank=True,
+        line=line,
+    )
 
 
 def stop_averaging() -> None:
@@ -63,11 +153,22 @@ def _mean(param: Callable[[], Tensor | None], group: Group, term: Tensor | None)
         return None
     if (weight := param()) is not None and not _is_returned(weight):
         if any(manages(weight) for manages in engines):
+            if has_gradient_hooks(weight):
+                _warn_of_hook("a sharded parameter", "Read or edit param.grad after backward.")
             return None
         warn_once(
             "With context parallelism, a parameter that `shard` was not given costs an all-reduce "
             "in each backward pass."
         )
+    return _mean_of(term, group)
+
+
+@compiled_only_inline
+def _means(group: Group, terms: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if each is None else _mean_of(each, group) for each in terms)
+
+
+def _mean_of(term: Tensor, group: Group) -> Tensor:
     mean = reduce_from(term.to_dense() / group.size, group)
     return mean.to_sparse(term.sparse_dim()) if term.is_sparse else mean
 

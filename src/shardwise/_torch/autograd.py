@@ -70,11 +70,15 @@ def observe_gradient(param: Tensor, hook: Callable[..., object]) -> RemovableHan
     return handle
 
 
+def reads_values(hook: object) -> bool:
+    """Whether it was not registered by `observe_gradient`."""
+    return not hasattr(hook, "ignores_values")
+
+
 def has_gradient_hooks(param: Tensor) -> bool:
     """Whether some hook expects autograd to deliver the gradient's values."""
     hooks = (param._backward_hooks or {}).values()
-    reads = any(not hasattr(hook, "ignores_values") for hook in hooks)
-    return reads or bool(param._post_accumulate_grad_hooks)
+    return any(map(reads_values, hooks)) or bool(param._post_accumulate_grad_hooks)
 
 
 def users_gradient_hooks(
@@ -88,7 +92,7 @@ def users_gradient_hooks(
             if len(before := param._backward_hooks or {}) > 1 or param._post_accumulate_grad_hooks
             for table in (before, param._post_accumulate_grad_hooks or {})
             for key, hook in table.items()
-            if not hasattr(hook, "ignores_values")
+            if reads_values(hook)
         ]
 
 

@@ -73,6 +73,10 @@ def has_foreign_hooks(module: nn.Module) -> bool:
     return any(isinstance(key, int) for kind in kinds for key in vars(module)[f"_{kind}_hooks"])
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def _before_scripting(*keys: str) -> nn.Module:
     """`torch.jit.script` calls this first. It would try to compile the hooks, and fail."""
     # It may have found this on a copy of the module, or through a wrapper's `__getattr__`.

@@ -1,6 +1,6 @@
 """Autograd numbers its nodes in the order in which a thread makes them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,20 @@ class RunningNode(NamedTuple):
 
 def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.grad_fn
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def function_of(node: object) -> type | None:
+    """The `torch.autograd.Function` that made the node, if one did."""
+    return getattr(node, "_forward_cls", None)
 
 
 def running_node_number() -> RunningNode | None:

@@ -22,7 +22,7 @@ from shardwise._tensor.rules.attention.casting import as_autocast_would, without
 from shardwise._tensor.rules.attention.repeats import repeats_of
 from shardwise._tensor.rules.attention.traffic import start_gather, start_sum
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, whole_of, wrap
+from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, whole_on, wrap
 from shardwise._torch.compiler import compiled_only_inline
 
 _NAME = "an operand of a product"
@@ -139,7 +139,7 @@ def _contract(equation: _Equation, operands: tuple[Tensor, ...]) -> Tensor | Non
     def local(letters: str, tensor: Tensor) -> Tensor:
         if letter in letters and tensor.shape[letters.index(letter)] == split.ownership.size:
             return local_of(tensor, split.at(letters.index(letter)))
-        return whole_of(tensor)
+        return whole_on(tensor, split)
 
     apart = [(s, t) for s, t in pairs if isinstance(t, SplitTensor) and letter not in s]
     every = "".join(inputs) + output
