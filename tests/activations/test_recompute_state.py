@@ -173,3 +173,32 @@ def test_a_global_that_changes_on_one_rank_raises_on_all_before_the_update(trans
                 assert_same_weights(model, train(plain, stepper, [0]))
 
     run_ranks(2, job, transport=transport)
+
+
+class Dealing(Plain):
+    """As a kernel does that gives each token its slot by an atomic counter."""
+
+    calls = itertools.count()
+
+    def forward(self, x, cache):
+        order = torch.arange(len(x), device=x.device).roll(next(Dealing.calls))
+        return super().forward(x.sin().sin()[order])[order.argsort()]
+
+
+class Rounding(Plain):
+    """A sum in 16 bits, in any order, before a norm in 32."""
+
+    calls = itertools.count()
+
+    def forward(self, x, cache):
+        low = self.up(x).bfloat16().sin()
+        return x + self.down((low.float() * (1 + next(Rounding.calls) % 3 / 256)).sin())
+
+
+def test_kernels_that_work_in_any_order_raise_nothing():
+    def job(_world):
+        for kind in Dealing, Rounding:
+            model = Stack(kind)
+            train(model, sw.shard(model, sgd(model.parameters()), recompute=True), [0])
+
+    run_ranks(1, job, transport="simulated")

@@ -6,7 +6,9 @@ from torch import jit, nn
 
 from shardwise._activations.logits.output_layer import find_output_layers
 from shardwise._params.stage3.discovery import find_blocks
+from shardwise._params.stage3.saved import hooks_in_force
 from shardwise._torch.compiler import wrapped_by
+from shardwise._torch.replay import is_checkpoint_hook
 
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
@@ -21,6 +23,14 @@ def recomputable_blocks(model: nn.Module) -> list[nn.Module]:
     repeated = [each for each in modules if counts[type(each)] > 1]
     blocks = [each for each in modules if each in units and each in listed]
     return _outermost(blocks or [each for each in repeated if each in units] or repeated)
+
+
+def is_checkpointed() -> bool:
+    """Whether torch's checkpoint will run the present code again."""
+    pack: object = hooks_in_force()[0]
+    while pack is not None and not is_checkpoint_hook(pack):
+        pack = (getattr(pack, "outer", None) or [None])[0]
+    return pack is not None
 
 
 def _without_heads(model: nn.Module, modules: list[nn.Module]) -> list[nn.Module]:

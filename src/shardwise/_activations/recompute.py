@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from shardwise._activations.blocks import recomputable_blocks
+from shardwise._activations.blocks import is_checkpointed, recomputable_blocks
 from shardwise._activations.heap import Heap
 from shardwise._activations.plain import plain_tensors
-from shardwise._activations.repeats import Repeats, Sample, may_be_sampled
+from shardwise._activations.repeats import Repeats, Sample, may_be_sampled, may_come_in_any_order
 from shardwise._activations.snapshot import Snapshot, Weights, Written, tensors_in
 from shardwise._activations.tiles import tiling
 from shardwise._errors import ShardwiseError
@@ -38,7 +38,7 @@ from shardwise._torch.autograd import (
 )
 from shardwise._torch.compiler import break_graph, compiled_only_inline, not_compiled_alone
 from shardwise._torch.hooks import Hooks
-from shardwise._torch.replay import Ambient, graph_is_retained, is_checkpoint_hook, running_compiler
+from shardwise._torch.replay import Ambient, graph_is_retained, running_compiler
 from shardwise._torch.tensors import (
     ignoring_subclasses,
     saved_tensor_hooks_allowed,
@@ -57,12 +57,6 @@ def saves_for_backward() -> bool:
     """Whether a forward pass that starts now saves tensors, and not for another's checkpoint."""
     allowed = saved_tensor_hooks_allowed() and not in_function_transform()
     return allowed and torch.is_grad_enabled() and not in_backward()
-
-
-def _is_checkpointed(pack: object) -> bool:
-    while pack is not None and not is_checkpoint_hook(pack):
-        pack = (getattr(pack, "outer", None) or [None])[0]
-    return pack is not None
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
@@ -120,6 +114,7 @@ class Call:
         # See Note [Comparing a repeat]. The flag says whether the tensor gets a gradient.
         self._candidates: dict[int, tuple[Tensor, bool]] = {}
         self._sample: Sample | None = None
+        self._indices: list[int] = []  # their places
         self._repeats = repeats
 
     @compiled_only_inline
@@ -127,6 +122,8 @@ class Call:
         saved = _Saved(self, self.outer[0](tensor), tensor)
         if may_be_sampled(tensor):
             self._candidates[len(self._saved)] = tensor.detach(), tensor.requires_grad
+        elif may_come_in_any_order(tensor):
+            self._indices.append(len(self._saved))
         self._saved.append(weakref.ref(saved))
         return saved
 
@@ -158,11 +155,14 @@ class Call:
 
     def _take_sample(self, candidates: dict[int, tuple[Tensor, bool]]) -> None:
         live = self._live_saved()
-        places = {live[at].storage: at for at in candidates if at in live}
+        own = (at for at in self._indices if at in live and live[at].storage in self.storages)
+        end = next(own, len(self._saved))
+        places = {live[at].storage: at for at in candidates if at in live and at < end}
         chosen = [at for storage, at in places.items() if storage in self.storages]
         # Nothing in a compiled graph gets a gradient.
         if chosen := [at for at in chosen if candidates[at][1]] or chosen:
-            self._sample = Sample({at: candidates[at][0] for at in chosen})
+            dtypes = {tensor.dtype for tensor, _ in candidates.values()}
+            self._sample = Sample({at: candidates[at][0] for at in chosen}, dtypes)
 
     def drop(self) -> None:
         self.dropped = bool(self.storages)
@@ -213,7 +213,7 @@ class Call:
             raise self._differs("it saved fewer tensors")
         if self._sample:
             found = {at: s.recomputed for at, s in wanted.items() if s.recomputed is not None}
-            self._repeats.add(type(self.block).__name__, self._sample.beside(found))
+            self._repeats.add(type(self.block).__name__, self._sample, found)
 
     def _refuse(self, _packed: object) -> Tensor:
         raise self._differs("it runs a backward pass of its own")
@@ -305,7 +305,7 @@ def _enter(block: nn.Module, args: Any, kwargs: Any, compiler: object) -> tuple[
     _after(block, args, None)  # torch calls no hook after a KeyboardInterrupt
     if _running.repeat and _running.repeat[0] is block:
         (_, hooks, args, kwargs), _running.repeat, begun = _running.repeat, None, None
-    elif block in _owners and saves_for_backward() and not _is_checkpointed(hooks_in_force()[0]):
+    elif block in _owners and saves_for_backward() and not is_checkpointed():
         begun = _owners[block]._begin(block, args, kwargs, compiler)
         hooks = saved_tensors_hooks(begun[0].pack, _Saved.unpack)
     else:

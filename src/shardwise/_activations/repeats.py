@@ -5,6 +5,10 @@ A snapshot cannot hold all that a block may read, such as globals. So a few elem
 saves are compared with the recomputed ones. They go to the host once a step, and the verdict goes
 with the exchange before the update. After the first step an accelerator is not waited for, so
 its verdict can come a step late.
+
+An accelerator's kernels may add in any order. So values may differ by the rounding of the block's
+narrowest dtype. That can tip a router's choice, and a kernel may also deal rows to experts in any
+order and leave padding unwritten. So there the comparison ends at the block's first own indices.
 """
 
 from collections import deque
@@ -13,18 +17,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._activations.plain import has_values
+from shardwise._activations.plain import has_values, plain_tensors
 from shardwise._comm.replies import Replies
 from shardwise._errors import ShardwiseError
 from shardwise._memory.elements import HostCopy
 
 _ELEMENTS = 16  # of each tensor
 _MOST_UNSENT = 1024  # repeats
+_INDEX_DTYPES = torch.int32, torch.int64
 
 
 def may_be_sampled(tensor: Tensor) -> bool:
     is_number = has_values(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
     return is_number and not tensor.is_nested and tensor.numel() > 0 and _is_dense(tensor)
+
+
+def may_come_in_any_order(tensor: Tensor) -> bool:
+    """Whether it may hold indices that an accelerator has chosen. Attention saves two as a seed."""
+    return any(
+        each.dtype in _INDEX_DTYPES and each.numel() > 2 and not each.is_cpu
+        for each in plain_tensors(tensor)
+    )
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -39,7 +52,9 @@ def _spread(tensor: Tensor) -> Tensor:
 class Sample:
     """Of some saved tensors, by their place in the block. Taking it costs one kernel."""
 
-    def __init__(self, saved: dict[int, Tensor]) -> None:
+    def __init__(self, saved: dict[int, Tensor], dtypes: set[torch.dtype]) -> None:
+        """`dtypes` are all that the block computes in."""
+        self.precision = max(1e-4, *(4 * torch.finfo(each).eps for each in dtypes))
         # Kernels leave parts of their small statistics unwritten.
         largest = max(saved.values(), key=Tensor.numel)
         saved = {at: each for at, each in saved.items() if 16 * each.numel() >= largest.numel()}
@@ -59,7 +74,7 @@ class Sample:
 
 
 class _Sent(NamedTuple):
-    blocks: list[str]  # one for each row
+    blocks: list[tuple[str, float]]  # for each row, with the precision
     values: HostCopy
     is_late: bool = False
 
@@ -71,15 +86,15 @@ class Repeats:
 
     def __init__(self, rank: int | None = None) -> None:
         self._rank, self._has_compared = rank, False
-        self._unsent: list[tuple[str, Tensor]] = []
+        self._unsent: list[tuple[tuple[str, float], Tensor]] = []
         self._sent: deque[_Sent] = deque()
         self._failure: str | None = None
 
-    def add(self, block: str, runs: Tensor) -> None:
+    def add(self, block: str, sample: Sample, recomputed: dict[int, Tensor]) -> None:
         if Repeats.is_excused:
             Repeats.is_excused = False
             return
-        self._unsent.append((block, runs))
+        self._unsent.append(((block, sample.precision), sample.beside(recomputed)))
         if self._rank is None or len(self._unsent) >= _MOST_UNSENT:
             self._collect()
         if self._rank is None and self._failure:
@@ -112,16 +127,17 @@ class Repeats:
 
 
 def _verdict(sent: _Sent) -> str | None:
-    """Kernels that add in any order differ by rounding, and may tip a few choices of a router."""
-    precision = max(1e-4, 4 * torch.finfo(sent.values.values.dtype).eps)
+    names, precisions = zip(*sent.blocks, strict=True)
     first, second = sent.values.values.double()
-    limit = precision * first.abs().nan_to_num(0, 0).amax(1, keepdim=True)
+    limit = first.new_tensor(precisions)[:, None] * first.abs().nan_to_num(0, 0).amax(
+        1, keepdim=True
+    )
     differs = 4 * ((first - second).abs() > limit).sum(1) >= _ELEMENTS
     if not differs.any():
         return None
     when = "an earlier step were wrong" if sent.is_late else "this step are wrong"
     return (
-        f"{sent.blocks[int(differs.byte().argmax())]} computed other values when it was recomputed "
+        f"{names[int(differs.byte().argmax())]} computed other values when it was recomputed "
         f"in backward, so the gradients of {when}. It reads something that changed after its "
         "forward pass, such as a global, a class attribute, a configuration or a weight. Pass that "
         "as an argument or keep it in an attribute of the block, change it after backward, or "

@@ -88,7 +88,7 @@ def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _
         return memo.setdefault(id(value), new)
     if not depth or isinstance(value, _OPAQUE):
         return value
-    if kind is random.Random or kind.__module__.startswith("numpy.random"):
+    if _is_generator(kind):
         return memo.setdefault(id(value), copy.deepcopy(value))
     if (callable(value) or hasattr(kind, "to_dict")) and not _holds_tensor(value):
         return value  # code, or a configuration
@@ -114,6 +114,10 @@ def _rebuilt(value: Any, leaf: Callable[[Any], Any], memo: _Memo, depth: int = _
     for name in filter(functools.partial(hasattr, value), slots or ()):
         object.__setattr__(new, name, _rebuilt(getattr(value, name), leaf, memo, depth - 1))
     return new
+
+
+def _is_generator(kind: type) -> bool:
+    return kind in (random.Random, torch.Generator) or kind.__module__.startswith("numpy.random")
 
 
 def _holds_tensor(value: object, depth: int = 3) -> bool:
@@ -163,6 +167,48 @@ def _rebuilt_state(state: dict[str, Any], leaf: Callable[[Any], Any], memo: _Mem
         name: value if name.startswith("_shardwise") else _rebuilt(value, leaf, memo, depth=3)
         for name, value in state.items()
     }
+
+
+def _contents(value: Any) -> list[object]:
+    is_container = isinstance(value, list | set | deque)
+    items = value.values() if isinstance(value, dict) else value if is_container else ()
+    slots = (getattr(value, name, None) for name in _slots(type(value)) or ())
+    return [*items, *getattr(value, "__dict__", {}).values(), *slots]
+
+
+class Trial:
+    """Inside it a module has copies of its containers and objects, and its own tensors."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._own = {each: _state_of(each) for each in module.modules()}
+        self.tensors: list[Tensor] = []  # in its buffers and attributes
+
+    def __enter__(self) -> "Trial":
+        def note(tensor: Tensor) -> Tensor:
+            self.tensors.append(tensor)
+            return tensor
+
+        memo: _Memo = {}
+        for module, state in self._own.items():
+            _set_state(module, *(_rebuilt_state(each, note, memo) for each in state))
+        self._copies = [each for each in memo.values() if not isinstance(each, Tensor)]
+        self._before = self._state()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for module, state in self._own.items():
+            _set_state(module, *state)
+        self._copies = self._before = []
+
+    def _state(self) -> list[object]:
+        holders = [*self._copies, *(part for each in self._own for part in _state_of(each))]
+        return [each for holder in holders for each in (*_contents(holder), None)]
+
+    def may_have_effects(self) -> bool:
+        """Whether leaving it now can throw away a change to the module."""
+        now = self._state()
+        is_same = len(now) == len(self._before) and all(map(operator.is_, now, self._before))
+        return not is_same or any(_is_generator(type(each)) for each in self._copies)
 
 
 def _may_be_statistics(tensor: Tensor, owner: nn.Module) -> bool:

@@ -6,6 +6,9 @@ and the norms. Such a module is first run on two tokens, without effects, and it
 recorded. If each works on one token at a time, and the module never asked how many there are, the
 record is replayed on tiles in its place. That saves only the input, and backward repeats one tile
 at a time. It costs one more forward pass of the module, which is little once attention dominates.
+
+The trial must leave no trace. What it changes in the module is thrown away, and such a module runs
+as usual. A global cannot be put back, so made-up tensors that were left in one raise when used.
 """
 
 import contextlib
@@ -17,19 +20,31 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 from shardwise import _operators as operators
-from shardwise._activations.plain import is_plain
-from shardwise._activations.snapshot import Snapshot
+from shardwise._activations.blocks import is_checkpointed
+from shardwise._activations.plain import has_values, is_plain
+from shardwise._activations.snapshot import Trial
+from shardwise._errors import ShardwiseError
 from shardwise._log import warn_once
+from shardwise._params.packed import format_of
 from shardwise._params.param import ParamState, stored_param
-from shardwise._params.stage3.saved import hooks_in_force
 from shardwise._tensor.collectives import TypedFunction
 from shardwise._tensor.tensor import ContextTensor, SplitTensor, wrap
-from shardwise._torch.autograd import in_custom_function
+from shardwise._torch.autograd import in_custom_function, in_function_transform
+from shardwise._torch.compiler import not_compiled_alone, under_compiler
 from shardwise._torch.hooks import has_foreign_hooks
-from shardwise._torch.replay import AutocastStates, autocast_states, autocasting
+from shardwise._torch.random_state import random_states, set_random_states
+from shardwise._torch.replay import (
+    AutocastStates,
+    autocast_states,
+    autocasting,
+    eagerly,
+    has_own_call,
+)
+from shardwise._torch.subclasses import set_class
 from shardwise._torch.tensors import leaves, map_only
 
 _TILE_ROWS, _FEWEST_TILES = 16384, 4
@@ -61,9 +76,14 @@ class _Record(NamedTuple):
         return values[self.output]
 
 
+_Found = tuple[_Record, list[Tensor], Tensor]  # with its weights, and an empty row of its output
+
+
 class _Recorder(TorchFunctionMode):
-    def __init__(self, tokens: Tensor) -> None:
+    def __init__(self, tokens: Tensor, weights: list[Tensor]) -> None:
+        """Any tensor but `weights` may come from the tokens, through code that is not seen."""
         super().__init__()
+        self._known, self._lead = {id(tokens), *map(id, weights)}, tokens.shape[:-1]
         self.tensors, self.inputs, self.of_tokens = [tokens], [0], {id(tokens)}
         self.steps: list[Any] = []
         self.refused, self._autocast = False, autocast_states(tokens.device)
@@ -86,17 +106,43 @@ class _Recorder(TorchFunctionMode):
         weights = [each for each in given if id(each) not in self.of_tokens]
         is_usual = torch.is_grad_enabled() and not in_custom_function()
         is_usual &= autocast_states(self.tensors[0].device) == self._autocast
-        if not (is_usual and _is_per_token(name, args, kwargs, tokens, weights)):
-            self.refused = True
-            raise NotImplementedError(name)
+        is_usual &= self._known.issuperset(map(id, given))
+        self._require(is_usual and _is_per_token(name, args, kwargs, tokens, weights))
         operands = map_only(Tensor, self.slot, (args, kwargs))
         with torch.no_grad():
             result = func(*args, **kwargs)
         made, first = leaves(result), len(self.tensors)
+        self._require(all(isinstance(each, Tensor) for each in made))
         self.tensors += made
-        self.of_tokens.update(map(id, made if tokens else ()))
+        self._known.update(map(id, made))
+        if id(given[0]) in self.of_tokens if name in operators.CONVERSIONS else tokens:
+            self.of_tokens.update(map(id, made))
+            self._require(all(each.shape[:-1] == self._lead for each in made))
         self.steps.append((func, *operands, list(range(first, len(self.tensors)))))
         return result
+
+    def run(self, forward: Callable[..., Any]) -> _Found | None:
+        try:
+            with self:
+                output = forward(self.tensors[0])
+        except Exception:  # if it is the module's own, the ordinary call raises it again
+            return None
+        if self.refused or id(output) not in self.of_tokens or len(self.steps) < 2:
+            return None
+        record = _Record(self.steps, self.inputs, self.slot(output).index, self._autocast)
+        weights = [self.tensors[index] for index in self.inputs[1:]]
+        return record, weights, output.new_empty(0, output.shape[-1])
+
+    def survivors(self) -> list[Tensor]:
+        """Lets go of the made-up tensors, and returns those that something else holds."""
+        made = {id(each): weakref.ref(each) for each in self.tensors if id(each) in self.of_tokens}
+        self.tensors.clear()
+        return [each for ref in made.values() if (each := ref()) is not None]
+
+    def _require(self, condition: bool) -> None:
+        if not condition:
+            self.refused = True  # the module may catch the exception
+            raise NotImplementedError("The module cannot run in tiles.")
 
 
 def _is_per_token(
@@ -123,34 +169,40 @@ def _is_per_token(
     return name == "linear" and bool(argument(1, "weight").dim() == 2)
 
 
-def _attributes(module: nn.Module) -> list[object]:
-    values = (value for each in module.modules() for value in vars(each).values())
-    return [(id(value), len(value) if isinstance(value, list | dict) else 0) for value in values]
+class _MadeUp(Tensor):
+    """One that a module has left outside of itself in its trial."""
+
+    module: str
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = next(each.module for each in leaves((args, kwargs)) if isinstance(each, _MadeUp))
+        raise ShardwiseError(
+            f"{name} keeps tensors outside of itself, such as in a global. This one has made-up "
+            "values: on so long a sequence, recompute= and memory= try each module on two tokens "
+            "to see whether it can run in tiles. Return such tensors, or keep them in an attribute."
+        )
 
 
-def _record(
-    module: nn.Module, forward: Callable[..., Any], sample: Tensor
-) -> tuple[_Record, list[Tensor], Tensor] | None:
-    """The record, its weights, and an empty row of its output."""
-    snapshot, recorder = Snapshot(module, ((), {}), hooks_in_force(), {}), _Recorder(sample.clone())
-    snapshot.finish()
-    with snapshot.restored():
-        before = _attributes(module)
-        try:
-            with recorder:
-                output = forward(recorder.tensors[0])
-        except Exception:  # if it is the module's own, the ordinary call raises it again
-            return None
-        if recorder.refused or id(output) not in recorder.of_tokens or len(recorder.steps) < 2:
-            return None
-        slot, autocast = recorder.slot(output).index, autocast_states(sample.device)
-        weights = [recorder.tensors[index] for index in recorder.inputs[1:]]
-        row = output.new_empty(0, output.shape[-1])
-        made = [weakref.ref(each) for each in recorder.tensors if id(each) in recorder.of_tokens]
-        del output, recorder.tensors[:]
-        if _attributes(module) != before or any(each() is not None for each in made):
-            return None  # it keeps something
-    return _Record(recorder.steps, recorder.inputs, slot, autocast), weights, row
+def _record(module: nn.Module, forward: Callable[..., Any], local: Tensor) -> _Found | None:
+    draws = random_states(torch.device("cpu"), ("python", "numpy"))  # torch's are refused
+    with Trial(module) as trial, eagerly():
+        recorder = _Recorder(
+            local.new_ones(*[1] * (local.dim() - 2), 2, local.shape[-1]),
+            [*module.parameters(), *filter(is_plain, trial.tensors)],
+        )
+        found = recorder.run(forward)
+        found = None if trial.may_have_effects() else found
+    for kept in recorder.survivors():
+        found = None
+        if has_values(kept):
+            vars(kept)["module"] = type(module).__name__
+            set_class(kept, _MadeUp)
+    if found is None:
+        set_random_states(draws, torch.device("cpu"))
+    return found
 
 
 def _tiles(tensor: Tensor) -> Iterator[Tensor]:
@@ -180,21 +232,50 @@ class _Tiled(TypedFunction):
 
         weights = [source(each) if on else each for each, on in zip(weights, needs, strict=True)]
         wanted = [each for each, on in zip(weights, needs, strict=True) if on]
-        wide = (torch.promote_types(each.dtype, torch.float32) for each in wanted)
-        sums = [torch.zeros_like(each, dtype=t) for each, t in zip(wanted, wide, strict=True)]
-        for_tokens, start = tokens.new_empty(tokens.shape), 0
+        sums: list[Tensor | None] = [None] * len(wanted)
+        for_tokens, start = tokens.new_zeros(tokens.shape), 0
         for tile, its_grad in zip(map(source, _tiles(tokens)), _tiles(grad), strict=True):
             with torch.enable_grad():
                 output = ctx.record.replay(tile, weights)
+            if not output.requires_grad:  # as after a comparison
+                break
             for_tile, *terms = torch.autograd.grad(
-                output, [tile, *wanted], its_grad, create_graph=keeps_graph, materialize_grads=True
+                output, [tile, *wanted], its_grad, create_graph=keeps_graph, allow_unused=True
             )
-            for_tokens.flatten(0, -2)[start : start + _TILE_ROWS] = for_tile.flatten(0, -2)
+            if for_tile is not None:
+                for_tokens.flatten(0, -2)[start : start + _TILE_ROWS] = for_tile.flatten(0, -2)
             start += _TILE_ROWS
-            for total, term in zip(sums, terms, strict=True):
-                total += term
+            sums = list(map(_plus, sums, terms))
         totals = iter(sums)
         return None, None, for_tokens, *(next(totals) if on else None for on in needs)
+
+
+def _plus(total: Tensor | None, term: Tensor | None) -> Tensor | None:
+    if term is None:
+        return total
+    if total is None:
+        return term.to(torch.promote_types(term.dtype, torch.float32), copy=True)
+    return total.add_(term)
+
+
+def _has_dense_weights(module: nn.Module) -> bool:
+    """A quantised one may scale all tokens together, and bitsandbytes moves state in forward."""
+    return not any(
+        isinstance(each, SplitTensor)
+        or format_of(each)
+        or hasattr(type(each), "__tensor_flatten__")
+        for each in module.parameters()
+    )
+
+
+def _candidates(parent: nn.Module) -> Iterator[nn.Module]:
+    """Nothing in or around a module that is compiled, scripted or has had its forward replaced."""
+    for module in (each for each in parent.children() if not has_own_call(each)):
+        inside = list(module.modules())
+        is_usual = not any(has_own_call(each) or is_parametrized(each) for each in inside)
+        if is_usual and not any(map(has_foreign_hooks, inside[1:])) and _has_dense_weights(module):
+            yield module
+        yield from _candidates(module)
 
 
 def _is_eligible(module: nn.Module, tokens: Tensor) -> bool:
@@ -203,25 +284,25 @@ def _is_eligible(module: nn.Module, tokens: Tensor) -> bool:
             return False
     elif not is_plain(tokens):
         return False
-    for param in module.parameters():
-        sparam = stored_param(param)
-        if isinstance(param, SplitTensor) or (sparam and sparam.state is ParamState.SHARDED):
-            return False
-    is_watched = any(has_foreign_hooks(each) for each in module.modules() if each is not module)
-    return not is_watched and tokens.dim() > 1 and tokens.is_floating_point()
+    # A checkpoint inside the block would run the module again without tiles.
+    if not torch.is_grad_enabled() or is_checkpointed() or in_function_transform():
+        return False
+    sparams = filter(None, map(stored_param, module.parameters()))
+    is_whole = all(each.state is not ParamState.SHARDED for each in sparams)
+    return is_whole and tokens.dim() > 1 and tokens.is_floating_point()
 
 
+@not_compiled_alone
 def _in_tiles(
     module: nn.Module, forward: Callable[..., Any], busy: list[object], *args: Any, **kwargs: Any
 ) -> Any:
-    tokens = args[0] if len(args) == 1 and not kwargs else None
-    if busy or not (isinstance(tokens, Tensor) and _is_eligible(module, tokens)):
+    tokens = args[0] if len(args) == 1 and not (kwargs or busy or under_compiler()) else None
+    if not (isinstance(tokens, Tensor) and _is_eligible(module, tokens)):
         return forward(*args, **kwargs)
     local = tokens.local if isinstance(tokens, ContextTensor) else tokens
     busy.append(module)
     try:
-        sample = local.new_ones(*[1] * (local.dim() - 2), 2, local.shape[-1])
-        found = _record(module, forward, sample) if torch.is_grad_enabled() else None
+        found = _record(module, forward, local)
     finally:
         busy.clear()
     if found is None:
@@ -248,14 +329,12 @@ def tiling(block: nn.Module, call: object) -> Iterator[None]:
     """Around a call of a block, with these arguments. See Note [Tiles]."""
     tensors = (each for each in leaves(call) if isinstance(each, Tensor) and not each.is_nested)
     hidden = next((each for each in tensors if each.is_floating_point() and each.dim() > 1), None)
-    modules = list(block.modules())[1:] if hidden is not None and _is_long(hidden) else []
-    own = {module: vars(module).get("forward") for module in modules}
+    modules = set(_candidates(block) if hidden is not None and _is_long(hidden) else ())
     busy: list[object] = []  # the module that is being recorded
     for module in modules:
         vars(module)["forward"] = functools.partial(_in_tiles, module, module.forward, busy)
     try:
         yield
     finally:
-        for module, forward in own.items():
+        for module in modules:
             vars(module).pop("forward", None)
-            vars(module).update({"forward": forward} if forward else {})

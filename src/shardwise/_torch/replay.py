@@ -1,6 +1,7 @@
 """The state outside a module that decides what its forward pass computes and saves."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -49,6 +50,18 @@ def autocasting(states: AutocastStates) -> Iterator[None]:
             if enabled or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
         yield
+
+
+def eagerly() -> contextlib.AbstractContextManager[object]:
+    """Compiled functions run as they are written. It does not import the compiler."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+
+
+def has_own_call(module: torch.nn.Module) -> bool:
+    """Whether calling it runs anything but the `forward` of its class, in Python."""
+    is_replaced = "forward" in vars(module) or module._compiled_call_impl is not None
+    return is_replaced or isinstance(module, torch.jit.ScriptModule)
 
 
 class Ambient:
