@@ -1,5 +1,7 @@
 """What the ranks' memory budgets tell each other; see Note [Deciding while forward runs]."""
 
+from collections.abc import Callable
+
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
 from shardwise._comm.replies import Replies
@@ -11,30 +13,36 @@ from shardwise._log import warn_at_user_line
 class Peers:
     """It is also a `Check` in the exchange before the update."""
 
-    def __init__(self, mesh: Mesh, group: Group, trains: bool) -> None:
+    def __init__(self, mesh: Mesh, group: Group, trains: bool, meetings: Callable[[], int]) -> None:
+        """`meetings` counts the layers of experts that the whole expert group has run together."""
         # Their blocks communicate, so they run forward in step and repeat the same blocks.
         self._partners = [mesh.tensor()] if mesh.world.tensor_size > 1 else []
         self._partners += [mesh.context()] if mesh.world.context_size > 1 else []
-        self._partners += [mesh.experts()] if mesh.world.expert_size > 1 else []
+        # These may take different paths, and then compute for each other on request.
+        self._experts = mesh.experts() if mesh.world.expert_size > 1 else None
+        self._meetings, self._meetings_before = meetings, 0
         self._group = group if group.with_replicas.size > 1 and not group.is_fake else None
         self._collectives = ModelCollectives(group, suspected=False) if self._group else None
         self._rank, self._trains = mesh.world.rank, trains
         self._issued_before = 0
         self._failure: str | None = None
         self._asked_in, self._all_fit = -1, True
-        self.repeat_together = bool(self._partners)  # so no rank may drop a block on its own
+        # So no rank may drop a block on its own.
+        self.repeat_together = bool(self._partners or self._experts)
 
     def _issued(self) -> int:
         return self._collectives.issued() if self._collectives else 0
 
     def begin(self) -> None:
-        self._issued_before = self._issued()
+        self._issued_before, self._meetings_before = self._issued(), self._meetings()
 
     def agree(self, dropped: list[int], failure: str | None) -> list[int]:
         """When forward ends. Returns the blocks that this rank must recompute."""
         failure = failure and f"On rank {self._rank}: {failure}"
         communicates = self._issued() != self._issued_before
         self.repeat_together |= communicates
+        if self._experts and self._meetings() != self._meetings_before:
+            dropped, failure = _exchange(self._experts, dropped, failure)
         for partners in self._partners:
             dropped, failure = _exchange(partners, dropped, failure)
         if self._group and communicates:

@@ -25,6 +25,8 @@ from shardwise._activations.repeats import Repeats
 from shardwise._comm.group import Group
 from shardwise._engine.engine import Engine
 from shardwise._errors import ShardwiseError
+from shardwise._experts.layer import forwards_in
+from shardwise._experts.stacked import Stacked
 from shardwise._grads import cpu_direct
 from shardwise._memory.elements import master_dtype
 from shardwise._optim.elementwise import ELEMENTWISE, wants_kernel
@@ -54,7 +56,8 @@ def save_activations(engine: Engine, model: nn.Module, device: torch.device) -> 
     if settings.chunked_loss or settings.memory is not None:
         made.chunked_loss = chunked_loss.ChunkedLoss(model, required=settings.chunked_loss)
     if settings.memory is not None and made.chunked_loss:
-        peers = Peers(mesh, engine.group, engine.trains)
+        layers = weakref.WeakSet(each for each in forwards_in(model) if isinstance(each, Stacked))
+        peers = Peers(mesh, engine.group, engine.trains, lambda: sum(e.meetings for e in layers))
         engine.gradients.checks.append(peers)
         refs: Any = weakref.proxy(engine), weakref.ref(model)
         made.budget = Budget(

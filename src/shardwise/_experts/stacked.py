@@ -156,6 +156,11 @@ class Stacked(Asking):
         meet = functools.partial(self._meet_in_backward, job, module)
         return Combine.apply(result, route, meet, known, *inputs, *factors)
 
+    @property
+    def meetings(self) -> int:
+        """How often the whole group has come to it in forward. Equal on all of its ranks."""
+        return self._serial
+
     def _meet(self, experts: Tensor, needs: Needs) -> tuple[Counts, bool]:
         """This call's counts, and whether the whole group is here for it."""
         if counts := self._history.recall(self.name, len(experts)):
