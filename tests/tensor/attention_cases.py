@@ -13,7 +13,7 @@ from shardwise._tensor import collectives, dispatch
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import whole_of, wrap
 
-EVERYTHING = bool(os.environ.get("SHARDWISE_TEST_ALL_ATTENTION"))  # more ranks and families
+EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))  # more ranks and families
 
 
 def join(size):

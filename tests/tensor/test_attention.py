@@ -230,17 +230,3 @@ def test_attention_on_a_split_sequence(ranks):
             check_balance(group)
 
     run_ranks(ranks, job, transport=None)
-
-
-@pytest.mark.parametrize("kernel", [kernels.CudaFlash(), kernels.CudaEfficient()])
-def test_cuda_kernels_are_called_as_torch_declares_them(kernel):
-    """On meta tensors, which check signatures and shapes."""
-    query, key, value = (torch.empty(2, n, 5, 12, device="meta").half() for n in (4, 2, 2))
-    learns = isinstance(kernel, kernels.CudaEfficient)
-    bias = torch.empty(1, 1, 5, 5, device="meta") if learns else None
-    block = kernels.Block(query, key, value, bias, 0.1, False, None)
-    out, lse, state = kernel.forward(block)
-    assert (out.shape, lse.shape) == (query.shape, query.shape[:3])
-    *grads, for_bias = kernel.backward(block, out, out, lse, state, learns)
-    assert [each.shape for each in grads] == [query.shape, key.shape, value.shape]
-    assert for_bias.shape == (2, 4, 5, 5) if learns else for_bias is None

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 
 import shardwise as sw
+from shardwise._tensor import masks
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch.tracing import DispatchMode
 from tests.support.ranks import run_ranks
@@ -131,11 +132,23 @@ def check_documents():
 
 
 def check_masks_are_never_whole():
-    for family, kind in ("llama", "plain"), ("mistral", "packed"), ("gemma2", "padded"):
+    cases = ("llama", "plain"), ("mistral", "packed"), ("gemma2", "padded"), ("t5", "padded")
+    for family, kind in cases:
         _, model = with_split_twin(build(family))
-        with SquareWatcher(13) as watcher:
+        with SquareWatcher(13) as watcher, mock.patch.object(masks, "_WIDEST_HEAD", 8):
             model(**batch_of(kind, 13)).loss.backward()
         assert not watcher.seen, family
+
+
+def check_zeros_of_cross_attention():
+    for kind, options in ("plain", {}), ("padded", {}), ("padded", {"use_reentrant": False}):
+        models, batch = with_split_twin(build("t5", dropout_rate=0.0)), batch_of(kind, 13)
+        for model in models:
+            if options:
+                model.train().gradient_checkpointing_enable(options)
+            with mock.patch.object(masks, "_WIDEST_HEAD", 8):
+                model(**batch | {"labels": batch["labels"][:, :10].clone()}).loss.backward()
+        assert_same_gradients(*models, (kind, options))
 
 
 class Translator(nn.Module):
@@ -217,6 +230,7 @@ def test_masks_layers_and_foreign_kernels():
         check_documents()
         if torch.empty(0).is_cpu:  # the simulated device has no fused kernel
             check_masks_are_never_whole()
+        check_zeros_of_cross_attention()
         check_torch_layers()
         check_one_mask_for_all_layers(2)
         check_foreign_kernels()

@@ -18,6 +18,7 @@ from shardwise._torch.tensors import storage_id, version
 
 _OUTER = "lt le gt ge eq ne sub and or logical_and logical_or bitwise_and bitwise_or"
 _OUTER_NAMES = frozenset(form for name in _OUTER.split() for form in (name, f"__{name}__"))
+_WIDEST_HEAD = 512  # zeros with no more columns may be a state or an output, and are small anyway
 
 
 @compiled_only_inline
@@ -25,7 +26,8 @@ class RowMasks(TorchFunctionMode):
     """Splits the result where a column of query positions is compared with a row of key positions.
 
     That is how transformers builds its masks and T5 its position buckets, and whatever is computed
-    from them stays split. `lengths` are those of the sequences that are split.
+    from them stays split. So do the zeros that T5 has for a bias in cross attention.
+    `lengths` are those of the sequences that are split.
     """
 
     def __init__(self, group: Group, lengths: set[int]) -> None:
@@ -35,9 +37,20 @@ class RowMasks(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.zeros and (split := self._rows_of_bias(args, kwargs or {})):
+            return wrap(func(split.local_shape(args[0]), **(kwargs or {})), split)
         if len(args) == 2 and not (kwargs or torch.compiler.is_compiling()):
             args = self._with_split_column(func, args)
         return func(*args, **(kwargs or {}))
+
+    def _rows_of_bias(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Split | None:
+        if torch.compiler.is_compiling() or in_function_transform():
+            return None
+        match args:
+            case [(1, int(), int(rows), int(columns))] if kwargs.keys() <= {"device", "dtype"}:
+                if {rows, columns} <= self.lengths and columns > _WIDEST_HEAD:
+                    return Split(self.group, 2, Ownership.zigzag(rows, self.group.size))
+        return None
 
     def _with_split_column(self, func: Function, args: tuple[Any, ...]) -> tuple[Any, ...]:
         is_plain = all(isinstance(t, Tensor) and not isinstance(t, SplitTensor) for t in args)

@@ -142,6 +142,16 @@ def fused_kernel(block: Block) -> Kernel | None:
     return CudaEfficient() if cuda.can_use_efficient_attention(question) else None
 
 
+def needs_repeated_keys(block: Block) -> bool:
+    """Whether torch would take grouped queries by the formula, whose memory is quadratic.
+
+    On CUDA the flash kernel knows them, and the memory-efficient one does not.
+    """
+    return block.query.is_cuda and not cuda.can_use_flash_attention(
+        cuda.SDPAParams(*block[:6], True)
+    )
+
+
 def causal_offset(mask: Tensor) -> int | None:
     """For torch's `CausalBias`, which has no values: the last key that the first query sees."""
     bias: Any = mask

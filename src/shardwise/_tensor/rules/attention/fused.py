@@ -29,7 +29,7 @@ from shardwise._tensor.rules.attention.rows import Fused, Operands, Recomputed, 
 from shardwise._tensor.rules.operands import broadcast_shapes
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, whole_on, wrap
-from shardwise._torch.attention import Block, causal_offset, fused_kernel
+from shardwise._torch.attention import Block, causal_offset, fused_kernel, needs_repeated_keys
 
 
 @rule("scaled_dot_product_attention")
@@ -143,8 +143,7 @@ def _with_exchanged_heads(
     mask, grouped = local.mask, key.shape[1] != query.shape[1]
     if mask is not None and mask.shape[1] > 1:
         mask = mask.chunk(queries.group.size, 1)[queries.group.rank].clone()  # or all is saved
-    if grouped and query.is_cuda and (mask is not None or query.itemsize > 2):
-        # Only the flash kernel knows grouped queries, and torch would fall back on the formula.
+    if grouped and needs_repeated_keys(Block(query, key, value, mask, dropout, causal, scale)):
         repeats, grouped = query.shape[1] // key.shape[1], False
         key, value = (each.repeat_interleave(repeats, 1) for each in (key, value))
     out = func(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
