@@ -130,6 +130,20 @@ def test_ranks_that_split_each_block_count_it_once(finetune, quickly, tmp_path):
     assert after < before == report(finetune())[0]
 
 
+def test_ranks_that_divide_the_experts_learn_the_same(quickly, tmp_path):
+    write_tiny_model(folder := tmp_path / "model")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_local_experts": 3}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model("mixtral", vocab_size=257, num_hidden_layers=1, **sizes, **heads)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    options = "--model", folder, "--steps", 2
+    usual, divided = (
+        report(quickly(*options, "--output", tmp_path / str(size), "--expert-parallel", size))[:2]
+        for size in (1, 2)
+    )
+    assert divided == pytest.approx(usual, abs=0.002) and usual[1] < usual[0]
+
+
 def test_a_lower_stage_learns_the_same_in_more_memory(finetune, quickly):
     *expected, least_memory = report(finetune())
     *losses, memory = report(quickly("--stage", 1))

@@ -7,10 +7,13 @@ import warnings
 
 import lightning as L
 import torch
+from lightning.pytorch.accelerators import CPUAccelerator
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import shardwise as sw
 from shardwise.integrations.lightning import ShardwiseFabricStrategy, ShardwiseStrategy
+from tests import simulated
+from tests.support import devices
 from tests.support.ranks import run_ranks
 from tests.support.training import INPUTS, OUTPUTS, SMALL_BUCKET_MB, sgd, small_model
 
@@ -49,6 +52,17 @@ class Module(L.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class OnDevice(CPUAccelerator):
+    """The simulated one."""
+
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def get_parallel_devices(count):
+        return [torch.device(simulated.DEVICE, index) for index in range(count)]
+
+
 class Launch:
     """Makes Trainers and Fabrics. Without options for a strategy, they are the oracle's."""
 
@@ -60,7 +74,8 @@ class Launch:
 
     def _common(self, strategy):
         ours = strategy(bucket_mb=SMALL_BUCKET_MB, **self.options) if self.options else "auto"
-        return {"accelerator": "cpu", "devices": self.ranks, "strategy": ours}
+        accelerator = OnDevice() if devices.kind == simulated.DEVICE else "cpu"
+        return {"accelerator": accelerator, "devices": self.ranks, "strategy": ours}
 
     def trainer(self, **options):
         defaults = {
@@ -101,6 +116,7 @@ def on_ranks(size, job, *args):
         os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK="0", CUDA_VISIBLE_DEVICES="")
         warnings.simplefilter("ignore")
         logging.disable(logging.INFO)
+        devices.stop_placing()  # Lightning moves the model and the batches
         return job(*args)
 
     return run_ranks(size, run, transport=None, timeout=300)

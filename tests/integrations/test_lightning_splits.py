@@ -1,5 +1,9 @@
 """Lightning's strategies with context and expert parallelism, against one device."""
 
+import functools
+import os
+from unittest import mock
+
 import lightning as L
 import pytest
 import torch
@@ -9,6 +13,7 @@ from torchmetrics import SumMetric
 import shardwise as sw
 from tests.experts.models import WORDS, family
 from tests.integrations.lightning_jobs import Launch, Module, assert_close, on_ranks, outcomes
+from tests.support import devices
 from tests.support.training import sgd
 
 
@@ -53,7 +58,7 @@ def with_trainer(launch):
         assert trainer.strategy.stats()["tokens_received"] and len(experts)
     predictions = trainer.predict(module, DataLoader(loader(launch).dataset[:3]))
     assert all(type(each) is torch.Tensor for each in predictions)
-    total = trainer.strategy.reduce(sum(predictions), reduce_op="sum")
+    total = trainer.strategy.reduce(sum(predictions).to(module.device), reduce_op="sum")
     return launch.weights(module), metrics, total
 
 
@@ -69,11 +74,38 @@ def with_fabric(launch):
     return launch.weights(model)
 
 
-def test_they_give_the_weights_and_metrics_of_one_device():
+@functools.cache
+def on_one_device(*cases):
+    return outcomes(cases, [Launch()])[0][0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "simulated"])
+def test_they_give_the_weights_and_metrics_of_one_device(device, request):
     cases = [with_trainer, with_fabric]
-    ((expected,),) = outcomes(cases, [Launch()])
+    expected = on_one_device(*cases)
+    if device == "simulated":
+        if devices.cards:
+            pytest.skip("these jobs hide the cards")
+        request.getfixturevalue("simulated_ranks")
     for (found,) in outcomes(cases, [Launch(4, context_parallel=2, expert_parallel=2)]):
         assert_close(found, expected)
+
+
+def test_expert_parallel_ranks_may_have_different_numbers_of_batches_to_evaluate():
+    def job():
+        launch, rank = Launch(2, stage=2, expert_parallel=2), int(os.environ["RANK"])
+        module, plain = Language().eval(), mixture().eval()
+        trainer, rows = launch.trainer(use_distributed_sampler=False), loader(launch).dataset
+        (metrics,) = trainer.validate(module, DataLoader(rows[: 1 + rank]), verbose=False)
+        assert metrics["rows"] == 3
+        with mock.patch.object(Language, "on_predict_batch_start", holds_only_its_experts):
+            predictions = trainer.predict(module, DataLoader(rows[: 2 - rank]))
+        assert_close(torch.cat(predictions), plain(rows[: 2 - rank]).logits)
+
+    def holds_only_its_experts(module, *_):
+        assert sw.is_sharded(module.net.model.layers[0].mlp.experts.down_proj)
+
+    on_ranks(2, job)
 
 
 @pytest.mark.parametrize("name", ["context_parallel", "expert_parallel"])

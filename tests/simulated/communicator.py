@@ -124,6 +124,8 @@ class Collective(dist.Work):
 class Communicator:
     """Like a stream, it finishes collectives in the order of their issue."""
 
+    supports_splitting = False  # torch asks when it is given a `device_id`, as by Lightning
+
     def __init__(self, store, rank, size, timeout):
         self.wires = Wires(store, rank, size, timeout)
         self.group_name = ""

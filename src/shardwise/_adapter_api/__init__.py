@@ -64,15 +64,11 @@ from shardwise._adapter_api.params import (
 )
 from shardwise._adapter_api.splitting import (
     any_split,
-    divides_experts,
     has_example_inputs,
-    has_experts,
     in_forward_or_backward,
     share_random_state_in_group,
     split_again,
     split_over_mesh,
-    splits_features,
-    splits_sequence,
 )
 from shardwise._checkpoint.export_reading import load_converted
 from shardwise._checkpoint.location import Location
@@ -151,7 +147,6 @@ __all__ = [  # noqa: RUF022
     # From splitting.py.
     "split_over_mesh", "share_random_state_in_group",
     "any_split", "has_example_inputs", "in_forward_or_backward", "split_again",
-    "divides_experts", "has_experts", "splits_features", "splits_sequence",
     # From checkpoints.py.
     "hiding",
     "random_state_restorer", "read_extra", "saved_names", "has_checkpoint", "set_aside_if_damaged",

@@ -34,24 +34,6 @@ def any_split(params: Iterable[Tensor]) -> bool:
     return any(map(split_of, params))
 
 
-def splits_features(model: nn.Module) -> bool:
-    """Whether tensor parallelism has been applied to it."""
-    return any_split(param for param in model.parameters() if not is_expert(param))
-
-
-def splits_sequence(model: nn.Module) -> bool:
-    return entries.are_in(model)
-
-
-def divides_experts(model: nn.Module) -> bool:
-    return any(map(is_expert, model.parameters()))
-
-
-def has_experts(model: nn.Module) -> bool:
-    """Whether `expert_parallel` finds some without being told."""
-    return any(map(is_expert_module, model.modules()))
-
-
 def has_example_inputs(module: nn.Module) -> bool:
     """Whether `tensor_parallel` can trace it without being given inputs."""
     return example_call(module, None) is not None
@@ -84,33 +66,49 @@ def split_again(
 
 
 def split_over_mesh(
-    models: Sequence[nn.Module], example_inputs: Callable[[nn.Module], object], required: bool
+    models: Sequence[nn.Module],
+    example_inputs: Callable[[nn.Module], object],
+    required: bool,
+    parts: Callable[[nn.Module], list[nn.Module]] | None = None,
 ) -> None:
     """Split each model along those axes of the world that it is not split along yet.
 
     An axis that fits none of them is an error if it is `required`. Otherwise that is logged.
+    With `parts`, those modules are traced in a model's place, and `example_inputs` is asked about
+    each. Without, it is asked only about a model that does not say what inputs it takes.
     """
     world = current_mesh().world
+
+    def traced(model: nn.Module) -> list[tuple[nn.Module, object]]:
+        if parts:
+            return [(part, example_inputs(part)) for part in parts(model)]
+        return [(model, None if has_example_inputs(model) else example_inputs(model))]
 
     def by_tensor(model: nn.Module) -> None:
         if any(split_of(param) and not is_expert(param) for param in model.parameters()):
             return
-        inputs = None if has_example_inputs(model) else example_inputs(model)
-        if inputs is None and not has_example_inputs(model):
-            raise ArgumentError(
-                f"{type(model).__name__} does not say what inputs it takes, so it cannot be "
-                "traced. First call shardwise.tensor_parallel(model, example_inputs=...) yourself."
-            )
-        tensor_parallel(model, example_inputs=inputs)
+        for part, inputs in traced(model):
+            if inputs is None and not has_example_inputs(part):
+                raise ArgumentError(
+                    f"{type(part).__name__} does not say what inputs it takes, so it cannot be "
+                    "traced. First call shardwise.tensor_parallel(model, example_inputs=...) "
+                    "yourself."
+                )
+            tensor_parallel(part, example_inputs=inputs)
 
     def by_context(model: nn.Module) -> None:
-        if not entries.are_in(model):
-            inputs = None if has_example_inputs(model) else example_inputs(model)
-            context_parallel(model, example_inputs=inputs)
+        for part, inputs in () if entries.are_in(model) else traced(model):
+            context_parallel(part, example_inputs=inputs)
 
     def by_experts(model: nn.Module) -> None:
-        if not any(map(is_expert, model.parameters())):
-            expert_parallel(model)
+        if any(map(is_expert, model.parameters())):
+            return
+        if not any(map(is_expert_module, model.modules())):
+            raise ArgumentError(
+                f"No experts were found in {type(model).__name__}. First name them in "
+                "shardwise.expert_parallel(model, experts=...) yourself."
+            )
+        expert_parallel(model)
 
     for name, size, split in (
         ("tensor_parallel", world.tensor_size, by_tensor),

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,17 +15,9 @@ from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvir
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise import (
-    ShardwiseError,
-    context_parallel,
-    expert_parallel,
-    init,
-    shard,
-    sharded_init,
-    tensor_parallel,
-)
+from shardwise import ShardwiseError, init, shard, sharded_init
 from shardwise import _adapter_api as api
-from shardwise._adapter_api import ArgumentError, warn_once
+from shardwise._adapter_api import ArgumentError
 
 _OF_LIGHTNING = (
     "accelerator",
@@ -79,37 +71,8 @@ class Options:
 
     def split(self, model: nn.Module) -> None:
         """Apply each kind of parallelism that is asked for, unless the user has."""
-        world = init()
-        traceable = _outermost_traceable(model) if ranks_to_a_batch() > 1 else []
-        call_it = "in the setup() or configure_model() hook, or before fabric.setup()."
-        kinds: list[tuple[Callable[..., object], int, Callable[[nn.Module], bool]]] = [
-            (tensor_parallel, world.tensor_size, api.splits_features),
-            (context_parallel, world.context_size, api.splits_sequence),
-        ]
-        for function, size, is_done in kinds:
-            if size > 1 and not is_done(model):
-                if not traceable:
-                    name = function.__name__
-                    self._refuse(
-                        f"{name} needs to know the inputs of {type(model).__name__}. Give it an "
-                        f"example_input_array, or call shardwise.{name}(...) yourself: {call_it}"
-                    )
-                for module in traceable:
-                    function(module, example_inputs=_example_inputs(module))
-        if world.expert_size > 1 and not api.divides_experts(model):
-            if api.has_experts(model):
-                expert_parallel(model)
-            else:
-                self._refuse(
-                    f"expert_parallel finds no experts in {type(model).__name__}. Name them in "
-                    f"shardwise.expert_parallel(model, experts=...): {call_it}"
-                )
-        self._has_split = True
-
-    def _refuse(self, problem: str) -> None:
-        if not self._has_split:
-            raise ArgumentError(problem)
-        warn_once(f"{problem} It is left unsplit.")  # a second model, which may well be small
+        is_first, self._has_split = not self._has_split, True  # a second model may well be small
+        api.split_over_mesh([model], _example_inputs, is_first, _traceable_parts)
 
     def shard(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Calls on the optimizers then reach the sharded one, so Lightning can keep them."""
@@ -139,6 +102,17 @@ def _example_inputs(module: nn.Module) -> object:
     device, dtype = like.device, like.dtype
     return api.map_only(
         Tensor, lambda each: each.to(device, dtype if each.is_floating_point() else None), inputs
+    )
+
+
+def _traceable_parts(model: nn.Module) -> list[nn.Module]:
+    """A step may call these, and never the model's own `forward`."""
+    if parts := _outermost_traceable(model):
+        return parts
+    raise ArgumentError(
+        f"The inputs of {type(model).__name__} are not known. Give it an example_input_array, or "
+        "call shardwise.tensor_parallel(...) or shardwise.context_parallel(...) yourself: in the "
+        "setup() or configure_model() hook, or before fabric.setup()."
     )
 
 

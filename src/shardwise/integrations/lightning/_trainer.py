@@ -15,12 +15,11 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from shardwise import CheckpointError, ShardwiseError, gathered
+from shardwise import CheckpointError, ShardwiseError
 from shardwise import _adapter_api as api
 from shardwise._adapter_api import (
     current_mesh,
     load_optimizer_state,
-    warn_once,
     whole_optimizer_state,
     whole_weights,
 )
@@ -51,7 +50,6 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
         self._options = Options(stage, state_dict_type, options, "precision_plugin")
         super().__init__(**self._options.for_lightning)
         self._data_group: dist.ProcessGroup | None = None
-        self._whole_model = contextlib.ExitStack()
 
     def __repr__(self) -> str:
         # Fabric and pytorch_lightning quote this when they refuse the strategy.
@@ -169,27 +167,9 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
             return api.map_only(Tensor, _with_values, outputs)
         return outputs
 
-    def on_predict_start(self) -> None:
-        """Lightning repeats no sample here, so one rank can have a batch more than another."""
-        if api.divides_experts(self._module):
-            batches = self._module.trainer.num_predict_batches
-            counts = current_mesh().all.all_gather_object("predict", batches)
-            if any(theirs != counts[0] for theirs in counts):
-                warn_once(
-                    "The ranks have different numbers of batches to predict, so each holds the "
-                    "whole model meanwhile. Pad the data to a multiple of the ranks to avoid that."
-                )
-                with torch.inference_mode(False):
-                    self._whole_model.enter_context(gathered(self._module))
-
     def on_predict_end(self) -> None:
-        if api.forward_all_gathers(self._module):  # meanwhile it serves ranks that have more to do
-            current_mesh().all.all_gather_object("end of predict")
-        with torch.inference_mode(False):
-            self._whole_model.close()
-
-    def on_exception(self, exception: BaseException) -> None:
-        self._whole_model.__exit__(type(exception), exception, exception.__traceback__)
+        """Lightning repeats no sample here. So serve the ranks that have a batch more."""
+        current_mesh().all.all_gather_object("end of predict")
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         """Tensor- and context-parallel ranks have one batch, which a sum must count once."""
