@@ -172,7 +172,8 @@ def _rebuilt_state(state: dict[str, Any], leaf: Callable[[Any], Any], memo: _Mem
 def _contents(value: Any) -> list[object]:
     is_container = isinstance(value, list | set | deque)
     items = value.values() if isinstance(value, dict) else value if is_container else ()
-    slots = (getattr(value, name, None) for name in _slots(type(value)) or ())
+    kind: Any = type(value)
+    slots = (getattr(value, name, None) for name in _slots(kind) or ())
     return [*items, *getattr(value, "__dict__", {}).values(), *slots]
 
 

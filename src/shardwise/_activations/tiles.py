@@ -161,7 +161,7 @@ def _is_per_token(
         return False
     if name in _LAST_DIMENSION:
         keeps = name in ("chunk", "split") or kwargs.get("keepdim", False)
-        return keeps and argument(_LAST_DIMENSION[name], "dim") == -1
+        return bool(keeps and argument(_LAST_DIMENSION[name], "dim") == -1)
     if name in ("layer_norm", "rms_norm"):
         return len(argument(1, "normalized_shape")) == 1
     if name == "dropout":
