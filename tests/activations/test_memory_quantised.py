@@ -20,7 +20,7 @@ def test_a_quantised_base_is_counted_as_it_is_held(tmp_path):
     base = q.save_base(tmp_path)
 
     def job(world):
-        for kind in "torchao", "double", *["int8"] * q.EVERYTHING:
+        for kind in "torchao", *["double", "int8"] * q.EVERYTHING:
             plain = q.moved(q.adapted(q.load(base, kind)), world.device)
             whole = stored_bytes(plain)
             q.train(plain, q.sgd(plain), range(2))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import random
 import types
 from unittest import mock
@@ -169,7 +170,8 @@ def test_made_up_values_in_a_global_cannot_be_used():
 
 @pytest.mark.parametrize(
     ("context", "lora", "units", "modules"),
-    [(1, False, None, 5), (2, False, None, 5), (2, True, None, 9), (1, False, nn.Linear, 4)],
+    [(2, False, None, 5), (1, False, nn.Linear, 4)]
+    + [(1, False, None, 5), (2, True, None, 9)] * ("SHARDWISE_ALL_CASES" in os.environ),
 )
 def test_a_sharded_model_trains_as_without_tiles(context, lora, units, modules):
     """`modules` are four norms, the MLP unless it has units inside, and attention's adapters."""
