@@ -21,7 +21,6 @@ from shardwise._tensor.rules import elementwise
 from shardwise._tensor.tensor import in_context, whole_of
 from shardwise.compat.apex import DistributedFusedAdam
 from tests.params import quantised
-from tests.support import devices
 from tests.tensor.context_cases import (
     EVERYTHING,
     assert_same_weights,
@@ -35,6 +34,13 @@ from tests.tensor.context_cases import (
 
 close = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-5)
 BLOOM = transformers.BloomForCausalLM  # imported once, and not in every rank
+
+
+@pytest.fixture(autouse=True)
+def sampled(request):
+    name = request.node.name
+    if "simulated" in name and "hooks" not in name and not EVERYTHING:
+        pytest.skip("set SHARDWISE_ALL_CASES, or pass --simulated")
 
 
 @contextlib.contextmanager
@@ -290,7 +296,8 @@ def stops_together(world):
 
 
 def test_loops_with_data_parallelism():
-    checks = [partial(accumulates_a_pooled_loss, stage) for stage in (1, 2, 3)]
+    checks = [partial(accumulates_a_pooled_loss, stage) for stage in (2, 1, 3)]
+    checks = checks if EVERYTHING else checks[:1]
     checks += [
         drops_out,
         scales_the_loss,
@@ -363,8 +370,6 @@ def refuses_one_graph(world):
 
 
 def test_compiled_modules_are_right_or_loud():
-    if devices.simulating and not EVERYTHING:
-        pytest.skip("set SHARDWISE_ALL_CASES")
     cases = [("model.layers.0", 3), ("model.layers.0.mlp", 2), ("", 2), ("model", 3)]
     checks = [partial(compiles, *each) for each in (cases if EVERYTHING else cases[:1])]
     on_ranks(2, [*checks, refuses_one_graph], context_parallel=2)

@@ -51,7 +51,7 @@ class SplitTensor(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Function, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if torch.compiler.is_compiling():
             break_graph(NOT_IN_ONE_GRAPH)

@@ -12,6 +12,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -103,7 +104,7 @@ def average(tensor: Tensor, group: Group) -> None:
     if not faking() and tensor not in _hooked:
         param = weakref.ref(tensor) if isinstance(tensor, nn.Parameter) else lambda: None
         _hooked[tensor] = handle = observe_gradient(tensor, functools.partial(_mean, param, group))
-        hooks = handle.hooks_dict_ref()
+        hooks: Any = handle.hooks_dict_ref()
         for key in [each for each in hooks if each != handle.id]:
             hooks[key] = hooks.pop(key)  # so that they get the mean; autograd ignores `move_to_end`
 
