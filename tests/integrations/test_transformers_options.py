@@ -235,3 +235,27 @@ def test_a_version_without_a_needed_method_is_named(monkeypatch):
     message = rf"transformers {hf.__version__} .*_run_epoch, Trainer._save_checkpoint"
     with pytest.raises(sw.ShardwiseError, match=message):
         Trainer(llama())
+
+
+def test_the_optimizer_is_the_sharded_one(tmp_path):
+    class Reading(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, optimizer, **_):
+            assert isinstance(optimizer, sw.ShardedOptimizer)
+            if state.is_world_process_zero:  # it holds this rank's shards, and needs no other
+                optimizer.state_dict()
+
+    def job():
+        trainer = build(tmp_path, {"stage": 2}, args={"optim": "adamw_torch"})
+        trainer.add_callback(Reading)
+        trainer.train()
+        optimizer = trainer.optimizer
+        assert repr(optimizer).startswith("ShardedOptimizer(")
+        before = optimizer.stats()
+        optimizer.load_state_dict(optimizer.state_dict())
+        assert optimizer.stats()["bytes_sent"] == before["bytes_sent"]
+        sw.save(tmp_path / "own", trainer.model, optimizer)
+        sw.load(tmp_path / "own", trainer.model, optimizer)
+        trainer.train()
+        assert trainer.optimizer is optimizer
+
+    on_ranks(2, job)

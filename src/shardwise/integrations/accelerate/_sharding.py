@@ -31,7 +31,11 @@ class Sharding:
 
     def knows(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> bool:
         has_models = all(api.without_wrappers(each) in self._models for each in models)
-        return has_models and all(each in self._optimizers for each in optimizers)
+        return has_models and not self._new_among(optimizers)
+
+    def _new_among(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+        known = {*self._optimizers, *map(api.sharded_form, self._optimizers)}
+        return [each for each in optimizers if each not in known]
 
     def add(
         self,
@@ -40,7 +44,7 @@ class Sharding:
         for_evaluation: bool = False,
     ) -> None:
         models = [*dict.fromkeys(map(api.without_wrappers, models))]
-        new = [each for each in optimizers if each not in self._optimizers]
+        new = self._new_among(optimizers)
         if self.options and any(map(api.sharded_form, new)):
             raise ArgumentError(
                 f"The optimizer is sharded already, so {', '.join(self.options)} cannot apply. "

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object, recursively_apply, send_to_device  # type: ignore[import-untyped]
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from transformers.trainer_utils import has_length
 
 from shardwise import _adapter_api as api
@@ -53,6 +54,30 @@ class TrainerAccelerator(Accelerator):
 
     def _new_sharding(self, options: dict[str, Any]) -> Sharding:
         return _TrainerSharding(options, self._trainer)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
+        """Programs know `trainer.optimizer` as a `ShardedOptimizer`, so it gets no wrapper."""
+        self._shard([], [optimizer])
+        sharded = api.sharded_form(optimizer) if optimizer is self._trainer.optimizer else None
+        if sharded is None or len(sharded.param_groups) != len(optimizer.param_groups):
+            return super().prepare_optimizer(optimizer, device_placement)
+        self._optimizers[:] = [o for o in self._optimizers if api.sharded_form(o) is not sharded]
+        super().prepare_optimizer(sharded)
+        return sharded
+
+    def scaling_steps(self) -> contextlib.AbstractContextManager[None]:
+        """In the block that optimizer steps through its wrapper, and so through the loss scaler."""
+        sharded = self._trainer.optimizer
+        wrapper = next((each for each in self._optimizers if each.optimizer is sharded), None)
+        if not (wrapper and self.scaler):
+            return contextlib.nullcontext()
+        plain = sharded.step
+
+        def step(closure: Any = None) -> Any:
+            with replaced(sharded, step=plain):
+                return wrapper.step(closure)
+
+        return replaced(sharded, step=step)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if type(data_loader.batch_sampler).__name__ != "BatchRebalanceSampler":

@@ -49,7 +49,7 @@ class Resumption:
     def load_stock_optimizer(self, folder: Path, optimizer: Any, scheduler: Any) -> None:
         if self.stock_optimizer:
             saved = torch.load(self.stock_optimizer, map_location="cpu", weights_only=True)
-            optimizer.load_state_dict(saved)
+            api.load_optimizer_state(getattr(optimizer, "optimizer", optimizer), saved)
         if self.stock_optimizer and scheduler:
             state = torch.load(folder / stock.SCHEDULER_NAME, weights_only=True)
             scheduler.load_state_dict(state)

@@ -179,6 +179,7 @@ class TrainerMixin(TrlSupport):
             replaced(self, _shares=shares),
             replaced(stock, skip_first_batches=self._skip_first_batches),
             shares.training(),
+            self.accelerator.scaling_steps(),
         ):
             super()._run_epoch(**loop)  # type: ignore[no-untyped-call]
         if self._stopping and sw.should_stop():
