@@ -6,13 +6,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers as hf
+import trl
 from trl.generation import vllm_generation
 from trl.trainer import utils
 
 import shardwise as sw
 from shardwise._comm.group import Group
+from shardwise.integrations.transformers._trl import generation
+from shardwise.integrations.trl import TrainerMixin
 from tests.integrations import trl_jobs as jobs
-from tests.integrations.trainers import assert_same, on_ranks
+from tests.integrations.trainers import arguments, assert_same, on_ranks
 from tests.integrations.trl_jobs import adapter, build, outcome, rows
 
 LAYER = "model.layers.0.mlp.up_proj.weight"
@@ -46,6 +49,23 @@ def test_grpo_samples_as_the_stock_ranks_do_and_resumes(tmp_path):
     assert_same(unbroken["logged"][:4], stock["logged"][:4])
     assert_same(resumed["model"], unbroken["model"])
     assert_same(resumed["logged"][:4], unbroken["logged"][:4])
+
+
+def test_metrics_that_depend_on_a_ranks_batch_are_those_of_the_stock_ranks(tmp_path):
+    cases = {
+        "SFT": {"packing": True, "max_length": 16, "max_steps": 2},  # `num_tokens`
+        "GRPO": {"gradient_accumulation_steps": 2},  # `entropy`
+    }
+
+    def job():
+        for name, args in cases.items():
+            given = {"args": args, "train_dataset": rows(name, 26), "ranks": 2}
+            stock, own = (trained(build(tmp_path, name, each, **given)) for each in (None, {}))
+            assert {"num_tokens", "entropy"} <= own["logged"][0].keys()
+            assert_same(own["logged"][:2], stock["logged"][:2])
+            assert_same(own["model"], stock["model"])
+
+    on_ranks(2, job)
 
 
 def serve_from(plain):
@@ -133,6 +153,30 @@ def a_loss_over_one_ranks_batch_is_logged(folder):
     assert any("'aot' is computed over each rank" in each for each in messages) == sw.init().is_main
 
 
+def a_model_is_whole_for_generation_only_if_it_fits(folder):
+    trainer = build(folder, "GRPO", {})
+    trainer._shard_model()
+    weight = trainer.model.get_parameter(LAYER)
+    with generation.whole_if_asked(trainer, is_limited=False):
+        assert not sw.is_sharded(weight)
+    with pytest.MonkeyPatch.context() as patch, jobs.warnings_of_ours() as messages:
+        patch.setattr(generation, "_free_bytes", lambda _: 10**9 if sw.init().is_main else 10**4)
+        with generation.whole_if_asked(trainer, is_limited=False):
+            assert sw.is_sharded(weight)
+    assert any("free memory" in each for each in messages) == sw.init().is_main
+
+
+def asynchronous_trainers_are_refused(folder):
+    stock = trl.AsyncGRPOTrainer
+    kind = type("Asynchronous", (TrainerMixin, stock), {})
+    with pytest.MonkeyPatch.context() as patch:
+        # It would look for a vLLM server.
+        patch.setattr(stock, "__init__", lambda *_, **__: pytest.fail("It was not refused."))
+        for given in {}, {"args": arguments(folder)}:
+            with pytest.raises(sw.ShardwiseError, match="Use the synchronous trainer"):
+                kind("policy", **given)
+
+
 def conflicts_are_refused(folder):
     for args, cause in (
         ({"use_vllm": True}, "use_vllm gives each rank"),
@@ -153,6 +197,8 @@ def conflicts_are_refused(folder):
                 the_head_is_not_gathered_for_each_chunk,
                 ranks_may_call_tools_for_longer,
                 a_loss_over_one_ranks_batch_is_logged,
+                a_model_is_whole_for_generation_only_if_it_fits,
+                asynchronous_trainers_are_refused,
                 vllm_gets_merged_weights,
             ],
             id="data",

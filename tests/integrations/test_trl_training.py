@@ -1,6 +1,6 @@
 """TRL's trainers give the logs and weights of the stock ones in one process.
 
-SHARDWISE_ALL_TRL=1 runs every job on every layout, instead of a sample.
+SHARDWISE_ALL_CASES=1 runs every job on every layout, instead of a sample.
 """
 
 import os
@@ -14,7 +14,7 @@ from tests.integrations import trl_jobs as jobs
 from tests.integrations.trainers import alone, assert_same, case, lora, on_ranks
 from tests.integrations.trl_jobs import Greedy, adapter, length, policy, scorer
 
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_TRL"))
+EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 
 
 def built_sharded(build):
@@ -37,10 +37,15 @@ def pretrained():
     return hf.AutoModelForCausalLM.from_pretrained("policy")
 
 
+def mixture():
+    return hf.AutoModelForCausalLM.from_pretrained("mixture")
+
+
 ACCUMULATED = {"gradient_accumulation_steps": 2}
 FOLLOWING = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 PRECOMPUTED = {"precompute_ref_log_probs": True}
 ONLINE = {"bases": [Greedy], "model": pretrained}
+UNBALANCED = {"router_aux_loss_coef": 0.0}  # that loss is each rank's own
 JOBS = {
     "SFT": {"args": ACCUMULATED},
     "SFT packed": {"args": {"packing": True, "max_length": 16}},
@@ -68,7 +73,18 @@ JOBS = {
     "RLOO": ONLINE,
     "Distillation": {"teacher_model": changed},
 }
+MIXTURES = {
+    "SFT mixture": {"model": mixture, "args": ACCUMULATED | UNBALANCED},
+    "DPO mixture": {"model": "mixture", "args": FOLLOWING | UNBALANCED},
+    "GRPO mixture": {
+        "bases": [Greedy],
+        "model": mixture,
+        "reward_funcs": [length, "scorer"],
+        "args": {"beta": 0.1} | UNBALANCED,
+    },
+}
 # TRL counts a packed batch's padding, and sorts completions into micro-batches within a rank.
+# test_trl_features.py compares those with stock TRL on as many ranks.
 NOT_COMPARED = {"SFT packed": ("num_tokens", "eval_num_tokens"), "GRPO accumulated": ("entropy",)}
 NOT_COMPARED["DPO precomputed"] = ("rewards/accuracies",)  # at first, signs of rounding errors
 # Ranks, the options of `init` and of `shard`, and the sample of jobs.
@@ -80,16 +96,19 @@ LAYOUTS = {
     "two ranks": (2, {"shared_memory": False}, {}, "SFT, DPO precomputed, GRPO, Reward, KTO"),
     "context": (2, {"context_parallel": 2}, {}, "SFT packed, DPO following"),
     "tensor": (2, {"tensor_parallel": 2}, {}, "DPO following, GRPO"),
+    "experts": (2, {"expert_parallel": 2}, {}, "DPO mixture"),
 }
 CHOSEN = {
-    layout: list(JOBS) if EVERYTHING else sample.split(", ")
-    for layout, (*_, sample) in LAYOUTS.items()
+    layout: list(MIXTURES if "expert_parallel" in world else JOBS)
+    if EVERYTHING
+    else sample.split(", ")
+    for layout, (_, world, _, sample) in LAYOUTS.items()
     if sample or EVERYTHING
 }
 
 
 def run(folder, name, options=None):
-    kind, given = name.split()[0], dict(JOBS[name])
+    kind, given = name.split()[0], dict((JOBS | MIXTURES)[name])
     if "peft_config" in given:
         given["peft_config"] = given["peft_config"]()
     if "train_dataset" in given:
@@ -102,7 +121,7 @@ def run(folder, name, options=None):
         if options is not None and options.get("stage", 3) == 3:
             others = [getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())]
             for model in (each for each in others if isinstance(each, torch.nn.Module)):
-                assert sw.is_sharded(model.model.layers[0].mlp.up_proj.weight)
+                assert all(map(sw.is_sharded, model.model.layers[0].mlp.parameters()))
         outcome = jobs.outcome(trainer)
     for log in outcome["logged"]:
         for key in NOT_COMPARED.get(name, ()):

@@ -34,9 +34,9 @@ def llama(**options):
     return LLAMA(hf.LlamaConfig(**SIZES, pad_token_id=0, **options))
 
 
-def mixtral():
+def mixtral(**options):
     torch.manual_seed(0)
-    experts = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 20}
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 20} | options
     return MIXTRAL(hf.MixtralConfig(**SIZES | experts, num_key_value_heads=3, pad_token_id=0))
 
 

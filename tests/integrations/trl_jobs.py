@@ -12,7 +12,15 @@ import trl
 
 import shardwise as sw
 from shardwise.integrations import trl as ours
-from tests.integrations.trainers import GLOBAL_BATCH, SIZES, VOCABULARY, arguments, llama, texts
+from tests.integrations.trainers import (
+    GLOBAL_BATCH,
+    SIZES,
+    VOCABULARY,
+    arguments,
+    llama,
+    mixtral,
+    texts,
+)
 
 datasets.disable_progress_bars()
 hf.logging.disable_progress_bar()
@@ -50,7 +58,9 @@ def scorer():
 
 def write_models(folder):
     """For the jobs that load by name, as GRPO's reference model always is."""
-    for name, model in {"policy": policy(tie_word_embeddings=True), "scorer": scorer()}.items():
+    models = {"policy": policy(tie_word_embeddings=True), "scorer": scorer()}
+    models["mixture"] = mixtral(initializer_range=0.3, eos_token_id=END, bos_token_id=None)
+    for name, model in models.items():
         model.save_pretrained(folder / name)
         tokenizer().save_pretrained(folder / name)
 

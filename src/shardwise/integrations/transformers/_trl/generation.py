@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 import shardwise as sw
 from shardwise import _adapter_api as api
@@ -12,13 +15,16 @@ from shardwise._adapter_api import ArgumentError, current_mesh, warn_once
 from shardwise.integrations.transformers._private import replaced
 
 
-def refuse_conflicts(args: Any, kind: str) -> None:
-    world = sw.init()
+def refuse_asynchronous(kind: str) -> None:
     if kind.startswith("Async"):
         raise ArgumentError(
             f"TRL's {kind} trainer divides its batches and sends its weights in its own way, which "
             "Shardwise does not support. Use the synchronous trainer, with use_vllm=True."
         )
+
+
+def refuse_conflicts(args: Any) -> None:
+    world = sw.init()
     if getattr(args, "use_transformers_continuous_batching", False):
         raise ArgumentError(
             "use_transformers_continuous_batching casts the model and runs it on another thread, "
@@ -73,11 +79,28 @@ def whole_if_asked(trainer: Any, is_limited: bool) -> contextlib.AbstractContext
     asked = getattr(args, "ds3_gather_for_generation", False) and not args.use_vllm
     if not asked or is_limited or is_split or not api.forward_all_gathers(model):
         return contextlib.nullcontext()
+    # The other half is for the cache of keys and values.
+    fits = sum(p.numel() * p.itemsize for p in model.parameters()) <= _free_bytes(world.device) / 2
+    if not all(current_mesh().all.all_gather_object("compare free memory", fits)):
+        warn_once(
+            "The whole model would take over half of a device's free memory. So despite "
+            "ds3_gather_for_generation, each layer is gathered again for each generated token."
+        )
+        return contextlib.nullcontext()
     warn_once(
         "Each rank holds the whole model while it generates. If that does not fit, set "
         "ds3_gather_for_generation=False, which gathers each layer again for each token."
     )
     return sw.gathered(model)
+
+
+def _free_bytes(device: torch.device) -> float:
+    """Infinite for a device that does not say, such as a CPU."""
+    ask = getattr(getattr(torch, device.type, None), "mem_get_info", None)
+    if ask is None:
+        return math.inf
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return float(ask(device)[0] + cached)
 
 
 @contextlib.contextmanager

@@ -33,9 +33,10 @@ class TrlSupport(StockTrainer):
         given = (*args, *kwargs.values())
         config = next((a for a in given if isinstance(a, transformers.TrainingArguments)), None)
         join = functools.partial(self._join, config)
+        generation.refuse_asynchronous(kind_of(self))
         if config is not None:
             join()
-            generation.refuse_conflicts(config, kind_of(self))
+            generation.refuse_conflicts(config)
             generation.count_completions(config)
         with building_sharded(self, join, self._shard_options.get("stage", 3)):
             super().__init__(*args, **kwargs)
