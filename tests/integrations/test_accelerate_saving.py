@@ -1,15 +1,18 @@
 """Saving and loading through our Accelerator, by all ranks or by the main process alone."""
 
 import copy
+import functools
 import logging
+import os
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
 import shardwise as sw
+from shardwise.integrations.accelerate import _weights
 from tests.integrations.accelerate_scripts import STOCK, Net, adam, batches, ours, weights
 from tests.integrations.trainers import LLAMA, assert_same, case, llama, lora, on_ranks
 
@@ -139,6 +142,75 @@ def test_models_are_saved_whole(tmp_path, options):
         accelerator.end_training()
 
     on_ranks(2, job, shared_memory=False)
+
+
+def reading_hook(accelerator, models, weights, folder):
+    if accelerator.is_main_process:
+        torch.save(weights[0], f"{folder}/read.pt")
+        save_file(weights[1], f"{folder}/read.safetensors")
+        weights[1]["layers.0.bias"] = torch.zeros(9)
+    accelerator.wait_for_everyone()
+
+
+def exporting_hook(accelerator, models, weights, folder):
+    sw.export(f"{folder}/exported", models[0])
+    weights.pop(0)
+
+
+@pytest.mark.parametrize("options", [{"stage": 2, "compute_dtype": torch.bfloat16}, {}])
+def test_save_state_gathers_a_model_only_if_a_hook_reads_it(tmp_path, options):
+    def save(make, name, hook=None):
+        accelerator, model, other = make(), llama(tie_word_embeddings=True), Net(0)
+        other.layers[0].register_buffer("counts", torch.arange(3))
+        other.layers[0].register_buffer("flag", torch.tensor([True]))
+        accelerator.prepare(model, other, adam(model.parameters()), adam(other.parameters()))
+        if hook:
+            accelerator.register_save_state_pre_hook(functools.partial(hook, accelerator))
+        accelerator.save_state(tmp_path / name)
+
+    def job():
+        gathers, plain = [], _weights.full_state_dict
+        _weights.full_state_dict = lambda *args, **kw: gathers.append(1) or plain(*args, **kw)
+        save(ours(**options), "plain")
+        save(ours(**options), "export", exporting_hook)
+        assert not gathers
+        save(ours(**options), "read", reading_hook)
+        assert len(gathers) == 2
+
+    on_ranks(1, lambda: save(STOCK, "stock"))
+    on_ranks(2, job, shared_memory=False)
+    first, second = (load_file(tmp_path / f"stock/model{end}.safetensors") for end in ("", "_1"))
+    for name, want in {
+        "plain/model": first,
+        "plain/model_1": second,
+        "export/exported/model": first,
+        "export/model": second,
+        "read/model": first,
+        "read/model_1": second | {"layers.0.bias": torch.zeros(9)},
+        "read/read": second,
+    }.items():
+        with case(name):
+            assert_same(load_file(tmp_path / f"{name}.safetensors"), want, 0)
+    whole = llama(tie_word_embeddings=True).state_dict()
+    assert_same(dict(torch.load(tmp_path / "read/read.pt")), dict(whole), 0)
+
+
+def test_a_file_that_cannot_be_written_fails_on_every_rank(tmp_path):
+    def job():
+        accelerator, model = ours()(), Net(0)
+        accelerator.prepare(model, adam(model.parameters()))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sw._adapter_api.checkpoints, "_write_tensor", lambda *_: os.mkdir(""))
+            with pytest.raises(sw.CheckpointError, match=r"Cannot write .*model.safetensors"):
+                accelerator.save_state(tmp_path)
+        model.layers[0].register_state_dict_post_hook(
+            lambda _module, state, *_: state.update(added=torch.ones(1))
+        )
+        accelerator.save_state(tmp_path)
+
+    on_ranks(2, job, shared_memory=False)
+    want = dict(Net(0).state_dict(), added=torch.ones(1))
+    assert_same(load_file(tmp_path / "model.safetensors"), want, 0)
 
 
 def validating_alone(make):

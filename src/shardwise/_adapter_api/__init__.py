@@ -9,12 +9,14 @@ from shardwise._adapter_api.checkpoints import (
     can_export,
     exported_names,
     has_checkpoint,
+    has_plain_state,
     hiding,
     random_state_restorer,
     read_extra,
     saved_names,
     set_aside_if_damaged,
     without_frozen_base,
+    write_weights,
 )
 from shardwise._adapter_api.optimizers import (
     StateDict,
@@ -39,13 +41,13 @@ from shardwise._adapter_api.optimizers import (
 from shardwise._adapter_api.options import (
     INIT_OPTIONS,
     SHARD_OPTIONS,
+    call_path,
     check_stage,
     has_world,
     ignore,
     shard_for_evaluation,
     take,
     treat_as_models,
-    user_lines,
     without_offload,
 )
 from shardwise._adapter_api.params import (
@@ -82,6 +84,7 @@ from shardwise._comm.cluster import Task, adopt_task, current_task
 from shardwise._comm.group import Group
 from shardwise._comm.loader_workers import STOP_SIGNALS, shelter
 from shardwise._comm.stopping import listen, request_stop
+from shardwise._comm.weight_use import observe_weight_use
 from shardwise._comm.world import current_mesh, stop_reason
 from shardwise._engine.optimizer import Params, build, sharded_form
 from shardwise._errors import ArgumentError
@@ -90,7 +93,6 @@ from shardwise._optim.swap import parameters
 from shardwise._params.access import parameters_in, whole_values
 from shardwise._params.init.sharded_init import adopt, constructing
 from shardwise._params.param import ParamClasses
-from shardwise._params.stage3.observers import observe_weight_use
 from shardwise._params.stage3.placeholder import Placeholder
 from shardwise._params.stage3.unsharded import UnshardedParameter
 from shardwise._tensor.parameter import SplitParameter
@@ -132,7 +134,7 @@ __all__ = [  # noqa: RUF022
     "no_torch_function", "own_parameters", "same_random_state_after", "set_class",
     "without_wrappers", "Logits",
     # From options.py.
-    "treat_as_models", "has_world", "user_lines",
+    "treat_as_models", "has_world", "call_path",
     "ignore", "check_stage", "take", "without_offload", "shard_for_evaluation", "INIT_OPTIONS",
     "SHARD_OPTIONS",
     # From optimizers.py.
@@ -148,7 +150,7 @@ __all__ = [  # noqa: RUF022
     "split_over_mesh", "share_random_state_in_group",
     "any_split", "has_example_inputs", "in_forward_or_backward", "split_again",
     # From checkpoints.py.
-    "hiding",
+    "hiding", "has_plain_state", "write_weights",
     "random_state_restorer", "read_extra", "saved_names", "has_checkpoint", "set_aside_if_damaged",
     "can_export", "exported_names", "without_frozen_base",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
 """Arguments, and passing them on to `init` and `shard`."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from shardwise._engine.precision import cast_inputs
 from shardwise._engine.shard import shard
 from shardwise._log import warn_once
 from shardwise._settings import Settings
-from shardwise._source_line import lines_of
+from shardwise._source_line import _outside_plumbing
 
 
 def ignore(adapter: str, **given: bool) -> None:
@@ -66,6 +67,7 @@ def has_world() -> bool:
     return Mesh.live() is not None
 
 
-def user_lines() -> object:
-    """Where the user's program is. Equal for equal places."""
-    return lines_of(inspect.currentframe())
+def call_path() -> object:
+    """Equal for one line that is reached through the same calls, wherever its file is kept."""
+    lines = _outside_plumbing(inspect.currentframe())
+    return tuple((name.rpartition(os.sep)[2], line) for name, line in lines)

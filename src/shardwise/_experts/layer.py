@@ -20,6 +20,7 @@ from torch import nn
 
 from shardwise._comm.group import Group
 from shardwise._comm.turns import Turns
+from shardwise._comm.weight_use import announce, unannounced
 from shardwise._errors import ShardwiseError
 from shardwise._params.stage3.runtime import runtime
 from shardwise._torch.autograd import in_backward, never_compiled
@@ -143,7 +144,8 @@ def _own_forward(module: nn.Module, inner: Call | None) -> Call:
 
 @never_compiled
 def _run(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return forward.run(args, kwargs)
+    with unannounced():
+        return forward.run(args, kwargs)
 
 
 def forwards_in(model: nn.Module) -> Iterator[Forward]:
@@ -156,7 +158,8 @@ def forwards_in(model: nn.Module) -> Iterator[Forward]:
 
 @compiled_only_inline
 def _before_forward(_model: nn.Module, _args: object) -> None:
-    pass
+    if not torch.compiler.is_compiling():
+        announce(in_forward=True)
 
 
 @never_compiled

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwise import _operators as operators
+from shardwise._comm.weight_use import in_observer
 from shardwise._errors import ShardwiseError
 from shardwise._experts.asking import Ask
 from shardwise._experts.owner import Values
@@ -49,7 +50,7 @@ class ExpertParameter(SplitParameter):
         if torch.compiler.is_compiling() or name in operators.METADATA:
             return super().__torch_function__(func, types, args, kwargs)
         is_alone = sum(isinstance(each, Tensor) for each in leaves((args, kwargs))) == 1
-        if not in_module_call() and this_thread.loop is None:
+        if in_observer() or (not in_module_call() and this_thread.loop is None):
             return super().__torch_function__(func, types, args, kwargs)
         if name in _TRIALS and isinstance(args[0], cls) and _is_parametrizing():
             return unreadable(args[0].shape, args[0].dtype, args[0].device).data

@@ -19,6 +19,7 @@ from torch.nn.modules import module as module_hooks
 
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
+from shardwise._comm.weight_use import announce, is_observed
 from shardwise._tensor import collectives, entries, first_pass, recent, terms
 from shardwise._tensor.batches import BatchCheck, members, require_equal_weights
 from shardwise._tensor.copies import GatheredCopy
@@ -79,6 +80,8 @@ class _ForwardHooks:
         if stack and running_call_is_outermost():
             stack.clear()  # torch calls no hook after a KeyboardInterrupt
             _end_pass()
+        if not stack and is_observed() and any("sharding" in vars(p) for p in module.parameters()):
+            announce(in_forward=True)  # before the group meets; the weights may be gathered now
         if not in_backward():
             (self._ran_outermost.discard if stack else self._ran_outermost.add)(module)
         stack.append(module)

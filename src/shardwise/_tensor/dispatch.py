@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardwise import _operators as operators
+from shardwise._comm.weight_use import announce, is_observed
 from shardwise._log import warn_once
 from shardwise._tensor import calls
 from shardwise._tensor.copies import Gathered, guard_copies, written_by
@@ -77,6 +78,8 @@ def _wants_ordinary_result(name: str) -> bool:
 def _dispatch(
     func: Function, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    if is_observed() and any(issubclass(t, SplitParameter) for t in types) and announce(False):
+        return func(*args, **kwargs)  # on the whole parameters, or an edit would miss them
     name, rules = _look_up(func, tuple(types))
     first = args[0] if args else kwargs.get("input")
     exported = name in operators.UNGUARDED_EXPORTS and isinstance(first, SplitParameter)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._comm.weight_use import announce
 from shardwise._tensor.collectives import scatter_to
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor, local_of, placeholder, wrap
@@ -30,6 +31,18 @@ class SplitParameter(SplitTensor, nn.Parameter):
 
     def gradient_reaches_local(self) -> bool:
         return True
+
+    @property
+    def data(self) -> Tensor:
+        # An edit of the local tensor would miss a parameter that has just been gathered.
+        return self.data if announce(in_forward=False) else super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if announce(in_forward=False):
+            self.data = value
+        else:
+            vars(SplitTensor)["data"].__set__(self, value)
 
     @property
     def grad(self) -> Tensor | None:

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from shardwise import _operators as operators
+from shardwise._comm.weight_use import announce
 from shardwise._errors import ShardwiseError
 from shardwise._params.fallback import ShardedValues
 from shardwise._params.masters import can_assign, is_rounded
 from shardwise._params.param import ParamClasses, ShardedParam, stored_param
 from shardwise._params.rounded_copies import as_copy, casting_operands
 from shardwise._params.stage3 import building, views
-from shardwise._params.stage3.observers import announce
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
 from shardwise._params.stage3.unsharded import UnshardedParameter

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.turns import Turns
+from shardwise._comm.weight_use import announce
 from shardwise._params.param import ShardedParam, sharded_params
 from shardwise._params.stage3.managed import ManagedParams
-from shardwise._params.stage3.observers import announce
 from shardwise._params.stage3.prefetcher import Prefetcher
 from shardwise._params.stage3.saved import WeightHooks
 from shardwise._params.stage3.unit import ForwardOrder, Position, ShardedBucket, Unit

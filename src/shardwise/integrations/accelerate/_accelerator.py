@@ -81,6 +81,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if all(map(api.went_through_shard, models)) and self._sharding.knows(models, inner):
             return
         roll_call().communicate()
+        if self._serves_lone_ranks:
+            roll_call().keep(self)
         with roll_call().paused():
             self._sharding.add(models, inner, for_evaluation)
             if self._serves_lone_ranks:  # a Trainer seeds its ranks itself
@@ -183,7 +185,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                         f"join_uneven_inputs follows one model's steps, and {len(sharded)} are "
                         "prepared with an optimizer. Leave even_batches at True."
                     )
-                stack.callback(roll_call().stepped)
+                stack.callback(roll_call().begin)
                 stack.enter_context(roll_call().paused())
                 followers = [*self._schedulers, *filter(None, [self.scaler])]
                 stack.enter_context(sharded[0].join(*followers))
@@ -217,7 +219,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             yield own
 
     def wait_for_everyone(self) -> None:
-        roll_call().communicate()
+        roll_call().begin()  # a loop may have ended within a step
+        roll_call().barrier()
         super().wait_for_everyone()
 
     def main_process_first(self) -> Any:
@@ -256,6 +259,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         with replaced(self, reduce=super().reduce):  # any rank of a group may have set it
             return bool(super().check_trigger())
 
+    def free_memory(self, *objects: Any) -> Any:
+        roll_call().communicate()
+        return super().free_memory(*objects)
+
     def end_training(self) -> None:
         """Unlike the stock method it keeps the process group, over which the weights lie."""
         roll_call().communicate()
@@ -276,8 +283,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if writes:
                 super().save_model(model, save_directory, *args, **kwargs)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Path:
-        return _state.save_state(self, functools.partial(super().save_state, *args, **kwargs))
+    def save_state(
+        self, output_dir: Any = None, safe_serialization: bool = True, **kwargs: Any
+    ) -> Path:
+        stock = functools.partial(super().save_state, output_dir, safe_serialization, **kwargs)
+        with roll_call().paused(False):  # rank 0 makes requests, within `join_uneven_inputs` too
+            return _state.save_state(self, stock, safe_serialization)
 
     def load_state(self, *args: Any, strict: bool = True, **kwargs: Any) -> None:
         kwargs = {"map_location": "cpu"} | kwargs  # a stock checkpoint's optimizer state is whole

@@ -31,7 +31,7 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         try:
             return self._scaled_step(closure) if self.scaler else self.optimizer.step(closure)
         finally:
-            roll_call().stepped()
+            roll_call().begin()
 
     def _scaled_step(self, closure: Any) -> Any:
         plain = self.optimizer.step

@@ -6,6 +6,7 @@ others run on. So before they next communicate, the ranks say in a host exchange
 to do. Whoever is behind goes on, and the others answer again. On the way they serve its requests,
 such as to save. If it reads or edits sharded weights, they make these whole until it has caught up.
 Roll calls begin with an optimizer step and end when all ranks train again, so a step costs one.
+A forward pass with gradients means training only where all ranks make it: one may be validating.
 """
 
 import atexit
@@ -13,7 +14,7 @@ import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,10 @@ _LABEL = "the Accelerator's roll call"
 _MADE_WHOLE = (
     "Only some ranks use the sharded weights here, so every rank holds the whole model until they "
     "are done. If it does not fit, run this code on all ranks."
+)
+_DISCARDED = (
+    "Another rank is saving a model or optimizer that this one has discarded, with its shards. "
+    "Call accelerator.wait_for_everyone() before you delete it."
 )
 
 
@@ -46,6 +51,10 @@ class _Answer(NamedTuple):
     doing: _Doing
     where: object = None
 
+    @property
+    def order(self) -> _Doing:
+        return _Doing.USE if self.where or self.doing is _Doing.INFER else self.doing
+
 
 class _Request(NamedTuple):
     job: Callable[..., Any]
@@ -60,7 +69,9 @@ class RollCall:
         self._is_enabled = self._is_due = self._is_paused = False
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._count = itertools.count()
-        self._shared_lines: set[object] = set()  # where all ranks use weights, since the last call
+        self._shared_paths: set[object] = set()  # where all ranks use weights, since the last call
+        self._training_paths: set[object] = set()  # where all ranks have begun a step
+        self._kept: object = None
         self._whole: contextlib.ExitStack | None = None
 
     def enable(self) -> None:
@@ -80,13 +91,18 @@ class RollCall:
         if subject not in self._numbers:
             self._numbers[subject] = next(self._count)
 
+    def keep(self, owner: object) -> None:
+        """In place of the last one. A rank whose `main()` has returned may yet have to serve."""
+        self._kept = owner if self._is_enabled else None
+
     # What a rank is about to do.
 
-    def train(self) -> None:
+    def train(self, where: object = None) -> None:
         if self._is_due and not self._is_paused:
-            self._answer(_Answer(_Doing.TRAIN))
+            self._answer(_Answer(_Doing.TRAIN, where))
 
-    def stepped(self) -> None:
+    def begin(self) -> None:
+        """At a place that all ranks pass."""
         self._is_due = self._is_enabled
 
     def communicate(self) -> None:
@@ -107,9 +123,9 @@ class RollCall:
         return result
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
         """For a block that all ranks enter together."""
-        before, self._is_paused = self._is_paused, True
+        before, self._is_paused = self._is_paused, is_paused
         try:
             yield
         finally:
@@ -125,16 +141,18 @@ class RollCall:
         if not self._is_due or self._is_paused or api.in_pass_or_construction():
             return False
         if in_forward and torch.is_grad_enabled() and not self.is_in_users_block:
-            self.train()
+            path = api.call_path()
+            self.train(None if path in self._training_paths else path)
             return False
         if api.in_gathered_block():
             return False
         if in_forward:
-            world = api.current_mesh().world
-            if world.tensor_size > 1 or world.expert_size > 1:  # else any exchange serves a pass
+            if api.current_mesh().world.tensor_size > 1:  # else any exchange serves a pass
                 self._answer(_Answer(_Doing.INFER))
-        elif (where := api.user_lines()) not in self._shared_lines:
-            self._answer(_Answer(_Doing.USE, where))
+        elif api.in_forward_or_backward():  # of a split model, below stage 3
+            return False
+        elif (path := api.call_path()) not in self._shared_paths:
+            self._answer(_Answer(_Doing.USE, path))
         return self._whole is not None
 
     def _at_exit(self) -> None:
@@ -153,30 +171,42 @@ class RollCall:
                 distinct = replies.distinct
                 self._reshard()
                 if isinstance(own, _Answer) and own.doing is _Doing.USE and len(distinct) == 1:
-                    self._shared_lines.add(own.where)
+                    self._shared_paths.add(own.where)
                     return None
-                self._shared_lines.clear()
+                self._shared_paths.clear()
                 requests = [each for each in distinct if isinstance(each, _Request)]
                 results = [self._serve(each, list(replies)) for each in requests]
                 if isinstance(own, _Request):
                     return results[requests.index(own)]
-                if not requests and self._may_go_on(own.doing, distinct, replies.index):
+                if not requests and self._may_go_on(own, distinct, replies):
                     return None
 
     def _serve(self, request: _Request, replies: list[Any]) -> Any:
-        (subject,) = (each for each, number in self._numbers.items() if number == request.subject)
+        subject = {number: each for each, number in self._numbers.items()}.get(request.subject)
+        with api.failing_together(api.current_mesh().all, "find what to save"):
+            if subject is None:
+                raise ShardwiseError(_DISCARDED)
         callers = [rank for rank, reply in enumerate(replies) if reply == request]
         return request.job(subject, callers, *request.arguments)
 
-    def _may_go_on(self, own: _Doing, answers: list[_Answer], rank_of: Any) -> bool:
+    def _may_go_on(self, own: _Answer, answers: list[_Answer], by_rank: Sequence[_Answer]) -> bool:
+        rank_of, size = by_rank.index, api.current_mesh().world.tensor_size
         if len(answers) == 1:
-            self._is_due &= own is not _Doing.TRAIN
+            if own.doing is _Doing.TRAIN:
+                self._is_due = False
+                self._training_paths.add(own.where)
             return True
-        first = min(answers, key=lambda answer: answer.doing)
+        # Of those that use or run the model, the lowest rank is taken to be behind.
+        first = min(answers, key=lambda each: (each.order, rank_of(each)))
         if first.doing <= _Doing.INFER:
-            self._unshard(rank_of(first))
-            return own <= _Doing.INFER
-        return own in (first.doing, _Doing.EXIT)  # a rank that has finished cannot join them
+            users = [answer for answer in answers if answer.doing <= _Doing.INFER]
+            infers = [answer.doing is _Doing.INFER for answer in by_rank]
+            in_groups = all(each == infers[rank - rank % size] for rank, each in enumerate(infers))
+            if not in_groups or any(answer.doing is _Doing.USE for answer in users):
+                self._unshard(rank_of(first))
+            return own in users
+        # A rank that has finished can serve a forward pass, but cannot join in anything else.
+        return own == first or (own.doing is _Doing.EXIT and first.where is None)
 
     def _unshard(self, modifier: int) -> None:
         models = {number: m for m, number in self._numbers.items() if isinstance(m, nn.Module)}

@@ -1,13 +1,14 @@
 """`save_state` and `load_state`.
 
 The stock methods name the folder, run the hooks and handle all files but `optimizer.bin`. A
-Shardwise checkpoint in a subfolder takes its place, and also holds the exact weights.
+Shardwise checkpoint in a subfolder takes its place, and also holds the exact weights. A model is
+gathered whole only if a hook reads it. Otherwise its file is written a bucket at a time.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -15,9 +16,9 @@ from torch import nn
 
 from shardwise import CheckpointError, init, is_sharded, load, save
 from shardwise import _adapter_api as api
+from shardwise.integrations.accelerate import _weights
 from shardwise.integrations.accelerate._replacing import replaced
 from shardwise.integrations.accelerate._roll_call import roll_call
-from shardwise.integrations.accelerate._weights import lending
 
 _SHARDS, _STOCK_OPTIMIZER = "shardwise", "optimizer.bin"
 _CHECK = "Pass a folder that save_state() has finished."
@@ -41,7 +42,7 @@ class _Contents:
             parts["others"] = nn.ParameterList(outside)
         self.module = parts["model"] if list(parts) == ["model"] else nn.ModuleDict(parts)
 
-    def without_frozen(self, dropped: list[int]) -> contextlib.AbstractContextManager[None]:
+    def without_frozen(self, dropped: Sequence[int]) -> contextlib.AbstractContextManager[None]:
         """Of a model that a hook has saved, we need only what training changes."""
         kept = set(map(id, self._held))
         kept |= {
@@ -51,27 +52,50 @@ class _Contents:
         return api.hiding(self.module, [param for param in params if id(param) not in kept])
 
 
-def save_state(accelerator: Any, stock: Callable[[], Path]) -> Path:
+class _Rest(NamedTuple):
+    """What the stock method has left to all ranks. Models go by their index."""
+
+    folder: str
+    unwritten: tuple[tuple[int, str], ...]  # each with the name of its file
+    dropped: tuple[int, ...]
+    step: int
+    iteration: int
+
+
+def save_state(accelerator: Any, stock: Callable[[], Path], as_safetensors: bool) -> Path:
     callers = roll_call().request(_list_callers, accelerator)
     contents, hooks = _Contents(accelerator), accelerator._save_model_state_pre_hook
     dropped: list[int] = []
+    unwritten: list[tuple[int, str]] = []
+    writes = init().is_main
 
     def run_hooks(models: list[nn.Module], weights: list[Any], folder: str) -> None:
         given = list(weights)
         for hook in hooks.values():
             hook(models, weights, folder)
         dropped.extend(i for i, each in enumerate(given) if not any(each is w for w in weights))
+        for index, each in enumerate(weights):
+            if not isinstance(each, _weights.Deferred):
+                continue
+            if writes and (each.was_read or not as_safetensors):
+                weights[index] = each.whole
+            else:
+                weights[index] = {}
+                name = f"model{_suffix(index)}.safetensors"
+                unwritten.append((contents.models.index(each.model), name))
 
     with contextlib.ExitStack() as stack:
         for model in contents.models:
-            stack.enter_context(lending(model, "save the state"))
+            stack.enter_context(_weights.lending_on_demand(model, writes))
         own = {"_save_model_state_pre_hook": {0: run_hooks}, "_custom_objects": contents.custom}
         with replaced(accelerator, _optimizers=[], **own):
             folder = stock()
+    if writes:
+        counts = accelerator.step, accelerator.save_iteration
+        rest = _Rest(str(folder), tuple(unwritten), tuple(dropped), *counts)
+        roll_call().request(_save_rest, accelerator, rest)
     if len(callers) == init().size:
         roll_call().barrier()
-    with replaced(accelerator, _dropped=dropped):
-        roll_call().request(_save_shards, accelerator, str(folder))
     return folder
 
 
@@ -84,15 +108,14 @@ def _list_callers(_accelerator: object, callers: list[int]) -> list[int]:
     return callers
 
 
-def _save_shards(accelerator: Any, callers: list[int], folder: str) -> None:
-    mesh = api.current_mesh()
-    own = vars(accelerator).get("_dropped"), accelerator.step, accelerator.save_iteration
-    dropped, step, iteration = mesh.all.all_gather_object("save the state", own)[callers[0]]
-    accelerator.project_configuration.iteration = iteration
+def _save_rest(accelerator: Any, _callers: list[int], rest: _Rest) -> None:
+    accelerator.project_configuration.iteration = rest.iteration
     contents = _Contents(accelerator)
-    extra = {"step": step, "dropped": dropped, "processes": mesh.world.data_size}
-    with contents.without_frozen(dropped):
-        save(Path(folder, _SHARDS), contents.module, contents.optimizers, extra=extra)
+    for index, name in rest.unwritten:
+        _weights.write(contents.models[index], Path(rest.folder, name))
+    extra = {"step": rest.step, "dropped": list(rest.dropped), "processes": init().data_size}
+    with contents.without_frozen(rest.dropped):
+        save(Path(rest.folder, _SHARDS), contents.module, contents.optimizers, extra=extra)
 
 
 def load_state(accelerator: Any, stock: Callable[[], None], strict: bool) -> None:

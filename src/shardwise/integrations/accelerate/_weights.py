@@ -5,10 +5,13 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import save  # type: ignore[import-untyped]
 from torch import Tensor, nn
 
 from shardwise import _adapter_api as api
@@ -38,17 +41,66 @@ def only_dtype(model: nn.Module) -> torch.dtype | None:
 class _Lent:
     """Stands for a model's `state_dict` method."""
 
-    def __init__(self, state: StateDict, writes: bool) -> None:
-        self.state, self.writes = state, writes
+    def __init__(
+        self, model: nn.Module, read: Callable[[], StateDict], writes: bool, on_demand: bool = False
+    ) -> None:
+        self._plain: Any = model.state_dict
+        self._read, self.writes, self.on_demand = read, writes, on_demand
+
+    @functools.cached_property
+    def state(self) -> StateDict:
+        return self._read()
 
     def __call__(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> Any:
+        if keep_vars:  # the parameters themselves, as `save` and `export` want them
+            return self._plain(destination=destination, prefix=prefix, keep_vars=True)
         if destination is None and not prefix:
             return copy.copy(self.state)
         destination = {} if destination is None else destination
         destination.update({prefix + name: value for name, value in self.state.items()})
         return destination
+
+
+class Deferred(MutableMapping[str, Any]):
+    """A state dict that is gathered when it is first read. Most hooks only discard theirs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self._read = model, model.state_dict
+
+    @functools.cached_property
+    def whole(self) -> StateDict:
+        return self._read()
+
+    @property
+    def was_read(self) -> bool:
+        return "whole" in vars(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for the checks of safetensors and Accelerate
+        return OrderedDict
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole.__reduce_ex__(protocol)
+
+    def copy(self) -> StateDict:
+        return copy.copy(self.whole)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.whole[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.whole[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.whole[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.whole)
+
+    def __len__(self) -> int:
+        return len(self.whole)
 
 
 def _lent(model: nn.Module) -> _Lent | None:
@@ -91,8 +143,26 @@ def _with_own_edits(exact: Tensor, param: Tensor) -> Tensor:
     return torch.where(exact.to(seen.dtype) == seen, exact, seen.to(exact.dtype))
 
 
-def whole_weights(model: nn.Module) -> StateDict:
+def write(model: nn.Module, path: Path) -> None:
+    """The stock safetensors file of its state dict. Every rank calls it."""
+    if api.has_plain_state(model):
+        api.write_weights(path, model, _dtypes.get(model, {}), _with_own_edits)
+        return
+    api.warn_once(
+        f"{type(model).__name__} has quantised weights or a state dict of its own, so rank 0 "
+        f"gathers it whole to write {path.name}. A save hook that pops its weights avoids that."
+    )
+    state, _ = _gather(model, [0], False, False, "")
+    remedy = "Pass safe_serialization=False, or another folder."
+    with api.io_step(api.current_mesh().all, "write weights", f"write {path}", remedy):
+        if init().is_main:
+            save(state, path, safe_serialization=True)
+
+
+def whole_weights(model: nn.Module) -> Any:
     """On every rank that calls it."""
+    if (lent := _lent(model)) and lent.on_demand:
+        return Deferred(model)
     if not _needs_others(model):
         return model.state_dict()
     return roll_call().request(_gather, model, True, False, "")[0]
@@ -101,15 +171,29 @@ def whole_weights(model: nn.Module) -> StateDict:
 @contextlib.contextmanager
 def lending(model: nn.Module, purpose: str, trained_only: bool = False) -> Iterator[bool]:
     """In the block `model.state_dict()` is whole on the first rank that enters, which gets True."""
-    if not _needs_others(model):
-        yield lent.writes if (lent := _lent(model)) else True
+    lent = _lent(model)
+    is_ungathered = lent and lent.on_demand and lent.writes and "state" not in vars(lent)
+    if not (is_ungathered or _needs_others(model)):
+        yield lent.writes if lent else True
         return
     state, callers = roll_call().request(_gather, model, False, trained_only, purpose)
     world = init()
-    with replaced(model, state_dict=_Lent(state, world.rank == callers[0])):
+    with replaced(model, state_dict=_Lent(model, lambda: state, world.rank == callers[0])):
         yield world.rank == callers[0]
     if len(callers) == world.size:
         roll_call().barrier()
+
+
+def lending_on_demand(model: nn.Module, writes: bool) -> contextlib.AbstractContextManager[None]:
+    """As `lending`, but the rank that `writes` asks the others only once it reads the weights."""
+    if not _needs_others(model):
+        return contextlib.nullcontext()
+
+    def gather() -> StateDict:
+        return roll_call().request(_gather, model, False, False, "save the state")[0]
+
+    read = gather if writes else model.state_dict
+    return replaced(model, state_dict=_Lent(model, read, writes, on_demand=True))
 
 
 def made_whole(value: Any, models: Iterable[nn.Module]) -> Any:
