@@ -143,7 +143,7 @@ class _SplitColoParameter(api.SplitParameter, ColoParameter):
     @classmethod
     @api.never_compiled
     def __torch_function__(
-        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         differentiates = func in (torch.autograd.grad, torch.autograd.backward)
         if api.in_forward_or_backward() or differentiates:
