@@ -116,7 +116,7 @@ class BackendTransport:
 
     def all_to_all(self, received: Tensor, sent: Tensor, *sizes: Any) -> Work:
         """As bytes, since NCCL lacks dtypes in which quantised weights come, such as int16."""
-        in_bytes = ([size * sent.itemsize for size in each] for each in sizes)
+        in_bytes: list[Any] = [[size * sent.itemsize for size in each] for each in sizes]
         buffers = as_bytes(received), as_bytes(sent)
         return Then(dist.all_to_all_single(*buffers, *in_bytes, **self._options(sent)))
 
