@@ -1,6 +1,7 @@
 """Stage 3 when ranks run different modules: real models and loops, costs, and diagnoses."""
 
 import gc
+import inspect
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 import shardwise as sw
 from shardwise._comm.turns import turns_of
 from shardwise._comm.world import current_mesh
-from tests.comm.faults import hurry, message, row
+from tests.comm.faults import hurry, line_with, message, row
 from tests.params.test_random_paths import STRAIGHT, WIDTH, Block, Net
 from tests.support.ranks import rank_outcomes, run_ranks
 from tests.support.training import assert_same_weights, sgd
@@ -28,6 +29,11 @@ def llava():
         vision_feature_layer=-1,
     )
     return hf.LlavaForConditionalGeneration(config)
+
+
+def all_reduce(tensor):
+    """Shardwise does not see this one, so the ranks must leave each pass together."""
+    dist.all_reduce(tensor, async_op=True).wait()
 
 
 def net():
@@ -48,8 +54,6 @@ def images_come_late(world):
 
     model, plain = llava(), llava()
     optimizer, reference = sw.shard(model, sgd(model.parameters())), sgd(plain.parameters())
-    # Imported by name, so Shardwise does not see it: the ranks must leave each pass together.
-    all_reduce = dist.distributed_c10d.all_reduce
     for step in range(6):
         own = loss(model, world.rank, step)
         all_reduce(own.detach().clone())
@@ -189,6 +193,20 @@ def test_ranks_that_are_out_of_step_are_told_where_each_is(tmp_path):
         assert "step" in row(text, "rank 1")
 
 
+def test_an_extra_step_is_diagnosed():
+    def job(world):
+        model, optimizer = net()
+        for _ in range(5 + world.is_main):
+            loss_on(model).backward()
+            optimizer.step()
+        dist.barrier()
+
+    for outcome in rank_outcomes(2, job, transport="gloo"):
+        text = message(outcome, sw.DivergenceError)
+        assert "step of optimizer 1" in row(text, "rank 0")
+        assert line_with(job, "dist.barrier()") in row(text, "rank 1")
+
+
 def test_a_collective_that_shardwise_cannot_see_is_diagnosed():
     class Summing(nn.Module):
         def __init__(self):
@@ -198,7 +216,10 @@ def test_a_collective_that_shardwise_cannot_see_is_diagnosed():
         def forward(self, x, depth):
             for block in self.blocks[:depth]:
                 x = block(x)
-            dist.distributed_c10d.all_reduce(x.detach())
+            unseen(x.detach())
+
+    def unseen(tensor):
+        inspect.unwrap(dist.all_reduce)(tensor)
 
     def job(world):
         hurry()

@@ -1,6 +1,6 @@
 """Each rank takes a random path in each step of stage 3, and the result is one process's.
 
-SHARDWISE_PATH_SEEDS=n tries n seeds in place of one.
+SHARDWISE_ALL_CASES=1 runs every case on every transport, with several seeds.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import shardwise as sw
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights
 
-SEEDS = range(int(os.environ.get("SHARDWISE_PATH_SEEDS", "1")))
+SEEDS = range(3 if os.environ.get("SHARDWISE_ALL_CASES") else 1)
 BLOCKS, WIDTH = 4, 5
 STRAIGHT = tuple(range(BLOCKS))
 

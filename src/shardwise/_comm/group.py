@@ -56,6 +56,7 @@ class Server(Protocol):
     """Serves the turns of other ranks while this one waits in a host exchange."""
 
     has_run: bool
+    owes_end: bool
 
     def forget(self) -> None: ...
     def ballot(self) -> Ballot | None: ...
@@ -200,10 +201,15 @@ class Group:
     def is_usable(self) -> bool:
         return self.with_replicas._channel.failure is None
 
-    def serve_others(self, label: str) -> None:
-        """Before a wait for other ranks that is no host exchange: they may need this one first."""
-        if self.with_replicas.server:
-            self.all_gather_object(label)
+    def serve_others(self, label: str, patience: float = 0) -> None:
+        """Before a wait for other ranks that is no host exchange: they may need this one first.
+
+        It compares no notes, since ranks may use such a wait to do a thing one after another.
+        """
+        while (server := self.with_replicas.server) and (ballot := server.ballot()):
+            replies = self._exchange(label, None, ballot=ballot, compares=False).wait(patience)
+            if not server.serve(replies.map(itemgetter(2))):
+                return
 
     def vote(self, label: str, ballot: Ballot | None, payload: object = None) -> Replies:
         """One exchange, with whatever the others are in. Each reply is a whole message."""
@@ -226,11 +232,13 @@ class Group:
         yields_to: str | None = None,
         ballot: Ballot | None = None,
         finish: Callable[[Replies], Replies] = lambda replies: replies,
+        compares: bool = True,
     ) -> Pending[Any]:
         histories, asks, vote = ballot or (None, False, None)
-        notes = self._recent_notes()
-        fingerprint = Fingerprint(label, self._history, yields_to, histories, asks, notes)
-        self._notes.clear()
+        history, notes = self._history if compares else 0, self._recent_notes()
+        fingerprint = Fingerprint(label, history, yields_to, histories, asks, notes)
+        if compares:
+            self._notes.clear()
         self.exchanges += 1
         channel = self.with_replicas._channel
         message = payload, self.with_replicas.piggyback.send(), vote

@@ -23,16 +23,18 @@ The right result: forward goes before backward. So a reduction runs only when ev
 backward or waits in an exchange, and has called zero_grad(). One that comes early for a rank is
 repeated, and adds up. Weights change only after an exchange, so every gather reads the same ones.
 The exception is `step_in_backward`, whose reductions are final: they wait for each rank that has
-the unit ahead of it, and a script is replayed only while all ranks keep to the path it came from.
+the unit ahead of it, and a script is replayed only while all ranks keep to the path it came from:
+the same units in forward, and gradients for the same weights.
 """
 
 import contextlib
 import itertools
+import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from operator import itemgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -40,6 +42,7 @@ from shardwise._comm.group import Ballot, Group
 from shardwise._comm.mesh import Mesh
 from shardwise._comm.replies import Replies
 from shardwise._comm.scripts import OwnPath, Scripts, Step
+from shardwise._comm.spans import spans
 from shardwise._comm.votes import Intent, Operation, PassService, Service, Vote
 from shardwise._comm.watchdog.watchdog import Watchdog
 from shardwise._errors import DivergenceError, ShardwiseError
@@ -50,8 +53,6 @@ _PASSES_TO_SETTLE = 3  # the one in which ranks differed, and two for their pref
 
 
 class Turns:
-    _spans: ClassVar[list[dict["Turns", None]]] = []  # with those that have had a pass in each
-
     def __init__(self, group: Group, watchdog: Watchdog) -> None:
         self._group, self._watchdog = group, watchdog
         self._services = weakref.WeakValueDictionary[int, Any]()
@@ -74,10 +75,13 @@ class Turns:
         self.own_turn: int | None = None  # numbers the one that this rank is busy with
         self._own_turns = itertools.count()
         self.owes_end = False  # this rank's backward has taken turns, or could have
+        self.thread = threading.current_thread()  # that sharded the latest model
+        self.runs_elsewhere = False  # some rank's latest forward pass was on another thread
 
     def add(self, service: Service, label: str) -> Operation:
         """Every rank adds the same in the same order. The service is held weakly."""
         self._services[number := next(self._numbers)] = service
+        self.thread = threading.current_thread()
         return Operation(number, label)
 
     def add_pass(self, service: PassService, label: str, final: bool) -> Operation:
@@ -106,12 +110,12 @@ class Turns:
         step, self.own_turn = (operation.number, argument), next(self._own_turns)
         try:
             granted = self._wait_for(step, operation.label, backward, optional)
-            with self._inside():
-                yield granted
+            self.is_inside = True
+            yield granted
             if not (self._replaying and self._goes(backward)):
                 self._play_to(len(self._list))
         finally:
-            self.own_turn = None
+            self.own_turn, self.is_inside = None, False
 
     def note_use(self, operation: Operation) -> None:
         """In forward, so backward will probably come to it."""
@@ -142,15 +146,15 @@ class Turns:
         """
         backward = in_backward()
         if not self.is_inside and (self._have_differed or not (backward or self._has_paused)):
-            self._group.all_gather_object(label)
+            self._group.serve_others(label)
             self._has_paused |= not backward
 
     def leave(self) -> None:
         """End a forward pass: serve until every rank has."""
         if self.is_inside:
             return
-        if self._spans:
-            self._spans[-1][self] = None
+        if spans.open:
+            spans.open[-1][self.leave] = None
         self._paths[False].end()
         while not self._vote("end of forward", Vote(Intent.END_FORWARD)):
             pass
@@ -188,19 +192,6 @@ class Turns:
         for index, service in enumerate(services):
             service.conclude(reports_by_rank.map(itemgetter(index)))
 
-    @classmethod
-    @contextlib.contextmanager
-    def span(cls) -> Iterator[None]:
-        """A block of any number of passes, which a rank leaves only when all ranks can."""
-        visited: dict[Turns, None] = {}
-        cls._spans.append(visited)
-        try:
-            yield
-        finally:
-            cls._spans[:] = [each for each in cls._spans if each is not visited]
-        for turns in visited:
-            turns.leave()
-
     # In the group's other exchanges; see `Server`.
 
     def forget(self) -> None:
@@ -229,7 +220,8 @@ class Turns:
             has_voted = True
         if optional and self._replaying and index != self._position:
             return False  # it may be a wrong guess, which must not pass what will be needed
-        self._play_to(index)
+        if index > self._position:
+            self._play_to(index)
         self._position, self._used = index + 1, self._used | 1 << index
         self._paths[backward].add(step)
         return True
@@ -277,7 +269,7 @@ class Turns:
         first, asked = self._decide(votes, mine)
         if asked:
             self.end_backward(asked)
-        if mine.intent == Intent.END_FORWARD and not self._spans:
+        if mine.intent == Intent.END_FORWARD and not spans.open:
             return first == mine.intent and not any(vote.in_span for vote in votes)
         return first == mine.intent and not self._list
 
@@ -291,18 +283,26 @@ class Turns:
             int(mine.intent),
             mine.subject,
             mine.optional,
-            asks and bool(self._spans),
-            self._trail if self._final and mine.intent == Intent.BACKWARD else 0,
+            asks and bool(spans.open),
+            mine.intent >= Intent.END_FORWARD and threading.current_thread() is not self.thread,
+            self._whole_trail() if self._final and mine.intent == Intent.BACKWARD else 0,
             self._used if self._replaying else 0,
             tuple(lost),
         )
         return Ballot(self._group.histories, asks, message)
+
+    def _whole_trail(self) -> int:
+        """Where backward begins, and a script may be chosen, it also says where that will go."""
+        services = () if self._goes(backward=True) else map(self._services.get, self._final)
+        return self._trail + sum(service.outlook() for service in services if service)
 
     def _count(self, ballots: Replies) -> list[Vote]:
         """The distinct votes. A rank that ends forward outside a span waits for those in one."""
         votes = list(map(Vote._make, ballots.distinct))
         if len({(vote.intent, vote.subject, vote.used, vote.trail) for vote in votes}) > 1:
             self._have_differed, self._passes_alike = True, 0
+        if forward := [vote.elsewhere for vote in votes if vote.intent >= Intent.END_FORWARD]:
+            self.runs_elsewhere = any(forward)
         if self._replaying and (stretch := self._scripts.stretch):
             used = 0
             for vote in votes:

@@ -20,6 +20,9 @@ class PassService(Service, Protocol):
     @property
     def is_in_pass(self) -> bool: ...
     def awaits(self, argument: Any) -> bool: ...
+    def outlook(self) -> int:
+        """In backward: a digest of the gradients that it will compute; 0 for none."""
+
     def report(self) -> object: ...
     def conclude(self, reports: Replies) -> None: ...
 
@@ -44,6 +47,7 @@ class Vote(NamedTuple):
     subject: Any = None  # a step, or the numbers of the passes to end
     optional: bool = False
     in_span: bool = False
-    trail: int = 0  # a digest of its forward passes, if some operation is final
+    elsewhere: bool = False  # its forward pass is not on the thread that sharded the model
+    trail: int = 0  # a digest of its passes, if some operation is final
     used: int = 0  # a bit for each step of the latest script that this rank wanted
     lost: tuple[int, ...] = ()  # scripted operations whose service it has freed

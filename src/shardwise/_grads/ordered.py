@@ -18,6 +18,7 @@ from shardwise._grads.reducer import Reducer
 from shardwise._params.param import Bucket, ShardedParam
 from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._settings import Settings
+from shardwise._torch.autograd import in_backward, will_run
 from shardwise._torch.tensors import ignoring_subclasses
 
 
@@ -102,6 +103,11 @@ class OrderedReducer(Reducer):
             return False
         return not self._requested.issuperset(numbers)
 
+    def outlook(self) -> int:
+        nodes = enumerate(self.arrivals.nodes.values())
+        reached = tuple(index for index, node in nodes if will_run(node))
+        return hash((self._reduce.number, reached)) if reached else 0
+
     def serve(self, numbers: tuple[int, ...]) -> None:
         self._served.update(numbers)
         self._launch(self._join(), [self.buckets[number] for number in numbers])
@@ -120,7 +126,10 @@ class OrderedReducer(Reducer):
 
     @torch.no_grad()
     def _join(self) -> Pass:
-        running = self._pass or self._begin_pass(reduces=True)
+        if (running := self._pass) is None:
+            running = self._begin_pass(reduces=True)
+            # The rest of a script, after a backward pass that raised before its first gradient.
+            running.abandoned = self._turns.owes_end and not in_backward()
         running.reduces = True
         self._recover(running)
         self._unscheduled += self._store_batch()

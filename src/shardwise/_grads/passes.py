@@ -29,12 +29,13 @@ class Pass:
     expected: bool  # and so not announced; see Note [Two exchanges a step]
     end: AfterBackward | None = None  # None for an empty pass
     accumulating: bool = False  # autograd has delivered a complete gradient
+    abandoned: bool = False  # it stands for a backward pass that had already raised
     may_wait: Callable[[], bool] = lambda: True  # see Note [Waiting would deadlock]
     in_flight: deque[list[Work]] = field(default_factory=deque)
 
     @property
     def raised(self) -> bool:
-        return self.end is not None and self.end.failed
+        return self.abandoned or (self.end is not None and self.end.failed)
 
     def wait(self, leave: int) -> None:
         while len(self.in_flight) > leave:

@@ -235,8 +235,9 @@ class Reducer(Gradients):
         return self._routine.expects_backward and not self._beside_turns
 
     def _announce(self) -> None:
-        if self._beside_turns:
+        if self._beside_turns and (server := self.group.with_replicas.server):
             self.group.all_gather_object(self._announcement)
+            server.owes_end = False  # a vote has no common place among the reductions that follow
         else:
             self.group.all_gather_object_async(self._announcement)
 

@@ -1,19 +1,17 @@
-"""Intercepts torch's clipping functions, which have no hook.
-
-Programs import them by name, so they cannot be replaced. But each is a thin `no_grad` wrapper whose
-closure holds the real body, and we swap that.
-"""
+"""Intercepts torch's clipping functions, which have no hook."""
 
 import contextlib
+import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import utils
 
+from shardwise._torch.closures import Function, wrap_body
 from shardwise._torch.compiler import compiled_only_inline
 
 # Called in a function's place, with its body, its first argument as a list, and its other ones.
@@ -28,16 +26,12 @@ def around_clipping(clip: Around, measure: Around) -> Callable[[], object]:
     """Route the three clipping functions and `get_total_norm` through these. Returns the undo."""
     undo, nesting = contextlib.ExitStack(), _Nesting()
     for function in utils.clip_grad_norm_, utils.clip_grad_value_, utils.clip_grads_with_norm_:
-        undo.enter_context(_intercepted(function, clip, nesting))
-    undo.enter_context(_intercepted(utils.get_total_norm, measure, nesting))
+        undo.callback(wrap_body(function, functools.partial(_routed, clip, nesting)))
+    undo.callback(wrap_body(utils.get_total_norm, functools.partial(_routed, measure, nesting)))
     return undo.close
 
 
-@contextlib.contextmanager
-def _intercepted(function: Callable[..., Any], around: Around, nesting: _Nesting) -> Iterator[None]:
-    body, wrapper = inspect.unwrap(function), function
-    while getattr(wrapper, "__wrapped__", body) is not body:  # another library has wrapped it too
-        wrapper = wrapper.__wrapped__  # type: ignore[attr-defined]
+def _routed(around: Around, nesting: _Nesting, body: Function) -> Function:
     first, *others = inspect.signature(body).parameters
 
     @compiled_only_inline
@@ -56,12 +50,4 @@ def _intercepted(function: Callable[..., Any], around: Around, nesting: _Nesting
         finally:
             nesting.inside = False
 
-    _swap_in_closure(wrapper, body, prepared)
-    yield
-    _swap_in_closure(wrapper, prepared, body)
-
-
-def _swap_in_closure(function: object, old: object, new: object) -> None:
-    for cell in getattr(function, "__closure__", None) or ():
-        if cell.cell_contents is old:
-            cell.cell_contents = new
+    return prepared

@@ -42,11 +42,12 @@ class Pending(Generic[Result]):
         self._job = None  # frees the tensors
         self.done.set()
 
-    def wait(self) -> Result:
+    def wait(self, patience: float = 0) -> Result:
+        """For the job's timeout, or for `patience` seconds if that is longer."""
         channel = self._channel
         if not self.done.is_set() and channel.failure is None:
             with Wait(self.operation):
-                if not self.done.wait(timeout := channel.watchdog.timeout):
+                if not self.done.wait(timeout := max(channel.watchdog.timeout, patience)):
                     channel.give_up(self.operation, channel.link.awaited, timeout)
         if not self._succeeded:
             channel.check()

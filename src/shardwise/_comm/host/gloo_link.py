@@ -13,6 +13,7 @@ same few bytes in each round. Nothing is summarised: a rank that differs is know
 import functools
 import pickle
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,7 @@ from shardwise._torch.distributed import Store
 _ROUND_BYTES = 8 << 20
 _FRAME_BYTES = 1024  # with Gloo's header, one packet
 _EXTRA_SECONDS = 10  # Gloo's timeout closes every connection, so ours must come first
+_UNTIL_INTERRUPTED = timedelta(days=365)  # whoever waits for the channel has the timeout
 
 # Sends a message to one rank while receiving one from another. None leaves out that half.
 Pass = Callable[[bytes, int | None, int | None], bytes]
@@ -100,7 +102,7 @@ class GlooLink:
     def _wait(self, peer: int, work: Any, blame: bool) -> None:
         self.awaited = peer if blame else None
         try:
-            work.wait()
+            work.wait(_UNTIL_INTERRUPTED)
         except RuntimeError as error:
             raise BrokenLinkError(peer) from error
 

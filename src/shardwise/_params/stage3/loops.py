@@ -5,7 +5,8 @@ A rank serves other ranks' gathers only while it is inside Shardwise. One that h
 generating or evaluating goes on to a collective of the program's, such as a sum of metrics, which
 the others cannot reach without it. So `generate()` ends on all ranks together, and each blocking
 collective of `torch.distributed` begins with a host exchange, if it spans the ranks that take
-turns. All of those make the call, so the exchange waits for no rank that it would not.
+turns. All of those make the call, so the exchange waits for no rank that it would not. All must
+also decide alike whether to exchange, so that depends only on the call and on what votes have told.
 """
 
 import functools
@@ -20,20 +21,12 @@ from torch import nn
 
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
-from shardwise._comm.turns import Turns
-from shardwise._comm.watchdog import activity
+from shardwise._comm.spans import span
+from shardwise._comm.turns import Turns, turns_of
 from shardwise._params.stage3.runtime import runtime
 from shardwise._torch.autograd import in_backward
-
-Function = Callable[..., Any]
-
-_COLLECTIVES = (
-    *("all_gather", "all_gather_into_tensor", "all_gather_object", "all_gather_single"),
-    *("all_reduce", "all_to_all", "all_to_all_single", "barrier"),
-    *("broadcast", "broadcast_object_list", "gather", "gather_object", "reduce"),
-    *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"),
-    *("scatter", "scatter_object_list"),
-)
+from shardwise._torch.blocking import Call, before_blocking
+from shardwise._torch.closures import Function
 
 
 def serve_in_loops(mesh: Mesh, group: Group, modules: Iterable[nn.Module]) -> None:
@@ -41,61 +34,44 @@ def serve_in_loops(mesh: Mesh, group: Group, modules: Iterable[nn.Module]) -> No
     if group.is_fake:
         return
     for kind in {base for each in set(map(type, modules)) for base in each.__mro__}:
-        if inspect.isfunction(vars(kind).get("generate")):
-            mesh.install_once((kind, "generate"), functools.partial(_wrap, kind, "generate", _span))
-    serving = functools.partial(_serving_first, group)
-    for name in _COLLECTIVES:
-        if hasattr(dist, name) and group is mesh.sharding():
-            mesh.install_once((dist, name), functools.partial(_wrap, dist, name, serving))
+        if _runs_when_called(vars(kind).get("generate")):
+            mesh.install_once((kind, "generate"), functools.partial(_generate_in_span, kind))
+    if group is mesh.sharding() and (turns := turns_of(mesh, group)):
+        ranks = set(dist.get_process_group_ranks(group.with_replicas.process_group))
+        serve = functools.partial(_serve, mesh, turns, ranks)
+        mesh.install_once(_serve, lambda: before_blocking(serve))
 
 
-def _wrap(owner: object, name: str, wrapping: Callable[[Function], Function]) -> Callable[[], None]:
-    original = getattr(owner, name)
-    setattr(owner, name, wrapper := functools.wraps(original)(wrapping(original)))
-
-    def undo() -> None:
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-
-    return undo
+def _runs_when_called(method: object) -> bool:
+    lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    return inspect.isfunction(method) and not any(is_kind(method) for is_kind in lazy)
 
 
-def _span(generate: Function) -> Function:
+def _generate_in_span(kind: Any) -> Callable[[], None]:
+    generate: Function = kind.generate
+
+    @functools.wraps(generate)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return generate(*args, **kwargs)
-        with Turns.span():
+        with span():
             return generate(*args, **kwargs)
 
-    return wrapper
+    def undo() -> None:
+        if kind.generate is wrapper:
+            kind.generate = generate
+
+    kind.generate = wrapper
+    return undo
 
 
-def _serving_first(group: Group, collective: Function) -> Function:
-    names = list(inspect.signature(collective).parameters)
-    ranks = set(dist.get_process_group_ranks(group.with_replicas.process_group))
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and group.is_usable:
-            given = dict(zip(names, args, strict=False)) | kwargs
-            if not given.get("async_op") and _spans(given.get("group"), ranks):
-                _serve(group, f"torch.distributed.{collective.__name__}")
-        return collective(*args, **kwargs)
-
-    return wrapper
-
-
-def _serve(group: Group, label: str) -> None:
-    turns = group.with_replicas.server
-    assert isinstance(turns, Turns)
+def _serve(mesh: Mesh, turns: Turns, ranks: set[int], call: Call) -> None:
+    if mesh.default_group is not dist.group.WORLD or not (group := mesh.sharding()).is_usable:
+        return
+    if not call.includes(ranks):
+        return
+    label = f"torch.distributed.{call.name}"
     if turns.owes_end if in_backward() else runtime.in_forward():
         turns.pause(label)
-    elif not in_backward() and threading.current_thread() is activity.process.training_thread:
-        group.serve_others(label)
-
-
-def _spans(group: object, ranks: set[int]) -> bool:
-    if (mesh := Mesh.latest) is None or mesh.default_group is not dist.group.WORLD:
-        return False
-    if isinstance(group, dist.ProcessGroup):
-        return ranks.issubset(dist.get_process_group_ranks(group))
-    return group is None
+    elif not (in_backward() or turns.runs_elsewhere) and threading.current_thread() is turns.thread:
+        group.serve_others(label, patience=call.timeout)

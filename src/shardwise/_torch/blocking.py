@@ -1,0 +1,77 @@
+"""Intercepts the blocking collectives of `torch.distributed`, which have no hook."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from shardwise._torch.closures import Function, wrap_body
+from shardwise._torch.compiler import compiled_only_inline
+
+_NAMES = (
+    *("all_gather", "all_gather_into_tensor", "all_gather_object", "all_gather_single"),
+    *("all_reduce", "all_to_all", "all_to_all_single", "barrier"),
+    *("broadcast", "broadcast_object_list", "gather", "gather_object", "reduce"),
+    *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"),
+    *("scatter", "scatter_object_list"),
+)
+
+
+class Call(NamedTuple):
+    name: str
+    group: Any  # as it was given
+    own_timeout: timedelta | None
+
+    def includes(self, ranks: set[int]) -> bool:
+        """False for a group that torch does not list, and on a rank that is no member."""
+        listed = distributed_c10d._world.pg_group_ranks
+        return self.group is None or ranks <= listed.get(self.group, {}).keys()
+
+    @property
+    def timeout(self) -> float:
+        """How many seconds it may wait for another rank, or 0 if its backends do not tell."""
+        group, limits = self.group or dist.group.WORLD, [self.own_timeout or timedelta()]
+        for device in group._device_types:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                limits.append(group._get_backend(device).options._timeout)
+        return max(limits).total_seconds()
+
+
+class _Nesting(threading.local):
+    inside = False  # one of them. They call each other, and `__torch_function__` calls them again.
+
+
+def before_blocking(listener: Callable[[Call], None]) -> Callable[[], object]:
+    """Call `listener` before each that is not `async_op`, compiled or nested. Returns the undo."""
+    undo, wrapping = contextlib.ExitStack(), functools.partial(_announced, listener, _Nesting())
+    for name in _NAMES:
+        if function := getattr(distributed_c10d, name, None):
+            undo.callback(wrap_body(function, wrapping))
+    return undo.close
+
+
+def _announced(listener: Callable[[Call], None], nesting: _Nesting, body: Function) -> Function:
+    names = list(inspect.signature(body).parameters)
+
+    @functools.wraps(body)
+    @compiled_only_inline
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("async_op") or torch.compiler.is_compiling() or nesting.inside:
+            return body(*args, **kwargs)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        nesting.inside = True
+        try:
+            if not given.get("async_op"):
+                listener(Call(body.__name__, given.get("group"), given.get("timeout")))
+            return body(*args, **kwargs)
+        finally:
+            nesting.inside = False
+
+    return announced
