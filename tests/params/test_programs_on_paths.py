@@ -94,7 +94,7 @@ def gradients_are_discarded_after_an_early_error(world):
     class Scaled(Net):
         def __init__(self):
             super().__init__(0)
-            self.frozen = Block().requires_grad_(False)
+            self.frozen = nn.Sequential(Block(), Block(), Block()).requires_grad_(False)
 
         def forward(self, x, path):
             return self.frozen(super().forward(x, path))
@@ -129,7 +129,7 @@ def one_rank_fails_at_the_end_of_forward(world):
 
 @program
 def ranks_spell_a_collective_differently(world):
-    model, _ = net()
+    _kept = net()
     group, values = current_mesh().sharding(), [None, None]
     before = group.exchanges
     (all_reduce if world.is_main else dist.all_reduce)(torch.ones(1))
