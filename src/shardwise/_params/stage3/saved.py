@@ -127,7 +127,8 @@ class _Unpacker:
         tensor: Tensor = saved[0]
         if version(tensor) != saved[1]:  # torch skips its own check under hooks
             raise _modified(f"a tensor of shape {tuple(tensor.shape)}")
-        return unpacked(tensor)  # autograd would strip a split tensor of its local tensor
+        # Autograd would strip a split tensor of its local tensor.
+        return tensor if type(tensor) is Tensor else unpacked(tensor)
 
 
 def _innermost(inner: dict[str, Any]) -> Iterator[object]:
