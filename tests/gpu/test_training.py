@@ -11,7 +11,7 @@ from shardwise._comm.world import current_mesh
 from tests.comm.test_transports import check_collectives
 from tests.params.checks import case
 from tests.scenarios.cases import SCENARIOS
-from tests.scenarios.test_scenarios import TOLERANCE, Setup
+from tests.scenarios.test_scenarios import TOLERANCE
 from tests.scenarios.trainers import ShardedTrainer, Trainer
 from tests.support import devices
 from tests.support.ranks import run_ranks
@@ -56,7 +56,7 @@ def test_collectives(on_ranks):
 @pytest.mark.parametrize("stage", STAGES)
 def test_scenarios_match_one_process(on_ranks, stage):
     def job(world):
-        for name in Setup(stage, world.size, "simulated").matching:
+        for name in SCENARIOS:
             with case(name):
                 expected = SCENARIOS[name]().train(Trainer(world.size), range(world.size))
                 actual = SCENARIOS[name]().train(ShardedTrainer(stage), [world.rank])

@@ -20,7 +20,8 @@ spans = _Spans()
 @contextlib.contextmanager
 def span() -> Iterator[None]:
     """Each pass inside adds what ends it, and that is called once more after the block."""
-    spans.open.append(endings := {})
+    endings: Endings = {}
+    spans.open.append(endings)
     try:
         yield
     finally:

@@ -37,7 +37,8 @@ class Call(NamedTuple):
     @property
     def timeout(self) -> float:
         """How many seconds it may wait for another rank, or 0 if its backends do not tell."""
-        group, limits = self.group or dist.group.WORLD, [self.own_timeout or timedelta()]
+        group: Any = self.group or dist.group.WORLD
+        limits = [self.own_timeout or timedelta()]
         for device in group._device_types:
             with contextlib.suppress(RuntimeError, AttributeError):
                 limits.append(group._get_backend(device).options._timeout)
