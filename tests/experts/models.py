@@ -14,9 +14,9 @@ from tests.support import devices
 from tests.support.ranks import run_ranks
 from tests.support.training import SMALL_BUCKET_MB, assert_same_gradients, assert_same_weights, sgd
 
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_EXPERTS"))
+EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 WIDTH, EXPERTS, WORDS = 16, 5, 31
-_TEXT = {
+TEXT = {
     "vocab_size": WORDS, "hidden_size": WIDTH, "intermediate_size": 24, "num_hidden_layers": 2,
     "num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2,
     "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
@@ -38,7 +38,7 @@ CLASSES = {name: getattr(transformers, f"{name}ForCausalLM") for name in FAMILIE
 
 def family(name, implementation="grouped_mm", **changes):
     torch.manual_seed(0)
-    options = _TEXT | FAMILIES[name] | changes | {"experts_implementation": implementation}
+    options = TEXT | FAMILIES[name] | changes | {"experts_implementation": implementation}
     model = CLASSES[name](CLASSES[name].config_class(**options))
     for key, param in model.named_parameters():
         if key.endswith("_bias"):

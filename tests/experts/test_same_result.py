@@ -1,4 +1,4 @@
-"""Gradients and weights are those of one process. SHARDWISE_ALL_EXPERTS=1 runs every case."""
+"""Gradients and weights are those of one process. SHARDWISE_ALL_CASES=1 runs every case."""
 
 from functools import partial
 

@@ -239,6 +239,10 @@ class OptimizerLoad:
         entry = reader.entries.get(key)
         if entry is not None and entry.dtype is None:
             return self._unpacked(member.packages, key, _device_of(member, param))
+        if entry is not None and entry.shape and (cut := member.state_split(param)):
+            own = torch.empty(cut.local_shape(entry.shape), dtype=entry.dtype, device="cpu")
+            reader.fill(key, chunks_of(own, None, cut))
+            return own
         if entry is None or entry.shape != param.shape:
             return reader.read(key)
         sparam, split = member.sparam(param), split_of(param)

@@ -31,6 +31,7 @@ from shardwise._optim.swap import is_torchs, parameters, with_wrapped
 from shardwise._optim.updater import OptimizerAdapter
 from shardwise._params.param import ShardedParam, sharded_param, stored_param
 from shardwise._tensor.parameter import split_of
+from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.optim import with_attributes
 from shardwise._torch.tensors import flatten_subclass
@@ -53,6 +54,18 @@ class Member:
     def keeps_state_of(self, param: Tensor) -> bool:
         sparam = self.sparam(param)
         return self.strategy.keeps_state(sparam) if self.strategy and sparam else True
+
+    def state_split(self, param: Tensor) -> Split | None:
+        sparam = self.sparam(param)
+        return self.strategy.state_split(sparam) if self.strategy and sparam else None
+
+    def writes_whole_state(self, param: Tensor, group: Group) -> bool:
+        """Among the ranks that keep state for it."""
+        sparam, split = self.sparam(param), split_of(param)
+        if self.strategy and sparam and split and self.strategy.steps_own_experts(sparam):
+            has_first = split.ownership.runs[0][0] == split.group.rank
+            return has_first and is_first_holder(sparam, split, group)
+        return is_first_holder(sparam, None, group)
 
     @property
     def shards_state(self) -> bool:
@@ -177,7 +190,7 @@ class OptimizerState:
             for param in params:
                 yield from self._state_entries(member, param, captured.states.get(param, {}))
                 has_state = param in captured.states or param in captured.others
-                is_first = is_first_holder(member.sparam(param), None, self.group)
+                is_first = member.writes_whole_state(param, self.group)
                 if has_state and is_first and not member.is_torchs:
                     yield from self._notes(member, param, captured, rank)
             packer, name = Packer(member.packages), type(member.optimizer).__name__
@@ -226,7 +239,7 @@ class OptimizerState:
     ) -> Iterator[tuple[Key, Any]]:
         sparam, split = member.sparam(param), split_of(param)
         sharded = sparam is not None and member.shards_state
-        writes_the_rest = is_first_holder(sparam, None, self.group)
+        writes_the_rest = member.writes_whole_state(param, self.group)
         if sharded and sparam:  # the rank with the first element also writes the counters
             own = chunks_of(sparam.in_shard(sparam.bucket.master), sparam, split)
             has_first = any(not any(chunk.offsets) for chunk in own)
@@ -240,6 +253,16 @@ class OptimizerState:
                     if is_first_holder(sparam, split, self.group)
                     else []
                 )
+            elif (cut := member.state_split(param)) and isinstance(value, Tensor) and value.dim():
+                if value.shape != cut.local_shape(value.shape):
+                    raise CheckpointError(
+                        f"The optimizer's {name!r} of {self.names[param]} has no entry for each "
+                        "expert, so it cannot be saved. Give the experts to another optimizer."
+                    )
+                is_first = is_first_holder(sparam, cut, self.group)
+                chunks = chunks_of(value, None, cut) if is_first else []
+                yield key, Item([key], cut.whole_shape(value.shape), value.dtype, chunks)
+                continue
             elif isinstance(value, SplitTensor):
                 is_first = is_first_holder(None, value.sharding, self.group)
                 chunks = chunks_of(value.local_tensor, None, value.sharding) if is_first else []

@@ -140,7 +140,8 @@ def _optimizer_bytes(adapter: OptimizerAdapter) -> tuple[int, int]:
     optimizer, state, sizes, widened = adapter.optimizer, 0, [], 0
     for sparam, group in adapter.groups().items():
         if sparam.param.requires_grad and adapter.strategy.keeps_state(sparam):
-            count = sparam.local.length if adapter.is_elementwise else sparam.key.shape.numel()
+            whole = sparam.shape if adapter.strategy.steps_own_experts(sparam) else sparam.key.shape
+            count = sparam.local.length if adapter.is_elementwise else whole.numel()
             nbytes = count * master_dtype(sparam.bucket.dtype).itemsize
             state += int(nbytes * _moments(optimizer, group))
             if not (adapter.is_elementwise and wants_kernel(optimizer, group, prefer_fused=True)):

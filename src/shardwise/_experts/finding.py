@@ -19,7 +19,8 @@ _LISTS = (nn.ModuleList, nn.ModuleDict)
 _CHOICES = re.compile(r"(?i)expert|rout|top_?k|ind(ex|ices)|idx|ids$")  # an argument's name
 _HOW = (
     "Pass experts=: an nn.ModuleList of experts, or a module or parameters whose first dimension "
-    "counts the experts; or their classes, names or patterns of names."
+    "counts the experts; or their classes, names or patterns of names. Experts that are stored in "
+    "another way cannot be divided: leave out expert_parallel(), and stage 3 shards them."
 )
 
 
@@ -43,10 +44,11 @@ def find_experts(model: nn.Module, choice: ExpertChoice | None) -> list[Found]:
     names = {module: name for name, module in model.named_modules()}
     if choice is None:
         chosen: list[nn.Module | nn.Parameter] = [*_outermost(filter(is_expert_module, names))]
+        chosen = chosen or [*filter(counts_its_experts, names)]
         if not chosen:
             raise ArgumentError(
-                f"{type(model).__name__} has no module that stacks the weights of experts and is "
-                f"called with tokens, the router's choices and their weights. {_HOW}"
+                f"{type(model).__name__} has no module that stacks or lists experts, and either "
+                f"is called with the router's choices or has their number as `num_experts`. {_HOW}"
             )
     else:
         chosen = _resolve(model, choice)
@@ -74,6 +76,22 @@ def is_expert_module(module: nn.Module) -> bool:
     return len(plain) == 3 and any(map(_CHOICES.search, plain[1:]))
 
 
+def counts_its_experts(module: nn.Module) -> bool:
+    """Whether it holds `num_experts` of them and nothing else, however it is called."""
+    if type(number := vars(module).get("num_experts")) is not int:
+        return False
+    if isinstance(module, _LISTS):
+        return len(_members(module)) == number
+    shapes = [param.shape for param in module.parameters()]
+    has_matrices = any(param.dim() == 3 for param in module.parameters(recurse=False))
+    return has_matrices and all(len(shape) > 1 and shape[0] == number for shape in shapes)
+
+
+def _members(listing: nn.Module) -> list[nn.Module]:
+    """One without weights, such as an identity, runs where it is called."""
+    return [each for each in listing.children() if next(each.parameters(), None) is not None]
+
+
 def _in_module(model: nn.Module, module: nn.Module, name: str) -> Found:
     own = list(module.parameters(recurse=False))
     own += [
@@ -85,32 +103,20 @@ def _in_module(model: nn.Module, module: nn.Module, name: str) -> Found:
         if is_expert_module(module):  # such as a norm with a weight for each expert
             own += [param for param in module.parameters() if param.dim() > 1]
         stacked = [param for param in dict.fromkeys(own) if param.shape[:1] == (size,)]
-        is_trusted = is_expert_module(module) and any(
-            kind.__module__.startswith("transformers.") and "forward" in vars(kind)
-            for kind in [next(k for k in type(module).__mro__ if "forward" in vars(k))]
-        )
+        author = next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__module__
+        is_trusted = is_expert_module(module) and author.startswith("transformers.")
         loops = [] if is_trusted else _callers(model, module)
         return Found(name, size, stacked, module=module if _runs(module) else None, loops=loops)
-    if not lists or not (experts := list(max(lists, key=len).children())):
+    if not lists or not (experts := _members(max(lists, key=len))):
         raise ArgumentError(
             f"experts: {name or 'the model'} neither lists experts nor stacks their weights. {_HOW}"
         )
     listing = max(lists, key=len)
     # What experts share with each other or with the rest of the model stays on every rank.
-    uses = Counter(param for each in model.modules() for param in each.parameters(recurse=False))
     holders = Counter(param for expert in experts for param in expert.parameters())
     outside = set(_parameters_beside(model, listing))
-    listed = [
-        (
-            e,
-            [
-                p
-                for p in e.parameters()
-                if p.dim() and uses[p] and holders[p] == 1 and p not in outside
-            ],
-        )
-        for e in experts
-    ]
+    alone = {p for p, count in holders.items() if p.dim() and count == 1 and p not in outside}
+    listed = [(each, [p for p in each.parameters() if p in alone]) for each in experts]
     return Found(name, len(experts), listed=listed, loops=_running(model, listing))
 
 

@@ -73,7 +73,7 @@ def _refusal(name: str) -> ShardwiseError:
     return ShardwiseError(
         f"A forward pass applies `{name}` to experts that are divided among the ranks, outside of "
         "their layer or in place. Name the module that uses them in expert_parallel(experts=...), "
-        "and edit them between passes."
+        "and edit them between passes; or leave out expert_parallel(), and stage 3 shards them."
     )
 
 

@@ -89,12 +89,18 @@ class ExpertLayers:
 
     def advise(self, adapters: list[OptimizerAdapter], placed: ExpertPlacement) -> None:
         for adapter in adapters:
-            steps_experts = any(sparam.param in placed.largest for sparam in adapter.groups())
-            if steps_experts and not adapter.is_elementwise:
+            experts = [sparam for sparam in adapter.groups() if sparam.param in placed.largest]
+            gathered = [
+                sparam.name
+                for sparam in experts
+                if sparam.param.requires_grad and not adapter.strategy.steps_own_experts(sparam)
+            ]
+            if gathered and not adapter.is_elementwise:
                 warn_once(
-                    f"{type(adapter.optimizer).__name__} needs whole tensors, so each step gathers "
-                    "all experts, and every expert-parallel rank keeps their state. To avoid that, "
-                    "give the experts to an element-wise optimizer such as AdamW."
+                    f"In a trial, {type(adapter.optimizer).__name__} did not treat each expert of "
+                    f"{gathered[0]} by itself. So each step gathers all experts of such weights, "
+                    "and every expert-parallel rank keeps their state. To avoid that, give them to "
+                    "AdamW, or to a Muon that takes the first dimension as a batch."
                 )
 
     @property

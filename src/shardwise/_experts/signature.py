@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from shardwise._errors import ShardwiseError
 from shardwise._experts.local import Numbers, expert_params, swapped
 from shardwise._tensor.split import Split
+from shardwise._torch.hooks import parameter_and_buffer_tables
 from shardwise._torch.random_state import seeded
 from shardwise._torch.tensors import leaves, map_only
 
 _COUNTS_EXPERTS = re.compile(r"(?i)expert(s|_count|_num)?$|^(n|e|num|count|n_?exp|num_exp)$")
 _COUNTS_CHOICES = re.compile(r"(?i)top_?k$|^k$|per_tok|active|selected")
 _PROBED_TOKENS = 16
+# Tokens that all choose alike, to exceed a capacity. `weight[choices]` copies an expert for each.
+_LEAST_CROWD, _MOST_CROWD, _CROWD_ELEMENTS = 32, 8192, 1 << 24
 
 
 class _Role(enum.IntEnum):
@@ -92,7 +95,10 @@ def works_slot_by_slot(
     (tokens, _, *given), params, top_k = tensors, expert_params(module), signature.top_k
     *_, (last, first, _, held) = split.ownership.placed()
     shape, device = (_PROBED_TOKENS, top_k), tokens.device
+    crowd = _CROWD_ELEMENTS // (top_k * max(param.shape[1:].numel() for param in params))
+    crowd = min(max(crowd, _LEAST_CROWD), _MOST_CROWD)
     with seeded(device, 0), contextlib.ExitStack() as stack:
+        stack.enter_context(_tensors_put_back(module))
         for each in dropouts_in(module):
             stack.callback(each.train)
             each.eval()
@@ -119,7 +125,15 @@ def works_slot_by_slot(
 
         try:
             with swapped(module, whole):
-                together = signature.call(forward, rows, choices + first, *weights)
+                inputs, before = (rows, choices + first, *weights), _notes_of(module)
+                copies = {key: each.clone() for key, each in before.items()}
+                together = signature.call(forward, *inputs)
+                if (after := _notes_of(module)).keys() != before.keys() or not all(
+                    after[key] is each and torch.equal(each, copies[key])
+                    for key, each in before.items()
+                ):
+                    return False  # such as an auxiliary loss, which is of this rank's own tokens
+                crowded = signature.call(forward, *(each[:1].repeat(crowd, 1) for each in inputs))
             with swapped(module, local, lambda each: signature.renumbered(held, each)):
                 slots = torch.cat([alone(slot) for slot in range(choices.numel())]).view(*shape, -1)
             apart = (slots.sum(1) if together.dim() == 2 else slots).view(together.shape)
@@ -128,8 +142,35 @@ def works_slot_by_slot(
         except Exception:
             return False
     is_rough = torch.is_autocast_enabled(device.type) or any(p.itemsize < 4 for p in params)
-    error = (apart - together).float().norm() / together.float().norm()
-    return bool(error < (3e-2 if is_rough else 2e-3))
+    pairs = (apart, together), (crowded, together[:1].expand_as(crowded))
+    errors = ((found - wanted).float().norm() / wanted.float().norm() for found, wanted in pairs)
+    return all(error < (3e-2 if is_rough else 2e-3) for error in errors)
+
+
+def _tables(module: nn.Module) -> list[dict[str, Any]]:
+    return [
+        t for each in module.modules() for t in (vars(each), parameter_and_buffer_tables(each)[1])
+    ]
+
+
+def _notes_of(module: nn.Module) -> dict[tuple[int, str], Tensor]:
+    """Its tensors, other than parameters."""
+    items = ((id(table), *item) for table in _tables(module) for item in table.items())
+    return {(table, name): value for table, name, value in items if isinstance(value, Tensor)}
+
+
+@contextlib.contextmanager
+def _tensors_put_back(module: nn.Module) -> Iterator[None]:
+    before = [(table, dict(table)) for table in _tables(module)]
+    try:
+        yield
+    finally:
+        for table, old in before:
+            for name in [name for name, value in table.items() if isinstance(value, Tensor)]:
+                if name in old:
+                    table[name] = old[name]
+                else:
+                    del table[name]
 
 
 def dropouts_in(module: nn.Module) -> list[nn.Module]:

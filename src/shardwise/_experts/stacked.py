@@ -32,7 +32,7 @@ from shardwise._experts.owner import (
     wants_gradients,
     with_values,
 )
-from shardwise._experts.rounds import in_loop, names_in
+from shardwise._experts.rounds import Loop, in_loop, names_in, this_thread
 from shardwise._experts.signature import Signature, dropouts_in, works_slot_by_slot
 from shardwise._tensor.collectives import tracked
 from shardwise._tensor.parameter import local_param
@@ -67,16 +67,17 @@ class _OwnExperts(NamedTuple):
             return self.signature.call(twin.forward, *args[:slots])
 
 
-class Stacked(Asking):
+class Stacked(Loop):
     def __init__(self, module: nn.Module, name: str, split: Split, is_trusted: bool) -> None:
-        """A module that is not trusted is probed. If that fails, a `Loop` around it takes over."""
+        """A module that is not trusted is probed. If that fails, it runs as in a `Loop`."""
         super().__init__(module, name, split.group)
         self.split, self._history, self._serial = split, History(), 0
-        self._is_per_slot: bool | None = True if is_trusted else None
+        # By `training`, since a capacity may apply in only one mode.
+        self._is_per_slot = dict.fromkeys((False, True) if is_trusted else (), True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         twin = super().__deepcopy__(memo)
-        vars(twin)["_history"] = History()
+        vars(twin).update(_history=History(), _is_per_slot=dict(self._is_per_slot))
         return twin
 
     def served_params(self) -> list[nn.Parameter]:
@@ -87,16 +88,15 @@ class Stacked(Asking):
         params, forward = expert_params(self.module), self.__wrapped__
         if not params or (is_whole(params) and not torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        if (call := Signature.of(args, kwargs, self.split.ownership.size)) is None:
-            return forward(*args, **kwargs)
-        if self._is_per_slot is None:
-            has_values = not (faking() or params[0].is_meta)
+        call = Signature.of(args, kwargs, self.split.ownership.size)
+        mode, has_values = self.module.training, not (faking() or params[0].is_meta)
+        if call and has_values and mode not in self._is_per_slot:
             with in_loop(None):
-                self._is_per_slot = not has_values or works_slot_by_slot(
-                    self.module, forward, self.split, *call
-                )
-        if not self._is_per_slot:
-            return forward(*args, **kwargs)
+                verdict = works_slot_by_slot(self.module, forward, self.split, *call)
+            self._is_per_slot[mode] = verdict
+        if call is None or not self._is_per_slot.get(mode, True):
+            with in_loop(this_thread.loop or self):  # its parent may have no `forward` that runs
+                return forward(*args, **kwargs)
         with unsharded(list(self.module.parameters())), in_loop(None):
             return self._on_own_tokens(*call)
 
@@ -220,5 +220,5 @@ class Stacked(Asking):
                 fits = (job.signature.experts,)
                 own = (self.split.scatter(t, rank) if t.shape[:1] == fits else t for t in factors)
                 asks[rank] = Ask(job, (rows[slots // route.top_k], *routing, *own))
-        results = torch.cat(list(self.ask(asks, trains, keep=route.counts).values()))
+        results = torch.cat(list(Asking.ask(self, asks, trains, keep=route.counts).values()))
         return route.collect(results, per_token=results.dim() == 2)

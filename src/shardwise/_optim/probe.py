@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ def require_independent(
     for longest_side in 8, 256:  # some optimizers need a minimum size
         try:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
-                probe = _Probe(optimizer, device, longest_side, elsewhere)
+                probe = Probe(optimizer, device, longest_side, elsewhere)
                 verdict = probe.verdict()
                 obstacle = None if isinstance(verdict, str) else probe.obstacle_to_resuming()
         except Exception as error:
@@ -85,7 +85,7 @@ def _refusal(optimizer: Optimizer, reason: str) -> ShardwiseError:
     )
 
 
-class _Probe:
+class Probe:
     def __init__(
         self, optimizer: Optimizer, device: torch.device, side: int, elsewhere: Container[Tensor]
     ) -> None:
@@ -111,12 +111,12 @@ class _Probe:
         """Whether the optimizer draws random numbers, or why it is refused."""
         if not self._sample:
             return False
-        together = self._together = self._run(self._sample, seed=0)
-        draws_noise = not _same(together, self._run(self._sample, seed=1))
+        together = self._together = self.run(self._sample, seed=0)
+        draws_noise = not _same(together, self.run(self._sample, seed=1))
         # With noise, only the first parameter gets the same random numbers alone as in company.
         by_kind = sorted(self._sample, key=lambda param: param.dim())
         subsets = [self._sample[:1]] if draws_noise else [by_kind[0::2], by_kind[1::2]]
-        if not all(_same(self._run(subset, seed=0), together) for subset in subsets if subset):
+        if not all(_same(self.run(subset, seed=0), together) for subset in subsets if subset):
             return "the update of one parameter depends on the others"
         if self._communicates_per_parameter():
             return "its step itself communicates for each parameter, and ranks own different ones"
@@ -129,7 +129,7 @@ class _Probe:
         if not self._sample or is_torchs(self._optimizer):
             return None
         try:
-            resumed = self._run(self._sample, seed=0, stop=_STOP)
+            resumed = self.run(self._sample, seed=0, stop=_STOP)
         except CheckpointError as error:
             return f"{str(error).partition(', and loading')[0].removesuffix('.')}."
         except Exception as error:
@@ -160,7 +160,12 @@ class _Probe:
 
     def _tiny(self, param: Tensor, draw: int) -> Tensor:
         with ignoring_subclasses():
-            shape, dtype = [min(size, self._longest_side) for size in param.shape], param.dtype
+            shape = [min(size, self._longest_side) for size in param.shape]
+        return self._random(param, draw, shape)
+
+    def _random(self, param: Tensor, draw: int, shape: Sequence[int]) -> Tensor:
+        with ignoring_subclasses():
+            dtype = param.dtype
         generator = torch.Generator().manual_seed(draw * len(self._numbers) + self._numbers[param])
         values = torch.randn(shape, generator=generator, device="cpu")
         return values.to(self._device, master_dtype(dtype))
@@ -221,7 +226,7 @@ class _Probe:
             drift, noise = self._tiny(param, 1), self._tiny(param, 2 + step)
             param.grad = _GRADIENT_SCALES[step] * (drift + noise / 4)
 
-    def _run(self, params: list[Tensor], seed: int, stop: int | None = None) -> Outcome:
+    def run(self, params: list[Tensor], seed: int, stop: int | None = None) -> Outcome:
         outcome: Outcome = {param: [] for param in params}
         with self._on_tiny_weights(params):
             clone = self._started(params)
@@ -232,13 +237,20 @@ class _Probe:
                     self._hand_over(saver, clone, params)
                 self._give_gradients(params, step)
                 with swap_params(clone, params), seeded(self._device, seed + 2 * step):
-                    unhooked_step(clone)
+                    self._step(clone)
                 for param, start in zip(params, starts, strict=True):
                     outcome[param].append(param - start)
             for param in params:
                 state = leaves([member.state.get(param) for member in with_wrapped(clone)])
                 outcome[param] += [each.clone() for each in state if isinstance(each, Tensor)]
+            self._finished(clone, params)
         return outcome
+
+    def _step(self, clone: Optimizer) -> None:
+        unhooked_step(clone)
+
+    def _finished(self, clone: Optimizer, params: list[Tensor]) -> None:
+        """For a subclass that looks at the optimizer after its steps."""
 
     def _communicates_per_parameter(self) -> bool:
         if is_torchs(self._optimizer) or not dist.is_initialized() or dist.get_world_size() == 1:
@@ -284,12 +296,12 @@ def _is_opaque(state: object) -> bool:
 
 def _same(some: Outcome, all_of_them: Outcome) -> bool:
     return all(
-        len(tensors) == len(all_of_them[param]) and all(map(_close, tensors, all_of_them[param]))
+        len(tensors) == len(all_of_them[param]) and all(map(is_close, tensors, all_of_them[param]))
         for param, tensors in some.items()
     )
 
 
-def _close(first: Tensor, second: Tensor) -> bool:
+def is_close(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or not first.numel():
         return first.shape == second.shape
     if not (first.is_floating_point() or first.is_complex()):

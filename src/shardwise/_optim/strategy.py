@@ -14,6 +14,7 @@ from shardwise._memory.elements import master_dtype
 from shardwise._optim.functional_step import FunctionalStep
 from shardwise._optim.swap import Groups, State, Tensors
 from shardwise._params.param import ShardedParam
+from shardwise._tensor.split import Split
 
 Method = Callable[[Optimizer], object]
 
@@ -52,6 +53,15 @@ class UpdateStrategy(abc.ABC):
     def elsewhere(self) -> set[Tensor]:
         """The parameters that other ranks own."""
         return set()
+
+    def steps_own_experts(self, sparam: ShardedParam) -> bool:
+        """Whether it steps whole tensors, yet sees only this rank's experts of this one."""
+        return False
+
+    def state_split(self, sparam: ShardedParam) -> Split | None:
+        """How each state tensor is cut, but for single numbers, if this rank has some experts."""
+        split = sparam.split if self.steps_own_experts(sparam) else None
+        return split if split and len(split.ownership.runs) > 1 else None
 
     @abc.abstractmethod
     def keeps_state(self, sparam: ShardedParam) -> bool: ...

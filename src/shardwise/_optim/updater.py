@@ -36,7 +36,7 @@ from shardwise._optim.swap import (
 from shardwise._optim.whole_tensor import TENSORWISE, WholeTensorUpdate
 from shardwise._params.param import Bucket, ShardedParam, sharded_param
 from shardwise._settings import Settings
-from shardwise._tensor.tensor import SplitTensor, whole_of
+from shardwise._tensor.tensor import SplitTensor, innermost, whole_of
 from shardwise._torch.optim import unhooked_step
 from shardwise._torch.tensors import flatten_subclass, leaves, map_inside, map_only
 
@@ -230,6 +230,10 @@ def cut_whole_state(
                 continue
             is_whole = needs_cut or isinstance(value, SplitTensor)
             if is_whole or value.dtype != master_dtype(sparam.bucket.dtype):
+                split = value.sharding if isinstance(value, SplitTensor) else None
+                keeps_own = strategy.shards_state or strategy.steps_own_experts(sparam)
+                if split and split.of_experts and keeps_own:  # a rank without any is not here
+                    value = split.pad(innermost(value))
                 whole = {name: whole_of(value)}  # a collective, if it is split
                 if strategy.keeps_state(sparam):
                     state.update(strategy.local_state(sparam, whole))

@@ -2,11 +2,15 @@
 
 Weights and gradients stay sharded; a step moves 1/N of them to each rank and back. The optimizer
 sees the user's own parameter objects, so whatever it has noted about them holds.
+
+A split parameter is gathered for its step, but for experts that can be stepped where they are: a
+listed one, which one rank holds whole, and stacked ones that the optimizer treats one by one.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from itertools import compress
 
 import torch
 from torch import Tensor, optim
@@ -18,6 +22,8 @@ from shardwise._errors import ShardwiseError
 from shardwise._grads.gradients import Gradients
 from shardwise._layout.owners import assign_owners
 from shardwise._log import warn_once
+from shardwise._optim.captured_state import OWN_STATE
+from shardwise._optim.expert_probe import separable
 from shardwise._optim.functional_step import FunctionalStep
 from shardwise._optim.probe import require_independent
 from shardwise._optim.state_view import has_elements
@@ -49,6 +55,7 @@ class WholeTensorUpdate(UpdateStrategy):
         self._loads = {group: loads}  # the elements that each rank owns
         self._owner: dict[ShardedParam, int] = {}
         self._stepped: set[ShardedParam] = set()
+        self._own_experts: set[ShardedParam] = set()
 
     def update(self, groups: Groups, gradients: Gradients, step: Method) -> list[ShardedParam]:
         grads, factor = local_grads(gradients, list(groups))
@@ -97,19 +104,21 @@ class WholeTensorUpdate(UpdateStrategy):
         for bucket, members in by_bucket(grads).items():
             route = _Route(bucket, members, self._owner)
             whole_grads |= route.unflatten(route.to_owners(grads.__getitem__))
-        owned = [s for s in sparams if s in wholes]  # one order on all tensor-parallel ranks
+        owned = list(filter(self.keeps_state, sparams))  # one order on all tensor-parallel ranks
+        splits = {s: s.split for s in owned if s.split and s not in self._own_experts}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_gradients_hidden([s.param for s in sparams if s not in wholes]))
+            others = [s.param for s in sparams if not self.keeps_state(s)]
+            stack.enter_context(_gradients_hidden(others))
             for sparam in owned:
                 weight, grad = wholes[sparam], whole_grads.pop(sparam, None)
-                if split := sparam.split:  # each rank of its group then makes the same update
+                if split := splits.get(sparam):  # each rank of its group then makes the same update
                     weight = split.gather(weight, f"gather {sparam.name} for its update")
                     grad = None if grad is None else split.gather(grad, "gather its gradient")
                 stack.enter_context(swap_data(sparam.key, weight, grad))
             yield {sparam: sparam.key for sparam in owned}
             for sparam in owned:
-                if sparam.split:
-                    wholes[sparam].copy_(sparam.split.scatter(sparam.key))
+                if split := splits.get(sparam):
+                    wholes[sparam].copy_(split.scatter(sparam.key))
                 elif not sparam.key.is_set_to(wholes[sparam]):  # the optimizer assigned to `.data`
                     wholes[sparam].copy_(sparam.key)
         for route, flat in flats.items():
@@ -129,7 +138,9 @@ class WholeTensorUpdate(UpdateStrategy):
 
     def check(self) -> None:
         if self._functional is None:
-            self._draws_noise |= require_independent(self.optimizer, self._device, self.elsewhere())
+            partly = {sparam.key for sparam in self._own_experts if self.state_split(sparam)}
+            elsewhere = self.elsewhere() | partly
+            self._draws_noise |= require_independent(self.optimizer, self._device, elsewhere)
         elif any(map(split_of, parameters(self.optimizer))):
             raise ShardwiseError(
                 "A rule of your own needs whole tensors, which step_in_backward cannot gather from "
@@ -151,19 +162,39 @@ class WholeTensorUpdate(UpdateStrategy):
                 f"{type(self.optimizer).__name__} draws random numbers. Each rank draws its own, "
                 "so the weights equal those of one process only in distribution."
             )
+        self._find_own_experts(sparams)
+
+    def _find_own_experts(self, sparams: list[ShardedParam]) -> None:
+        holders = {
+            s: len(s.split.ownership.runs) for s in sparams if s.split and s.split.of_experts
+        }
+        self._own_experts.update(sparam for sparam, count in holders.items() if count == 1)
+        stacked = [sparam for sparam, count in holders.items() if count > 1]
+        if stacked and not self._draws_noise:
+            found = separable(self.optimizer, self._device, [sparam.key for sparam in stacked])
+            own = [sparam.key in found for sparam in stacked]
+            everyones = self._group.all_gather_object("compare probes of experts", own)
+            self._own_experts.update(compress(stacked, map(all, zip(*everyones, strict=True))))
+
+    def steps_own_experts(self, sparam: ShardedParam) -> bool:
+        return sparam in self._own_experts
 
     def elsewhere(self) -> set[Tensor]:
         return {sparam.key for sparam in self._owner if not self.keeps_state(sparam)}
 
     def keeps_state(self, sparam: ShardedParam) -> bool:
-        return self._owner[sparam] == sparam.bucket.group.rank
+        holds_none = not sparam.numel and sparam in self._own_experts
+        return self._owner[sparam] == sparam.bucket.group.rank and not holds_none
 
     def layout_of(self, sparam: ShardedParam) -> object:
-        return self._owner[sparam]
+        owner = self._owner[sparam]
+        return (owner, "own experts") if sparam in self._own_experts else owner
 
     def local_state(self, sparam: ShardedParam, state: State) -> State:
         def move(name: str, value: Tensor) -> Tensor:
             follows = value.dim() or (not sparam.shape and has_elements(name, value))
+            if value.dim() and (split := self.state_split(sparam)):
+                value = split.scatter(value)
             return like_master(sparam, value) if follows else value
 
         return {n: map_only(Tensor, functools.partial(move, n), each) for n, each in state.items()}
@@ -173,7 +204,14 @@ class WholeTensorUpdate(UpdateStrategy):
             f"gather the state of {sparam.name}",
             entries if self.keeps_state(sparam) else {},
         )
-        return next(filter(None, gather_values(sparam.bucket.group, label, own, to)), {})
+        found = next(filter(None, gather_values(sparam.bucket.group, label, own, to)), {})
+        if not (sparam.split and sparam in self._own_experts):
+            return found
+        parts = list(filter(None, gather_values(sparam.split.group, label, found, 0))) or [{}]
+        for name, value in parts[0][OWN_STATE].items() if len(parts) > 1 else ():
+            if isinstance(value, Tensor) and value.dim():
+                parts[0][OWN_STATE][name] = torch.cat([each[OWN_STATE][name] for each in parts])
+        return parts[0]
 
 
 class _Route:

@@ -1,0 +1,133 @@
+"""Optimizers that need whole tensors step experts where they are, if that changes nothing."""
+
+import copy
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from shardwise._adapter_api.optimizers import load_optimizer_state, whole_optimizer_state
+from shardwise._optim.expert_probe import separable
+from shardwise._tensor.split import Split
+from tests.experts.models import EVERYTHING, EXPERTS, ByHand, on_ranks, pair, step_both
+from tests.support.ranks import run_ranks
+from tests.support.training import assert_same_weights
+
+
+class BatchedMuon(torch.optim.Optimizer):
+    """Any leading dimensions are a batch. `twist` may make the update depend on more."""
+
+    def __init__(self, params, twist=None):
+        super().__init__(params, {"lr": 0.02})
+        self.twist = twist or (lambda param, update: update)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (each for each in group["params"] if each.grad is not None):
+                state = self.state[param]
+                state["step"] = state.get("step", 0) + 1
+                x = state.setdefault("momentum", torch.zeros_like(param)).lerp_(param.grad, 0.3)
+                if param.dim() == 3:
+                    x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-2)
+                    x = 1.5 * x - 0.5 * x @ x.mT @ x
+                    rows = state.setdefault("rows", x.new_zeros(*x.shape[:-1], 1))
+                    x = x / (1 + rows.add_(x.square().mean(-1, keepdim=True)))
+                param.sub_(self.twist(param, x), alpha=group["lr"] / state["step"])
+
+
+TWISTS = {
+    "a norm": lambda p, u: u / u.norm().clamp(min=1e-3),
+    "a clip that is seldom reached": lambda p, u: u / (p.abs().max() / 50).clamp(min=1),
+    "the longest side": lambda p, u: u * max(p.shape[:2]) ** 0.5,
+    "the shortest side": lambda p, u: u * min(p.shape) ** 0.5,
+    "a least size": lambda p, u: u.sign() if p.numel() > 4096 else u,
+    "a step without gradient": lambda p, u: u * (0.999 + 0.001 * p.grad.any()),
+    "a branch that is seldom taken": lambda p, u: u * 0 if p.grad.norm() > 1e30 else u,
+}
+
+
+def test_a_trial_tells_whether_experts_are_treated_one_by_one():
+    def job(_rank):
+        params = [nn.Parameter(torch.zeros(8, 32, 24, device="cpu"))]
+
+        def passes(optimizer):
+            return bool(separable(optimizer, torch.device("cpu"), params))
+
+        assert passes(BatchedMuon(params))
+        assert not passes(torch.optim.Adafactor(params))
+        assert [name for name, each in TWISTS.items() if passes(BatchedMuon(params, each))] == []
+
+    run_ranks(1, job)
+
+
+def few_experts():
+    """The layers keep two of theirs, so that a third rank has none."""
+    model = ByHand(only=1)
+    for layer in model.layers:
+        layer.experts.n = 2
+        for name in "up", "bias", "down":
+            setattr(layer.experts, name, nn.Parameter(getattr(layer.experts, name).data[:2]))
+    return model
+
+
+MAKERS = {"stacked": ByHand, "listed": partial(ByHand, "listed"), "few": few_experts}
+
+
+def trains_and_resumes(world, folder, load, save):
+    for number, (name, make) in enumerate(MAKERS.items()):
+        both = model, optimizer, plain, reference = pair(
+            make, BatchedMuon, stage=1 + (number + world.size) % 3
+        )
+        if load:
+            sw.load(folder / f"{load}-{name}", model, optimizer)
+            saved = torch.load(folder / f"{load}-{name}.pt")
+            plain.load_state_dict(saved[0])
+            reference.load_state_dict(saved[1])
+        with mock.patch.object(Split, "gather", side_effect=AssertionError("experts were sent")):
+            step_both(world, both, len(save))
+        sw.save(folder / f"{save}-{name}", model, optimizer)
+        states = plain.state_dict(), reference.state_dict()
+        if world.is_main:
+            torch.save(states, folder / f"{save}-{name}.pt")
+        whole = whole_optimizer_state(optimizer)["state"]
+        if world.is_main:
+            torch.testing.assert_close(whole, states[1]["state"], check_device=False)
+        load_optimizer_state(optimizer, copy.deepcopy(states[1]))
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+        step_both(world, both, 9)
+        assert_same_weights(model, plain, 1e-5)
+        if name == "stacked" and world.size == world.expert_size:
+            held = len(torch.arange(EXPERTS).tensor_split(world.size)[world.rank])
+            assert len(optimizer.state[model.layers[0].experts.up]["rows"]) == held
+
+
+def test_experts_are_stepped_where_they_are_and_resume_on_any_layout(tmp_path):
+    layouts = [(4, {"expert_parallel": 2}), (3, {}), (2, {"expert_parallel": 1})]
+    if EVERYTHING:
+        layouts += [(4, {"expert_parallel": 2, "replicas": 2}), (2, {"transport": "simulated"})]
+    for number, (size, options) in enumerate(layouts):
+        job = partial(
+            trains_and_resumes, folder=tmp_path, load="a" * number, save="a" * (number + 1)
+        )
+        on_ranks(job, size, **options)
+
+
+@pytest.mark.parametrize("offload", [None, "cpu"][: 1 + EVERYTHING])
+def test_weights_that_fail_the_trial_are_gathered(offload):
+    def twist(param, update):
+        return update / (1 + update.norm()) if param.dim() == 2 else update
+
+    def job(world):
+        both = pair(ByHand, partial(BatchedMuon, twist=twist), offload=offload)
+        with mock.patch.object(Split, "gather", autospec=True, side_effect=Split.gather) as spy:
+            for step in range(2):
+                step_both(world, both, step)
+        assert {call.args[1].dim() for call in spy.call_args_list} == {2}
+        assert_same_weights(both[0], both[2], 1e-5)
+
+    on_ranks(job)
