@@ -12,7 +12,7 @@ import shardwise as sw
 from shardwise._adapter_api.optimizers import load_optimizer_state, whole_optimizer_state
 from shardwise._optim.expert_probe import separable
 from shardwise._tensor.split import Split
-from tests.experts.models import EVERYTHING, EXPERTS, ByHand, on_ranks, pair, step_both
+from tests.experts.models import EVERYTHING, ByHand, on_ranks, pair, step_both
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights
 
@@ -78,7 +78,7 @@ MAKERS = {"stacked": ByHand, "listed": partial(ByHand, "listed"), "few": few_exp
 
 
 def trains_and_resumes(world, folder, load, save):
-    for number, (name, make) in enumerate(MAKERS.items()):
+    for number, (name, make) in enumerate(list(MAKERS.items())[not EVERYTHING :]):
         both = model, optimizer, plain, reference = pair(
             make, BatchedMuon, stage=1 + (number + world.size) % 3
         )
@@ -101,14 +101,16 @@ def trains_and_resumes(world, folder, load, save):
         optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
         step_both(world, both, 9)
         assert_same_weights(model, plain, 1e-5)
-        if name == "stacked" and world.size == world.expert_size:
-            held = len(torch.arange(EXPERTS).tensor_split(world.size)[world.rank])
-            assert len(optimizer.state[model.layers[0].experts.up]["rows"]) == held
+        if name != "listed" and world.size == world.expert_size:
+            weight = model.layers[0].experts.up
+            held = len(torch.arange(len(weight)).tensor_split(world.size)[world.rank])
+            assert len(optimizer.state[weight]["rows"]) == held
 
 
 def test_experts_are_stepped_where_they_are_and_resume_on_any_layout(tmp_path):
-    layouts = [(4, {"expert_parallel": 2}), (3, {}), (2, {"expert_parallel": 1})]
+    layouts = [(2, {}), (3, {})]
     if EVERYTHING:
+        layouts += [(4, {"expert_parallel": 2}), (2, {"expert_parallel": 1})]
         layouts += [(4, {"expert_parallel": 2, "replicas": 2}), (2, {"transport": "simulated"})]
     for number, (size, options) in enumerate(layouts):
         job = partial(

@@ -1,4 +1,4 @@
-"""Experts that are not called as transformers' usually are, or whose choices are not independent."""
+"""Experts that are called in unusual ways, or whose choices are not independent."""
 
 from functools import partial
 
