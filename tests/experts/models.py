@@ -194,4 +194,4 @@ def on_ranks(job, size=2, transport="gloo", run=run_ranks, **axes):
     if simulates:
         devices.require_simulator()
     with mock.patch.object(devices, "simulating", simulates):
-        return run(size, start, transport=None)
+        return run(size, start, transport=None, timeout=300 if EVERYTHING else 60)
