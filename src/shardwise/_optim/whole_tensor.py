@@ -107,7 +107,7 @@ class WholeTensorUpdate(UpdateStrategy):
         owned = list(filter(self.keeps_state, sparams))  # one order on all tensor-parallel ranks
         splits = {s: s.split for s in owned if s.split and s not in self._own_experts}
         with contextlib.ExitStack() as stack:
-            others = [s.param for s in sparams if not self.keeps_state(s)]
+            others: list[Tensor] = [s.param for s in sparams if not self.keeps_state(s)]
             stack.enter_context(_gradients_hidden(others))
             for sparam in owned:
                 weight, grad = wholes[sparam], whole_grads.pop(sparam, None)
@@ -204,10 +204,11 @@ class WholeTensorUpdate(UpdateStrategy):
             f"gather the state of {sparam.name}",
             entries if self.keeps_state(sparam) else {},
         )
-        found = next(filter(None, gather_values(sparam.bucket.group, label, own, to)), {})
+        found: State = next(filter(None, gather_values(sparam.bucket.group, label, own, to)), {})
         if not (sparam.split and sparam in self._own_experts):
             return found
-        parts = list(filter(None, gather_values(sparam.split.group, label, found, 0))) or [{}]
+        by_rank = gather_values(sparam.split.group, label, found, 0)
+        parts: list[State] = list(filter(None, by_rank)) or [{}]
         for name, value in parts[0][OWN_STATE].items() if len(parts) > 1 else ():
             if isinstance(value, Tensor) and value.dim():
                 parts[0][OWN_STATE][name] = torch.cat([each[OWN_STATE][name] for each in parts])
