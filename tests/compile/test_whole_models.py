@@ -96,7 +96,7 @@ def test_tensor_parallelism():
                 model = Stack()
                 sw.tensor_parallel(model, example_inputs=torch.ones(7, INPUTS))
                 _, optimizer = sharded(model, stage=stage)
-                with refused("split for tensor parallelism"):
+                with refused("split for tensor or context parallelism"):
                     strict = torch.compile(model.blocks[0], backend=Counting(), fullgraph=True)
                     strict(torch.ones(7, INPUTS))
                 if whole:
