@@ -20,6 +20,7 @@ from torch.utils import _device
 from torch.utils._pytree import tree_map_only
 
 import shardwise as sw
+from shardwise._comm.mesh import Mesh
 from tests import simulated
 
 cards = 0  # that ranks compute on
@@ -105,6 +106,8 @@ def enter_rank(rank, size, transport):
     def join(**options):
         if dist.is_initialized() and not options:
             return init()
+        if Mesh.live() and options.keys() <= {"context_parallel", "expert_parallel"}:
+            return init(**options)  # a script that a test runs in a world of its own making
         if over_gloo and not dist.is_initialized():
             dist.init_process_group("gloo")
         return init(**options | {"device": device, "shared_memory": False})
