@@ -73,7 +73,7 @@ def test_what_is_tried_when_nothing_simpler_fits():
     divided = row(sw.plan(config, 8, expert_parallel=8), "stage 3, expert parallel 8")
     plan = sw.plan(config, 8, room_for(divided))
     assert (plan.recommended.expert_parallel, plan.recommended.recompute) == (8, False)
-    with pytest.raises(sw.ShardwiseError, match="stacks the weights of experts"):
+    with pytest.raises(sw.ShardwiseError, match="stacks or lists experts"):
         sw.plan(llama(), 2, expert_parallel=2)
     with pytest.raises(sw.ShardwiseError, match=r"tensor_parallel \* context_parallel is 4"):
         sw.plan(llama(), 2, tensor_parallel=2, context_parallel=2)

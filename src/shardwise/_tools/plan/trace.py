@@ -19,6 +19,7 @@ from shardwise._tensor import recent
 from shardwise._tensor.collectives import forget_copies
 from shardwise._tensor.example import Call
 from shardwise._tensor.tensor import SplitTensor, in_context
+from shardwise._tensor.terms import engines
 from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.tensors import leaves, map_only
@@ -82,6 +83,8 @@ def trace_step(model: nn.Module, call: Call, output_layers: list[OutputLayer]) -
     recorder = _Recorder(model)
     with recorder, contextlib.ExitStack() as cleanup:
         cleanup.callback(forget_copies)
+        engines.append(manages := lambda param: True)  # as the planned job's engine will
+        cleanup.callback(engines.remove, manages)
         args, kwargs = map_only(Tensor, Tensor.clone, call)
         loss = _loss(model(*args, **kwargs))
         forget_copies()
