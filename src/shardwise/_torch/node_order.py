@@ -17,7 +17,7 @@ def next_node_number() -> int:
 
 
 def node_of(tensor: torch.Tensor) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch._C.DisableTorchFunction():  # a mode would take it for the model's own read
         return tensor.grad_fn
 
 
