@@ -66,7 +66,8 @@ bench-more: .venv-bench/installed
 	$(TRAIN) $(RIVALS) --ranks 4
 	$(TRAIN) $(RIVALS) --bf16
 	$(TRAIN) --steps 3 --tuned-allocator
-	$(TRAIN) --model llama8 --tokens 256 --engines tensor-stage2 dtensor
+	$(TRAIN) --model llama8 --tokens 256 --in-turn --steps 15 \
+		--engines dtensor tensor-stage2 one-process-one-batch
 	$(TWO_RANKS) benchmarks.traffic
 	$(TWO_RANKS) benchmarks.watchdog
 	$(TWO_RANKS) benchmarks.checkpoint

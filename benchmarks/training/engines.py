@@ -214,6 +214,7 @@ ENGINES = {
     "tensor-stage1": Engine("shardwise", partial(tensor_parallel, stage=1), splits_tensors=True),
     "tensor-stage2": Engine("shardwise", partial(tensor_parallel, stage=2), splits_tensors=True),
     "dtensor": Engine("torch", dtensor, splits_tensors=True),
+    "one-process-one-batch": Engine("torch", one_process, splits_tensors=True, alone=True),
     "experts": Engine("shardwise", expert_parallel),
     **SAVING_ACTIVATIONS,
     **ONE_SEQUENCE,
