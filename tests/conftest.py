@@ -1,5 +1,6 @@
 """Keep the pytest process safe and cheap to fork, and away from the network."""
 
+import contextlib
 import gc
 import os
 import types
@@ -10,6 +11,8 @@ import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use; pay once, not in every rank
 
+from shardwise import ShardwiseError
+from shardwise._memory import allocator
 from shardwise.functional._adam_choice import checked_kernel
 from tests.gpu import selection
 from tests.support import cards, devices
@@ -89,8 +92,10 @@ def simulated_ranks(monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_adam_once():
-    """Every forked rank would otherwise start a C compiler."""
+def compile_once():
+    """Every forked rank would otherwise start a compiler."""
+    with contextlib.suppress(ShardwiseError):  # the ranks then log that it is missing
+        allocator.build()
     for weights in None, torch.bfloat16, torch.float16:
         checked_kernel(torch.device("cpu"), torch.float32, weights)
 

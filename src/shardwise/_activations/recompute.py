@@ -20,8 +20,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._activations.blocks import is_checkpointed, recomputable_blocks
-from shardwise._activations.heap import Heap
-from shardwise._activations.plain import plain_tensors
 from shardwise._activations.repeats import Repeats, Sample, may_be_sampled, may_come_in_any_order
 from shardwise._activations.snapshot import Snapshot, Weights, Written, tensors_in
 from shardwise._activations.tiles import tiling
@@ -251,10 +249,9 @@ class Recompute:
         blocks = recomputable_blocks(model)
         self.total, self.count = len(blocks), math.ceil(round(share * len(blocks), 6))
         self._chosen, self._listener = weakref.WeakSet(blocks[: self.count]), listener
-        self._last = weakref.ref(blocks[-1]) if blocks else lambda: None
         self._written: dict[type, Written] = defaultdict(dict)
         self._writes_weights = weakref.WeakKeyDictionary[nn.Module, bool]()
-        self.repeats, self._heap = Repeats(), Heap()
+        self.repeats = Repeats()
         for block in blocks if listener else blocks[: self.count]:
             _owners[block] = self
             _HOOKS.add_to(block)
@@ -280,9 +277,6 @@ class Recompute:
             self._listener(call)
         if call.block in self._chosen:
             call.drop()
-        if call.dropped and call.block is self._last():
-            results = [each for tensor in tensors_in(output) for each in plain_tensors(tensor)]
-            self._heap.trim_if_grown(sum(each.nbytes for each in results if each.is_cpu))
 
 
 def remove_from(model: nn.Module) -> None:

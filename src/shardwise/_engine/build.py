@@ -1,5 +1,6 @@
 """Builds an engine. Everything is checked, on every rank, before anything is changed."""
 
+import weakref
 from collections.abc import Iterable
 from types import NoneType
 
@@ -18,6 +19,7 @@ from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._experts.placement import ExpertPlacement
 from shardwise._grads import cpu_direct
 from shardwise._log import warn_once
+from shardwise._memory import allocator
 from shardwise._memory.buffers import return_to_system
 from shardwise._memory.elements import dense_strides
 from shardwise._optim.offload import open_store, reserve_room
@@ -142,7 +144,11 @@ def assemble(
         batches = group.with_replicas.size // mesh.world.context_size
         if adapters and batches > 1 and not group.is_fake:
             engine.checks.append(PerRankLayers(model, group, device, batches))
-    return_to_system(sum(bucket.layout.size * bucket.dtype.itemsize for bucket in buckets))
+    nbytes = sum(bucket.layout.size * bucket.dtype.itemsize for bucket in buckets)
+    if device.type == "cpu" and nbytes >= allocator.SMALLEST_MODEL_BYTES and not group.is_fake:
+        mesh.install_once(allocator.install, allocator.install)
+        weakref.finalize(engine, allocator.release).atexit = False  # no step may follow
+    return_to_system(nbytes)
     return engine
 
 

@@ -30,7 +30,7 @@ from shardwise._grads.norms import total_norm
 from shardwise._grads.order import Phase
 from shardwise._grads.ordered import new_reducer
 from shardwise._grads.reducer import Reducer
-from shardwise._memory.buffer_pool import buffer_pool
+from shardwise._memory import allocator
 from shardwise._optim.in_backward import StepInBackward
 from shardwise._optim.swap import Groups
 from shardwise._optim.updater import OptimizerAdapter, offload_stats
@@ -260,7 +260,7 @@ class Engine:
         mark_written(written)
         changed = {sparam.bucket for sparam in written}
         finish_writes([each for each in self.gradients.buckets if each in changed], may_defer=True)
-        buffer_pool.end_step()
+        allocator.end_step()
 
     # Gradients as a whole.
 

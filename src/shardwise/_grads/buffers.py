@@ -22,6 +22,7 @@ from shardwise._grads.sharded_grad import (
     install,
 )
 from shardwise._layout.buckets import ALIGNMENT
+from shardwise._memory import allocator
 from shardwise._memory.buffers import ShardWithRoom
 from shardwise._params.param import Bucket, ShardedParam
 from shardwise._torch.tensors import copy_all, ignoring_subclasses, misses_views, multiply_all
@@ -230,13 +231,18 @@ class ShardedGradBucket(GradBucket):
         return self._output
 
     def _clear_output(self) -> None:
-        """An accelerator frees it for activations. On the host, a new one costs page faults."""
+        """A caching allocator lends it to activations. Otherwise a new one costs page faults."""
         self._filled = False
-        if self.bucket.on_accelerator and self._output and self.whole is None and not self.grads:
+        if self._output and self.whole is None and not self.grads and self._is_worth_freeing():
             nothing = self._output.shard.new_empty(0)
             self._output, self.shards = None, {}
             for grad in self._reusable.values():
                 grad.source.local = nothing
+
+    def _is_worth_freeing(self) -> bool:
+        """On the host, not if making the parameters' views again costs more than their memory."""
+        is_coarse = self.bucket.layout.shard_size >= _TINY * len(self.params)
+        return self.bucket.on_accelerator or (is_coarse and allocator.is_caching())
 
     def _assign(self, sparam: ShardedParam) -> None:
         """The user has assigned something computed from sharded gradients, so it is averaged."""

@@ -1,5 +1,6 @@
 """Flat buffers: where their memory comes from, and how it goes back."""
 
+import contextlib
 import ctypes
 import mmap
 import sys
@@ -7,7 +8,7 @@ import sys
 import torch
 from torch import Tensor
 
-from shardwise._memory.buffer_pool import buffer_pool, new_mapping
+from shardwise._memory import allocator
 from shardwise._torch.fake import faking
 
 _HUGE_PAGE = 2 << 20
@@ -20,25 +21,26 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         if not _is_mapped(nbytes, device):
             return torch.empty(numel, dtype=dtype, device=device)
-        return torch.frombuffer(buffer_pool.lease(nbytes), dtype=dtype)
+        return torch.frombuffer(_new_mapping(nbytes), dtype=dtype)
 
 
 def _is_mapped(nbytes: int, device: torch.device) -> bool:
     """Large host buffers avoid malloc, whose heap they would fragment and never leave."""
-    large = device.type == "cpu" and nbytes >= _HUGE_PAGE
+    large = device.type == "cpu" and nbytes >= _HUGE_PAGE and not allocator.is_caching()
     return large and hasattr(mmap, "MADV_HUGEPAGE") and not faking()
 
 
+def _new_mapping(nbytes: int) -> mmap.mmap:
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)  # they are filled several times faster
+    return mapping
+
+
 def return_to_system(freed_bytes: int) -> None:
-    """Call after freeing a tensor that torch allocated, whose memory glibc would keep resident."""
-    if freed_bytes >= _HUGE_PAGE:
-        buffer_pool.release()
-        trim_heap(freed_bytes)
-
-
-def trim_heap(freed_bytes: int) -> None:
-    """The same, but the buffer pool keeps what it has."""
+    """Call after freeing a tensor that torch allocated, whose memory would stay resident."""
     if freed_bytes >= _HUGE_PAGE and sys.platform == "linux":
+        allocator.release()
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
@@ -55,7 +57,7 @@ class ShardWithRoom:
         size = numel * dtype.itemsize
         self._start, self._stop, nbytes = index * size, (index + 1) * size, count * size
         if count > 1 and nbytes >= ROOM_BYTES and _is_mapped(nbytes, device):
-            self._mapping = new_mapping(nbytes)
+            self._mapping = _new_mapping(nbytes)
             with torch.inference_mode(False):
                 self.shard = torch.frombuffer(
                     self._mapping, dtype=dtype, count=numel, offset=self._start

@@ -5,11 +5,7 @@ runs at memory speed, while each separate cast or scaling adds its own time even
 """
 
 import ctypes
-import os
 import platform
-import shlex
-import subprocess
-import tempfile
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -18,12 +14,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwise._errors import ShardwiseError
+from shardwise._torch.native import compile_library
 from shardwise.functional._adam_batch import AdamBatch, AdamOptions, Kernel
 
 # Less work than this does not repay starting a thread.
 ELEMENTS_PER_THREAD = 1 << 19
-_FLAGS = "-O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -shared -fPIC"
+_FLAGS = "-O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -lm"
 
 
 def build(grad_dtype: torch.dtype, copy_dtype: torch.dtype | None) -> Kernel:
@@ -63,14 +59,7 @@ def _numbers(options: AdamOptions, factor: float) -> "array[float]":
 
 def _compile(grad_dtype: torch.dtype, copy_dtype: torch.dtype | None) -> ctypes.CDLL:
     grad, copy = (str(dtype).lower().removeprefix("torch.") for dtype in (grad_dtype, copy_dtype))
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS.split()]
+    flags = [*_FLAGS.split(), f"-DGRAD={grad}", f"-DCOPY={copy}"]
     if platform.machine() == "x86_64":
-        command.append("-mprefer-vector-width=512")
-    # A build takes a fraction of a second, and no cache means nothing stale or shared.
-    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
-        source, library = Path(__file__).with_suffix(".c"), f"{folder}/adam.so"
-        command += [f"-DGRAD={grad}", f"-DCOPY={copy}", str(source), "-o", library, "-lm"]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-        if result.returncode:
-            raise ShardwiseError(f"{command[0]} failed: {result.stderr.strip()[-300:]}")
-        return ctypes.CDLL(library)
+        flags.append("-mprefer-vector-width=512")
+    return compile_library(Path(__file__).with_suffix(".c"), flags)
