@@ -12,6 +12,9 @@ from shardwise._torch.tensors import map_only
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+# With the second, eval mode makes bitsandbytes repack its weights in place and round their scales.
+_TURNED_OFF = "training", "support_avx512bf16_for_cpu"
+
 
 def example_call(model: nn.Module, inputs: object) -> Call | None:
     """The user's inputs as arguments, or else those that the model describes."""
@@ -47,10 +50,15 @@ def _from_configuration(model: nn.Module) -> dict[str, Any] | None:
 
 
 def run_example(model: nn.Module, call: Call) -> None:
-    modes = {module: module.training for module in model.modules()}
+    modes = {
+        (module, name): getattr(module, name)
+        for module in model.modules()
+        for name in _TURNED_OFF
+        if hasattr(module, name)
+    }
     try:
-        for module in modes:
-            module.training = False
+        for module, name in modes:
+            setattr(module, name, False)
         with same_random_state_after():
             args, kwargs = map_only(Tensor, Tensor.clone, call)  # a model may edit its inputs
             model(*args, **kwargs)
@@ -60,5 +68,5 @@ def run_example(model: nn.Module, call: Call) -> None:
             "example_inputs= that it accepts: a tensor, a tuple of arguments or a dict of keywords."
         ) from error
     finally:
-        for module, training in modes.items():
-            module.training = training
+        for (module, name), value in modes.items():
+            setattr(module, name, value)
