@@ -28,6 +28,7 @@ from shardwise._activations.recompute import Call, Recompute
 from shardwise._activations.snapshot import tensors_in
 from shardwise._activations.watcher import Watcher
 from shardwise._log import warn, warn_at_user_line
+from shardwise._params.packed import dense_shape
 from shardwise._torch.autograd import SavedTensorHooks, in_backward
 from shardwise._torch.tensors import leaves
 
@@ -166,7 +167,7 @@ class Budget:
 
     def _enter_block(self, segment: Segment, hidden: Tensor) -> None:
         """Until it has saved something, its matrices and the block before it say what to expect."""
-        shapes = [param.shape for param in segment.params if param.dim() == 2]
+        shapes = [dense_shape(param) for param in segment.params if param.dim() == 2]
         if hidden.dim() and any(hidden.size(-1) in shape for shape in shapes):
             column = hidden.nbytes // hidden.size(-1)
             segment.unseen = column * sum(map(sum, shapes)) * 5 // 4  # if it checkpoints itself
