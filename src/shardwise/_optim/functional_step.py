@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise import functional
-from shardwise._errors import ShardwiseError
+from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._log import warn_once
 from shardwise._optim.swap import Groups, Options, Tensors
 from shardwise._params.param import ShardedParam
@@ -35,7 +35,10 @@ class FunctionalStep:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._key = weakref.proxy(optimizer), type(optimizer)
-        self._class = functional.lookup(self._key)
+        try:
+            self._class = functional.lookup(self._key)
+        except ArgumentError as error:
+            raise ArgumentError(f"{error} Or shard with step_in_backward=False.") from None
         self.is_built_in = self._class.__module__.startswith(functional.__name__ + ".")
         self._rules: dict[ShardedParam, tuple[Any, Tuning]] = {}
         self._tunings: dict[int, Tuning] = {}  # the latest of each group
