@@ -25,7 +25,7 @@ from shardwise._comm.replies import Replies, Run
 from shardwise._torch import gloo
 from shardwise._torch.distributed import Store
 
-_ROUND_BYTES = 8 << 20
+_ROUND_BYTES = 16 << 20
 _FRAME_BYTES = 1024  # with Gloo's header, one packet
 _EXTRA_SECONDS = 10  # Gloo's timeout closes every connection, so ours must come first
 _UNTIL_INTERRUPTED = timedelta(days=365)  # whoever waits for the channel has the timeout
@@ -35,6 +35,8 @@ Pass = Callable[[bytes, int | None, int | None], bytes]
 
 
 class GlooLink:
+    most_bytes = 1 << 28  # nothing is staged, and each round makes the ranks wait for each other
+
     def __init__(self, rank: int, size: int, keys: Store | None, timeout: float) -> None:
         """A single rank needs no `keys`."""
         self.rank, self.size = rank, size

@@ -16,7 +16,8 @@ class Link(Protocol):
 
     rank: int
     size: int
-    chunk_bytes: int  # the most that one `swap` moves between two ranks
+    most_bytes: int  # that one `swap` can move between two ranks
+    chunk_bytes: int  # of a `swap` whose outputs are scratch memory
 
     @property
     def awaited(self) -> int | None:
@@ -49,8 +50,8 @@ class BrokenLinkError(Exception):
 
 def move(link: Link, sends: Sequence[Tensor], outputs: Sequence[Tensor], longest: int) -> None:
     """Send bytes to each rank and fill the outputs. `longest` is the same on all ranks."""
-    for start in range(0, longest, link.chunk_bytes):
-        chunk = slice(start, start + link.chunk_bytes)
+    for start in range(0, longest, link.most_bytes):
+        chunk = slice(start, start + link.most_bytes)
         # Equal sends stay one object, which a link may then stage once.
         cuts = {id(send): send[chunk] for send in sends}
         targets = [output[chunk] for output in outputs]
@@ -84,7 +85,7 @@ def byte_tensor(data: bytearray) -> Tensor:
 class EchoLink:
     """For torch's fake process group: every other rank sends what this one sends."""
 
-    chunk_bytes = 1 << 40  # nothing is staged
+    most_bytes = chunk_bytes = 1 << 40  # nothing is staged
     awaited = None
 
     def __init__(self, rank: int, size: int) -> None:

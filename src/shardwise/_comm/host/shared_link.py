@@ -26,6 +26,7 @@ class SharedLink:
         """Of the `size` ranks, it reaches `peers`. What it returns for others means nothing."""
         self.rank, self.size = rank, size
         self.chunk_bytes = max(_ROUND_BYTES >> (size - 1).bit_length(), 1 << 16)
+        self.most_bytes = self.chunk_bytes
         self._first = min([rank, *peers])
         self._places = {each: place for place, each in enumerate(sorted([rank, *peers]))}
         self.awaited: int | None = None
@@ -127,7 +128,8 @@ class MixedLink:
     """For several hosts: tensors cross the network only between hosts."""
 
     def __init__(self, near: SharedLink, far: GlooLink) -> None:
-        self.rank, self.size, self.chunk_bytes = near.rank, near.size, near.chunk_bytes
+        self.rank, self.size = near.rank, near.size
+        self.most_bytes = self.chunk_bytes = near.chunk_bytes
         self._near, self._far = near, far
         self._in_use: Link = near
         far.peers = [peer for peer in far.peers if peer not in near.peers]
