@@ -48,26 +48,28 @@ lint: .venv-dev/installed
 
 ROUNDS ?= 1
 TRAIN = .venv-bench/bin/python -m benchmarks.training --rounds $(ROUNDS)
-RIVALS = --steps 3 --engines stage3 stage3-gloo ddp fsdp2 deepspeed3
+IN_TURN = $(TRAIN) --in-turn
+RIVALS = --engines fsdp2 stage3 stage3-gloo ddp
 TWO_RANKS = .venv-bench/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m
 
+# The jobs of one line are alive together, and take up to 20 GiB.
 bench: .venv-bench/installed
 ifeq ($(ARGS),)
-	$(TRAIN) --chart docs/performance.svg
-	$(TRAIN) --tokens 1024 --steps 2 --engines stage3 ddp fsdp2
-	$(TRAIN) --model many --steps 15 --engines stage2 stage3 ddp fsdp2
+	$(IN_TURN) --steps 10 $(RIVALS)
+	$(IN_TURN) --engines deepspeed3 stage3 stage3-gloo one-process
+	$(IN_TURN) --tokens 1024 --steps 3 --engines fsdp2 stage3
+	$(IN_TURN) --model many --steps 40 --engines ddp stage2 stage3
+	$(IN_TURN) --model llama8 --tokens 256 --steps 15 \
+		--engines dtensor tensor-stage2 one-process-one-batch
 else
 	$(TRAIN) $(ARGS)
 endif
 
 bench-more: .venv-bench/installed
-	$(TRAIN) $(RIVALS) --model llama
-	$(TRAIN) $(RIVALS) --model bert
-	$(TRAIN) $(RIVALS) --ranks 4
-	$(TRAIN) $(RIVALS) --bf16
-	$(TRAIN) --steps 3 --tuned-allocator
-	$(TRAIN) --model llama8 --tokens 256 --in-turn --steps 15 \
-		--engines dtensor tensor-stage2 one-process-one-batch
+	$(IN_TURN) --tuned-allocator --engines fsdp2 stage3 stage3-gloo
+	$(IN_TURN) --model llama $(RIVALS)
+	$(IN_TURN) --model bert $(RIVALS)
+	$(IN_TURN) --bf16 $(RIVALS)
 	$(TWO_RANKS) benchmarks.traffic
 	$(TWO_RANKS) benchmarks.watchdog
 	$(TWO_RANKS) benchmarks.checkpoint
