@@ -165,9 +165,9 @@ def test_a_rank_that_has_finished_counts_no_tokens():
 
 
 @pytest.mark.usefixtures("simulated_ranks")
-@pytest.mark.parametrize(("stage", "steady_from", "exchanges"), [(2, 2, 2), (3, 4, 6)])
+@pytest.mark.parametrize(("stage", "steady_from", "exchanges"), [(2, 2, 2), (3, 4, 4)])
 def test_the_host_does_not_wait_and_seldom_meets(stage, steady_from, exchanges):
-    """Stage 3 also agrees where each pass begins and ends, and serves others in `weighted`."""
+    """Stage 3 also serves other ranks at the end of forward, and in `weighted`."""
     if devices.is_over_gloo(2):
         pytest.skip("Gloo carries a GPU's tensors through the host")
 
@@ -176,12 +176,12 @@ def test_the_host_does_not_wait_and_seldom_meets(stage, steady_from, exchanges):
         group, (inputs, _) = optimizer._engine.group, batch(world.rank)
         counts = [3, 3, torch.tensor(world.rank), world.rank, torch.tensor(4, device="cpu")]
         for step, count in enumerate(2 * counts):
-            before = group.exchanges
+            before = group.exchanges - group.unawaited
             with devices.refusing_waits() if step > 1 else contextlib.nullcontext():
                 sw.weighted(model(inputs).mean(), count).backward()
                 optimizer.step()
                 optimizer.zero_grad()
-            assert step < steady_from or group.exchanges - before <= exchanges
+            assert step < steady_from or group.exchanges - group.unawaited - before == exchanges
 
     run_ranks(2, job)
 

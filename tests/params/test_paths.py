@@ -120,18 +120,30 @@ def costs(world):
     """A rank that skips units sends what one on the whole path sends, and no more often."""
     group = current_mesh().sharding()
 
+    def counts():
+        return torch.tensor([group.exchanges - group.unawaited, group.collectives], device="cpu")
+
     def steady_step(path):
         model, optimizer = net()
         for _ in range(6):
-            before = group.exchanges, group.collectives
+            before = counts()
             loss_on(model, path).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return group.exchanges - before[0], group.collectives - before[1]
+        return (counts() - before).tolist()
 
-    # Two begin and end forward, two backward, and one the step. Ranks that begin apart add one.
-    assert steady_step(STRAIGHT) == (5, 13)
-    assert steady_step(STRAIGHT if world.is_main else (0, 3)) == (6, 13)
+    # It waits at the end of forward and of backward, and in the step.
+    assert steady_step(STRAIGHT) == [3, 13]
+    assert steady_step(STRAIGHT if world.is_main else (0, 3)) == [3 if world.is_main else 4, 13]
+
+    # As in a GAN, one model's forward comes before two different backward passes.
+    (first, one), (second, other) = net(), net()
+    for _ in range(6):
+        before, x = counts(), first(torch.ones(WIDTH), STRAIGHT)
+        for inputs, optimizer in (x.detach(), other), (x, one):
+            second(inputs, STRAIGHT).sum().backward()
+            optimizer.step()
+    assert (counts() - before)[0] == 3 + 2 + 2
 
 
 def another_kind_of_operation(world):
@@ -166,10 +178,10 @@ def another_kind_of_operation(world):
 @pytest.mark.parametrize("transport", ["gloo", "simulated"])
 def test_programs_whose_ranks_differ(transport):
     def job(world):
+        costs(world)
         collectives_inside_the_model(world)
         images_come_late(world)
         weighted_after_a_lone_evaluation(world)
-        costs(world)
         another_kind_of_operation(world)
 
     run_ranks(2, job, transport=transport)
@@ -195,6 +207,7 @@ def test_ranks_that_are_out_of_step_are_told_where_each_is(tmp_path):
 
 def test_an_extra_step_is_diagnosed():
     def job(world):
+        hurry()
         model, optimizer = net()
         for _ in range(5 + world.is_main):
             loss_on(model).backward()

@@ -11,7 +11,6 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -28,7 +27,7 @@ from shardwise._comm.host.shared_region import SharedRegion
 from shardwise._comm.host.transport import HostTransport
 from shardwise._comm.launcher import fresh_keys
 from shardwise._comm.replies import Replies
-from shardwise._comm.transport import Fingerprint, Then, Transport, Work
+from shardwise._comm.transport import Fingerprint, Role, Transport, UnmetError, Work
 from shardwise._comm.watchdog.activity import Wait
 from shardwise._comm.watchdog.watchdog import Watchdog
 from shardwise._errors import ShardwiseError
@@ -56,9 +55,9 @@ class Server(Protocol):
     """Serves the turns of other ranks while this one waits in a host exchange."""
 
     has_run: bool
-    owes_end: bool
 
     def forget(self) -> None: ...
+    def stand_aside(self) -> None: ...
     def ballot(self) -> Ballot | None: ...
     def serve(self, ballots: Replies) -> bool:
         """Returns whether some rank asked for anything, so that the exchange must be repeated."""
@@ -70,6 +69,8 @@ class Group:
         self.process_group, self._watchdog = process_group, watchdog
         self.replica = 0  # which copy of the sharded state these ranks hold
         self.bytes_sent = self.collectives = self.exchanges = 0
+        self.unawaited = 0  # of those exchanges
+        self.count_issued: Callable[[], int] = lambda: 0  # see `Fingerprint.issued`
         self.piggyback = Piggyback(lambda: None, lambda values: None)
         self.server: Server | None = None
         self.first_meets: Group | None = None  # some of its ranks, which may have turns to serve
@@ -171,6 +172,7 @@ class Group:
         return replies
 
     def all_gather_object_async(self, label: str, payload: object = None) -> Pending[Replies]:
+        self.unawaited += 1
         return self._exchange(label, payload, finish=lambda replies: replies.map(itemgetter(0)))
 
     def all_gather_object_unless(
@@ -201,15 +203,30 @@ class Group:
     def is_usable(self) -> bool:
         return self.with_replicas._channel.failure is None
 
-    def serve_others(self, label: str, patience: float = 0) -> None:
+    def serve_others(
+        self, label: str, patience: float = 0, role: Role = "waits"
+    ) -> UnmetError | None:
         """Before a wait for other ranks that is no host exchange: they may need this one first.
 
         It compares no notes, since ranks may use such a wait to do a thing one after another.
         """
         while (server := self.with_replicas.server) and (ballot := server.ballot()):
-            replies = self._exchange(label, None, ballot=ballot, compares=False).wait(patience)
+            pending = self._exchange(label, None, ballot=ballot, compares=False, role=role)
+            if isinstance(replies := pending.wait(patience), UnmetError):
+                self.with_replicas._channel.log.issued -= 1
+                return replies
             if not server.serve(replies.map(itemgetter(2))):
-                return
+                break
+        return None
+
+    def pass_by(self) -> None:
+        """In place of a pause; see Note [A pause needs no partner]."""
+        self.with_replicas._channel.pass_by("passes")
+
+    def post_vote(self, label: str, ballot: Ballot) -> None:
+        """One whose outcome this rank knows. An error in it is raised by a later operation."""
+        self.unawaited += 1
+        self._exchange(label, None, ballot=ballot)
 
     def vote(self, label: str, ballot: Ballot | None, payload: object = None) -> Replies:
         """One exchange, with whatever the others are in. Each reply is a whole message."""
@@ -233,20 +250,25 @@ class Group:
         ballot: Ballot | None = None,
         finish: Callable[[Replies], Replies] = lambda replies: replies,
         compares: bool = True,
+        role: Role = "waits",
     ) -> Pending[Any]:
         histories, asks, vote = ballot or (None, False, None)
         history, notes = self._history if compares else 0, self._recent_notes()
-        fingerprint = Fingerprint(label, history, yields_to, histories, asks, notes)
+        issued = self.with_replicas.count_issued() if asks or role == "pauses" else 0
+        fingerprint = Fingerprint(label, history, yields_to, histories, asks, role, issued, notes)
         if compares:
             self._notes.clear()
         self.exchanges += 1
         channel = self.with_replicas._channel
         message = payload, self.with_replicas.piggyback.send(), vote
 
-        def job() -> Replies | None:
-            while (replies := channel.agree(fingerprint, message)) is None:
-                if yields_to is not None:  # otherwise some rank has yielded, and is on its way here
-                    return None
+        def job() -> Replies | UnmetError | None:
+            try:
+                while (replies := channel.agree(fingerprint, message)) is None:
+                    if yields_to is not None:  # otherwise some rank has yielded, and is on its way
+                        return None
+            except UnmetError as unmet:
+                return unmet.with_traceback(None)
             return finish(replies)
 
         return channel.submit(label, job)
@@ -325,61 +347,3 @@ class Group:
     def _issue(self, name: str, label: str, nbytes: int | None, sent: int, *arguments: Any) -> Work:
         transport = self._host if arguments[0].is_cpu else self._accelerator
         return transport.issue(name, self._fingerprint(label, nbytes, sent), *arguments)
-
-
-class ReplicatedGroup(Group):
-    """The ranks that shard one copy of the state, where other ranks hold further copies (HSDP).
-
-    Layouts, all-gathers and norms concern this replica alone. Means, broadcasts and host exchanges
-    span all replicas, so the engine keeps them equal without knowing of them.
-    """
-
-    def __init__(self, process_group: dist.ProcessGroup, across: Group, everyone: Group) -> None:
-        """`across` has the rank of each replica that holds the same shards as this one."""
-        super().__init__(process_group, everyone._watchdog)
-        self._across, self._everyone, self.replica = across, everyone, across.rank
-        self._within: list[Work] = []  # not yet sent across the replicas
-        self._all_share_memory = False
-
-    @property
-    def with_replicas(self) -> Group:
-        return self._everyone
-
-    def use_shared_memory(self) -> None:
-        super().use_shared_memory()
-        # It decides how stage 3 orders its collectives, which replicas must do alike.
-        self._all_share_memory = all(self.all_gather_object("init", super().shares_memory))
-
-    @property
-    def shares_memory(self) -> bool:
-        return self._all_share_memory
-
-    def reduce_scatter(self, label: str, shard: Tensor, full: Tensor, accumulate: bool) -> Work:
-        """Within the replica, then across them. The second half starts when it is advanced."""
-        local = torch.empty_like(shard) if accumulate else shard
-        across = Then(None, (lambda: shard.add_(local)) if accumulate else None)
-
-        def start_across() -> None:
-            local.mul_(self.size / self._everyone.size)  # before the sum, or fp16 could overflow
-            name = f"{label} across replicas"
-            across.work = self._counted(self._across, lambda g: g.all_reduce(name, local, local))
-
-        within = Then(super().reduce_scatter(label, local, full, accumulate=False), start_across)
-        self._within.append(within)
-        halves: list[Work] = [within, across]
-        return SimpleNamespace(wait=lambda: [half.wait() for half in halves])
-
-    def advance_reductions(self) -> None:
-        while self._within:
-            self._within.pop(0).wait()
-
-    def broadcast(self, label: str, tensor: Tensor, source: int) -> Work:
-        """From rank `source` of the first replica."""
-        return self._counted(self._everyone, lambda group: group.broadcast(label, tensor, source))
-
-    def _counted(self, other: Group, collective: Callable[[Group], Work]) -> Work:
-        before = other.bytes_sent
-        work = collective(other)
-        self.bytes_sent += other.bytes_sent - before
-        self.collectives += 1
-        return work

@@ -16,8 +16,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.agreement import require_same
-from shardwise._comm.group import Group, ReplicatedGroup
+from shardwise._comm.group import Group
 from shardwise._comm.launcher import check_connections, making_groups, spread_over_devices
+from shardwise._comm.replicas import ReplicatedGroup
 from shardwise._comm.stopping import StopDecision
 from shardwise._comm.watchdog.watchdog import Watchdog
 from shardwise._errors import ArgumentError, ShardwiseError

@@ -7,12 +7,22 @@ what all ranks hear, so it is the same on each. `OwnPath` is this rank's, and on
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Step = tuple[int, Any]  # an operation's number, and its argument
+# The two latest stretches tell the passes of a loop apart. One would not: a GAN's discriminator
+# runs before each of two different backward passes.
+_History = tuple[frozenset[Step], frozenset[Step]]
 
 _MOST_SCRIPTS = 256
 _MOST_PATIENCE = 16
+
+
+class _Key(NamedTuple):
+    backward: bool
+    previous: _History
+    first: tuple[Step, ...]
+    context: Hashable
 
 
 @dataclass
@@ -24,20 +34,22 @@ class _Script:
 
 @dataclass
 class Stretch:
-    backward: bool
-    key: Hashable
+    key: _Key
     steps: list[Step] = field(default_factory=list)
     replayed: int = 0  # how many of its steps came from a script
     wasted: bool = False  # no rank wanted one of those
+
+    @property
+    def backward(self) -> bool:
+        return self.key.backward
 
 
 class Scripts:
     def __init__(self) -> None:
         self.stretch: Stretch | None = None
         self.operations: set[int] = set()  # those in any script
-        self._scripts: dict[Hashable, _Script] = {}  # the least recently used first
-        # The steps of the latest stretch, which tell the passes of a loop apart.
-        self._previous: frozenset[Step] = frozenset()
+        self._scripts: dict[_Key, _Script] = {}  # the least recently used first
+        self._previous: _History = frozenset(), frozenset()
 
     def extend(
         self, backward: bool, steps: list[Step], context: Hashable, may_replay: bool
@@ -45,19 +57,29 @@ class Scripts:
         """The ranks have agreed on `steps`. Returns a script that begins with them, if any."""
         if self.stretch is None or self.stretch.backward != backward:
             self.end()
-            key = backward, self._previous, tuple(steps), context
-            script = self._scripts.get(key)
-            if may_replay and script and script.streak >= script.patience:
-                self.stretch = Stretch(backward, key, list(script.steps), len(script.steps))
-                return script.steps
-            self.stretch = Stretch(backward, key)
+            key = _Key(backward, self._previous, tuple(steps), context)
+            replay = self._replay(key) if may_replay else None
+            self.stretch = replay or Stretch(key)
+            if replay:
+                return list(replay.steps)
         self.stretch.steps += steps
+        return None
+
+    def expected(self) -> Stretch | None:
+        """Between stretches: a replay of what came next the last time, if that is a script."""
+        keys = () if self.stretch else reversed(self._scripts)
+        key = next((each for each in keys if each.previous == self._previous), None)
+        return key and self._replay(key)
+
+    def _replay(self, key: _Key) -> Stretch | None:
+        if (script := self._scripts.get(key)) and script.streak >= script.patience:
+            return Stretch(key, list(script.steps), len(script.steps))
         return None
 
     def end(self) -> None:
         if (stretch := self.stretch) is None:
             return
-        self.stretch, self._previous = None, frozenset(stretch.steps)
+        self.stretch, self._previous = None, (self._previous[1], frozenset(stretch.steps))
         script = self._scripts.pop(stretch.key, None)
         if script and script.steps == stretch.steps and not stretch.wasted:
             script.streak += 1

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+# How a rank takes part in a host exchange; see Note [A pause needs no partner].
+Role = Literal["waits", "pauses", "passes", "is excused"]
 
 
 class Fingerprint(NamedTuple):
@@ -14,7 +17,31 @@ class Fingerprint(NamedTuple):
     # See Note [Taking turns].
     serves_after: object = None  # a digest, if the rank can serve others' turns from here
     asks: bool = False  # for a turn
+    role: Role = "waits"
+    issued: int = 0  # the program's own collectives on accelerators, if it asks or pauses
     notes: str = ""  # for an error message: the events noted since the last host exchange
+
+
+class UnmetError(Exception):
+    """The other ranks did not pause with this one, and it is to go on."""
+
+    def __init__(self, stalled: bool) -> None:
+        self.stalled = stalled  # until the watchdog excused a rank
+
+
+def must_repeat(mine: Fingerprint, seen: list[Fingerprint]) -> bool:
+    """False if the exchange counts. If it does not, a rank that need not wait gets `UnmetError`."""
+    roles = {each.role for each in seen}
+    if roles in ({"waits"}, {"pauses"}):
+        return False
+    # On a device, the turns of a rank that is past the collective can come only after it.
+    paused_at = max((each.issued for each in seen if each.role == "pauses"), default=0)
+    is_needed = any(each.asks and each.issued <= paused_at for each in seen)
+    if is_needed and roles == {"waits", "pauses"}:
+        return False
+    if mine.role == "waits" or (mine.role == "pauses" and is_needed):
+        return True
+    raise UnmetError(stalled="is excused" in roles)
 
 
 class Work(Protocol):

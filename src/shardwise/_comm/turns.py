@@ -25,14 +25,20 @@ repeated, and adds up. Weights change only after an exchange, so every gather re
 The exception is `step_in_backward`, whose reductions are final: they wait for each rank that has
 the unit ahead of it, and a script is replayed only while all ranks keep to the path it came from:
 the same units in forward, and gradients for the same weights.
+
+Note [Voting early]
+Between passes all ranks expect the same script next. If any rank votes for it, it wins, so that
+rank posts its vote and begins without waiting. The others hear nothing else of that exchange. So
+backward can overtake a rank that is in forward and has yet to call zero_grad(): that one sets the
+results aside until the pass ends. Forward still ends with a wait, for only then does a rank know
+that no other has left the script and needs it.
 """
 
 import contextlib
 import itertools
 import threading
-import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
@@ -41,37 +47,33 @@ import torch
 from shardwise._comm.group import Ballot, Group
 from shardwise._comm.mesh import Mesh
 from shardwise._comm.replies import Replies
-from shardwise._comm.scripts import OwnPath, Scripts, Step
+from shardwise._comm.scripts import OwnPath, Scripts, Step, Stretch
+from shardwise._comm.services import Services
 from shardwise._comm.spans import spans
 from shardwise._comm.votes import Intent, Operation, PassService, Service, Vote
 from shardwise._comm.watchdog.watchdog import Watchdog
-from shardwise._errors import DivergenceError, ShardwiseError
+from shardwise._errors import ShardwiseError
 from shardwise._torch.autograd import in_backward
 
-_MOST_SERVED = 2  # results that a rank keeps of turns it only served, in case it wants them next
 _PASSES_TO_SETTLE = 3  # the one in which ranks differed, and two for their prefetchers to relearn
+_PASSES_TO_WAIT = 16  # in which backward does not begin early, once it has met a forward pass
 
 
 class Turns:
     def __init__(self, group: Group, watchdog: Watchdog) -> None:
-        self._group, self._watchdog = group, watchdog
-        self._services = weakref.WeakValueDictionary[int, Any]()
-        self._numbers = itertools.count()
-        self._passes: set[int] = set()
-        self._final: set[int] = set()
+        self._group, self._services = group, Services(watchdog)
         self._scripts, self._paths = Scripts(), (OwnPath(), OwnPath())
         self._list: list[Step] = []
         self._position = self._used = 0
-        self._replaying = self._forgets = False
-        self._held: dict[int, Any] = {}  # so that no service goes while a script needs it
+        self._replaying = self._forgets = self._is_overtaken = False
         self._needed: set[Step] = set()  # by some rank, at the latest vote
-        self._served: deque[Callable[[], object]] = deque()
         self.ahead: dict[int, None] = {}  # operations of the forward passes since a backward pass
         self._passes_alike = 0  # backward passes since the ranks last differed
+        self._passes_to_wait = 0
         self._trail = 0  # a digest of those, with their order and repeats
         self.is_inside = False  # a turn, where all ranks do the same
         self.has_run = False
-        self._have_differed = self._has_paused = False  # ever; in this forward pass
+        self.stands_aside = False
         self.own_turn: int | None = None  # numbers the one that this rank is busy with
         self._own_turns = itertools.count()
         self.owes_end = False  # this rank's backward has taken turns, or could have
@@ -80,16 +82,16 @@ class Turns:
 
     def add(self, service: Service, label: str) -> Operation:
         """Every rank adds the same in the same order. The service is held weakly."""
-        self._services[number := next(self._numbers)] = service
         self.thread = threading.current_thread()
-        return Operation(number, label)
+        return Operation(self._services.add(service), label)
 
     def add_pass(self, service: PassService, label: str, final: bool) -> Operation:
         """`final`: a turn cannot be repeated, so it must not come early for any rank."""
         operation = self.add(service, label)
-        self._passes.add(operation.number)
+        self._services.passes.add(operation.number)
         if final:
-            self._final.add(operation.number)
+            self._services.final.add(operation.number)
+        self.forget()  # it may replace another, which each rank then frees at its own time
         return operation
 
     # What a rank can ask for.
@@ -131,23 +133,7 @@ class Turns:
         return (operation.number, 0) in self._needed
 
     def discarded(self, what: str) -> ShardwiseError:
-        """Ends the job, since this rank cannot serve a turn."""
-        error = DivergenceError(
-            f"Some ranks use {what}, which others have discarded, and need their shards of it. "
-            "Keep a sharded model on every rank for as long as any rank runs it."
-        )
-        return self._watchdog.announce(error)
-
-    def pause(self, label: str) -> None:
-        """Inside a pass, before a collective of the model's own in which all ranks take part.
-
-        Ranks on one path are at one place in the list. So once the first pause of a forward pass
-        has shown that they are, the others are left out, which keeps the scripts long.
-        """
-        backward = in_backward()
-        if not self.is_inside and (self._have_differed or not (backward or self._has_paused)):
-            self._group.serve_others(label)
-            self._has_paused |= not backward
+        return self._services.discarded(what)
 
     def leave(self) -> None:
         """End a forward pass: serve until every rank has."""
@@ -168,10 +154,10 @@ class Turns:
         while True:
             self._play_to(len(self._list))
             if passes is None:
-                running = ((n, self._services.get(n)) for n in self._passes)
-                numbers.update(n for n, service in running if service and service.is_in_pass)
+                alive = self._services.among(self._services.passes)
+                numbers.update(n for n, service in alive.items() if service.is_in_pass)
             mine = Vote(Intent.END_BACKWARD, tuple(sorted(numbers)))
-            services: list[PassService] = [self._service(number) for number in mine.subject]
+            services: list[PassService] = [self._services[number] for number in mine.subject]
             label = " for ".join(["end of backward", *(service.name for service in services)])
             reports = tuple(service.report() for service in services)
             replies = self._group.vote(label, self._ballot(mine), reports)
@@ -188,6 +174,7 @@ class Turns:
         if services:
             self.ahead, self._trail = {}, 0
             self._passes_alike += 1
+            self._passes_to_wait -= 1
         reports_by_rank = self._group.receive(replies)
         for index, service in enumerate(services):
             service.conclude(reports_by_rank.map(itemgetter(index)))
@@ -197,6 +184,10 @@ class Turns:
     def forget(self) -> None:
         """At the next vote, all ranks drop their scripts for backward passes that reduce."""
         self._forgets = True
+
+    def stand_aside(self) -> None:
+        """Reductions follow that take no turns, among which an exchange has no common place."""
+        self.owes_end, self.stands_aside = False, True
 
     def ballot(self) -> Ballot | None:
         return None if self.is_inside else self._ballot(Vote())
@@ -212,6 +203,9 @@ class Turns:
 
     def _wait_for(self, step: Step, label: str, backward: bool, optional: bool) -> bool:
         intent, has_voted = Intent.BACKWARD if backward else Intent.FORWARD, False
+        if (expected := self._scripts.expected()) and self._may_begin(expected, step, backward):
+            self._group.post_vote(label, self._ballot(Vote(intent, step, optional, early=True)))
+            self._begin(expected, needed=set(), is_overtaken=False)
         while (index := self._find(step, backward)) is None:
             if optional and (has_voted or (self._replaying and self._goes(backward))):
                 return False
@@ -226,6 +220,18 @@ class Turns:
         self._paths[backward].add(step)
         return True
 
+    def _may_begin(self, script: Stretch, step: Step, backward: bool) -> bool:
+        """See Note [Voting early]."""
+        if script.backward != backward or script.steps[0] != step:
+            return False
+        if backward and (self._services.final or self._forgets or self._passes_to_wait > 0):
+            return False
+        return not backward or self._services.can_serve_in_forward(script.steps)
+
+    def _begin(self, script: Stretch, needed: set[Step], is_overtaken: bool) -> None:
+        self._scripts.stretch, self._list, self._replaying = script, list(script.steps), True
+        self._needed, self._is_overtaken = needed, is_overtaken
+
     def _goes(self, backward: bool) -> bool:
         return (stretch := self._scripts.stretch) is not None and stretch.backward == backward
 
@@ -237,16 +243,9 @@ class Turns:
 
     def _play_to(self, stop: int) -> None:
         while self._position < stop:
-            number, argument = self._list[self._position]
             self._position += 1
-            with self._inside(), torch.inference_mode(False), torch.no_grad():
-                if free := self._service(number).serve(argument):
-                    self._served.append(free)
-            self._free_served(keep=_MOST_SERVED)
-
-    def _free_served(self, keep: int) -> None:
-        while len(self._served) > keep:
-            self._served.popleft()()
+            with self._inside():
+                self._services.serve(self._list[self._position - 1], self._is_overtaken)
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
@@ -255,11 +254,6 @@ class Turns:
             yield
         finally:
             self.is_inside = False
-
-    def _service(self, number: int) -> Any:
-        if (service := self._services.get(number)) is None:
-            raise self.discarded("a model")
-        return service
 
     # Voting.
 
@@ -275,32 +269,36 @@ class Turns:
 
     def _ballot(self, mine: Vote) -> Ballot:
         self._play_to(len(self._list))
-        self._held = {number: self._services.get(number) for number in self._scripts.operations}
-        lost = [number for number, service in self._held.items() if service is None]
-        lost += sorted(self._passes) if self._forgets else ()
-        asks, self._forgets = mine.intent != Intent.NOTHING, False
+        lost = self._services.hold(self._scripts.operations)
+        lost.update(self._services.passes if self._forgets else ())
+        asks, self.stands_aside = mine.intent != Intent.NOTHING, False
         message = (
             int(mine.intent),
             mine.subject,
             mine.optional,
             asks and bool(spans.open),
             mine.intent >= Intent.END_FORWARD and threading.current_thread() is not self.thread,
-            self._whole_trail() if self._final and mine.intent == Intent.BACKWARD else 0,
+            self._whole_trail() if self._services.final and mine.intent == Intent.BACKWARD else 0,
             self._used if self._replaying else 0,
-            tuple(lost),
+            tuple(sorted(lost)),
+            mine.early,
         )
         return Ballot(self._group.histories, asks, message)
 
     def _whole_trail(self) -> int:
         """Where backward begins, and a script may be chosen, it also says where that will go."""
-        services = () if self._goes(backward=True) else map(self._services.get, self._final)
-        return self._trail + sum(service.outlook() for service in services if service)
+        final = self._services.among(() if self._goes(backward=True) else self._services.final)
+        return self._trail + sum(service.outlook() for service in final.values())
 
     def _count(self, ballots: Replies) -> list[Vote]:
         """The distinct votes. A rank that ends forward outside a span waits for those in one."""
         votes = list(map(Vote._make, ballots.distinct))
+        if early := [vote for vote in votes if vote.early]:
+            return early
         if len({(vote.intent, vote.subject, vote.used, vote.trail) for vote in votes}) > 1:
-            self._have_differed, self._passes_alike = True, 0
+            self._passes_alike = 0
+        if len({vote.intent >= Intent.END_FORWARD for vote in votes if vote.intent}) > 1:
+            self._passes_to_wait = _PASSES_TO_WAIT
         if forward := [vote.elsewhere for vote in votes if vote.intent >= Intent.END_FORWARD]:
             self.runs_elsewhere = any(forward)
         if self._replaying and (stretch := self._scripts.stretch):
@@ -309,6 +307,7 @@ class Turns:
                 used |= vote.used
             stretch.wasted = used.bit_count() < stretch.replayed
         self._list, self._position, self._used, self._replaying = [], 0, 0, False
+        self._forgets = self._is_overtaken = False
         if lost := {number for vote in votes for number in vote.lost}:
             self._scripts.end()
             self._scripts.forget(lost)
@@ -323,11 +322,14 @@ class Turns:
         """Makes the next list. Returns the intent that goes first, and the passes to end."""
         first = max(vote.intent for vote in votes)
         votes = [vote for vote in votes if vote.intent == first]
+        if votes[0].early and (expected := self._scripts.expected()):
+            needed = {vote.subject for vote in votes if not vote.optional}
+            self._begin(expected, needed, is_overtaken=mine.intent >= Intent.END_FORWARD)
+            return first, ()
         if first in (Intent.FORWARD, Intent.BACKWARD):
             self._make_list(votes, mine if mine.intent == first else None)
             return first, ()
         self._end_stretch()
-        self._has_paused &= first != Intent.END_FORWARD
         return first, tuple(sorted({number for vote in votes for number in vote.subject or ()}))
 
     def _make_list(self, votes: list[Vote], mine: Vote | None) -> None:
@@ -339,11 +341,12 @@ class Turns:
             self.has_run = True
             self._needed = {vote.subject for vote in votes if not vote.optional}
             trails = frozenset(vote.trail for vote in votes)
-            is_safe = not (backward and self._final) or self._passes_alike >= _PASSES_TO_SETTLE
+            is_final = backward and bool(self._services.final)
+            is_safe = not is_final or self._passes_alike >= _PASSES_TO_SETTLE
             script = self._scripts.extend(backward, steps, trails, may_replay=is_safe)
             self._list, self._replaying = script or steps, script is not None
         if not self._replaying:
-            self._held = {}
+            self._services.hold(set())
 
     def _most_urgent(self, steps: list[Step], mine: Vote | None) -> list[Step]:
         """Those that the fewest ranks expect to want later, so that ranks come together again."""
@@ -351,21 +354,23 @@ class Turns:
         with self._inside():
             replies = self._group.vote("choose among different paths", None, later)
         counts = Counter(step for each in replies.map(itemgetter(0)).distinct for step in each)
-        steps = [step for step in steps if not (counts[step] and step[0] in self._final)]
+        steps = [step for step in steps if not (counts[step] and step[0] in self._services.final)]
         fewest = min((counts[step] for step in steps), default=0)
         return [step for step in steps if counts[step] == fewest]
 
     def _expects(self, mine: Vote, step: Step) -> bool:
         if step == mine.subject:
             return False
-        if step[0] in self._passes:
-            return bool(self._service(step[0]).awaits(step[1]))
+        if step[0] in self._services.passes:
+            return bool(self._services[step[0]].awaits(step[1]))
         return self._paths[mine.intent == Intent.BACKWARD].leads_to(mine.subject, step)
 
     def _end_stretch(self) -> None:
         self._scripts.end()
-        self._held = {}
-        self._free_served(keep=0)
+        # Another rank may begin the next script early. To hold a reducer would hold its model.
+        steps = expected.steps if (expected := self._scripts.expected()) else []
+        self._services.hold({number for number, _ in steps} - self._services.passes)
+        self._services.free_served(keep=0)
 
 
 def turns_of(mesh: Mesh, group: Group) -> Turns | None:

@@ -9,19 +9,26 @@ from shardwise._comm.replies import Replies
 
 class Service(Protocol):
     def serve(self, argument: Any) -> Callable[[], object] | None:
-        """Take part in a turn that this rank did not want. May return what frees the result."""
+        """Take part in a turn that this rank did not want. May return what frees the result.
+
+        With the argument 0, as for a gather, it must leave the gradients alone.
+        """
 
 
 class PassService(Service, Protocol):
     """Its turns belong to a backward pass, which all ranks end together."""
 
     name: str
+    can_set_aside: bool
 
     @property
     def is_in_pass(self) -> bool: ...
     def awaits(self, argument: Any) -> bool: ...
     def outlook(self) -> int:
         """In backward: a digest of the gradients that it will compute; 0 for none."""
+
+    def set_aside(self, argument: Any) -> None:
+        """Serve with zeros, and keep the result apart until the pass is concluded."""
 
     def report(self) -> object: ...
     def conclude(self, reports: Replies) -> None: ...
@@ -51,3 +58,4 @@ class Vote(NamedTuple):
     trail: int = 0  # a digest of its passes, if some operation is final
     used: int = 0  # a bit for each step of the latest script that this rank wanted
     lost: tuple[int, ...] = ()  # scripted operations whose service it has freed
+    early: bool = False  # it has begun the expected script, and does not wait for the others

@@ -12,9 +12,10 @@ from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
 from shardwise._comm.replies import Replies
 from shardwise._comm.turns import Turns, turns_of
+from shardwise._grads.buffers import LazyScale, ShardedGradBucket
 from shardwise._grads.gradients import Stepper
 from shardwise._grads.passes import Pass, Report
-from shardwise._grads.reducer import Reducer
+from shardwise._grads.reducer import MOST_IN_FLIGHT, Reducer
 from shardwise._params.param import Bucket, ShardedParam
 from shardwise._params.stage3.unit import ShardedBucket
 from shardwise._settings import Settings
@@ -33,6 +34,9 @@ class OrderedReducer(Reducer):
         self._requested: set[int] = set()  # buckets, in this pass
         self._served: set[int] = set()
         self._unscheduled: list[ShardedParam] = []  # they arrived before a turn that was served
+        self.can_set_aside = gathers and self.is_sharded and stepper is None
+        self._aside: list[ShardedGradBucket] = []  # see Note [Voting early]
+        self._aside_pass = Pass(reduces=True, inherited="", expected=False)
 
     # This rank's own backward pass.
 
@@ -112,17 +116,33 @@ class OrderedReducer(Reducer):
         self._served.update(numbers)
         self._launch(self._join(), [self.buckets[number] for number in numbers])
 
+    def set_aside(self, numbers: tuple[int, ...]) -> None:
+        """It issues and awaits what `_launch` would, on buffers that zero_grad() cannot reach."""
+        own = [self.grad_buckets[self.buckets[number]] for number in numbers]
+        spares = [ShardedGradBucket(b.bucket, b.dtype, lambda: None, LazyScale()) for b in own]
+        self._aside += spares
+        self._advance_reductions()
+        self._aside_pass.in_flight.append([spare.reduce() for spare in spares])
+        self._aside_pass.wait(leave=MOST_IN_FLIGHT)
+
     def report(self) -> object:
         running = self._join()
         if self._schedule:  # it learns the order; what is still due goes after the reports
             list(self._schedule.arrived(self._unscheduled))
         self._unscheduled = []
-        return tuple(self._report(running, finished=True))
+        report = self._report(running, finished=True)
+        # Those buckets go once more, so that each has an output to add to.
+        again = {self.grad_buckets[spare.bucket].number for spare in self._aside}
+        return tuple(report._replace(unreduced=tuple(sorted(again.union(report.unreduced)))))
 
     def conclude(self, reports: Replies) -> None:
         assert self._pass is not None
-        self._requested, self._served = set(), set()
+        aside, self._aside, self._requested, self._served = self._aside, [], set(), set()
         self._finish(self._pass, reports.map(Report._make))
+        self._aside_pass.wait(leave=0)
+        for spare in aside:
+            for sparam in (each := self.grad_buckets[spare.bucket]).grads:
+                each.shards[sparam].add_(spare.shards[sparam])
 
     @torch.no_grad()
     def _join(self) -> Pass:

@@ -237,7 +237,7 @@ class Reducer(Gradients):
     def _announce(self) -> None:
         if self._beside_turns and (server := self.group.with_replicas.server):
             self.group.all_gather_object(self._announcement)
-            server.owes_end = False  # a vote has no common place among the reductions that follow
+            server.stand_aside()
         else:
             self.group.all_gather_object_async(self._announcement)
 

@@ -1,4 +1,4 @@
-"""Intercepts the blocking collectives of `torch.distributed`, which have no hook."""
+"""Intercepts the collectives of `torch.distributed`, which have no hook."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from shardwise._torch.closures import Function, wrap_body
+from shardwise._torch.communicators import is_twin
 from shardwise._torch.compiler import compiled_only_inline
 
 _NAMES = (
@@ -28,11 +29,10 @@ class Call(NamedTuple):
     name: str
     group: Any  # as it was given
     own_timeout: timedelta | None
+    blocks: bool
 
     def includes(self, ranks: set[int]) -> bool:
-        """False for a group that torch does not list, and on a rank that is no member."""
-        listed = distributed_c10d._world.pg_group_ranks
-        return self.group is None or ranks <= listed.get(self.group, {}).keys()
+        return self.group is None or _includes(self.group, ranks)
 
     @property
     def timeout(self) -> float:
@@ -45,12 +45,30 @@ class Call(NamedTuple):
         return max(limits).total_seconds()
 
 
+def _includes(group: Any, ranks: set[int]) -> bool:
+    """False for a group of ours or one that torch does not list, and on a rank outside it."""
+    members = distributed_c10d._world.pg_group_ranks.get(group)
+    return members is not None and ranks <= members.keys() and not is_twin(group)
+
+
+def issued_on_accelerators(ranks: set[int]) -> int:
+    """The program's collectives over all these ranks, by whatever means it has issued them."""
+    total = 0
+    for group in list(distributed_c10d._world.pg_group_ranks):
+        for device in group._device_types if _includes(group, ranks) else ():
+            with contextlib.suppress(RuntimeError, AttributeError):  # a backend that does not count
+                backend: Any = group._get_backend(device)
+                if not isinstance(backend, dist.ProcessGroupGloo):  # it counts sends too
+                    total += backend._get_sequence_number_for_group()
+    return total
+
+
 class _Nesting(threading.local):
     inside = False  # one of them. They call each other, and `__torch_function__` calls them again.
 
 
-def before_blocking(listener: Callable[[Call], None]) -> Callable[[], object]:
-    """Call `listener` before each that is not `async_op`, compiled or nested. Returns the undo."""
+def before_collectives(listener: Callable[[Call], None]) -> Callable[[], object]:
+    """Call `listener` before each that is not compiled or nested. Returns the undo."""
     undo, wrapping = contextlib.ExitStack(), functools.partial(_announced, listener, _Nesting())
     for name in _NAMES:
         if function := getattr(distributed_c10d, name, None):
@@ -64,13 +82,13 @@ def _announced(listener: Callable[[Call], None], nesting: _Nesting, body: Functi
     @functools.wraps(body)
     @compiled_only_inline
     def announced(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("async_op") or torch.compiler.is_compiling() or nesting.inside:
+        if torch.compiler.is_compiling() or nesting.inside:
             return body(*args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
         nesting.inside = True
         try:
-            if not given.get("async_op"):
-                listener(Call(body.__name__, given.get("group"), given.get("timeout")))
+            blocks = not given.get("async_op")
+            listener(Call(body.__name__, given.get("group"), given.get("timeout"), blocks))
             return body(*args, **kwargs)
         finally:
             nesting.inside = False

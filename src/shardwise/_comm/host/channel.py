@@ -1,5 +1,6 @@
 """Runs exchanges over a link, in order, on a thread of their own, and checks that ranks agree."""
 
+import contextlib
 import pickle
 import queue
 import threading
@@ -12,7 +13,7 @@ import torch
 
 from shardwise._comm.host.link import BrokenLinkError, Link
 from shardwise._comm.replies import Replies
-from shardwise._comm.transport import Fingerprint
+from shardwise._comm.transport import Fingerprint, Role, UnmetError, must_repeat
 from shardwise._comm.watchdog import diagnosis
 from shardwise._comm.watchdog.activity import Operation, Wait
 from shardwise._comm.watchdog.watchdog import Watchdog
@@ -61,6 +62,7 @@ class Channel:
         """`ranks` are the global numbers of the link's ranks."""
         self.link, self.watchdog = link, watchdog
         self.log = watchdog.new_log(ranks, self.fail)
+        self.log.excuse = lambda: None if self._unfinished else self.pass_by("is excused")
         # After one failure the ranks' queues no longer line up, so everything later fails too.
         self.failure: Exception | None = None
         self._unfinished: set[Pending[Any]] = set()
@@ -77,7 +79,18 @@ class Channel:
 
     def submit(self, label: str, job: Callable[[], Result]) -> Pending[Result]:
         self.check()
-        pending = Pending(self, self.log.issue(label), job)
+        return self._enqueue(Pending(self, self.log.issue(label), job))
+
+    def pass_by(self, role: Role) -> None:
+        """From any thread: release the ranks that pause for this one, and wait for nobody."""
+
+        def job() -> None:
+            with contextlib.suppress(UnmetError, BrokenLinkError):
+                self.agree(Fingerprint("", 0, role=role))
+
+        self._enqueue(Pending(self, Operation(self.log, self.log.issued, role, 0, ()), job))
+
+    def _enqueue(self, pending: Pending[Result]) -> Pending[Result]:
         self._unfinished.add(pending)
         self._queue.put(pending)
         return pending
@@ -111,15 +124,18 @@ class Channel:
 
     def agree(self, fingerprint: Fingerprint, payload: object = None) -> Replies | None:
         """Every rank's payload, or None if some ranks have yet to reach the others' operation."""
-        replies = self.share((fingerprint[:-1], payload))
-        if replies.is_unanimous:
-            return replies.map(itemgetter(1))
-        seen = replies.map(lambda each: Fingerprint(*each[0])).distinct
+        while True:
+            replies = self.share((fingerprint[:-1], payload))
+            if replies.is_unanimous:
+                return replies.map(itemgetter(1))
+            seen = replies.map(lambda each: Fingerprint(*each[0])).distinct
+            if not must_repeat(fingerprint, seen):
+                break
         if any(each.asks for each in seen):  # a vote, in which the labels may differ
             if len({each.serves_after for each in seen}) == 1:
                 return replies.map(itemgetter(1))
         elif len({each.history for each in seen}) == 1:
-            if len({each.label for each in seen}) == 1:
+            if len({each.label for each in seen}) == 1 or fingerprint.role == "pauses":
                 return replies.map(itemgetter(1))
             awaited = {each.yields_to or each.label for each in seen}
             if len(awaited) == 1 and not all(each.yields_to for each in seen):

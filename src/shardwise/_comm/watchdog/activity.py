@@ -83,6 +83,7 @@ class CollectiveLog:
         self.key, self.ranks, self.fail = key, tuple(ranks), fail
         self.issued = 0
         self.in_background = False
+        self.excuse: Callable[[], None] = lambda: None  # see Note [A pause needs no partner]
         # On an accelerator: the latest operations with their digests, the last one that the
         # stream was told to wait for, and an event behind that wait.
         self.recent: deque[tuple[Operation, int]] = deque(maxlen=_RECENT)

@@ -20,9 +20,13 @@ _SAME_CALLS = (
     "Every rank must make the same calls in the same order: as many steps (for uneven data, use "
     "`with optimizer.join():`), and save, export and full_state_dict on all ranks."
 )
+_SERVING = (
+    "At stage 3 a rank that waits in one serves the others only if it is a blocking call of "
+    "torch.distributed over all data ranks. Put torch.distributed.barrier() before any other."
+)
 _SAME_CALLS_AND_MODULES = (
     f"{_SAME_CALLS} Ranks may run different modules, but all must reach each collective of the "
-    "program's own. At stage 3, call those as torch.distributed.NAME, without async_op."
+    f"program's own. {_SERVING}"
 )
 
 
@@ -152,6 +156,12 @@ def _describe_stall(snapshot: StatusSnapshot, culprits: list[int]) -> str:
         return (
             f"{text}\nNo answer came from {_name_ranks(silent)}: stopped, in a debugger, in a long "
             "call that holds the GIL, or cut off from the network."
+        )
+    blocked = next((status for status, _ in snapshot.waits() if status.rank not in culprits), None)
+    if blocked and any(snapshot.statuses[rank].is_ahead_of(blocked) for rank in culprits):
+        return (
+            f"{text}\nA rank that looks busy may be waiting for a collective or message of the "
+            f"program's own, which it has issued and rank {blocked.rank} has not. {_SERVING}"
         )
     return text
 

@@ -19,6 +19,9 @@ from shardwise._comm.watchdog import activity
 from shardwise._comm.watchdog.activity import CollectiveLog, Operation
 from shardwise._torch import collectives
 
+TORCH_PREFIX = "torch.distributed."  # in the label of the program's collective, or a pause for it
+_TORCH_KEY = "torch/"
+
 _Place = tuple[str, int, int]  # one operation: its queue, position and members
 
 
@@ -84,6 +87,16 @@ class Status(NamedTuple):
     def lags(self, waiting: Waiting) -> bool:
         return self.issued.get(waiting.key, 0) < waiting.position
 
+    def is_ahead_of(self, other: "Status") -> bool:
+        """Whether this rank has issued a collective of torch's that the other one has yet to."""
+        return any(
+            key.startswith(_TORCH_KEY) and count > other.issued.get(key, count)
+            for key, count in self.issued.items()
+        )
+
+    def waits_in_torch_with(self, rank: int) -> bool:
+        return any(each.kind == Kind.TORCH and each.members >> rank & 1 for each in self.waits)
+
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Status":
         status = cls(*fields)
@@ -113,7 +126,7 @@ def _bits_of(ranks: Iterable[int]) -> int:
 
 
 def _torch_key(group: dist.ProcessGroup) -> str:
-    return f"torch/{group.group_name}"
+    return _TORCH_KEY + group.group_name
 
 
 class Observer:
@@ -160,7 +173,7 @@ class Observer:
         except (KeyError, ValueError):  # destroyed since the frame was read
             return []
         where = activity.current_line()
-        return [Waiting(Kind.TORCH, *place, members, f"torch.distributed.{name}", where, seconds)]
+        return [Waiting(Kind.TORCH, *place, members, TORCH_PREFIX + name, where, seconds)]
 
     def status(
         self, marks: dict[str, int], unreachable: list[int], failure: FailedWait | None
@@ -170,7 +183,8 @@ class Observer:
         waits, logs = self.waits(), list(self.logs)
         issued = {log.key: log.issued for log in logs}
         for group in filter(None, [*collectives.process_groups(), self._default_group]):
-            issued[_torch_key(group)] = collectives.collectives_issued(group)
+            if group.size() > 1:  # other ranks may have one of the same name
+                issued[_torch_key(group)] = collectives.collectives_issued(group)
         # An exchange that yields may have been taken back, and a rank never waits for itself.
         waits = [each for each in waits if issued.get(each.key, 0) >= each.position]
         found = {
@@ -205,6 +219,30 @@ class StatusSnapshot:
                 if rank not in self.statuses or self.statuses[rank].lags(waiting)
             ]
         return self._missing[place]
+
+    def excuse(self) -> list[tuple[str, int, list[int]]]:
+        """Finds pauses for ranks that have gone on, which then no longer count as missing.
+
+        Returns the queue, position and those ranks of each; see Note [A pause needs no partner].
+        """
+        exchanges: dict[_Place, list[tuple[Status, Waiting]]] = {}
+        for status, waiting in self.waits():
+            if waiting.kind == Kind.HOST:
+                exchanges.setdefault(waiting.place, []).append((status, waiting))
+        found = []
+        for place, waits in exchanges.items():
+            paused, waiting = waits[0]
+            if not all(each.label.startswith(TORCH_PREFIX) for _, each in waits):
+                continue
+            absent = filter(None, map(self.statuses.get, self.missing(waiting)))
+            if gone := {
+                each.rank
+                for each in absent
+                if each.is_ahead_of(paused) or each.waits_in_torch_with(paused.rank)
+            }:
+                self._missing[place] = [rank for rank in self.missing(waiting) if rank not in gone]
+                found.append((waiting.key, waiting.position, sorted(gone)))
+        return found
 
     def _blocks(self, rank: int, at_least: float = 0) -> list[Waiting]:
         waits = self.statuses[rank].waits if rank in self.statuses else []

@@ -37,7 +37,7 @@ STALL_SECONDS = 1.0  # a wait this long starts a status poll
 FINISH_SECONDS = 2.5  # to finish an operation in which a rank took part before it ended
 WARNING_SECONDS = 30.0
 
-_VERDICT, _ENDED, _WARNED = "verdict", "ended", "warned"
+_VERDICT, _ENDED, _WARNED, _EXCUSED = "verdict", "ended", "warned", "excused"
 _ERRORS = {kind.__name__: kind for kind in (DivergenceError, RankLostError)}
 
 
@@ -192,8 +192,17 @@ class Watchdog:
                 self._accept(_ERRORS[message.body[0]](message.body[1]))
         elif message.kind == _WARNED:
             self._warned = time.monotonic()
+        elif message.kind == _EXCUSED:
+            self._excuse(message.body)
         else:
             self._poll.handle(message)
+
+    def _excuse(self, pauses: list[tuple[str, int, list[int]]]) -> None:
+        """See Note [A pause needs no partner]."""
+        for key, position, ranks in pauses:
+            for log in list(self._observer.logs) if self._rank in ranks else ():
+                if log.key == key and log.issued < position:
+                    log.excuse()
 
     def _status(self, marks: dict[str, int]) -> Status:
         return self._observer.status(marks, self.overlay.unreachable(), self._failure)
@@ -290,6 +299,9 @@ class Watchdog:
         return diagnosis.given_up(self._rank, activity.step(), failure, self.timeout, snapshot)
 
     def _judge(self, snapshot: StatusSnapshot) -> None:
+        if pauses := snapshot.excuse():
+            self.overlay.broadcast(_EXCUSED, f"{self._rank}/{time.monotonic()}", pauses)
+            self._excuse(pauses)
         if error := diagnosis.fault_in(snapshot, STALL_SECONDS, self.timeout):
             self.announce(error)
             return
