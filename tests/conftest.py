@@ -15,7 +15,7 @@ from shardwise import ShardwiseError
 from shardwise._memory import allocator
 from shardwise.functional._adam_choice import checked_kernel
 from tests.gpu import selection
-from tests.support import cards, devices
+from tests.support import cards, devices, sampling
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -25,6 +25,10 @@ torch.set_num_threads(1)
 # Every `torch.manual_seed` would format pytest's deep stack for each of these.
 for backend in torch.cuda, torch.xpu, torch.mtia:
     backend.traceback = types.SimpleNamespace(format_stack=list)
+# Gloo's thread spins while a sender holds the connection's lock. With more ranks than cores it
+# wakes on the sender's core, and does so for a whole time slice. Batch threads never preempt.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_addoption(parser):
@@ -70,10 +74,27 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if not for_gpus(config):
         items[:] = selection.with_sampled_repeats(items)
+        if not sampling.EVERYTHING:
+            items[:] = sampling.with_transports_in_turn(items)
         return
     for item in items:
         if reason := selection.reason_to_skip(item):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The cycle collector would take a quarter of the time of the imports."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # extension modules report frozen objects as leaks at exit
 
 
 @pytest.fixture(autouse=True)
@@ -98,11 +119,3 @@ def compile_once():
         allocator.build()
     for weights in None, torch.bfloat16, torch.float16:
         checked_kernel(torch.device("cpu"), torch.float32, weights)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def freeze_imports():
-    """Collections in a fork would otherwise touch, and so copy, every imported object."""
-    gc.freeze()
-    yield
-    gc.unfreeze()  # extension modules report frozen objects as leaks at exit

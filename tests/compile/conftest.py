@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 
@@ -12,4 +10,3 @@ def warm_compiler():
     """The first forward and backward graphs import much; pay once, and not in every rank."""
     torch.compile(Block(), backend=Counting())(torch.ones(1, INPUTS)).sum().backward()
     torch.compiler.reset()
-    gc.freeze()  # see `freeze_imports`

@@ -7,6 +7,8 @@ simulated device, with the last of its parameters that suit an accelerator.
 
 from pathlib import Path
 
+from tests.support.sampling import is_listed, parameters
+
 TESTS = Path(__file__).parents[1]
 OWN = (
     "gpu/test_*.py",
@@ -44,22 +46,17 @@ def is_selected(file):
 
 
 def is_repeated(file):
-    names = REPEATED.get(file.parent.name, "").split()
-    return file.name in (f"test_{name}.py" for name in names)
+    return is_listed(file, REPEATED)
 
 
 def reason_to_skip(item):
-    if _parameters(item).get("transport") == "shared":
+    if parameters(item).get("transport") == "shared":
         return "only CPU ranks share memory"
     return HOST_ONLY.get(item.originalname)
 
 
 def with_sampled_repeats(items):
-    repeats = [item for item in items if _parameters(item).get("repeated")]
+    repeats = [item for item in items if parameters(item).get("repeated")]
     last = {(each.path, each.originalname): each for each in repeats if not reason_to_skip(each)}
     dropped = set(repeats) - set(last.values())
     return [item for item in items if item not in dropped]
-
-
-def _parameters(item):
-    return item.callspec.params if hasattr(item, "callspec") else {}

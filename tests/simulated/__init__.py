@@ -6,7 +6,7 @@ After `install()`, `torch.accelerator` and `sw.init()` find it as they would fin
 from tests.simulated.backend import BACKEND, DEVICE
 from tests.simulated.build import NoCompilerError, library
 from tests.simulated.communicator import log
-from tests.simulated.device import host_waits, install, refusing_waits
+from tests.simulated.device import host_waits, install, load, refusing_waits
 
 __all__ = [
     "BACKEND",
@@ -15,6 +15,7 @@ __all__ = [
     "host_waits",
     "install",
     "library",
+    "load",
     "log",
     "refusing_waits",
 ]

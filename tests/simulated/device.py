@@ -14,7 +14,9 @@ from tests.simulated.backend import BACKEND, DEVICE, ProcessGroup
 
 
 @functools.cache
-def _native():
+def load():
+    """The library does nothing until `install`. Loading it takes 0.1 s, which a parent can spare
+    each of its ranks."""
     return ctypes.CDLL(str(build.library()))
 
 
@@ -23,7 +25,7 @@ def install():
     """For the rest of this process, which can then no longer fork ranks."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.ones((), device="cpu", requires_grad=True).backward()  # see _start_autograd_threads
-    native = _native()
+    native = load()
     torch.utils.rename_privateuse1_backend(DEVICE)
     native.start(int(os.environ.get("SIMULATED_DEVICES", 8)))
     torch._register_device_module(DEVICE, _device_module())
@@ -44,23 +46,23 @@ def _start_autograd_threads():
     find.restype = ctypes.c_void_p
     engine._ZN5torch8autograd6Engine20start_device_threadsEv(ctypes.c_void_p(find()))
     # A thread that starts reads the environment, and crashes if this one sets a variable meanwhile.
-    for index in range(_native().device_count()):
+    for index in range(load().device_count()):
         torch.ones((), device=torch.device(DEVICE, index), requires_grad=True).backward()
 
 
 def host_waits():
     """How often this process has done something at which CUDA would wait for the device."""
-    return _native().host_waits()
+    return load().host_waits()
 
 
 @contextlib.contextmanager
 def refusing_waits():
     """Raises at such a wait, like `torch.cuda.set_sync_debug_mode("error")`."""
-    _native().refuse_waits(True)
+    load().refuse_waits(True)
     try:
         yield
     finally:
-        _native().refuse_waits(False)
+        load().refuse_waits(False)
 
 
 def _device_module():
@@ -77,7 +79,7 @@ def _device_module():
         _initialized=True,
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,
-        device_count=_native().device_count,
+        device_count=load().device_count,
         current_device=accelerator.current_device_index,
         set_device=accelerator.set_device_index,
         device=lambda device: accelerator.device_index(index_of(device)),

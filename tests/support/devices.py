@@ -75,6 +75,7 @@ def require_simulator():
         simulated.library()
     except simulated.NoCompilerError as error:
         pytest.skip(str(error))
+    simulated.load()
 
 
 def _simulates(transport):

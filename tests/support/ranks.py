@@ -9,6 +9,7 @@ accelerator; see `devices`.
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib
 import math
 import multiprocessing
@@ -127,6 +128,7 @@ class _Rank:
 
 
 def _serve(work, pipe, stacks, lifetime):
+    gc.freeze()  # a collection would touch, and so copy, every object of the parent
     # The alarm ends a rank whose parent was killed before it could.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(lifetime)
