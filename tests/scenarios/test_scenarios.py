@@ -1,4 +1,7 @@
-"""Every scenario, at every stage, size and transport, against one plain process."""
+"""Every scenario, at every stage, size and transport, against one plain process.
+
+SHARDWISE_ALL_CASES=1 runs every setup, instead of a sample.
+"""
 
 import functools
 from typing import NamedTuple
@@ -13,6 +16,7 @@ from tests.scenarios.cases import SCENARIOS
 from tests.scenarios.trainers import ShardedTrainer, Trainer
 from tests.support import devices
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 
 _NETWORKS = ("gloo", "lazy")
 TOLERANCE = 2e-5  # absolute; weights are of order 1 and move by 0.01 or more
@@ -43,6 +47,12 @@ DIRECT_SETUPS = [
         (3, 2, "gloo"),
     ]
 ]
+SAMPLE = [
+    *(Setup(1, 3, "shared"), Setup(1, 2, "gloo")),
+    *(Setup(2, 1, "shared"), Setup(2, 2, "lazy"), Setup(2, 3, "shared", direct=True)),
+    *(Setup(3, 1, "shared"), Setup(3, 3, "lazy"), Setup(3, 2, "shared", direct=True)),
+]
+CHOSEN = SETUPS + DIRECT_SETUPS if EVERYTHING else SAMPLE
 
 
 @functools.cache
@@ -90,7 +100,7 @@ def train_together(setup):
 
 @pytest.mark.parametrize(
     ("setup", "name"),
-    [(setup, name) for setup in SETUPS + DIRECT_SETUPS for name in SCENARIOS],
+    [(setup, name) for setup in CHOSEN for name in SCENARIOS],
     ids=str,
 )
 def test_scenario_matches_one_process(setup, name):
@@ -100,7 +110,7 @@ def test_scenario_matches_one_process(setup, name):
     assert_matches_oracle(name, results[name])
 
 
-@pytest.mark.parametrize("setup", SETUPS + DIRECT_SETUPS, ids=str)
+@pytest.mark.parametrize("setup", CHOSEN, ids=str)
 def test_one_world_serves_model_after_model(setup):
     results, failure = train_together(setup)
     if failure:
