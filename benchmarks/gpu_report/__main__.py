@@ -5,18 +5,20 @@ minutes, and replaces only its own section of the report, so parts can be run si
 """
 
 import argparse
+import math
 import re
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 from benchmarks.gpu_report.parts import PARTS, NotRunError, Setting, default_workers, last_json
-from benchmarks.gpu_report.runner import ProgramError, Runner, quoted
+from benchmarks.gpu_report.runner import GRACE_SECONDS, ProgramError, Runner, quoted
 
 TITLE = "# Shardwise GPU report"
 FAILED = "FAILED"
-PART_SECONDS = 440
+PROBE_SECONDS, LEAST_SECONDS = 120, 20
 SIZES = {"layers": 32, "tokens": 4096, "elements": 2**31 + 2**24 + 37}
 REHEARSAL_SIZES = {"layers": 2, "tokens": 16, "elements": 3000}
 _SECTION = re.compile(r"^<!-- part (\S+) -->\n", re.MULTILINE)
@@ -28,9 +30,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
     add("--output", type=Path, help="gpu-report.md, or gpu-rehearsal.md")
     add("--rehearse", action="store_true", help="on the simulated device, with small sizes")
-    add("--seconds", type=int, default=PART_SECONDS, help="after which a part is stopped")
+    add("--seconds", type=int, help="after which a part is stopped; each has its own default")
+    add("--total-seconds", type=int, default=math.inf, help="within which the command ends")
     add("--layers", type=int, help="of Llama-3-8B; all 32 need a card of 80 GB")
-    add("--tokens", type=int, help=f"for Llama-3-8B; {SIZES['tokens']}")
+    add("--tokens", type=int, help=f"in a sequence; {SIZES['tokens']}")
     add("--elements", type=int, help="for the kernel, at 18 bytes each; just over 2^31")
     add("-k", dest="keywords", default="", help="only the tests that match, as for pytest")
     add("--workers", type=int, default=default_workers(), help="tests that run side by side")
@@ -40,8 +43,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     for name, size in (REHEARSAL_SIZES if args.rehearse else SIZES).items():
         if getattr(args, name) is None:
             setattr(args, name, size)
-    if min(args.seconds, args.layers, args.elements, args.workers) < 1:
-        parser.error("--seconds, --layers, --elements and --workers must be at least 1")
+    if any(
+        each is not None and each < 1
+        for each in (args.seconds, args.total_seconds, args.layers, args.elements, args.workers)
+    ):
+        parser.error(
+            "--seconds, --total-seconds, --layers, --elements and --workers must be at least 1"
+        )
     if args.tokens < 2:
         parser.error("--tokens must be at least 2, for one of them to have a label")
     args.output = args.output or Path("gpu-rehearsal.md" if args.rehearse else "gpu-report.md")
@@ -70,6 +78,8 @@ def run_part(name: str, runner: Runner, setting: Setting) -> tuple[str, str]:
         outcome, body = "not run", str(error)
     except ProgramError as error:
         outcome, body = FAILED, str(error)
+    except Exception:  # such as output that cannot be read; the other parts are still wanted
+        outcome, body = FAILED, quoted(traceback.format_exc())
     if runner.warnings:
         body += "\n\nOn standard error:\n\n" + quoted("\n".join(runner.warnings))
     return outcome, body
@@ -77,9 +87,10 @@ def run_part(name: str, runner: Runner, setting: Setting) -> tuple[str, str]:
 
 def main(arguments: list[str] | None = None) -> None:
     args = parse(arguments)
+    deadline = time.monotonic() + args.total_seconds - GRACE_SECONDS
     try:
         sections = read_sections(args.output)
-        probe = Runner(PART_SECONDS, args.rehearse)
+        probe = Runner(PROBE_SECONDS, args.rehearse)
         machine = last_json(probe.on_device(f"{__package__}.machine"))
         write_sections(args.output, sections)  # fail before the work, if at all
     except (OSError, ProgramError) as error:
@@ -91,7 +102,11 @@ def main(arguments: list[str] | None = None) -> None:
     for name in dict.fromkeys(args.parts or PARTS):
         print(f"{name}: ", end="", flush=True)
         start = time.monotonic()
-        outcome, body = run_part(name, Runner(args.seconds, args.rehearse), setting)
+        if deadline - start < LEAST_SECONDS:
+            print("not started, since --total-seconds are used up")
+            continue
+        allowed = min(args.seconds or PARTS[name].seconds, deadline - start)
+        outcome, body = run_part(name, Runner(allowed, args.rehearse), setting)
         failed += [name] if outcome == FAILED else []
         outcome += f" after {time.monotonic() - start:.0f} s"
         sections[name] = f"## {PARTS[name].title}: {outcome}\n\n{where}\n\n{body}"

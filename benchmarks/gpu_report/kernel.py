@@ -1,16 +1,16 @@
 """Check every element that the Triton Adam kernel writes, past 2^31 of them, and time it."""
 
 import argparse
-import statistics
+import functools
 import sys
-import time
 
 import torch
 from torch import Tensor
 
+from benchmarks.gpu_report.timer import seconds
 from benchmarks.training.report import table
 from shardwise.functional import _adam_choice
-from shardwise.functional._adam_batch import AdamBatch, AdamOptions, Kernel
+from shardwise.functional._adam_batch import AdamBatch, AdamOptions
 from shardwise.functional._adam_chunked import chunked_update
 
 OPTIONS = AdamOptions(0.1, 0.9, 0.999, 1e-3, 0.1, decoupled=True)
@@ -60,17 +60,6 @@ def wrong_values(batch: AdamBatch, right: list[Tensor]) -> int:
     return int(wrong)
 
 
-def seconds(kernel: Kernel, batch: AdamBatch) -> float:
-    times = []
-    for _ in range(REPEATS):
-        torch.accelerator.synchronize()
-        start = time.perf_counter()
-        kernel(batch, OPTIONS, None)
-        torch.accelerator.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--elements", type=int, required=True)
@@ -92,7 +81,7 @@ def main() -> None:
 
     rows, moved = [], BYTES_MOVED * sum(batch.sizes())
     for name, each in ("Triton", kernel), ("torch's fused, with casts", chunked_update):
-        taken = seconds(each, batch)
+        taken = seconds(functools.partial(each, batch, OPTIONS, None), REPEATS).finished
         rows.append([name, f"{1e3 * taken:.1f}", f"{moved / taken / 1e9:.4g}"])
     print(table(["kernel", "ms", f"GB/s at {BYTES_MOVED} bytes an element"], rows))
 

@@ -2,32 +2,18 @@
 
 import argparse
 import json
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, accelerator
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.gpu_report.operators import kernel_seconds
+from benchmarks.gpu_report.timer import seconds
 from benchmarks.imagined import ENGINES, Job, llama_3_8b, tiny_llama
 
-WARM_UP_STEPS, STEPS = 3, 5
+WARM_UP_STEPS = 3
 FEW_TOKENS = 8
-
-
-def seconds(step: Callable[[], object]) -> tuple[float, float]:
-    """The medians of how long the host takes to issue a step, and the device to finish it."""
-    issued, finished = [], []
-    for _ in range(STEPS):
-        accelerator.synchronize()
-        start = time.perf_counter()
-        step()
-        issued.append(time.perf_counter() - start)
-        accelerator.synchronize()
-        finished.append(time.perf_counter() - start)
-    return statistics.median(issued), statistics.median(finished)
 
 
 def measure(engine: str, job: Job, config: LlamaConfig, tokens: int) -> Iterator[dict]:
@@ -53,14 +39,14 @@ def measure(engine: str, job: Job, config: LlamaConfig, tokens: int) -> Iterator
     accelerator.reset_peak_memory_stats()
     loss, figures["held"] = step(batch)
     figures["loss"] = loss.item()
-    figures["step"] = seconds(lambda: step(batch))[1]
+    figures["step"] = seconds(lambda: step(batch)).finished
     figures["peak"] = accelerator.max_memory_allocated()
     figures["reserved"] = accelerator.max_memory_reserved()
     yield figures
 
     # Long kernels fill the launch queue, and the host would then be timed waiting for them.
     step(few := batch[:, :FEW_TOKENS].clone())
-    figures["host"] = seconds(lambda: step(few))[0]
+    figures["host"] = seconds(lambda: step(few)).issued
     yield figures
 
     # Last, because the profiler leaves the host slower.

@@ -1,5 +1,6 @@
 """The report's parts. Each gives Markdown or raises; none imports torch in this process."""
 
+import functools
 import json
 import math
 import os
@@ -98,6 +99,29 @@ def kernel(runner: Runner, setting: Setting) -> str:
     return runner.on_device(module, "--elements", setting.elements, TRITON_INTERPRET=interpret)
 
 
+def rates(runner: Runner, setting: Setting) -> str:
+    sizes = ["--layers", setting.layers, "--tokens", setting.tokens] + ["--tiny"] * runner.rehearsal
+    return runner.on_device(f"{__package__}.rates", *sizes)
+
+
+def features(names: list[str], runner: Runner, setting: Setting) -> str:
+    sizes = ["--tokens", setting.tokens] + ["--tiny"] * runner.rehearsal
+    forking = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # see Note [A parent without CUDA]
+    texts, failed = [], False
+    for name in names:
+        try:
+            texts.append(runner.python(f"{__package__}.features", name, *sizes, **forking))
+        except ProgramError as error:
+            texts, failed = [*texts, str(error)], True
+    texts.append(
+        "Stage 3 in bf16, with SGD; the figures are the first rank's. The error is that of the "
+        "worst gradient against plain PyTorch in fp32, as a multiple of plain bf16's own."
+    )
+    if failed:
+        raise ProgramError("\n\n".join(texts))
+    return "\n\n".join(texts)
+
+
 def pytest(runner: Runner, setting: Setting, *arguments: str, workers: int) -> str:
     options = ["--simulated" if runner.rehearsal else "--gpu", "--timeout", TEST_SECONDS]
     options += ["-q", "-rfEs", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
@@ -143,11 +167,17 @@ def training(runner: Runner, setting: Setting) -> str:
 class Part:
     title: str
     run: Callable[[Runner, Setting], str]
+    seconds: int = 440  # after which it is stopped
 
 
 # In the order of their worth to someone with little time.
 PARTS = {
     "llama": Part("Llama-3-8B as the first of eight fake ranks", llama),
+    "rates": Part("The rates that the estimates assume", rates, 120),
+    "loss": Part("The chunked loss", functools.partial(features, ["loss"]), 120),
+    "memory": Part("A memory limit", functools.partial(features, ["memory"]), 180),
+    "sequence": Part("A split sequence", functools.partial(features, ["heads", "keys"]), 240),
+    "experts": Part("Expert parallelism", functools.partial(features, ["experts"]), 240),
     "kernel": Part("The Triton Adam kernel", kernel),
     "tests": Part("The GPU tests", tests),
     "exits": Part("Aborts, and exits after an exception", exits),

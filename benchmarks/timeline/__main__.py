@@ -17,13 +17,12 @@ from benchmarks.timeline.streams import Network
 from benchmarks.training.report import table
 from shardwise import ShardwiseError
 from shardwise._tools.plan import configuration
+from shardwise._tools.plan.hardware import H100, Rates
 
 BUILT_IN = {
     "llama-3-8b": (LlamaForCausalLM, llama_3_8b),
     "qwen3-30b-a3b": (Qwen3MoeForCausalLM, qwen3_30b_a3b),
 }
-# In GB/s and microseconds: NVLink within a host, and a slower network such as one between hosts.
-FAST, FAST_LATENCY, SLOW, SLOW_LATENCY = 360, 25, 100, 60
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -37,12 +36,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--expert-parallel", type=count, help="of the engine 'experts'; by default a whole replica")
     add("--tokens", nargs="+", type=count, default=[4096, 8192], help="for each rank and step")
     add("--sequence", type=count, default=4096, help="more tokens than this make several rows")
-    add("--bandwidth", nargs="+", type=amount, default=[FAST, SLOW], help="bus bandwidths in GB/s")
-    add(
-        "--latency",
-        type=amount,
-        help=f"microseconds a collective; {FAST_LATENCY}, or {SLOW_LATENCY} up to {SLOW} GB/s",
-    )
+    add("--rates", help=f"as for `shardwise plan`, in place of any of these: {H100}")
+    add("--bandwidth", nargs="+", type=amount, help="bus GB/s; the link's, and the network's")
+    add("--latency", type=amount, help="microseconds a collective; the network's up to its GB/s")
     add("--across", type=amount, help="GB/s of a second link, for the traffic between replicas")
     add("--autocast", action="store_true", help="fp32 weights under autocast, not bf16 weights")
     add("--layers", type=count, help="in place of the configuration's number")
@@ -51,9 +47,12 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def network(rate: float, latency: float | None, across: float | None = None) -> Network:
-    microseconds = latency or (FAST_LATENCY if rate > SLOW else SLOW_LATENCY)
-    return Network(1e9 * rate, 1e-6 * microseconds, network(across, latency) if across else None)
+def network(
+    rates: Rates, bandwidth: float, latency: float | None, across: float | None = None
+) -> Network:
+    usual = rates.link if bandwidth > rates.network_gb_s else rates.network
+    second = network(rates, across, latency) if across else None
+    return Network(1e9 * bandwidth, 1e-6 * latency if latency else usual.latency, second)
 
 
 def builder(name: str, layers: int | None) -> Callable[[], nn.Module]:
@@ -117,7 +116,6 @@ def main(arguments: list[str] | None = None) -> None:
     if any(tokens > args.sequence and tokens % args.sequence for tokens in args.tokens):
         parser.error(f"more than {args.sequence} tokens must be a multiple of it; see --sequence")
     batches = [(-(-tokens // args.sequence), min(tokens, args.sequence)) for tokens in args.tokens]
-    networks = [network(rate, args.latency, args.across) for rate in args.bandwidth]
     layouts = [(16, 2)] if args.across else [(8, 1), (16, 2)]
     if args.ranks or args.replicas:
         layouts = [(args.ranks or 8 * args.replicas, args.replicas or 1)]
@@ -125,13 +123,16 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("--across needs --replicas")
     weights = "fp32 weights under autocast" if args.autocast else "bf16 weights"
     try:
+        rates = H100.corrected(args.rates or {})
+        bandwidths = args.bandwidth or [rates.link_gb_s, rates.network_gb_s]
+        networks = [network(rates, each, args.latency, args.across) for each in bandwidths]
         build = builder(args.model, args.layers)
         for ranks, replicas in layouts:
             job = Job(ranks, replicas, args.autocast, bucket_mb=args.bucket_mb)
             divided = replace(job, expert_parallel=args.expert_parallel or ranks // replicas)
             results = {
                 engine: replay(
-                    engine, build, divided if engine == "experts" else job, batches, networks
+                    engine, build, divided if engine == "experts" else job, batches, networks, rates
                 )
                 for engine in dict.fromkeys(args.engines)
             }

@@ -14,6 +14,7 @@ from benchmarks.imagined import Job
 from benchmarks.timeline.memory import Memory
 from benchmarks.timeline.streams import Device, Network
 from benchmarks.timeline.tracer import tracing
+from shardwise._tools.plan.hardware import H100, Rates
 
 LEARNING_STEPS = 2  # in which an engine makes its state and learns its order
 _MOST_STEPS = 8
@@ -36,12 +37,14 @@ def replay(
     job: Job,
     batches: Sequence[tuple[int, int]],
     networks: Sequence[Network],
+    rates: Rates = H100,
+    **options: object,
 ) -> list[Step]:
-    """A steady step for each shape of batch and each network."""
-    device, memory, steps = Device(networks, job.ranks // job.replicas), Memory(), []
+    """A steady step for each shape of batch and each network. `options` are `shard`'s."""
+    device, memory, steps = Device(networks, job.ranks // job.replicas, rates), Memory(), []
     with job.joined(), tracing(device, memory):
         model = build()
-        trainer = _Trainer(job, model, job.shard(engine, model), device, memory)
+        trainer = _Trainer(job, model, job.shard(engine, model, **options), device, memory)
         with timely_collection():
             for _ in range(LEARNING_STEPS):
                 trainer.step(torch.zeros(batches[0], dtype=torch.int64))

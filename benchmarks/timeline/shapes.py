@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 
-from benchmarks.timeline.costs import tensors_in
+from shardwise._tools.plan.costs import tensors_in
 
 _MOST_REAL_ELEMENTS = 1 << 25
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

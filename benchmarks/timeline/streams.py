@@ -16,13 +16,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from shardwise._tools.plan.hardware import H100, Link, Rates
+
 Times = tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Network:
-    bandwidth: float  # bytes a second; the "bus bandwidth" of NCCL's tests
-    latency: float  # seconds a collective
+class Network(Link):
     across: "Network | None" = None  # a link of their own for collectives that span replicas
 
 
@@ -88,7 +88,10 @@ class Work:
 
 
 class Device:
-    def __init__(self, networks: Sequence[Network], ranks_in_replica: int) -> None:
+    def __init__(
+        self, networks: Sequence[Network], ranks_in_replica: int, rates: Rates = H100
+    ) -> None:
+        self.rates = rates
         self.networks, self.zero = networks, (0.0,) * len(networks)
         self._ranks_in_replica = ranks_in_replica
         self.streams: list[Stream] = []
@@ -112,8 +115,7 @@ class Device:
         link.wait_stream(self.current)
         start = link.time
         link.time = tuple(
-            time + network.latency + sent / network.bandwidth
-            for time, network in zip(start, networks, strict=True)
+            time + network.seconds(sent) for time, network in zip(start, networks, strict=True)
         )
         self.transfers.append(Transfer(kind, nbytes, (self.current.time, start, link.time)))
         return link.record_event()

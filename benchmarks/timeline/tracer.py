@@ -11,10 +11,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.timeline import costs
 from benchmarks.timeline.memory import Memory
 from benchmarks.timeline.shapes import Shapes
 from benchmarks.timeline.streams import Device
+from shardwise._tools.plan import costs
 from shardwise.functional import _fused_adam
 
 _DEVICE = torch.ops.prim.device.default
@@ -29,7 +29,9 @@ def tracing(device: Device, memory: Memory) -> Iterator[None]:
         return attend(query, key, value, attn_mask, 0.0, *rest, **options)
 
     def triton_adam(batch: Any, *_: object) -> None:
-        device.launch(costs.adam_seconds(*batch[:4], batch.copies))
+        masters, grads, *moments = batch[:4]
+        moved = costs.nbytes(masters, moments), costs.nbytes(grads, batch.copies)
+        device.launch(costs.update_seconds(device.rates, *moved))
 
     with (
         device.installed(),
@@ -61,8 +63,7 @@ class _Tracer(TorchDispatchMode):
             return pinned
         with torch._C.DisableTorchFunction():
             result = self._shapes.run(operator, args, kwargs)
-            if costs.launches_kernel(operator):
-                self._device.launch(costs.seconds(operator, args, kwargs, result))
+            self._device.launch(costs.seconds(self._device.rates, operator, args, kwargs, result))
             if not operator.is_view:
                 for tensor in costs.tensors_in([result]):
                     if not tensor.is_meta:

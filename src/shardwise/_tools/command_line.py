@@ -16,6 +16,7 @@ from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.stages import explaining_os_errors
 from shardwise._checkpoint.storage import locate
 from shardwise._errors import ShardwiseError
+from shardwise._tools.plan.hardware import H100
 from shardwise._tools.plan.planner import plan
 
 QUIET_SECONDS = 1
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "shardwise", description="Plan a job or work with checkpoints, in one process."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    _add_plan_arguments(commands.add_parser("plan", help="predict memory and traffic"))
+    _add_plan_arguments(commands.add_parser("plan", help="predict memory, traffic and time"))
     inspect = commands.add_parser("inspect", help="list and verify a checkpoint")
     export = commands.add_parser("export", help="write a checkpoint's model as safetensors files")
     for command in inspect, export:
@@ -101,7 +102,7 @@ def _export(reader: Reader, out: str, dtype: str | None) -> None:
 
 
 def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Predict memory and traffic under each strategy, and choose one."
+    parser.description = "Predict memory and traffic, estimate the time, and choose a strategy."
     parser.argument_default = argparse.SUPPRESS  # the defaults are those of `plan`
     add = parser.add_argument
     add("model", help="a hub name, a folder, a config.json, or a parameter count such as 7.5B")
@@ -125,13 +126,17 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-shared-memory", dest="shared_memory", action="store_false", help="for CPU ranks")
     add("--hosts", type=int, metavar="N", help="with several, replicas are considered (default: 1)")
     for kind in "tensor", "context", "expert":
-        add(f"--{kind}-parallel", type=int, metavar="N", help="(default: where nothing else fits)")
+        add(f"--{kind}-parallel", type=int, metavar="N", help="(default: where it helps)")
+    rates = f"of your hardware, in place of any of these (an H100's): {H100}"
+    add("--rates", metavar="NAME=NUMBER,...", action="append", help=rates)
     add("--json", action="store_true", help="print JSON, with sizes in bytes")
 
 
 def _run_plan(options: argparse.Namespace) -> str:
     arguments = {key: value for key, value in vars(options).items() if key != "command"}
     as_json = arguments.pop("json", False)
+    if "rates" in arguments:
+        arguments["rates"] = ",".join(arguments["rates"])
     # Its advice is for a training run, and would bury the one line of an error.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     result = plan(**arguments)

@@ -1,8 +1,9 @@
 """Watching operators, and making meta tensors take the kernels that a real device would."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,17 @@ def writes_arguments(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+@functools.cache
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+@functools.cache
+def written_arguments(operator: Any) -> list[str]:
+    arguments = operator._schema.arguments
+    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+
+
 def returns_new_tensors(operator: Any) -> bool:
     """Neither views nor arguments."""
     schema = operator._schema
@@ -27,11 +39,25 @@ def returns_new_tensors(operator: Any) -> bool:
     return not aliases and operator is not aten._unsafe_view.default
 
 
+class Attention(NamedTuple):
+    """A call of a fused kernel."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    is_causal: bool
+    backward: bool
+
+
 class _FusedAttention(torch.autograd.Function):
     """Keeps what every fused kernel keeps: operands, result and one number for each row."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *options: Any
+    ) -> Tensor:
+        ctx.is_causal, ctx.listener = options
+        ctx.listener(Attention(query, key, value, ctx.is_causal, backward=False))
         rows, width = query.shape[:-1], value.shape[-1]
         same = width == query.shape[-1]
         result = torch.empty_like(query) if same else query.new_empty(*rows, width)
@@ -41,7 +67,9 @@ class _FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        operands = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+        saved = ctx.saved_tensors
+        ctx.listener(Attention(saved[0], saved[1], saved[2], ctx.is_causal, backward=True))
+        operands = zip(saved, ctx.needs_input_grad, strict=True)
         return tuple(torch.empty_like(each) if needed else None for each, needed in operands)
 
 
@@ -57,7 +85,7 @@ def without_global_hooks() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def kernels_of(accelerator: bool) -> Iterator[None]:
+def kernels_of(accelerator: bool, on_attention: Callable[[Attention], None]) -> Iterator[None]:
     """On meta tensors torch would take the plain formulas, which keep far more for backward."""
 
     def attention(
@@ -73,7 +101,7 @@ def kernels_of(accelerator: bool) -> Iterator[None]:
         if mask is not None and mask.dtype == torch.bool:
             mask = query.new_empty(mask.shape)
         if accelerator or not (dropout_p or (mask is not None and mask.requires_grad)):
-            return _FusedAttention.apply(query, key, value, mask)  # type: ignore[no-untyped-call]
+            return _FusedAttention.apply(query, key, value, mask, is_causal, on_attention)  # type: ignore[no-untyped-call]
         plain = aten._scaled_dot_product_attention_math
         return plain(query, key, value, mask, dropout_p, is_causal, **options)[0]
 

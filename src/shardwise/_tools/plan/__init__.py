@@ -1,4 +1,4 @@
-"""Predicts a job's memory and traffic under each strategy, without its weights or its ranks."""
+"""Predicts a job's memory, traffic and time, without its weights or its ranks."""
 
 from shardwise._tools.plan.planner import plan
 

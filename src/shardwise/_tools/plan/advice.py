@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from shardwise._tools.plan import lora, quantised
+from shardwise._tools.plan.job import Job
 from shardwise._tools.plan.report import CODE, HEADROOM, Strategy, in_words
-from shardwise._tools.plan.strategies import Job, Workload, estimate
+from shardwise._tools.plan.strategies import Workload, estimate
 from shardwise._tools.plan.workloads import Workloads
 
 _MOST_RANKS = 1 << 14
@@ -93,7 +94,8 @@ def remarks(job: Job, best: Strategy, built: int) -> Iterator[str]:
         place = "disk" if best.offload == "disk" else 'host memory, or of disk with offload="disk"'
         yield f"Each rank also needs {in_words(best.offloaded_bytes, 'B')} of {place}."
     if job.memory is None:
-        yield "No memory limit was given, so this is the strategy with the least traffic."
+        kind = "fastest strategy" if best.estimated_seconds else "strategy with the least traffic"
+        yield f"No memory limit was given, so this is the {kind}."
         return
     if best.stage == 3 and built > job.usable_bytes:
         yield (
@@ -108,6 +110,14 @@ def headroom(job: Job) -> Iterator[str]:
             f"A strategy fits if it takes at most {in_words(job.usable_bytes, 'B')}. The other "
             f"{HEADROOM:.0%} is left for the error of this prediction."
         )
+
+
+def rates(job: Job, are_given: bool) -> str:
+    origin = "these" if are_given else "one CPU core's" if job.on_cpu else "an H100's"
+    return (
+        f"The times are estimates, not measurements, from {origin} assumed rates: {job.rates}."
+        + " Give your hardware's with --rates, or rates=." * (not are_given)
+    )
 
 
 def what_would_help(job: Job, leanest: Workload, strategies: list[Strategy]) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """`plan`: parses and checks its arguments, traces the model, and compares the strategies."""
 
+import dataclasses
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from shardwise._memory.elements import master_dtype
 from shardwise._params.packed import dense_shape
 from shardwise._settings import Settings, flag, parse_bytes, parse_quantity
 from shardwise._tools.plan import advice, configuration, quantised, strategies
+from shardwise._tools.plan.hardware import assumed_rates
+from shardwise._tools.plan.job import Job
 from shardwise._tools.plan.lora import adapted
 from shardwise._tools.plan.report import Plan
 from shardwise._tools.plan.search import Search
@@ -57,8 +60,9 @@ def plan(
     lora: int | None = None,
     context_parallel: int | None = None,
     expert_parallel: int | None = None,
+    rates: Mapping[str, float] | str | None = None,
 ) -> Plan:
-    """Predict memory and traffic under each strategy, and choose the cheapest that fits.
+    """Predict memory and traffic, estimate the time, and choose the fastest strategy that fits.
 
     It needs no weights, ranks or accelerator, and leaves the model as it is.
 
@@ -78,21 +82,17 @@ def plan(
         shared_memory: As for `init`.
         hosts: How many hold the ranks. With several, replicas are considered.
         tensor_parallel, context_parallel, expert_parallel: As for `init`. By default they are
-            tried where nothing simpler fits.
+            tried where they could be faster, or nothing simpler fits.
         chunked_loss, recompute: As for `shard`. By default they are tried where memory is short.
         lora: Freeze the model, and train PEFT's adapters of this rank on its linear layers.
+        rates: Of your hardware, such as {"matmul_tflops": 250, "link_gb_s": 20}, in place of an
+            H100's or a CPU core's. The plan lists them all.
     """
     compute = _floating_dtype("compute_dtype", compute_dtype)
-    job = strategies.Job(
-        _positive("ranks", ranks),
-        _divisor("hosts", hosts, ranks),
-        None if memory is None else parse_bytes(memory),
-        _is_cpu(device),
-        bool(shared_memory),
-        _floating_dtype("reduce_dtype", reduce_dtype),
-        Update(optimizer),
-    )
-    if not (job.shared_memory or job.on_cpu):
+    _divisor("hosts", hosts, _positive("ranks", ranks))
+    limit, on_cpu = None if memory is None else parse_bytes(memory), _is_cpu(device)
+    reduced, update = _floating_dtype("reduce_dtype", reduce_dtype), Update(optimizer)
+    if not (shared_memory or on_cpu):
         raise ArgumentError("Only CPU ranks use shared memory. Set device to cpu, or leave it on.")
     splits = {
         "tensor_parallel": tensor_parallel,
@@ -124,24 +124,26 @@ def plan(
     module = original if lora is None else adapted(original, lora)
     if not any(param.requires_grad for param in module.parameters()):
         raise ShardwiseError("The model has no trainable parameters, so there is nothing to plan.")
-    if is_count and not job.update.elementwise:
+    if is_count and not update.elementwise:
         raise ArgumentError(
-            f"The state of {job.update.name} depends on the parameters' shapes. Give a model or "
+            f"The state of {update.name} depends on the parameters' shapes. Give a model or "
             "its configuration in place of a count."
         )
+    dtype = compute or next(param.dtype for param in module.parameters() if param.requires_grad)
+    speeds = assumed_rates(on_cpu, shared_memory, dtype).corrected({} if rates is None else rates)
+    job = Job(ranks, hosts, limit, on_cpu, bool(shared_memory), reduced, update, speeds)
     batch = Batch(batch_size, sequence_length, example_inputs)
-    workloads = Workloads(module, batch, compute, job.on_cpu, is_count)
-    work = workloads.as_given(given)
+    workloads = Workloads(module, batch, compute, job, is_count)
+    work = workloads.as_given(given, is_timed=bool(rates))
     found, search = strategies.usual_strategies(job, work), Search(job, workloads, work)
-    if job.memory and work.trace:
+    if work.trace:
         found = search.extend(found, given, open_options)
 
-    if best := strategies.cheapest(found):
+    if best := strategies.fastest(found):
         notes = advice.recipe(job, best, workloads, lora)
         notes += advice.remarks(job, best, sum(map(quantised.stored_bytes, module.parameters())))
     else:
         notes = list(advice.what_would_help(job, search.leanest, found))
-    dtype = compute or next(param.dtype for param in module.parameters() if param.requires_grad)
     assumptions = workloads.assumptions | {
         "compute_dtype": _name(dtype),
         "reduce_dtype": _name(job.reduce_dtype or master_dtype(dtype)),
@@ -153,10 +155,14 @@ def plan(
         assumptions["lora"] = lora
     name = "A model" if is_count else type(original).__name__
     count = sum(dense_shape(param).numel() for param in module.parameters())
-    notes += [*advice.headroom(job), *dict.fromkeys(workloads.notes)]
+    notes += advice.headroom(job)
+    notes += [advice.rates(job, bool(rates))] if work.trace else []
+    notes += dict.fromkeys(workloads.notes)
     if not is_count and not isinstance(model, nn.Module):
         notes += configuration.substitution(original)
-    return Plan(name, count, ranks, job.memory, assumptions, found, best, notes)
+    return Plan(
+        name, count, ranks, job.memory, assumptions, found, best, notes, dataclasses.asdict(speeds)
+    )
 
 
 def _as_module(model: object) -> tuple[nn.Module, bool]:

@@ -1,8 +1,10 @@
-"""Follows a trace as the engine would, and notes the buffers that it would hold."""
+"""Follows a trace as the engine would, and notes its collectives and their buffers."""
 
+import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import cast
+from itertools import zip_longest
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -16,7 +18,19 @@ from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit
 from shardwise._tools.plan.trace import Kind, Span, Trace
 from shardwise._torch.tensors import own_parameters
 
-Gather = tuple[PlannedBucket, Span]
+
+@dataclass(eq=False)
+class Gather:
+    bucket: PlannedBucket
+    span: Span
+    first_use: int | None = None
+
+
+class Launch(NamedTuple):
+    """Reductions that start together."""
+
+    moment: int
+    buckets: list[PlannedBucket]
 
 
 @dataclass
@@ -44,12 +58,17 @@ class _Unit:
     def start_gather(self, prefetch: bool) -> None:
         if not self._held:
             now, buckets = self._log.moment, self._planned.buckets
-            self._held = [(bucket, Span(bucket.whole(bucket.dtype), now)) for bucket in buckets]
+            self._held = [Gather(each, Span(each.whole(each.dtype), now)) for each in buckets]
             self._log.gathers += self._held
 
+    def use(self, prefetcher: Prefetcher) -> None:
+        prefetcher.need(cast(Unit, self))
+        for gather in self._held:
+            gather.first_use = gather.first_use or self._log.moment
+
     def release(self) -> None:
-        for _, span in self._held:
-            span.stop = self._log.moment
+        for gather in self._held:
+            gather.span.stop = self._log.moment
         self._held = []
 
 
@@ -72,16 +91,16 @@ def gathers(trace: Trace, planned: list[PlannedUnit]) -> list[Gather]:
 
     for _ in range(2):
         log.gathers, log.backward = [], False
-        for log.moment, kind, subject in trace.events:
+        for log.moment, kind, subject, _ in trace.events:
             if kind is Kind.BACKWARD:
                 prefetcher.restart()
                 log.backward = True
             elif kind is Kind.READ and subject in holding and not holding[subject].use_count:
-                prefetcher.need(cast(Unit, holding[subject]))
+                holding[subject].use(prefetcher)
             elif kind in (Kind.ENTER, Kind.LEAVE):
                 for unit in needed_by(subject):
                     if kind is Kind.ENTER and not unit.use_count:
-                        prefetcher.need(cast(Unit, unit))
+                        unit.use(prefetcher)
                     unit.use_count += 1 if kind is Kind.ENTER else -1
         prefetcher.clear()
     return log.gathers
@@ -100,34 +119,38 @@ def autograd_gradients(trace: Trace, buckets: list[PlannedBucket], on_cpu: bool)
                 yield from trace.gradients.get(param, ())
 
 
-def staging(
-    trace: Trace, planned: list[PlannedUnit], on_cpu: bool, by_unit: bool
-) -> Iterator[Span]:
-    """At stages 2 and 3 a bucket is whole from its first gradient until it has been reduced."""
-    arrivals = {subject: moment for moment, kind, subject in trace.events if kind is Kind.ARRIVE}
+def launches(trace: Trace, planned: list[PlannedUnit], on_cpu: bool, by_unit: bool) -> list[Launch]:
+    """In order. `by_unit`: a reduction waits for backward to ask for the next unit's weights."""
+    arrivals, end = trace.arrivals, trace.events[-1].moment
     outermost = trace.events[0].subject
-    launches: list[tuple[int, list[Span]]] = []
+    requests = [e.moment for e in trace.events if e.kind in (Kind.READ, Kind.ENTER, Kind.END)]
+    found = []
     for unit in planned:
-        opened = []
-        for bucket in unit.buckets:
-            if params := [param for param in bucket.params if param in arrivals]:
-                early = [param for param in params if on_cpu and writes_in_place(param, bucket)]
-                moments = [arrivals[param] for param in params]
-                first = min(moments + [s.start for param in early for s in trace.gradients[param]])
-                # The first reduce-scatter runs in place; see `ShardWithRoom`.
-                large = bucket.whole(bucket.gradient_dtype) >= ROOM_BYTES
-                size = bucket.others if bucket.ranks == 1 or (on_cpu and large) else bucket.whole
-                opened.append((max(moments), [Span(size(bucket.gradient_dtype), first)]))
-        if by_unit and opened:  # reductions then wait for backward to leave the unit
-            last = (
-                trace.events[-1].moment if outermost in unit.modules else max(m for m, _ in opened)
-            )
-            opened = [(last, spans) for _, spans in reversed(opened)]
-            if not on_cpu:  # as one launch
-                opened = [(last, [span for _, spans in opened for span in spans])]
-        launches += opened
-    launches.sort(key=lambda launch: launch[0])
-    for (_, spans), (moment, _) in zip(launches, launches[MOST_IN_FLIGHT:], strict=False):
-        for span in spans:
-            span.stop = moment + 1
-    yield from (span for _, spans in launches for span in spans)
+        ready = [
+            Launch(max(moments), [bucket])
+            for bucket in unit.buckets
+            if (moments := [arrivals[param] for param in bucket.params if param in arrivals])
+        ]
+        if by_unit and ready:
+            last = end if outermost in unit.modules else max(each.moment for each in ready)
+            moment = requests[bisect.bisect_left(requests, last)]
+            buckets = [each.buckets[0] for each in reversed(ready)]
+            ready = [Launch(moment, [b]) for b in buckets] if on_cpu else [Launch(moment, buckets)]
+        found += ready
+    return sorted(found, key=lambda launch: launch.moment)
+
+
+def staging(trace: Trace, launched: list[Launch], on_cpu: bool) -> Iterator[Span]:
+    """At stages 2 and 3 a bucket is whole from its first gradient until it has been reduced."""
+    arrivals = trace.arrivals
+    awaited = [launch.moment + 1 for launch in launched[MOST_IN_FLIGHT:]]
+    for launch, stop in zip_longest(launched, awaited):
+        for bucket in launch.buckets:
+            params = [param for param in bucket.params if param in arrivals]
+            early = [param for param in params if on_cpu and writes_in_place(param, bucket)]
+            starts = [span.start for param in early for span in trace.gradients[param]]
+            # The first reduce-scatter runs in place; see `ShardWithRoom`.
+            large = bucket.whole(bucket.gradient_dtype) >= ROOM_BYTES
+            size = bucket.others if bucket.ranks == 1 or (on_cpu and large) else bucket.whole
+            first = min([arrivals[param] for param in params] + starts)
+            yield Span(size(bucket.gradient_dtype), first, stop)

@@ -39,6 +39,8 @@ class Strategy:
     context_parallel: int = 1
     expert_parallel: int = 1
     heap_bytes: int = 0  # on a CPU: what the allocator keeps beside the tensors
+    estimated_seconds: float | None = None  # of a step, at the plan's `rates`
+    estimated_batches_per_second: float | None = None  # of all ranks; groups take one batch each
 
     @property
     def model_state_bytes(self) -> int:
@@ -56,7 +58,7 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Plan:
-    """What each strategy costs, and the cheapest that fits. Print it."""
+    """What each strategy costs, and the fastest that fits. Print it."""
 
     model: str
     parameters: int
@@ -66,6 +68,7 @@ class Plan:
     strategies: list[Strategy]
     recommended: Strategy | None  # None if nothing fits
     notes: list[str]
+    rates: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {
@@ -125,6 +128,12 @@ class Plan:
             [title, *("?" if each is None else f"{each / size:,.{places}f}" for each in values)]
             for title, values in numbers.items()
         ]
+        speeds = {"est. s/step": [row.estimated_seconds for row in rows]}
+        if len({row.tensor_parallel * row.context_parallel for row in rows}) > 1:
+            speeds["est. batches/s"] = [row.estimated_batches_per_second for row in rows]
+        for title, values in speeds.items():
+            if all(values):
+                columns.append([title, *(f"{Decimal(f'{each:#.3g}'):f}" for each in values)])
         if self.memory_bytes:
             columns.append(["fits", *("yes" if row.fits else "no" for row in rows)])
         names = [f"{unit} a rank", *(row.name for row in rows)]

@@ -1,52 +1,65 @@
-"""What to try when the usual strategies do not fit, from the cheapest remedy to the dearest.
+"""What to try beyond the usual strategies, in search of the fastest that fits.
 
-The chunked loss costs nothing, and expert parallelism sends tokens in place of weights.
-Recomputation costs at most a third more compute. Context parallelism costs collectives in
-attention, and tensor parallelism larger ones in every block; smaller groups come first. Offload
-costs a trip to the host in every step.
+Each variant costs a trace, so none is tried that could not beat the best so far. Remedies for
+memory come from the cheapest to the dearest: the chunked loss, recomputation, context and tensor
+parallelism in ever larger groups, and offload. Expert parallelism can also save time.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from shardwise._tools.plan.job import Job
 from shardwise._tools.plan.report import Strategy
-from shardwise._tools.plan.strategies import Job, Workload, cheapest, later_stages
+from shardwise._tools.plan.strategies import Workload, fastest, later_stages
 from shardwise._tools.plan.workloads import Variant, Workloads
 
-_TENSOR_SIZES = (2, 4, 8)
+_LARGEST_TENSOR_GROUP = 8
+_WORTH_A_TRACE = 1.02  # a smaller gain is lost in the estimate's error
 
 
 class Search:
     def __init__(self, job: Job, workloads: Workloads, work: Workload) -> None:
         self._job, self._workloads = job, workloads
         self.leanest = work  # of all that it has tried with no more ranks to a batch
+        self._found: list[Strategy] = []
 
     def extend(
         self, usual: list[Strategy], given: Variant, open_options: set[str]
     ) -> list[Strategy]:
         """Adds strategies to `usual`, which differ from `given` only in `open_options`."""
-        job, found = self._job, list(usual)
-        if cheapest(found) == _cheapest_without_limit(found):
-            return found
-        if "chunked_loss" in open_options and self._chunking_helps(given):
+        job, self._found = self._job, list(usual)
+        is_short = job.memory and fastest(usual) != _fastest_without_limit(usual)
+        if is_short and "chunked_loss" in open_options and self._chunking_helps(given):
             given = given._replace(chunked_loss=True)
-            found += later_stages(job, self.leanest)
+            self._found += later_stages(job, self.leanest)
+        unsplit = [given]
         if "expert_parallel" in open_options and (divided := self._with_experts_divided(given)):
-            given = divided
-            found += later_stages(job, self.leanest)
+            unsplit.insert(0, divided)
+        # Recomputing, sharing a batch and offloading all slow a job down.
+        bound = _fastest_without_limit(self._found)
         blocks = self._workloads.blocks if "recompute" in open_options else 0
+        kinds = [kind for kind in ("context_parallel", "tensor_parallel") if kind in open_options]
         for offload in None, job.offload:
-            for variant in given, *self._splits(given, open_options):
-                if (best := cheapest(found)) and not best.offload:
-                    return found
-                if variant != given and not self._splitting_may_fit(variant, offload):
-                    continue
-                rows = self._fewest_recomputed(variant, blocks, offload)
-                found += [row for row in rows if row not in found]
-                if cheapest(rows):
-                    return found
-        return found
+            for variant in unsplit:
+                self._try(variant, blocks, offload)
+            for kind in kinds:
+                for variant in self._splits(unsplit[0], kind, "expert_parallel" in open_options):
+                    if not self._could_win(bound):
+                        break
+                    may_fit = self._splitting_may_fit(variant, offload)
+                    if may_fit and not self._try(variant, blocks, offload):
+                        break  # larger groups are slower still
+        return self._found
+
+    def _could_win(self, strategy: Strategy | None) -> bool:
+        """Whether it would be clearly faster than the best so far, if it did fit."""
+        best = fastest(self._found)
+        if best is None or strategy is None:
+            return strategy is not None
+        speed, to_beat = (each.estimated_batches_per_second or 0 for each in (strategy, best))
+        return speed > _WORTH_A_TRACE * to_beat
 
     def _chunking_helps(self, given: Variant) -> bool:
         plain = self.leanest.trace
@@ -58,36 +71,36 @@ class Search:
         return self.leanest.chunked_loss
 
     def _with_experts_divided(self, given: Variant) -> Variant | None:
-        """Among as many ranks of a host as can have one, if that saves memory."""
+        """Among as many ranks of a host as can have one, if that saves memory or time."""
         job = self._job
-        free = math.gcd(job.ranks // job.hosts, job.ranks // given.group_size)
+        free = math.gcd(job.on_host, job.ranks // given.group_size)
         sizes = [size for size in range(2, self._workloads.experts + 1) if free % size == 0]
         variant = given._replace(expert_parallel=max(sizes, default=1))
         if not sizes or (work := self._workloads.if_possible(variant)) is None:
             return None
-        before, after = (_smallest(later_stages(job, each)) for each in (self.leanest, work))
-        if after.total_bytes >= before.total_bytes:
+        rows = later_stages(job, work)
+        if _smallest(rows).total_bytes < _smallest(later_stages(job, self.leanest)).total_bytes:
+            self.leanest = work
+        elif not self._could_win(_fastest_without_limit(rows)):
             return None
-        self.leanest = work
+        self._found += rows
         return variant
 
-    def _splits(self, given: Variant, open_options: set[str]) -> Iterator[Variant]:
+    def _splits(self, given: Variant, kind: str, resizes_experts: bool) -> Iterator[Variant]:
         """Those in which more ranks share a batch. Experts make do with the ranks that are left."""
-        ranks, on_host = self._job.ranks, self._job.ranks // self._job.hosts
+        ranks = self._job.ranks
         for size in (2**power for power in range(1, ranks.bit_length())):
-            variants = [given._replace(context_parallel=size)] * (
-                "context_parallel" in open_options
-            )
-            if "tensor_parallel" in open_options and size in _TENSOR_SIZES and on_host % size == 0:
-                variants.append(given._replace(tensor_parallel=size))
-            for variant in variants:
-                if "expert_parallel" in open_options:
-                    left = ranks // (variant.tensor_parallel * variant.context_parallel)
-                    variant = variant._replace(
-                        expert_parallel=math.gcd(left, given.expert_parallel)
-                    )
-                if ranks % variant.group_size == 0:
-                    yield variant
+            if kind == "context_parallel":
+                variant = given._replace(context_parallel=size)
+            elif size <= _LARGEST_TENSOR_GROUP and self._job.on_host % size == 0:
+                variant = given._replace(tensor_parallel=size)
+            else:
+                return
+            if resizes_experts:
+                left = ranks // (variant.tensor_parallel * variant.context_parallel)
+                variant = variant._replace(expert_parallel=math.gcd(left, given.expert_parallel))
+            if ranks % variant.group_size == 0:
+                yield variant
 
     def _splitting_may_fit(self, variant: Variant, offload: str | None) -> bool:
         """Sharing a batch divides only the activations further. Tracing it takes time."""
@@ -96,11 +109,10 @@ class Search:
         size //= row.tensor_parallel * row.context_parallel
         return row.model_state_bytes + (row.activation_bytes or 0) // size <= self._job.usable_bytes
 
-    def _fewest_recomputed(
-        self, given: Variant, blocks: int, offload: str | None
-    ) -> list[Strategy]:
-        """The strategies with as few recomputed blocks as fit, or else the smallest one."""
+    def _try(self, given: Variant, blocks: int, offload: str | None) -> bool:
+        """With as few recomputed blocks as fit. False if it is too slow even with none."""
 
+        @functools.cache
         def rows(count: int) -> list[Strategy]:
             variant = given._replace(recompute=share_of(count, blocks)) if blocks else given
             if (work := self._workloads.if_possible(variant)) is None:
@@ -109,23 +121,41 @@ class Search:
                 self.leanest = work
             return later_stages(self._job, work, offload)
 
-        enough, fitting = blocks, rows(blocks)
-        if not fitting and blocks:  # it cannot be traced with recomputation
-            return self._fewest_recomputed(given, 0, offload)
-        if not cheapest(fitting):
-            return [_smallest(fitting)] if fitting else []
-        too_few, failing = 0, rows(0)
-        if not failing or cheapest(failing):
-            return failing or fitting
-        while enough - too_few > 1:
+        if fastest(self._found) and not any(map(self._could_win, rows(0))):
+            return False
+        if not rows(blocks):  # it cannot be traced with recomputation
+            return bool(blocks) and self._try(given, 0, offload)
+        if not fastest(self._found + rows(blocks)):
+            self._add(_smallest(rows(blocks)))  # to show how far off it is
+        for index, row in sorted(enumerate(rows(blocks)), key=lambda each: each[1].total_bytes):
+            if row.fits is not False:
+                row = self._fewest_recomputed(rows, index, blocks)
+                if fastest([*self._found, row]) is row:
+                    self._add(row)
+        return True
+
+    def _add(self, row: Strategy) -> None:
+        if row not in self._found:
+            self._found.append(row)
+
+    def _fewest_recomputed(
+        self, rows: Callable[[int], list[Strategy]], index: int, blocks: int
+    ) -> Strategy:
+        """For one of the `rows`, which fits with all blocks. It gives up once it cannot win."""
+        enough, fitting = blocks, rows(blocks)[index]
+        too_few, failing = 0, (rows(0) or rows(blocks))[index]
+        if failing.fits is not False:
+            return failing
+        while enough - too_few > 1 and self._could_win(failing):
             # Blocks are much alike, so interpolation needs fewer traces than bisection.
-            most, least = _smallest(failing).total_bytes, _smallest(fitting).total_bytes
+            most, least = failing.total_bytes, fitting.total_bytes
             steps = math.ceil((enough - too_few) * (most - self._job.usable_bytes) / (most - least))
             count = min(too_few + steps, enough - 1)
-            if cheapest(tried := rows(count)):
+            tried = rows(count)[index] if rows(count) else failing
+            if tried.fits:
                 enough, fitting = count, tried
             else:
-                too_few, failing = count, tried or failing
+                too_few, failing = count, tried
         return fitting
 
 
@@ -133,8 +163,8 @@ def _smallest(strategies: list[Strategy]) -> Strategy:
     return min(strategies, key=lambda each: each.total_bytes)
 
 
-def _cheapest_without_limit(strategies: list[Strategy]) -> Strategy | None:
-    return cheapest([replace(each, fits=True) for each in strategies])
+def _fastest_without_limit(strategies: list[Strategy]) -> Strategy | None:
+    return fastest([replace(each, fits=True) for each in strategies])
 
 
 def share_of(count: int, blocks: int) -> bool | float:

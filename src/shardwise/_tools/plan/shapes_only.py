@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._tools.plan import costs
+from shardwise._tools.plan.hardware import Rates
 from shardwise._torch import tracing
 from shardwise._torch.tensors import leaves, map_only
 
@@ -63,6 +65,19 @@ class ShapesOnly(tracing.DispatchMode):
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result.is_meta:
             self._results[call] = _geometry(result)
+        return result
+
+
+class Clock(ShapesOnly):
+    """Also adds up how long the operators would take."""
+
+    def __init__(self, rates: Rates) -> None:
+        super().__init__()
+        self.rates, self.seconds = rates, 0.0
+
+    def _run(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        result = super()._run(func, args, kwargs, tensors)
+        self.seconds += costs.seconds(self.rates, func, args, kwargs, result)
         return result
 
 

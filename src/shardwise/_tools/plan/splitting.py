@@ -1,12 +1,12 @@
-"""Splits a model without values as the first rank of a job would, and counts its traffic."""
+"""Splits a model without values as the first rank of a job would, and records its traffic."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import cast
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import ContextGroup, ExpertGroup, Mesh
@@ -24,52 +24,33 @@ from shardwise._tensor.parameter import SplitParameter, make_split
 from shardwise._tensor.planning import plan_from_trace
 from shardwise._tensor.split import Split
 from shardwise._tensor.tracing import Tracer
+from shardwise._tools.plan.job import Transfer
 from shardwise._tools.plan.quantised import parts
 from shardwise._tools.plan.shapes_only import ShapesOnly
+from shardwise._tools.plan.trace import Kind, Recorder
 
 
-class _Peers:
-    """Stands for a group whose other ranks do and send the same as this first and fullest one."""
+class _Peers(Group):
+    """A group whose other ranks do and send the same as this first and fullest one."""
 
-    rank = 0
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.bytes_sent = self.collectives = 0
-
-    def _count(self, nbytes: int) -> Work:
-        self.bytes_sent += nbytes
-        self.collectives += 1
-        return Then(None)
+    def __init__(self, size: int, stride: int, recorder: Recorder) -> None:
+        self.rank, self.size, self._stride, self._recorder = 0, size, stride, recorder
 
     def all_gather_object(self, label: str, payload: object = None) -> Replies:
         return Replies([payload], [(0, self.size)])
 
-    def all_reduce(self, label: str, total: Tensor, tensor: Tensor) -> Work:
-        if not total.is_meta:  # small integers keep their values; see `ShapesOnly`
-            total.copy_(tensor * self.size)
-        return self._count(2 * tensor.nbytes * (self.size - 1) // self.size)
-
-    def all_gather(self, label: str, full: Tensor, shard: Tensor) -> Work:
-        if not full.is_meta:
-            full.copy_(shard.repeat(self.size))
-        return self._count(full.nbytes - shard.nbytes)
-
-    def all_to_all(
-        self,
-        label: str,
-        received: Tensor,
-        sent: Tensor,
-        received_sizes: Sequence[int],
-        sent_sizes: Sequence[int],
-    ) -> Work:
-        if not received.is_meta:
-            received.zero_()
-        return self._count(sent.nbytes - sent_sizes[0] * sent.itemsize)
-
-    def stack(self, label: str, tensor: Tensor) -> Tensor:
-        self._count(tensor.nbytes * (self.size - 1))
-        return torch.stack([tensor] * self.size)
+    def _issue(self, name: str, label: str, nbytes: int | None, sent: int, *arguments: Any) -> Work:
+        result, own = arguments[:2]
+        if not result.is_meta:  # small integers keep their values; see `ShapesOnly`
+            if name == "all_reduce":
+                result.copy_(own * self.size)
+            elif name == "all_gather":
+                result.copy_(own.repeat(self.size))
+            elif name == "all_to_all":
+                result.zero_()
+        transfer = Transfer(sent, self.size, self._stride, name == "all_to_all")
+        self._recorder.note(Kind.SEND, transfer)
+        return Then(None, lambda: self._recorder.note(Kind.WAIT, transfer))
 
 
 class _ContextPeers(_Peers, ContextGroup):
@@ -81,18 +62,10 @@ class _ExpertPeers(_Peers, ExpertGroup):
 
 
 class Splitting:
-    def __init__(self, tensor: int, context: int, expert: int) -> None:
-        self._tensor, self._context = _Peers(tensor), _ContextPeers(context)
-        self._expert = _ExpertPeers(expert)
-
-    @property
-    def bytes_sent(self) -> tuple[int, int, int]:
-        """Within the tensor-, context- and expert-parallel group."""
-        return self._tensor.bytes_sent, self._context.bytes_sent, self._expert.bytes_sent
-
-    @property
-    def collectives(self) -> int:
-        return self._tensor.collectives + self._context.collectives + self._expert.collectives
+    def __init__(self, tensor: int, context: int, expert: int, recorder: Recorder) -> None:
+        self._tensor = _Peers(tensor, 1, recorder)
+        self._context = _ContextPeers(context, tensor, recorder)
+        self._expert = _ExpertPeers(expert, tensor * context, recorder)
 
     def apply(self, model: nn.Module, example: Call) -> None:
         layers = find_experts(model, None) if self._expert.size > 1 else []
@@ -120,7 +93,7 @@ class Splitting:
             run_example(model, call)
         for param, (dim, ownership) in plan_from_trace(model, tracer, self._tensor.size).items():
             if param not in experts and not parts(param):
-                _split(param, Split(cast(Group, self._tensor), dim, ownership), SplitParameter)
+                _split(param, Split(self._tensor, dim, ownership), SplitParameter)
 
     def _divide(self, layer: Found) -> None:
         split = Split(self._expert, 0, Ownership.balanced(layer.size, self._expert.size))

@@ -1,43 +1,22 @@
-"""One rank's memory and traffic under each strategy, and which is best."""
+"""One rank's memory, traffic and time under each strategy, and which is best."""
 
 import math
-import operator
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
-import torch
 from torch import nn
 
 from shardwise._memory.elements import master_dtype
 from shardwise._offload.disk import DiskStore
 from shardwise._tools.plan import replay
-from shardwise._tools.plan.layout import PlannedBucket, PlannedUnit, lay_out, unsharded_bytes
+from shardwise._tools.plan.hardware import CPU_CORE
+from shardwise._tools.plan.job import Job
+from shardwise._tools.plan.layout import PlannedBucket, lay_out, unsharded_bytes
 from shardwise._tools.plan.quantised import parts
-from shardwise._tools.plan.report import HEADROOM, Strategy
-from shardwise._tools.plan.trace import Span, Trace, peak
-from shardwise._tools.plan.update import Update
+from shardwise._tools.plan.report import Strategy
+from shardwise._tools.plan.timing import Timeline
+from shardwise._tools.plan.trace import Kind, Span, Trace, peak
 
 _WINDOWS = 3  # one is read while one is updated and one is written
-
-
-@dataclass(frozen=True)
-class Job:
-    ranks: int
-    hosts: int
-    memory: int | None
-    on_cpu: bool
-    shared_memory: bool
-    reduce_dtype: torch.dtype | None
-    update: Update
-
-    @property
-    def usable_bytes(self) -> int:
-        assert self.memory is not None
-        return int(self.memory * (1 - HEADROOM))
-
-    @property
-    def offload(self) -> str:
-        return "disk" if self.on_cpu else "cpu"
 
 
 @dataclass(frozen=True)
@@ -51,8 +30,6 @@ class Workload:
     recompute: bool | float = False
     context_parallel: int = 1
     expert_parallel: int = 1
-    split_bytes_sent: tuple[int, int, int] = (0, 0, 0)  # within each of `groups`
-    split_collectives: int = 0
     added: tuple[str, ...] = ()  # in words, the chunked loss and recomputation if not given
 
     @property
@@ -65,7 +42,7 @@ def estimate(
     job: Job, work: Workload, stage: int, offload: str | None = None, replicas: int = 1
 ) -> Strategy:
     """Stage 0 stands for plain data parallelism."""
-    data_ranks, on_host = job.ranks // work.tensor_parallel, job.ranks // job.hosts
+    data_ranks = job.ranks // work.tensor_parallel
     ranks = data_ranks // replicas if stage else 1
     # Experts are not split along their features, so tensor-parallel ranks shard them too.
     expert_ranks = job.ranks // replicas // work.expert_parallel if stage else 1
@@ -73,41 +50,45 @@ def estimate(
     units = lay_out(work.model, stage, ranks, expert_ranks, job.reduce_dtype, job.on_cpu)
     buckets = [bucket for unit in units for bucket in unit.buckets]
     trained = [bucket for bucket in buckets if bucket.trained]
-    within_host = ranks * work.tensor_parallel <= on_host
-    mapped = job.on_cpu and job.shared_memory and within_host
+    mapped = job.on_cpu and job.shared_memory and ranks * work.tensor_parallel <= job.on_host
     gathering = stage == 3 and ranks > 1 and not mapped
     gathers = replay.gathers(work.trace, units) if gathering and work.trace else []
     update = job.update.cost(trained, job.on_cpu)
 
-    sent = [bucket.others(bucket.gradient_dtype) for bucket in trained] * (2 if stage == 1 else 1)
+    sent = [(bucket, bucket.gradient_dtype) for bucket in trained] * (2 if stage == 1 else 1)
     if stage < 3:
-        sent += [bucket.others(bucket.dtype) for bucket in trained]
+        sent += [(bucket, bucket.dtype) for bucket in trained]
     elif gathering:
-        gathered = [bucket for bucket, _ in gathers] if work.trace else buckets * 2
-        sent += [bucket.others(bucket.dtype) for bucket in gathered]
-    within = sum(sent) + update.bytes_sent
-    across = [2 * b.shard(b.gradient_dtype) * (replicas - 1) // replicas for b in trained]
-    collectives = sum(map(bool, sent + across)) + update.collectives
+        gathered = [each.bucket for each in gathers] if work.trace else buckets * 2
+        sent += [(bucket, bucket.dtype) for bucket in gathered]
+    transfers = [job.within(bucket.others(dtype), bucket.ranks, replicas) for bucket, dtype in sent]
+    transfers += [job.across(bucket.shard(bucket.gradient_dtype), replicas) for bucket in trained]
+    transfers = [each for each in transfers if each.nbytes]
+    transfers += [e.subject for e in work.trace.events if e.kind is Kind.SEND] if work.trace else []
+    collectives = len(transfers) + update.collectives
+    transfers.append(to_owners := job.within(update.bytes_sent, ranks, replicas))
 
     masters = sum(
         bucket.shard(master_dtype(bucket.dtype))
         for bucket in trained
         if master_dtype(bucket.dtype) != bucket.dtype or (offload and not job.on_cpu)
     )
-    buffers = None
+    buffers = seconds = None
     if work.trace:
-        spans = [span for _, span in gathers]
-        spans += _gradient_buffers(job, work.trace, units, stage, gathering)
+        launches = replay.launches(work.trace, units, job.on_cpu, by_unit=gathering)
+        timeline = Timeline(job, replicas)
+        timeline.run_passes(work.trace, stage, gathers, launches)
+        timeline.exchange(to_owners)
+        seconds = timeline.now + _update_seconds(
+            job, trained, offload, update.state_bytes + masters
+        )
+        spans = [each.span for each in gathers]
+        spans += _gradient_buffers(job, work.trace, trained, stage, launches)
         buffers = max(peak(spans), 0 if offload else update.buffer_bytes)
         buffers += sum(buffer.nbytes for buffer in work.model.buffers())
         buffers += max((p.nbytes for p in work.model.parameters() if parts(p)), default=0)  # dense
         buffers += _window_bytes(update.state_bytes + masters, trained) * (offload == "disk")
-    # Each ring that spans hosts leaves a host once, and carries what one rank sends.
-    leaving = sum(across) * (ranks if within_host else 1) + within * (not within_host)
-    leaving = leaving * work.tensor_parallel
-    reach = zip(work.split_bytes_sent, accumulate(work.groups, operator.mul), strict=True)
-    tensor, *others = (nbytes * (spanned > on_host) for nbytes, spanned in reach)
-    leaving += tensor + on_host * sum(others)  # in an all-to-all, each rank sends for itself
+    batches = data_ranks // work.context_parallel
     strategy = Strategy(
         name=_name(work, stage, offload, replicas if stage else 1),
         stage=stage,
@@ -122,9 +103,9 @@ def estimate(
         buffer_bytes=buffers,
         activation_bytes=work.trace.activation_bytes if work.trace else None,
         offloaded_bytes=masters + update.state_bytes if offload else 0,
-        bytes_sent=within + sum(across) + sum(work.split_bytes_sent),
-        bytes_leaving_host=leaving if job.hosts > 1 else 0,
-        collectives=collectives + work.split_collectives if work.trace else None,
+        bytes_sent=sum(each.nbytes for each in transfers),
+        bytes_leaving_host=int(sum(each.nbytes * job.network_load(each) for each in transfers)),
+        collectives=collectives if work.trace else None,
         fits=None,
         logit_bytes=work.trace.logit_bytes if work.trace else None,
         chunked_loss=work.chunked_loss,
@@ -132,6 +113,8 @@ def estimate(
         context_parallel=work.context_parallel,
         expert_parallel=work.expert_parallel,
         heap_bytes=work.trace.heap_bytes if work.trace and job.on_cpu else 0,
+        estimated_seconds=seconds,
+        estimated_batches_per_second=batches / seconds if seconds else None,
     )
     if job.memory is None:
         return strategy
@@ -147,15 +130,27 @@ def _name(work: Workload, stage: int, offload: str | None, replicas: int) -> str
     return ", ".join(words)
 
 
+def _update_seconds(
+    job: Job, trained: list[PlannedBucket], offload: str | None, offloaded_bytes: int
+) -> float:
+    """An offloaded update runs in windows, so its slowest stage sets the pace."""
+    rates = job.rates
+    if offload == "cpu":
+        host = replace(CPU_CORE, memory_gb_s=rates.host_memory_gb_s)
+        copied = sum(max(b.shard(b.gradient_dtype), b.shard(b.dtype)) for b in trained)
+        return max(job.update.seconds(trained, host), copied / (1e9 * rates.pcie_gb_s))
+    on_disk = 2 * offloaded_bytes / (1e9 * rates.disk_gb_s) if offload else 0.0
+    return max(job.update.seconds(trained, rates), on_disk)
+
+
 def _gradient_buffers(
-    job: Job, trace: Trace, units: list[PlannedUnit], stage: int, gathering: bool
+    job: Job, trace: Trace, trained: list[PlannedBucket], stage: int, launches: list[replay.Launch]
 ) -> list[Span]:
-    trained = [bucket for unit in units for bucket in unit.buckets if bucket.trained]
     spans = list(replay.autograd_gradients(trace, trained, job.on_cpu and stage > 0))
     if stage == 1:  # the means wait until backward ends
         spans += [Span(bucket.shard(bucket.gradient_dtype), 0) for bucket in trained]
     elif stage > 1:
-        spans += replay.staging(trace, units, job.on_cpu, by_unit=gathering)
+        spans += replay.staging(trace, launches, job.on_cpu)
     return spans
 
 
@@ -173,24 +168,21 @@ def usual_strategies(job: Job, work: Workload) -> list[Strategy]:
 def later_stages(job: Job, work: Workload, offload: str | None = None) -> list[Strategy]:
     """Stages 2 and 3; without offload also with a replica on each host."""
     found = [estimate(job, work, stage, offload) for stage in (2, 3)]
-    on_host = job.ranks // job.hosts
-    shards_on_host = on_host > work.tensor_parallel and not on_host % math.prod(work.groups)
+    shards_on_host = job.on_host > work.tensor_parallel and not job.on_host % math.prod(work.groups)
     if job.hosts > 1 and shards_on_host and not offload:
         found += [estimate(job, work, stage, replicas=job.hosts) for stage in (2, 3)]
     return found
 
 
-def cheapest(strategies: list[Strategy]) -> Strategy | None:
+def fastest(strategies: list[Strategy]) -> Strategy | None:
+    """Of those that fit. Without a trace there are no times, and the traffic decides."""
     return min(
         (each for each in strategies if each.stage and each.fits is not False),
         key=lambda each: (
+            -(each.estimated_batches_per_second or 0),
             bool(each.offload),
-            each.tensor_parallel * each.context_parallel,
-            each.tensor_parallel,
-            each.recompute,
             each.bytes_leaving_host,
             each.bytes_sent,
-            each.chunked_loss,
             each.total_bytes,
         ),
         default=None,

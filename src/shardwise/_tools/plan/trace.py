@@ -1,4 +1,4 @@
-"""A forward and backward pass without values: what is allocated, and when weights are used."""
+"""A forward and backward pass without values: what is allocated, used and sent, and when."""
 
 import contextlib
 import dataclasses
@@ -20,9 +20,12 @@ from shardwise._tensor.collectives import forget_copies
 from shardwise._tensor.example import Call
 from shardwise._tensor.tensor import SplitTensor, in_context
 from shardwise._tensor.terms import engines
-from shardwise._tools.plan.shapes_only import ShapesOnly
+from shardwise._tools.plan.costs import attention_seconds
+from shardwise._tools.plan.hardware import Rates
+from shardwise._tools.plan.shapes_only import Clock
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.tensors import leaves, map_only
+from shardwise._torch.tracing import Attention
 
 aten = torch.ops.aten
 
@@ -56,12 +59,16 @@ class Kind(enum.Enum):
     READ = enum.auto()  # a weight
     BACKWARD = enum.auto()
     ARRIVE = enum.auto()  # a weight's complete gradient
+    SEND = enum.auto()  # a `Transfer` of a split model
+    WAIT = enum.auto()
+    END = enum.auto()
 
 
 class Event(NamedTuple):
     moment: int
     kind: Kind
     subject: Any
+    seconds: float  # of all operators so far
 
 
 @dataclass
@@ -74,24 +81,12 @@ class Trace:
     heap_bytes: int = 0  # see `_HOLES`
 
     @property
+    def arrivals(self) -> dict[Tensor, int]:
+        return {event.subject: event.moment for event in self.events if event.kind is Kind.ARRIVE}
+
+    @property
     def backward_begins(self) -> int:
         return next(event.moment for event in self.events if event.kind is Kind.BACKWARD)
-
-
-def trace_step(model: nn.Module, call: Call, output_layers: list[OutputLayer]) -> Trace:
-    """The model keeps the hooks, so it is traced once."""
-    recorder = _Recorder(model)
-    with recorder, contextlib.ExitStack() as cleanup:
-        cleanup.callback(forget_copies)
-        engines.append(manages := lambda param: True)  # as the planned job's engine will
-        cleanup.callback(engines.remove, manages)
-        args, kwargs = map_only(Tensor, Tensor.clone, call)
-        loss = _loss(model(*args, **kwargs))
-        forget_copies()
-        recent.forget()
-        recorder.note(Kind.BACKWARD, None)
-        loss.backward()
-    return recorder.finish(output_layers)
 
 
 def forget_backward_reads(trace: Trace, layers: list[OutputLayer]) -> None:
@@ -120,13 +115,36 @@ def _loss(output: Any) -> Tensor:
     return functools.reduce(torch.add, terms)
 
 
-class _Recorder(ShapesOnly):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
+class Recorder(Clock):
+    def __init__(self, rates: Rates) -> None:
+        super().__init__(rates)
         self._trace, self._moment = Trace(), 0
         self._spans: dict[Span, torch.Size] = {}
         self._live: dict[int, Span] = {}  # by storage
         self._terms: dict[Span, list[Span]] = {}  # of sums in backward
+        self._before_arrival = 0.0
+
+    def trace_step(self, model: nn.Module, call: Call, output_layers: list[OutputLayer]) -> Trace:
+        """The model keeps the hooks, so it is traced once."""
+        self._trace, self.seconds = Trace(), 0.0  # splitting the model has run it already
+        self._watch(model)
+        with self, contextlib.ExitStack() as cleanup:
+            cleanup.callback(forget_copies)
+            engines.append(manages := lambda param: True)  # as the planned job's engine will
+            cleanup.callback(engines.remove, manages)
+            args, kwargs = map_only(Tensor, Tensor.clone, call)
+            loss = _loss(model(*args, **kwargs))
+            forget_copies()
+            recent.forget()
+            self.note(Kind.BACKWARD, None)
+            loss.backward()
+            self.note(Kind.END, None)
+        return self._finish(output_layers)
+
+    def attend(self, call: Attention) -> None:
+        self.seconds += attention_seconds(self.rates, call)
+
+    def _watch(self, model: nn.Module) -> None:
         params = [each for param in model.parameters() for each in stored_tensors(param)]
         self._weights = {id(param.untyped_storage()): param for param in params}
         for module in model.modules():
@@ -139,7 +157,7 @@ class _Recorder(ShapesOnly):
 
     def note(self, kind: Kind, subject: object) -> None:
         self._moment += 1
-        self._trace.events.append(Event(self._moment, kind, subject))
+        self._trace.events.append(Event(self._moment, kind, subject, self.seconds))
 
     def observe(self, func: Any, operands: list[Tensor], results: list[Tensor]) -> None:
         read = [id(operand.untyped_storage()) for operand in operands]
@@ -168,11 +186,13 @@ class _Recorder(ShapesOnly):
         for span in found:  # grows: a tied weight's gradient is a sum, one term for each use
             found += self._terms.pop(span, [])
         spans += found
+        self._before_arrival = self.seconds
 
     def _arrived(self, param: Tensor) -> None:
         for span in [] if param.grad is None else self._span_of(param.grad):
             if span not in self._trace.gradients[param]:
                 span.nbytes = 0  # a copy that autograd makes only because it is being watched
+        self.seconds = self._before_arrival
         self.note(Kind.ARRIVE, param)
         param.grad = None
 
@@ -180,7 +200,7 @@ class _Recorder(ShapesOnly):
         key = id(tensor.untyped_storage()) if tensor.layout == torch.strided else None
         return [self._live[key]] if key in self._live else []
 
-    def finish(self, output_layers: list[OutputLayer]) -> Trace:
+    def _finish(self, output_layers: list[OutputLayer]) -> Trace:
         trace = self._trace
         activations = self._spans.keys() - {s for spans in trace.gradients.values() for s in spans}
         logits = {span for layer in output_layers for span in self._logits(layer)}
@@ -206,7 +226,7 @@ class _Recorder(ShapesOnly):
                 yield span
 
 
-def _end(live: dict[int, Span], key: int, recorder: "weakref.ref[_Recorder]") -> None:
+def _end(live: dict[int, Span], key: int, recorder: "weakref.ref[Recorder]") -> None:
     span = live.pop(key)
     if running := recorder():
         span.stop = running._moment + 1

@@ -1,4 +1,4 @@
-"""What an optimizer keeps and needs, found by stepping it."""
+"""What an optimizer keeps, needs and takes, found by stepping it."""
 
 import functools
 import importlib
@@ -17,8 +17,10 @@ from shardwise._optim.elementwise import ELEMENTWISE, wants_kernel
 from shardwise._optim.state_view import has_elements
 from shardwise._optim.whole_tensor import TENSORWISE
 from shardwise._tools.plan.configuration import describe
+from shardwise._tools.plan.costs import update_seconds
+from shardwise._tools.plan.hardware import Rates
 from shardwise._tools.plan.layout import PlannedBucket
-from shardwise._tools.plan.shapes_only import ShapesOnly
+from shardwise._tools.plan.shapes_only import Clock, ShapesOnly
 from shardwise._torch.tensors import flatten_subclass, leaves
 
 
@@ -77,6 +79,7 @@ class Update:
         self._moments = sum(has_elements(key, value) for key, value in state.items())
         self._counter_bytes = _bytes([v for key, v in state.items() if not has_elements(key, v)])
         self._measured: dict[tuple[torch.Size, torch.dtype], int] = {}
+        self._timed: dict[tuple[torch.Size, torch.dtype, Rates], float] = {}
 
     def as_code(self, params: str) -> str:
         """A call that makes this optimizer."""
@@ -93,8 +96,7 @@ class Update:
         param = nn.Parameter(data)
         param.grad = torch.ones_like(data)
         optimizer: Optimizer = self._make([param])
-        with torch.compiler.set_stance("force_eager"):
-            optimizer.step()
+        _step(optimizer)
         return optimizer
 
     def cost(self, buckets: list[PlannedBucket], on_cpu: bool) -> UpdateCost:
@@ -104,6 +106,38 @@ class Update:
         groups = {bucket.ranks for bucket in buckets}
         costs = [self._owned([b for b in buckets if b.ranks == ranks], ranks) for ranks in groups]
         return UpdateCost(*map(sum, zip(*costs, strict=True)))
+
+    def seconds(self, buckets: list[PlannedBucket], rates: Rates) -> float:
+        """On the first rank, without the traffic to the owners."""
+        if not self.elementwise:
+            sizes = {bucket.ranks for bucket in buckets}
+            own = [param for ranks in sizes for param in _owned_by_first(buckets, ranks)]
+            return sum(self._step_seconds(p.shape, master_dtype(p.dtype), rates) for p in own)
+        total, sample = 0.0, torch.Size(_LARGE_SAMPLE)
+        for bucket in buckets:
+            dtype, gradients = master_dtype(bucket.dtype), bucket.shard(bucket.gradient_dtype)
+            copies = bucket.shard(bucket.dtype) * (dtype != bucket.dtype)
+            if self._is_fused:
+                updated = (1 + self._moments) * bucket.shard(dtype)
+                total += update_seconds(rates, updated, gradients + copies)
+            else:
+                samples = bucket.layout.shard_size / sample.numel()
+                total += samples * self._step_seconds(sample, dtype, rates)
+                total += rates.streaming(copies and bucket.shard(dtype) + copies)
+        return total
+
+    def _step_seconds(self, shape: torch.Size, dtype: torch.dtype, rates: Rates) -> float:
+        """Of a later step, which finds its state. One that needs values counts as fused Adam."""
+        if (kind := (shape, dtype, rates)) not in self._timed:
+            data = torch.empty(shape, dtype=dtype, device="meta")
+            try:
+                with Clock(rates) as clock:
+                    optimizer, clock.seconds = self._stepped(data), 0.0
+                    _step(optimizer)
+                self._timed[kind] = clock.seconds
+            except Exception:  # whatever its kernels raise
+                self._timed[kind] = update_seconds(rates, 3 * data.nbytes, data.nbytes)
+        return self._timed[kind]
 
     def _on_shards(self, buckets: list[PlannedBucket], on_cpu: bool) -> UpdateCost:
         shards = [
@@ -127,9 +161,7 @@ class Update:
 
     def _owned(self, buckets: list[PlannedBucket], ranks: int) -> UpdateCost:
         """Weights and gradients go to their owners, and the weights come back."""
-        params = [param for bucket in buckets for param in bucket.params]
-        owners = assign_owners([param.numel() for param in params], [0] * ranks)
-        own = [param for param, owner in zip(params, owners, strict=True) if owner == 0]
+        own = _owned_by_first(buckets, ranks)
         weights = sum(param.numel() * master_dtype(param.dtype).itemsize for param in own)
         shards = sum(bucket.shard(master_dtype(bucket.dtype)) for bucket in buckets)
         sent = (2 * shards + weights) * (ranks - 1) // ranks
@@ -174,6 +206,17 @@ class Update:
             return measure(numel)
         once = measure(step)
         return once + (measure(2 * step) - once) * (numel - step) // step
+
+
+def _step(optimizer: Optimizer) -> None:
+    with torch.compiler.set_stance("force_eager"):
+        optimizer.step()
+
+
+def _owned_by_first(buckets: list[PlannedBucket], ranks: int) -> list[nn.Parameter]:
+    params = [param for bucket in buckets if bucket.ranks == ranks for param in bucket.params]
+    owners = assign_owners([param.numel() for param in params], [0] * ranks)
+    return [param for param, owner in zip(params, owners, strict=True) if owner == 0]
 
 
 def _plain(values: object) -> list[Tensor]:

@@ -26,10 +26,11 @@ from shardwise._tensor.example import Call, example_call, run_example
 from shardwise._tensor.randomness import same_random_state_after
 from shardwise._tools.plan import quantised
 from shardwise._tools.plan.configuration import describe, use_torch_kernels
+from shardwise._tools.plan.job import Job
 from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._tools.plan.splitting import Splitting
 from shardwise._tools.plan.strategies import Workload
-from shardwise._tools.plan.trace import forget_backward_reads, trace_step
+from shardwise._tools.plan.trace import Recorder, forget_backward_reads
 from shardwise._torch.tensors import map_only
 from shardwise._torch.tracing import kernels_of, without_global_hooks
 
@@ -73,10 +74,10 @@ class Workloads:
         model: nn.Module,
         batch: Batch,
         dtype: torch.dtype | None,
-        on_cpu: bool,
+        job: Job,
         is_count: bool,
     ) -> None:
-        self.model, self._batch, self.dtype, self._on_cpu = model, batch, dtype, on_cpu
+        self.model, self._batch, self.dtype, self._job = model, batch, dtype, job
         already = (getattr(each, "gradient_checkpointing", False) for each in model.modules())
         self.checkpoints_itself = any(each is True for each in already)
         # Single layers gain nothing from recomputation, but asking for it is no error.
@@ -96,13 +97,13 @@ class Workloads:
         if quantised.settings_to_apply(model):
             self.notes.append("Quantisation that the configuration asks for is not simulated.")
 
-    def as_given(self, variant: Variant) -> Workload:
+    def as_given(self, variant: Variant, is_timed: bool) -> Workload:
         batch, self._given = self._batch, variant
-        asked = bool(batch.size or batch.length or variant != Variant())
+        asked = bool(batch.size or batch.length or variant != Variant() or is_timed)
         if self._example is None:
             if asked:
                 raise ArgumentError(
-                    "A batch, the chunked loss, recomputation and a split model concern a "
+                    "A batch, rates, the chunked loss, recomputation and a split model concern a "
                     f"forward pass, and there is none to trace. {self._remedy}, or leave them out."
                 )
             return self._untraced(f"{self._remedy} to have them.")
@@ -136,13 +137,17 @@ class Workloads:
         return self._known[variant]
 
     def _untraced(self, reason: str) -> Workload:
-        self.notes.append(f"Activations and buffers are NOT counted, and need room too. {reason}")
+        self.notes.append(
+            "Activations and buffers are NOT counted, and need room too; nor is the time "
+            f"estimated. {reason}"
+        )
         return Workload(without_values(self.model, self.dtype), None)
 
     def _traced(self, variant: Variant, example: Call) -> Workload:
         tensor, chunked, recompute, context, expert = variant
-        model, peers = without_values(self.model, self.dtype), Splitting(tensor, context, expert)
-        with self._tracing():
+        model, recorder = without_values(self.model, self.dtype), Recorder(self._job.rates)
+        peers = Splitting(tensor, context, expert, recorder)
+        with self._tracing(recorder):
             if self.dtype:
                 precision.cast_inputs(model, self.dtype, is_sharded=lambda _: True)
             call = self._call = self._call or self._full_call(model, example)
@@ -152,7 +157,7 @@ class Workloads:
             if recompute:
                 Recompute(model, recompute)
             with peers.running():
-                trace = trace_step(model, call, layers)
+                trace = recorder.trace_step(model, call, layers)
             if loss:
                 forget_backward_reads(trace, layers)
             if loss and loss.was_built:
@@ -160,14 +165,13 @@ class Workloads:
         added = ["chunked loss"] * (chunked != self._given.chunked_loss)
         if recompute != self._given.recompute:
             added.append("recompute" if recompute == 1 else f"recompute {recompute}")
-        traffic = peers.bytes_sent, peers.collectives
-        return Workload(model, trace, *variant, *traffic, tuple(added))
+        return Workload(model, trace, *variant, tuple(added))
 
     def _chunked_loss(self, model: nn.Module, layers: list[OutputLayer]) -> ChunkedLoss:
         if not layers:
             raise ArgumentError("This model has no output layer. Leave the chunked loss off.")
         loss = ChunkedLoss(model, required=False)
-        if self._on_cpu:  # meta tensors get an accelerator's chunks
+        if self._job.on_cpu:  # meta tensors get an accelerator's chunks
             shape = layers[0].classes, layers[0].weight.shape[1]
             loss.chunk_bytes = Usage(required=False, layer=(*shape, True)).chunk_bytes
         return loss
@@ -186,14 +190,14 @@ class Workloads:
         return _resized(_with_labels(model, example), size, length)
 
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
+    def _tracing(self, recorder: Recorder) -> Iterator[None]:
         try:
             with (
                 same_random_state_after(),
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 without_global_hooks(),  # those of a running job would talk to its ranks
-                kernels_of(accelerator=not self._on_cpu),
+                kernels_of(not self._job.on_cpu, recorder.attend),
             ):
                 yield
         except ArgumentError:

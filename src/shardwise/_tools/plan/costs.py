@@ -1,7 +1,4 @@
-"""How long an operator takes on an H100: its arithmetic or its memory traffic, whichever is slower.
-
-The rates are assumptions, so trust the ratios between engines more than the times.
-"""
+"""How long an operator takes: its arithmetic or its memory traffic, whichever is slower."""
 
 import functools
 from collections.abc import Iterable
@@ -9,11 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
-PRODUCT_FLOPS = 650e12
-ATTENTION_FLOPS = 350e12
-MEMORY_BANDWIDTH = 2.6e12
+from shardwise._tools.plan.hardware import Rates
+from shardwise._torch import tracing
 
 Arguments = dict[str, Any]  # by their names in the operator's schema
 
@@ -54,38 +49,51 @@ def nbytes(*values: Any) -> int:
 
 
 @functools.cache
-def launches_kernel(operator: Any) -> bool:
+def _launches_kernel(operator: Any) -> bool:
     name = operator.overloadpacket.__name__
     only_shapes = operator.is_view or torch.Tag.inplace_view in operator.tags or "empty" in name
     return not (only_shapes or name in _NO_KERNEL or operator.namespace in ("prim", "profiler"))
 
 
-def seconds(operator: Any, args: tuple[Any, ...], kwargs: Arguments, result: Any) -> float:
+def seconds(
+    rates: Rates, operator: Any, args: tuple[Any, ...], kwargs: Arguments, result: Any
+) -> float:
+    if not _launches_kernel(operator):
+        return 0.0
     name = operator.overloadpacket.__name__
-    named = dict(zip(_names(operator), args, strict=False)) | kwargs
+    named = dict(zip(tracing.argument_names(operator), args, strict=False)) | kwargs
     arithmetic = 0.0
     if name in _PRODUCTS:
         left, right = tensors_in(args[:2] if name == "_grouped_mm" else args)[-2:]
-        arithmetic = 2 * left.numel() * right.shape[-1] / PRODUCT_FLOPS
+        arithmetic = 2 * left.numel() * right.shape[-1] / (1e12 * rates.matmul_tflops)
     elif name.startswith("_scaled_dot_product"):
-        arithmetic = _attention_flops(named, name.endswith("backward")) / ATTENTION_FLOPS
-    elif name.startswith("convolution"):
-        count = flop_registry[operator.overloadpacket]
-        arithmetic = count(*args, **kwargs, out_val=result) / PRODUCT_FLOPS
-    return max(arithmetic, _traffic(operator, name, named, result) / MEMORY_BANDWIDTH)
+        operands = named["query"], named["key"], named["value"]
+        call = tracing.Attention(*operands, bool(named.get("is_causal")), name.endswith("backward"))
+        arithmetic = attention_seconds(rates, call)
+    elif name in ("convolution", "convolution_backward"):
+        arithmetic = _convolution_flops(named, result) / (1e12 * rates.matmul_tflops)
+    return max(arithmetic, rates.streaming(_traffic(operator, name, named, result)))
 
 
-def adam_seconds(masters: Any, grads: Any, exp_avgs: Any, exp_avg_sqs: Any, copies: Any) -> float:
-    """One pass that reads the gradients, updates the weights and moments, and writes the copies."""
-    return (2 * nbytes(masters, exp_avgs, exp_avg_sqs) + nbytes(grads, copies)) / MEMORY_BANDWIDTH
+def update_seconds(rates: Rates, updated_bytes: int, other_bytes: int) -> float:
+    """One fused pass. It reads and writes masters and moments, and gradients and copies once."""
+    return rates.streaming(2 * updated_bytes + other_bytes)
 
 
-def _attention_flops(named: Arguments, backward: bool) -> float:
+def attention_seconds(rates: Rates, call: tracing.Attention) -> float:
     """Two products forward and five backward; a causal kernel skips half of each."""
-    query, key, value = named["query"], named["key"], named["value"]
-    scores = query.shape[:-1].numel() * key.shape[-2] / (2 if named.get("is_causal") else 1)
+    query, key, value, is_causal, backward = call
+    scores = query.shape[:-1].numel() * key.shape[-2] / (2 if is_causal else 1)
     by_key, by_value = (3, 2) if backward else (1, 1)
-    return 2 * scores * (by_key * key.shape[-1] + by_value * value.shape[-1])
+    flops = 2 * scores * (by_key * key.shape[-1] + by_value * value.shape[-1])
+    return flops / (1e12 * rates.attention_tflops)
+
+
+def _convolution_flops(named: Arguments, result: Any) -> int:
+    """Backward takes as many again for the input's gradient, and for the weight's."""
+    positions = named["input"] if named["transposed"] else named.get("grad_output", result)
+    products = sum(named["output_mask"][:2]) if "output_mask" in named else 1
+    return int(2 * products * positions.numel() * named["weight"].shape[1:].numel())
 
 
 def _traffic(operator: Any, name: str, named: Arguments, result: Any) -> int:
@@ -99,20 +107,9 @@ def _traffic(operator: Any, name: str, named: Arguments, result: Any) -> int:
         return 2 * nbytes(result)
     if name in _SCATTERS:
         return 3 * nbytes(tensors_in(named.values())[-1])
-    written = _written(operator)
+    written = tracing.written_arguments(operator)
     unread = {each for each in written if each != "self"}
     if name in _IGNORE_SELF or named.get("beta") == 0:
         unread.add("self")
     read = nbytes(*(value for key, value in named.items() if key not in unread))
     return read + (nbytes(*(named.get(each) for each in written)) if written else nbytes(result))
-
-
-@functools.cache
-def _names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
-
-
-@functools.cache
-def _written(operator: Any) -> list[str]:
-    arguments = operator._schema.arguments
-    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
