@@ -17,12 +17,13 @@ from transformers import AutoModelForCausalLM, PretrainedConfig
 
 import shardwise as sw
 from benchmarks.gpu_report.timer import seconds
-from benchmarks.imagined import llama_3_8b, qwen3_30b_a3b, tiny_llama
+from benchmarks.imagined import llama_3_8b, qwen3_30b_a3b
 from tests.support import cards, devices
 from tests.support.ranks import run_ranks
 
 MARGIN = 3  # times the error of plain bf16
-LEARNING_RATE = 1024  # of the step whose change of the weights shows the gradients
+# With so large an epsilon, Adam moves each weight by SCALE times its steady gradient.
+EPSILON, SCALE = 2.0**20, 2.0**10
 HEADER = "options", "step ms", "peak GB", "blocks recomputed", "GB offloaded", "error", "check"
 Gradients = dict[str, Tensor]
 
@@ -73,7 +74,7 @@ class Trial:
         before = {name: param.detach().cpu() for name, param in model.named_parameters()}
         if split:
             split(model)
-        plain = torch.optim.SGD(model.parameters(), lr=0)
+        plain = torch.optim.AdamW(model.parameters(), lr=0, eps=EPSILON, weight_decay=0)
         optimizer = sw.shard(model, plain, compute_dtype=torch.bfloat16, **options)
 
         def step() -> None:
@@ -81,14 +82,14 @@ class Trial:
             optimizer.step()
             optimizer.zero_grad()
 
-        accelerator.reset_peak_memory_stats()
         step()
+        accelerator.reset_peak_memory_stats()  # `memory=` logs and corrects a first overshoot
         taken = seconds(step, self.repeats).finished
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE
+        optimizer.param_groups[0]["lr"] = SCALE * EPSILON
         step()
         peak, stats = accelerator.max_memory_allocated(), optimizer.stats()
         after = sw.full_state_dict(model, main_only=True)
-        gradients = {n: before[n].sub_(after[n]).div_(LEARNING_RATE) for n in before if n in after}
+        gradients = {n: before[n].sub_(after[n]).div_(SCALE) for n in before if n in after}
         counts = (stats.get(key, 0) for key in ("recomputed_blocks", "offloaded_activation_bytes"))
         return Result(taken, peak, *counts, gradients)
 
@@ -114,7 +115,7 @@ def loss(trial: Trial) -> Iterator[Case]:
 
 
 def memory(trial: Trial) -> Iterator[Case]:
-    """Halfway between no recomputation and all of it, and then so low that it has to offload."""
+    """Halfway between no recomputation and all of it, and then below that, to make it offload."""
     peaks = []
     for recompute in False, True:
         result = trial.train(chunked_loss=True, recompute=recompute)
@@ -124,15 +125,15 @@ def memory(trial: Trial) -> Iterator[Case]:
     yield Case(f"memory={halfway / 1e9:.4g}GB", trial.train(memory=halfway), halfway)
     config = trial.config
     block_inputs = 2 * math.prod(trial.shape) * config.hidden_size * config.num_hidden_layers
-    limit = peaks[1] - block_inputs // 8
-    try:
-        result = trial.train(memory=limit)
-    except sw.ShardwiseError as error:
-        if "does not fit" not in str(error):
-            raise
-        print(error, file=sys.stderr)
-        result = None
-    yield Case(f"memory={limit / 1e9:.4g}GB", result, limit)
+    for limit in (peaks[1] - block_inputs // share for share in (8, 2)):
+        try:
+            result = trial.train(memory=limit)
+        except sw.ShardwiseError as error:
+            if "does not fit" not in str(error):
+                raise
+            print(error, file=sys.stderr)
+            result = None
+        yield Case(f"memory={limit / 1e9:.4g}GB", result, limit)
 
 
 def sequence(trial: Trial) -> Iterator[Case]:
@@ -156,13 +157,18 @@ class Feature(NamedTuple):
 
 
 def feature(name: str, tiny: bool) -> Feature:
-    def llama(layers: int, words: int, key_heads: int = 8) -> PretrainedConfig:
-        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": key_heads}
-        config = llama_3_8b(num_hidden_layers=layers, vocab_size=words, **sizes)
+    def llama(layers: int, width: int, words: int, key_heads: int = 8) -> PretrainedConfig:
+        heads = width // 128
         if tiny:
-            config = tiny_llama(max(1, layers // 4))
-            config.num_key_value_heads, config.vocab_size = min(key_heads, 2), 97
-        return config
+            layers, width, words, heads = -(-layers // 3), width // 64, 97, 2
+        return llama_3_8b(
+            num_hidden_layers=layers,
+            hidden_size=width,
+            intermediate_size=4 * width,
+            vocab_size=words,
+            num_attention_heads=heads,
+            num_key_value_heads=min(heads, key_heads),
+        )
 
     mixture = qwen3_30b_a3b()
     mixture.update({"num_hidden_layers": 1, "vocab_size": 97 if tiny else 32000})
@@ -170,10 +176,12 @@ def feature(name: str, tiny: bool) -> Feature:
         mixture.update({"hidden_size": 32, "moe_intermediate_size": 16, "head_dim": 8})
         mixture.update({"num_experts": 4, "num_experts_per_tok": 2, "num_attention_heads": 4})
     return {
-        "loss": Feature(loss, llama(4, 128256)),
-        "memory": Feature(memory, llama(16, 32000), rows=4),
-        "heads": Feature(sequence, llama(2, 32000), groups={"context_parallel": 2}),
-        "keys": Feature(sequence, llama(2, 32000, key_heads=1), groups={"context_parallel": 2}),
+        "loss": Feature(loss, llama(3, 2048, 128256)),
+        "memory": Feature(memory, llama(16, 1024, 32000), rows=12),  # activations must dominate
+        "heads": Feature(sequence, llama(2, 2048, 32000), groups={"context_parallel": 2}),
+        "keys": Feature(
+            sequence, llama(2, 2048, 32000, key_heads=1), groups={"context_parallel": 2}
+        ),
         "experts": Feature(experts, mixture, groups={"expert_parallel": 2}),
     }[name]
 

@@ -1,7 +1,9 @@
 """The GPU report gets few runs on a GPU, so all that can run without one is rehearsed here."""
 
 import contextlib
+import io
 import json
+import os
 import sys
 import time
 from importlib.util import find_spec
@@ -12,13 +14,17 @@ import pytest
 from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
+import shardwise as sw
 from benchmarks.gpu_report import __main__ as command_line
-from benchmarks.gpu_report import interleave, parts, runner
+from benchmarks.gpu_report import features, interleave, parts, rates, runner
 from benchmarks.gpu_report.operators import NO_OPERATOR, kernel_seconds
+from shardwise._tools.plan.hardware import H100
 from tests.support import devices
 from tests.support.commands import run_command
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the report needs Linux")
+ALL = "SHARDWISE_ALL_CASES" in os.environ
 MACHINE = {"kind": "cuda", "count": 1, "description": "a made-up card"}
 
 
@@ -42,6 +48,52 @@ def test_a_rehearsal_writes_the_report(tmp_path):
         assert 0 < float(held) < float(peak)
     assert "All 3,000 elements" in report
     assert "1 passed" in report
+
+
+def rehearse(feature):
+    features.main([feature, "--tokens", str(command_line.REHEARSAL_SIZES["tokens"]), "--tiny"])
+
+
+@pytest.mark.parametrize(
+    "feature", ["experts", "loss", "memory", "heads", "keys"] if ALL else ["experts"]
+)
+def test_a_feature_is_rehearsed_against_a_plain_run(feature, simulated_ranks, capfd):
+    rehearse(feature)
+    output = capfd.readouterr().out
+    with capfd.disabled():
+        print(output)
+    assert output.count("| ok |") >= 2
+
+
+def test_a_wrong_gradient_fails_its_part(simulated_ranks, monkeypatch, capfd):
+    def faulty(model, *args, shard=sw.shard, **options):
+        if options.get("chunked_loss"):
+            model.model.norm.register_forward_hook(
+                lambda _, __, out: out + (out - out.detach()) / 10
+            )
+        return shard(model, *args, **options)
+
+    monkeypatch.setattr(sw, "shard", faulty)
+    with pytest.raises(SystemExit, match="check failed"):
+        rehearse("loss")
+    output = capfd.readouterr().out
+    assert cells(output, "none")[-1] == "ok" and "WRONG" in cells(output, "chunked_loss")[-1]
+
+
+def test_the_rates_stand_beside_the_assumed_ones_in_a_form_that_plan_takes(simulated_ranks):
+    def job(_rank):
+        devices.stop_placing()
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            rates.main(["--layers", "1", "--tokens", "16", "--tiny"])
+        return output.getvalue()
+
+    [text] = run_ranks(1, job, transport=None)
+    assert cells(text, "matmul_tflops")[0] == "650"
+    assert cells(text, "link_gb_s")[:2] == ["360", "not timed"]
+    corrected = H100.corrected(text.partition("`--rates ")[2].partition("`")[0])
+    assert corrected.memory_gb_s == pytest.approx(float(cells(text, "memory_gb_s")[1]), rel=0.01)
+    assumed, own = (cells(text, f"estimated at {each}")[0] for each in ("the", "this"))
+    assert float(own) > float(assumed)
 
 
 @pytest.fixture
@@ -94,6 +146,26 @@ def test_a_failure_loses_no_other_figure_and_a_part_replaces_only_its_own_sectio
     assert "out of memory" in text and "a slower kernel" in text and "not run" in text
     text = report("llama", answer=lambda *_: figures(1))
     assert "FAILED" not in text and "out of memory" not in text and "the kernel agrees" in text
+
+
+def test_unreadable_output_or_a_failed_program_costs_only_its_own_figures(report):
+    def answer(_, first, *__):
+        if first == "heads":
+            raise runner.ProgramError("it crashed")
+        return f"the table of {first}"
+
+    text = report("llama", "sequence", "experts", answer=answer)
+    assert text.startswith("These parts failed: llama, sequence\n")
+    assert all(each in text for each in ("it crashed", "table of keys", "table of experts"))
+
+
+def test_the_command_keeps_to_its_total_time(report):
+    def answer(self, *_):
+        return f"{self._deadline - time.monotonic():.0f} s left"
+
+    text = report("loss", "--total-seconds", "100", answer=answer)
+    assert 0 < int(text.partition(" s left")[0].split()[-1]) <= 100 - runner.GRACE_SECONDS
+    assert "The chunked loss: done" in report("loss", "--total-seconds", "1", answer=None)
 
 
 def test_another_file_is_not_overwritten(report):

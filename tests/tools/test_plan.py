@@ -206,7 +206,7 @@ def test_a_step_without_the_kernel_needs_wide_gradients_and_a_temporary():
         assert stage_2_buffers(1, optimizer=optimizer, reduce_dtype="bf16") == 256 * 256 * 8
 
 
-def test_the_cheapest_that_fits_is_recommended():
+def test_the_least_traffic_that_fits_is_recommended_for_a_count():
     def choice(memory, **options):
         best = sw.plan(7.5e9, 8, memory, **options).recommended
         return best and best.name

@@ -39,8 +39,8 @@ def test_the_logits_are_shown_apart():
     others = plain.activation_bytes - plain.logit_bytes
     assert chunked.activation_bytes - chunked.logit_bytes == pytest.approx(others, rel=0.25)
     header, *rows = (line.split() for line in str(plan).splitlines() if "  " in line[1:])
-    assert header[-4:-2] == ["activations", "logits"]
-    assert rows[2][-4:-2] == [f"{each / 1e9:.2f}" for each in (others, plain.logit_bytes)]
+    assert header[-6:-4] == ["activations", "logits"]
+    assert rows[2][-5:-3] == [f"{each / 1e9:.2f}" for each in (others, plain.logit_bytes)]
 
 
 def test_the_chunked_loss_and_the_fewest_recomputed_blocks_come_first():

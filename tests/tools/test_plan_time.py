@@ -38,7 +38,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES if "SHARDWISE_ALL_CASES" in os.environ else CASES[:2])
+@pytest.mark.parametrize("case", CASES if "SHARDWISE_ALL_CASES" in os.environ else CASES[:1])
 def test_the_estimate_is_close_to_a_replay_of_the_engine(case):
     name, engine, job, options = case
     kind, config = (
@@ -106,7 +106,7 @@ def test_each_rate_is_charged_for_its_own_work(rate, name, options, amount):
 
 def test_the_rates_decide_the_recommendation():
     """Stage 3 gathers once more, and stage 2 fits only if it recomputes."""
-    options = {"layers": 16, "tensor_parallel": 1, "context_parallel": 1}
+    options = {"layers": 12, "chunked_loss": False, "tensor_parallel": 1, "context_parallel": 1}
     room = room_for(row(plan_layers(8, **options), "stage 3"))
     fast, slow = (plan_layers(8, room, rates={"link_gb_s": n}, **options) for n in (900, 1))
     assert (fast.recommended.stage, bool(fast.recommended.recompute)) == (3, False)

@@ -138,12 +138,7 @@ def what_would_help(job: Job, leanest: Workload, strategies: list[Strategy]) -> 
             f"Activations take {in_words(activations, 'B')}: try shorter sequences, or a smaller "
             "batch with gradient accumulation."
         )
-        if job.on_cpu:
-            yield (
-                f"The heap takes {in_words(least.heap_bytes, 'B')}. Starting the ranks with "
-                "MALLOC_MMAP_THRESHOLD_=131072 saves most of that, and makes allocation slower."
-            )
-        else:
+        if not job.on_cpu:
             yield "shard(memory=...) can also move them to host memory, which is not planned here."
     if job.reduce_dtype is None:
         yield "reduce_dtype=torch.bfloat16 would halve the gradients."

@@ -17,6 +17,7 @@ from shardwise._tools.plan.timing import Timeline
 from shardwise._tools.plan.trace import Kind, Span, Trace, peak
 
 _WINDOWS = 3  # one is read while one is updated and one is written
+_CACHED = 1 / 16  # beyond the peak of a CPU's tensors, at most; see Note [The host's allocator]
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def estimate(
         seconds = timeline.now + _update_seconds(
             job, trained, offload, update.state_bytes + masters
         )
+        seconds = float(f"{seconds:.4g}")  # further digits would only break ties at random
         spans = [each.span for each in gathers]
         spans += _gradient_buffers(job, work.trace, trained, stage, launches)
         buffers = max(peak(spans), 0 if offload else update.buffer_bytes)
@@ -112,10 +114,11 @@ def estimate(
         recompute=work.recompute,
         context_parallel=work.context_parallel,
         expert_parallel=work.expert_parallel,
-        heap_bytes=work.trace.heap_bytes if work.trace and job.on_cpu else 0,
         estimated_seconds=seconds,
         estimated_batches_per_second=batches / seconds if seconds else None,
     )
+    if job.on_cpu and work.trace:
+        strategy = replace(strategy, heap_bytes=int(_CACHED * strategy.total_bytes))
     if job.memory is None:
         return strategy
     return replace(strategy, fits=strategy.total_bytes <= job.usable_bytes)

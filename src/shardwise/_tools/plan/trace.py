@@ -29,11 +29,6 @@ from shardwise._torch.tracing import Attention
 
 aten = torch.ops.aten
 
-# On a CPU, glibc keeps holes where tensors were: an aligned one does not fit the hole of another as
-# large. They came to between a fifth and a third of all that forward allocates on the heap, with
-# recomputation or without.
-_HOLES, _LARGEST_ON_HEAP = 1 / 3, 32 << 20
-
 
 @dataclass(eq=False)
 class Span:
@@ -78,7 +73,6 @@ class Trace:
     gradients: dict[Tensor, list[Span]] = field(default_factory=dict)
     activation_bytes: int = 0  # the peak of everything else
     logit_bytes: int = 0  # by which that would be lower without the logits and what comes of them
-    heap_bytes: int = 0  # see `_HOLES`
 
     @property
     def arrivals(self) -> dict[Tensor, int]:
@@ -206,9 +200,6 @@ class Recorder(Clock):
         logits = {span for layer in output_layers for span in self._logits(layer)}
         trace.activation_bytes = peak(activations)
         trace.logit_bytes = trace.activation_bytes - peak(activations - logits)
-        start = trace.backward_begins
-        on_heap = (s.nbytes for s in activations if s.start < start and s.nbytes < _LARGEST_ON_HEAP)
-        trace.heap_bytes = int(_HOLES * sum(on_heap))
         return trace
 
     def _logits(self, layer: OutputLayer) -> Iterator[Span]:

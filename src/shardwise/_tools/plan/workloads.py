@@ -137,10 +137,8 @@ class Workloads:
         return self._known[variant]
 
     def _untraced(self, reason: str) -> Workload:
-        self.notes.append(
-            "Activations and buffers are NOT counted, and need room too; nor is the time "
-            f"estimated. {reason}"
-        )
+        missing = "Activations, buffers and the time are NOT counted; the first two need room too."
+        self.notes += [missing, reason]
         return Workload(without_values(self.model, self.dtype), None)
 
     def _traced(self, variant: Variant, example: Call) -> Workload:
