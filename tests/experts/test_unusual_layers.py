@@ -1,13 +1,15 @@
 """Experts that are called in unusual ways, or whose choices are not independent."""
 
 from functools import partial
+from unittest import mock
 
-import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.integrations import moe
 
 import shardwise as sw
+from shardwise._experts.asking import Asking
 from tests.experts.models import (
     EVERYTHING,
     TEXT,
@@ -16,6 +18,7 @@ from tests.experts.models import (
     ByHand,
     StackedExperts,
     check,
+    family,
     loss_of,
     on_ranks,
     pair,
@@ -39,30 +42,50 @@ OTHERS = {
 CLASSES = {name: getattr(transformers, name) for name in OTHERS}  # before the ranks are forked
 
 
-def other(name):
+def other(name, **changes):
     torch.manual_seed(0)
     common = TEXT if name.startswith(("JetMoe", "Llama4")) else {"vocab_size": WORDS}
-    return CLASSES[name](CLASSES[name].config_class(**common | OTHERS[name]))
+    return CLASSES[name](CLASSES[name].config_class(**common | OTHERS[name] | changes))
 
 
 def other_families(world):
-    *found, flattened = OTHERS
-    for number, name in enumerate(found):
-        for stage in (1, 2, 3) if EVERYTHING else (3 - number,):
+    for number, name in enumerate(OTHERS):
+        for stage in (1, 2, 3) if EVERYTHING else (3 - number % 3,):
             _, optimizer, *_ = check(world, partial(other, name), steps=1 + EVERYTHING, stage=stage)
             assert optimizer.stats()["tokens_received"]
-    for experts in None, "experts":
-        with pytest.raises(sw.ShardwiseError, match="leave out expert_parallel"):
-            sw.expert_parallel(other(flattened), experts=experts)
+
+
+def flattened_experts(world):
+    """DBRX takes the fast path, also when a rank holds none or stays away, and token by token."""
+    for experts, top_k in (1, 1), (3, 1), (3, 2):
+        sizes = {"moe_num_experts": experts, "moe_top_k": top_k}
+        ffn = OTHERS["DbrxForCausalLM"]["ffn_config"] | sizes
+        model, _, plain, _ = both = pair(partial(other, "DbrxForCausalLM", ffn_config=ffn))
+        with asks() as spy:
+            step_both(world, both, gradients=True)
+        assert not spy.called
+        ids = torch.arange(3, 7)[:, None]
+        with torch.no_grad():
+            for _ in range(1 + world.rank):
+                torch.testing.assert_close(model(ids).logits, plain(ids).logits)
+        sw.full_state_dict(model)
+
+
+def asks():
+    return mock.patch.object(Asking, "ask", autospec=True, side_effect=Asking.ask)
 
 
 class WithCapacity(StackedExperts):
-    """In training an expert takes 20 tokens at most."""
+    """In training an expert takes so many tokens at most."""
+
+    def __init__(self, capacity=20):
+        super().__init__()
+        self.capacity = capacity
 
     def forward(self, x, weights, chosen):
         if self.training:
             places = nn.functional.one_hot(chosen, self.n).sum(1).cumsum(0).gather(1, chosen)
-            weights = weights * (places <= 20)
+            weights = weights * (places <= self.capacity)
         return super().forward(x, weights, chosen)
 
 
@@ -70,6 +93,31 @@ class WithPenalty(StackedExperts):
     def forward(self, x, weights, chosen):
         self.penalty = weights.square().mean()
         return super().forward(x, weights, chosen)
+
+
+class WithSharedExpert(StackedExperts):
+    def forward(self, x, weights, chosen):
+        return super().forward(x, weights, chosen) + self.one(x, 0) * weights.sum(-1, keepdim=True)
+
+
+class WithBalancedGradient(StackedExperts):
+    """Only backward depends on the other tokens."""
+
+    def forward(self, x, weights, chosen):
+        mean = weights.mean()
+        return super().forward(x, weights + mean - mean.detach(), chosen)
+
+
+class WithOverflowGuard(StackedExperts):
+    def forward(self, x, weights, chosen):
+        return super().forward(x / (x.detach().abs().max() / 50).clamp(min=1), weights, chosen)
+
+
+class WithScale(StackedExperts):
+    scale = 1.0
+
+    def forward(self, x, weights, chosen):
+        return super().forward(x, weights, chosen) * self.scale
 
 
 def with_experts(kind, only=None):
@@ -88,6 +136,47 @@ def capacity(world):
     step_both(world, both, gradients=True)
 
 
+def capacities_of_any_size(world):
+    """One process drops tokens only in the last batch. Together the ranks exceed it before."""
+    both = model, _, plain, _ = pair(partial(with_experts, partial(WithCapacity, 9000), only=1))
+
+    def loss(model, rank, tokens):
+        ids = (torch.arange(tokens[rank]) * (1 + rank) % WORDS)[None]
+        return model(ids, ids, skipped=[1])["loss"]
+
+    for tokens in (5, 6), (4000, 3000), (5000, 6000), (12000, 6), (5, 6):
+        with asks() as spy:
+            step_both(world, both, tokens, loss, gradients=True)
+        assert spy.called == (sum(tokens) > 9000)
+    for each in model, plain:
+        each.layers[0].experts.capacity = 8
+    step_both(world, both, (5, 6), loss, gradients=True)
+
+
+def other_ways_to_depend_on_more(world):
+    for kind in WithSharedExpert, WithBalancedGradient:
+        check(world, partial(with_experts, kind), steps=1)
+
+    def with_an_outlier(model, rank, step):
+        with model.embed.register_forward_hook(lambda _, __, out: out * (1 + 99 * rank)):
+            return loss_of(model, rank, step) / 100
+
+    def with_own_scale(model, rank, step):
+        model.layers[0].experts.scale = 1.0 + rank
+        return loss_of(model, rank, step)
+
+    check(world, partial(with_experts, WithOverflowGuard), loss=with_an_outlier, steps=1)
+    check(world, partial(with_experts, WithScale), loss=with_own_scale, steps=1)
+
+
+def an_implementation_of_the_users(world):
+    def renormalising(module, x, chosen, weights):
+        return moe.batched_mm_experts_forward(module, x, chosen, weights / weights.mean())
+
+    moe.ALL_EXPERTS_FUNCTIONS.register("renormalising", renormalising)
+    check(world, partial(family, "Qwen3Moe", "renormalising", num_hidden_layers=1), steps=1)
+
+
 def penalty_of_the_layer(world):
     def loss(model, rank, step):
         return loss_of(model, rank, step) + sum(each.experts.penalty for each in model.layers)
@@ -95,7 +184,10 @@ def penalty_of_the_layer(world):
     check(world, partial(with_experts, WithPenalty), loss=loss, steps=1)
 
 
-JOBS = [other_families, capacity, penalty_of_the_layer]
+JOBS = [
+    *(other_families, flattened_experts, capacity, capacities_of_any_size),
+    *(other_ways_to_depend_on_more, an_implementation_of_the_users, penalty_of_the_layer),
+]
 
 
 def test_unusual_layers():

@@ -7,7 +7,9 @@ with the results' gradients, runs the job again from the same seed, and adds to 
 So ranks need not agree on which experts they use, how often, or whether they run backward at all.
 """
 
+import abc
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -23,12 +25,13 @@ from shardwise._experts.local import is_expert
 from shardwise._experts.owner import Gathered, Values, add_gradient, wants_gradients
 from shardwise._memory.elements import as_bytes
 from shardwise._tensor.collectives import tracked
-from shardwise._tensor.parameter import local_param
+from shardwise._tensor.parameter import local_param, split_of
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch.random_state import random_states, seeded
 from shardwise._torch.tensors import leaves, map_only
 
 _ALIGNMENT = 16  # bytes
+_META = torch.device("meta")
 
 
 class Job(Protocol):
@@ -126,9 +129,9 @@ class Asking(Forward):
         super().__init__(module, name, group)
         self.gathered = Gathered()  # the layers of a model may share one
 
+    @abc.abstractmethod
     def served_params(self) -> list[nn.Parameter]:
         """All that a job may use."""
-        raise NotImplementedError
 
     def ask(self, asks: dict[int, Ask], trains: bool | None = None, keep: object = None) -> Any:
         """The result of each rank's job, by rank. `keep` lives as long as the graph."""
@@ -161,6 +164,8 @@ class Asking(Forward):
     def exchange(self, requests: dict[int, _Request], going: dict[int, Any]) -> dict[int, Any]:
         """In a turn: sends this rank's requests with their tensors, and answers the others'."""
         group, params = self.group, self.served_params()
+        if params[0].is_meta:
+            return self._without_values(requests, going)
         values, device = self.gathered.values_of(params), params[0].device
         everyones = group.all_gather_object(f"ask the experts of {self.name}", requests)
         if not any(everyones):
@@ -186,6 +191,24 @@ class Asking(Forward):
             torch.rand((), device="cpu")
         coming = {owner: answer.results for owner, answer in own.items()}
         return _move(group, f"send results from {self.name}", device, results, coming)
+
+    def _without_values(
+        self, requests: dict[int, _Request], going: dict[int, Any]
+    ) -> dict[int, Any]:
+        """For `plan`. A rank is taken to be asked as much as it asks, so it answers itself."""
+
+        def values(owner: int, param: Tensor) -> Tensor:
+            shape = split.local_shape(param.shape, owner) if (split := split_of(param)) else None
+            return torch.empty(shape or param.shape, dtype=param.dtype, device=_META)
+
+        results = {}
+        for owner, request in requests.items():
+            request = request._replace(trains=request.trains and owner == self.group.rank)
+            held = functools.partial(values, owner)
+            results[owner], _ = self._answer(request, held, torch.device("cpu"), *going[owner])
+        for tensors in going, results:
+            _move(self.group, self.name, _META, tensors, {})
+        return results
 
     def _answer(
         self, request: _Request, values: Values, device: torch.device, arguments: Any, grads: Any

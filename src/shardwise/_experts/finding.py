@@ -1,14 +1,16 @@
 """Finds a model's experts, or resolves those that the user names."""
 
 import fnmatch
+import functools
 import inspect
 import re
+import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from torch import nn
-from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
 
 from shardwise._errors import ArgumentError
 
@@ -17,6 +19,7 @@ ExpertChoice = One | Iterable[One]
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _CHOICES = re.compile(r"(?i)expert|rout|top_?k|ind(ex|ices)|idx|ids$")  # an argument's name
+_OTHER_INDICES = re.compile(r"(?i)pos(ition)?_|input|layer|patch|cache|type_")
 _HOW = (
     "Pass experts=: an nn.ModuleList of experts, or a module or parameters whose first dimension "
     "counts the experts; or their classes, names or patterns of names. Experts that are stored in "
@@ -43,8 +46,7 @@ class Found:
 def find_experts(model: nn.Module, choice: ExpertChoice | None) -> list[Found]:
     names = {module: name for name, module in model.named_modules()}
     if choice is None:
-        chosen: list[nn.Module | nn.Parameter] = [*_outermost(filter(is_expert_module, names))]
-        chosen = chosen or [*filter(counts_its_experts, names)]
+        chosen: list[nn.Module | nn.Parameter] = [*filter(holds_experts, names)]
         if not chosen:
             raise ArgumentError(
                 f"{type(model).__name__} has no module that stacks or lists experts, and either "
@@ -65,18 +67,60 @@ def find_experts(model: nn.Module, choice: ExpertChoice | None) -> list[Found]:
     return found
 
 
-def is_expert_module(module: nn.Module) -> bool:
-    """Whether it is built and called as transformers' are."""
-    own = list(module.parameters(recurse=False))
-    sizes = {param.shape[:1] for param in own}
-    if len(sizes) != 1 or not any(param.dim() == 3 for param in own) or not _runs(module):
+def holds_experts(module: nn.Module) -> bool:
+    """Whether `expert_parallel` takes it without being told."""
+    return _stacks_experts(module) or _flattens_experts(module) or _counts_experts(module)
+
+
+def is_transformers(module: nn.Module) -> bool:
+    """Whether it is one of that library's layers of experts, which compute each slot by itself."""
+    kind = type_before_parametrizations(module)
+    if not (all(map(_is_written_in_transformers, (kind, kind.forward))) and _takes_choices(module)):
         return False
-    arguments = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    name = getattr(vars(module).get("config"), "_experts_implementation", None)
+    known = getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", {})
+    return name not in known or _is_written_in_transformers(known[name])
+
+
+def _is_written_in_transformers(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("transformers.")
+
+
+def _takes_choices(module: nn.Module) -> bool:
+    """Whether it is called as transformers' experts are."""
+    return _names_choices(type(module).forward)
+
+
+@functools.lru_cache(maxsize=64)
+def _names_choices(forward: Callable[..., object]) -> bool:
+    arguments = list(inspect.signature(forward).parameters.values())[1:]
     plain = [each.name for each in arguments if each.kind is each.POSITIONAL_OR_KEYWORD]
-    return len(plain) == 3 and any(map(_CHOICES.search, plain[1:]))
+    return len(plain) == 3 and any(
+        _CHOICES.search(n) and not _OTHER_INDICES.search(n) for n in plain[1:]
+    )
 
 
-def counts_its_experts(module: nn.Module) -> bool:
+def _stacks_experts(module: nn.Module) -> bool:
+    own = list(module.parameters(recurse=False))
+    if len({param.shape[:1] for param in own}) != 1 or not any(p.dim() == 3 for p in own):
+        return False
+    # A class token or a table of positions also has three dimensions.
+    is_counted = vars(module).get("num_experts") == len(own[0])
+    may_be_uncounted = len(own[0]) > 1 and not _is_written_in_transformers(type(module))
+    return (is_counted or may_be_uncounted) and _takes_choices(module)
+
+
+def _flattens_experts(module: nn.Module) -> bool:
+    """Each expert is a run of rows, as in DBRX. No trial could check that of other code."""
+    if type(number := vars(module).get("num_experts")) is not int or not is_transformers(module):
+        return False
+    if any(isinstance(each, (nn.Linear, *_LISTS)) for each in module.modules()):
+        return False
+    fits = [param.dim() == 2 and len(param) % number == 0 for param in module.parameters()]
+    return bool(fits) and all(fits)
+
+
+def _counts_experts(module: nn.Module) -> bool:
     """Whether it holds `num_experts` of them and nothing else, however it is called."""
     if type(number := vars(module).get("num_experts")) is not int:
         return False
@@ -93,6 +137,8 @@ def _members(listing: nn.Module) -> list[nn.Module]:
 
 
 def _in_module(model: nn.Module, module: nn.Module, name: str) -> Found:
+    if _flattens_experts(module):
+        return Found(name, vars(module)["num_experts"], list(module.parameters()), module=module)
     own = list(module.parameters(recurse=False))
     own += [
         p for m in module.modules() if isinstance(m, ParametrizationList) for p in m.parameters()
@@ -100,12 +146,11 @@ def _in_module(model: nn.Module, module: nn.Module, name: str) -> Found:
     lists = [each for each in (module, *module.children()) if isinstance(each, _LISTS)]
     if matrices := [param for param in own if param.dim() >= 3]:
         size = len(matrices[0])
-        if is_expert_module(module):  # such as a norm with a weight for each expert
+        if _stacks_experts(module):  # such as a norm with a weight for each expert
             own += [param for param in module.parameters() if param.dim() > 1]
         stacked = [param for param in dict.fromkeys(own) if param.shape[:1] == (size,)]
-        author = next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__module__
-        is_trusted = is_expert_module(module) and author.startswith("transformers.")
-        loops = [] if is_trusted else _callers(model, module)
+        is_known = _stacks_experts(module) and is_transformers(module)
+        loops = [] if is_known else _callers(model, module)
         return Found(name, size, stacked, module=module if _runs(module) else None, loops=loops)
     if not lists or not (experts := _members(max(lists, key=len))):
         raise ArgumentError(

@@ -7,6 +7,7 @@ rank only serves the turn but is still on its way, the others try again. If it h
 or finished, they ask it for what they need; see Note [Asking the owner].
 """
 
+import abc
 import contextlib
 import copy
 import enum
@@ -51,7 +52,7 @@ _thread = _Thread()
 
 
 @compiled_only_inline
-class Forward:
+class Forward(abc.ABC):
     """A module's `forward`, as an attribute of the instance. Hooks could not keep it from running.
 
     It does not keep the module alive, and follows it into a copy.
@@ -79,8 +80,9 @@ class Forward:
             break_graph(_NOT_IN_ONE_GRAPH)
         return _run(self, args, kwargs)
 
+    @abc.abstractmethod
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+        """What a call of the module does now. It is never compiled."""
 
     def received(self, tokens: int) -> None:
         if not in_backward():  # a recomputation brings the same ones again

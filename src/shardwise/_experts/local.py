@@ -14,6 +14,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from shardwise._comm.group import Group
+from shardwise._layout.ownership import Ownership
 from shardwise._params.param import sharded_params
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import ShardedBucket
@@ -37,6 +39,10 @@ class _ScaleGradient(TypedFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return grad if grad is None or ctx.factor == 1 else grad * ctx.factor, None
+
+
+def divided(group: Group, experts: int) -> Split:
+    return Split(group, 0, Ownership.balanced(experts, group.size))
 
 
 def is_expert(param: Tensor) -> bool:
@@ -64,10 +70,8 @@ def own_share(tensor: Tensor, ranks: int, stacked: Split | None = None) -> Tenso
     is_weight = isinstance(view_base(tensor), nn.Parameter)
     if stacked and tensor.shape[:1] == (stacked.ownership.size,):
         tensor = stacked.scatter(tensor)
-    if is_weight:
-        tensor = (
-            tensor.clone()
-        )  # or backward would gather it between two of the layer's collectives
+    if is_weight:  # or backward would gather it between two of the layer's collectives
+        tensor = tensor.clone()
     return _ScaleGradient.apply(tensor, ranks) if tracked(tensor) else tensor
 
 

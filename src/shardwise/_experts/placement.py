@@ -8,7 +8,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.mesh import EXPERT_AXES, Mesh
 from shardwise._comm.replies import Replies
 from shardwise._errors import ArgumentError, DivergenceError
-from shardwise._experts.finding import is_expert_module
+from shardwise._experts.finding import holds_experts
 from shardwise._experts.layer import Forward, forwards_in
 from shardwise._experts.local import expert_params
 from shardwise._experts.rounds import Listed
@@ -77,7 +77,7 @@ class ExpertLayers:
         if model is not None:
             self.forwards = list(forwards_in(model))
             is_idle = placed.mesh.world.expert_size > 1 and not placed.largest
-            if is_idle and any(map(is_expert_module, model.modules())):
+            if is_idle and any(map(holds_experts, model.modules())):
                 warn_once(
                     f"{type(model).__name__} has experts, which are sharded like any other weight. "
                     "To send tokens to them, call shardwise.expert_parallel(model) before `shard`."
@@ -97,10 +97,10 @@ class ExpertLayers:
             ]
             if gathered and not adapter.is_elementwise:
                 warn_once(
-                    f"In a trial, {type(adapter.optimizer).__name__} did not treat each expert of "
-                    f"{gathered[0]} by itself. So each step gathers all experts of such weights, "
-                    "and every expert-parallel rank keeps their state. To avoid that, give them to "
-                    "AdamW, or to a Muon that takes the first dimension as a batch."
+                    f"In a trial, {type(adapter.optimizer).__name__} could not step a rank's share "
+                    f"of {gathered[0]} by itself. So each step gathers all experts of such "
+                    "weights, and every expert-parallel rank keeps their state. To avoid that, "
+                    "give them to AdamW, or to a Muon that takes the first dimension as a batch."
                 )
 
     @property

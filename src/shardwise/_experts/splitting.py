@@ -1,16 +1,18 @@
 """`expert_parallel`: divides a model's experts among the ranks of an expert-parallel group."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from shardwise._comm.agreement import failing_together, require_same
-from shardwise._comm.mesh import Mesh
+from shardwise._comm.group import Group
 from shardwise._comm.turns import turns_of
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError, ShardwiseError
 from shardwise._experts.asking import Asking
 from shardwise._experts.finding import ExpertChoice, Found, find_experts
 from shardwise._experts.layer import ENDING_FORWARD, forwards_in
-from shardwise._experts.local import is_expert
+from shardwise._experts.local import divided, is_expert
 from shardwise._experts.owner import Gathered
 from shardwise._experts.parameter import ExpertParameter
 from shardwise._experts.rounds import Listed, Loop
@@ -50,12 +52,8 @@ def expert_parallel(model: nn.Module, *, experts: ExpertChoice | None = None) ->
     require_same(mesh.all, "expert_parallel", facts, "Pass the same model and experts everywhere.")
     if mesh.world.expert_size == 1:
         return
-    modules = {module: name for name, module in model.named_modules()}
     earlier = list(forwards_in(model))
-    for layer in layers:
-        _divide(mesh, layer, modules)
-    for loop in dict.fromkeys(each for layer in layers for each in layer.loops):
-        vars(loop)["forward"] = Loop(loop, modules[loop], mesh.experts())
+    divide(model, layers, mesh.experts(), lambda p, how: split_as(p, how, mesh, ExpertParameter))
     turns, gathered = turns_of(mesh, mesh.sharding()), Gathered()
     for forward in forwards_in(model):
         if isinstance(forward, Asking) and forward not in earlier:
@@ -79,17 +77,26 @@ def _check(layer: Found, names: dict[nn.Parameter, str]) -> None:
         )
 
 
-def _divide(mesh: Mesh, layer: Found, names: dict[nn.Module, str]) -> None:
-    group = mesh.experts()
-    split = Split(group, 0, Ownership.balanced(layer.size, group.size))
-    splits = dict.fromkeys(layer.stacked, split)
-    owners = [rank for rank, length in split.ownership.runs for _ in range(length)]
-    for (expert, params), owner in zip(layer.listed, owners, strict=False):
-        splits |= {p: Split(group, 0, Ownership.of([(owner, len(p))])) for p in params}
-        if not any(isinstance(each, Listed) for each in forwards_in(expert)):
-            vars(expert)["forward"] = Listed(expert, names[expert], group, owner)
-    for param, how in splits.items():
-        if not is_expert(param):  # layers may share their experts
-            split_as(param, how, mesh, ExpertParameter)
-    if layer.module:
-        vars(layer.module)["forward"] = Stacked(layer.module, layer.name, split, not layer.loops)
+def divide(
+    model: nn.Module,
+    layers: list[Found],
+    group: Group,
+    split_param: Callable[[nn.Parameter, Split], None],
+) -> None:
+    """Split the layers' weights, and replace the `forward` of the modules that use them."""
+    names = {module: name for name, module in model.named_modules()}
+    for layer in layers:
+        split = divided(group, layer.size)
+        ownerships = {p: split.ownership.stretched(len(p) // layer.size) for p in layer.stacked}
+        owners = [rank for rank, length in split.ownership.runs for _ in range(length)]
+        for (expert, params), owner in zip(layer.listed, owners, strict=False):
+            ownerships |= {param: Ownership.of([(owner, len(param))]) for param in params}
+            if not any(isinstance(each, Listed) for each in forwards_in(expert)):
+                vars(expert)["forward"] = Listed(expert, names[expert], group, owner)
+        for param, ownership in ownerships.items():
+            if not is_expert(param):  # layers may share their experts
+                split_param(param, Split(group, 0, ownership))
+        if layer.module:
+            vars(layer.module)["forward"] = Stacked(layer.module, layer.name, split)
+    for loop in dict.fromkeys(each for layer in layers for each in layer.loops):
+        vars(loop)["forward"] = Loop(loop, names[loop], group)

@@ -4,6 +4,7 @@ The module runs once on each rank, as if it had only that rank's experts and eac
 had chosen one of them. If some rank stays away, the others ask; see Note [Meeting at a layer].
 """
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,8 +17,10 @@ from shardwise._errors import ShardwiseError
 from shardwise._experts.asking import Ask, Asking, autocast_dtype, autocasting, gradients
 from shardwise._experts.counts import Counts, History, Needs, count
 from shardwise._experts.dispatch import Combine, Dispatch, Mark, Route
+from shardwise._experts.finding import is_transformers
 from shardwise._experts.layer import Forward, Purpose
 from shardwise._experts.local import (
+    divided,
     expert_params,
     is_expert,
     is_whole,
@@ -33,7 +36,9 @@ from shardwise._experts.owner import (
     with_values,
 )
 from shardwise._experts.rounds import Loop, in_loop, names_in, this_thread
-from shardwise._experts.signature import Signature, dropouts_in, works_slot_by_slot
+from shardwise._experts.signature import Signature
+from shardwise._experts.trial import Settings, Trial, Verdicts, dropouts_in
+from shardwise._log import warn_once
 from shardwise._tensor.collectives import tracked
 from shardwise._tensor.parameter import local_param
 from shardwise._tensor.split import Split
@@ -48,16 +53,20 @@ class _OwnExperts(NamedTuple):
     parametrizations: dict[str, list[nn.Module]]
     factors: int  # the number of tensors in those
     training: bool
+    settings: Settings  # of the rank that asks
     autocast: torch.dtype | None
 
     def params(self, module: nn.Module) -> list[nn.Parameter]:
         return list(module.parameters())
 
     def __call__(self, module: nn.Module, values: Values, *args: Any, **_: Any) -> Tensor:
-        split, slots = vars(expert_params(module)[0])["sharding"], len(args) - self.factors
+        group, slots = vars(expert_params(module)[0])["sharding"].group, len(args) - self.factors
+        split = divided(group, self.signature.experts)
         twin = with_values(module, values, self.training)
         twin = parametrized(twin, self.parametrizations, args[slots:])
-        held = split.ownership.count(split.group.rank)
+        for name, each in twin.named_modules():
+            vars(each).update(self.settings.get(name, {}))
+        held = split.ownership.count(group.rank)
 
         def change(tensor: Tensor, is_stacked: bool) -> Tensor:
             fits = is_stacked and tensor.shape[:1] == (split.ownership.size,)
@@ -68,16 +77,14 @@ class _OwnExperts(NamedTuple):
 
 
 class Stacked(Loop):
-    def __init__(self, module: nn.Module, name: str, split: Split, is_trusted: bool) -> None:
-        """A module that is not trusted is probed. If that fails, it runs as in a `Loop`."""
+    def __init__(self, module: nn.Module, name: str, split: Split) -> None:
+        """Unless it is transformers' own, it is tried first. If that fails, it is a `Loop`."""
         super().__init__(module, name, split.group)
-        self.split, self._history, self._serial = split, History(), 0
-        # By `training`, since a capacity may apply in only one mode.
-        self._is_per_slot = dict.fromkeys((False, True) if is_trusted else (), True)
+        self.split, self._history, self._verdicts, self._serial = split, History(), Verdicts(), 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         twin = super().__deepcopy__(memo)
-        vars(twin).update(_history=History(), _is_per_slot=dict(self._is_per_slot))
+        vars(twin).update(_history=History(), _verdicts=copy.deepcopy(self._verdicts))
         return twin
 
     def served_params(self) -> list[nn.Parameter]:
@@ -88,46 +95,48 @@ class Stacked(Loop):
         params, forward = expert_params(self.module), self.__wrapped__
         if not params or (is_whole(params) and not torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        call = Signature.of(args, kwargs, self.split.ownership.size)
-        mode, has_values = self.module.training, not (faking() or params[0].is_meta)
-        if call and has_values and mode not in self._is_per_slot:
-            with in_loop(None):
-                verdict = works_slot_by_slot(self.module, forward, self.split, *call)
-            self._is_per_slot[mode] = verdict
-        if call is None or not self._is_per_slot.get(mode, True):
-            with in_loop(this_thread.loop or self):  # its parent may have no `forward` that runs
-                return forward(*args, **kwargs)
-        with unsharded(list(self.module.parameters())), in_loop(None):
-            return self._on_own_tokens(*call)
+        is_known = self._inner is None and is_transformers(self.module)
+        call, trial = Signature.of(args, kwargs, self.split.ownership.size, is_known), None
+        with in_loop(None):
+            if call and not (is_known or faking() or params[0].is_meta):
+                trial = Trial(self.module, forward, self.split, *call)
+            if call and (trial is None or self._verdicts.allow(trial, call[1][1].numel())):
+                with unsharded(list(self.module.parameters())):
+                    return self._on_own_tokens(*call, trial)
+        with in_loop(this_thread.loop or self):  # its parent may have no `forward` that runs
+            return forward(*args, **kwargs)
 
-    def _on_own_tokens(self, signature: Signature, tensors: list[Tensor]) -> Tensor:
+    def _on_own_tokens(
+        self, signature: Signature, tensors: list[Tensor], trial: Trial | None
+    ) -> Tensor:
         """Tensor parallelism may have split the features, and context parallelism the tokens."""
         tokens, split = tensors[0], None
         tokens = tokens if isinstance(tokens, ContextTensor) else whole_of(tokens)
         if isinstance(tokens, ContextTensor) and tokens.sharding.dim < tokens.dim() - 1:
             split = tokens.sharding
-        given = tokens, *tensors[1:]
+        shape = *tokens.shape[:-1], signature.top_k
+        given = tokens, *(t.reshape(shape) if signature.is_flat else t for t in tensors[1:])
         tokens, choices, *weights = (local_of(t, split) if split else whole_of(t) for t in given)
         size, lead, choices = signature.experts, tokens.shape[:-1], choices.flatten().long()
         experts = choices.masked_fill((choices < 0) | (choices > size), size)
-        result = self._route(
-            signature, experts, [tokens.flatten(0, -2), *map(torch.flatten, weights)]
-        )
+        inputs = [tokens.flatten(0, -2), *map(torch.flatten, weights)]
+        result = self._route(signature, experts, inputs, trial)
         if result.dim() > 2:  # the module gives a result for each choice
             result = result.view(*lead, signature.top_k, *result.shape[2:])
         elif len(lead) > 1:
             result = result.view(*lead, result.shape[1])
         return wrap(result, split) if split else result
 
-    def _route(self, signature: Signature, experts: Tensor, inputs: list[Tensor]) -> Tensor:
+    def _route(
+        self, signature: Signature, experts: Tensor, inputs: list[Tensor], trial: Trial | None
+    ) -> Tensor:
         """`inputs` are the tokens and, if there are any, the router's weights."""
         module, (steps, factors) = self.module, parametrizations_of(self.module)
-        job = _OwnExperts(
-            signature, steps, len(factors), module.training, autocast_dtype(experts.device)
-        )
+        settings, autocast = trial.settings if trial else {}, autocast_dtype(experts.device)
+        job = _OwnExperts(signature, steps, len(factors), module.training, settings, autocast)
         wanted = tracked(inputs[0]), any(map(tracked, inputs[1:]))
         needs = Needs(*wanted, any(map(tracked, [*inputs, *factors, *module.parameters()])))
-        counts, has_met = self._meet(experts, needs)
+        counts, has_met = self._meet(experts, needs, trial)
         route = Route(self.split, self.name, counts, experts, signature.top_k)
         if counts.by_rank is None:
             return self._by_asking(job, route, [*inputs, *factors])
@@ -144,7 +153,8 @@ class Stacked(Loop):
             if is_expert(tensor):
                 own.append(share)
             if not held and share.shape[:1] == (0,):  # a rank without experts runs one of zeros
-                return torch.cat([share, share.new_zeros(1, *share.shape[1:])])
+                rows = max(1, len(tensor) // signature.experts)
+                return torch.cat([share, share.new_zeros(rows, *share.shape[1:])])
             return share
 
         with swapped(module, change, functools.partial(signature.renumbered, max(held, 1))):
@@ -161,7 +171,7 @@ class Stacked(Loop):
         """How often the whole group has come to it in forward. Equal on all of its ranks."""
         return self._serial
 
-    def _meet(self, experts: Tensor, needs: Needs) -> tuple[Counts, bool]:
+    def _meet(self, experts: Tensor, needs: Needs, trial: Trial | None) -> tuple[Counts, bool]:
         """This call's counts, and whether the whole group is here for it."""
         if counts := self._history.recall(self.name, len(experts)):
             if counts.by_rank is None:
@@ -174,14 +184,26 @@ class Stacked(Loop):
             )
             return counts, has_met
         counts = Counts(count(experts, self.split.ownership.size), len(experts), needs)
-        message = counts.own, tuple(needs), torch.is_grad_enabled()
-        replies = self.meet(Purpose.FORWARD, message) or []
-        if len({has_gradients for *_, has_gradients in replies}) == 1:
+        manner = torch.is_grad_enabled(), trial.key if trial else ""
+        replies = self.meet(Purpose.FORWARD, (counts.own, tuple(needs), manner)) or []
+        by_rank, manners = [own for own, *_ in replies], {manner for *_, manner in replies}
+        if len(manners) == 1 and (trial is None or self._has_room(trial, by_rank)):
             self._serial = counts.serial = self._serial + 1
-            counts.by_rank = [own for own, *_ in replies]
+            counts.by_rank = by_rank
             counts.needs = Needs.of_group(theirs for _, theirs, _ in replies)
+        elif len({has_gradients for has_gradients, _ in manners}) == 1:
+            warn_once(
+                f"{type(self.module).__name__} has a capacity, or attributes or arguments that "
+                "differ between ranks. So it runs on one rank's tokens at a time, which is slower."
+            )
         self._history.add(counts)
         return counts, counts.by_rank is not None
+
+    def _has_room(self, trial: Trial, by_rank: list[tuple[int, ...]]) -> bool:
+        """For the slots that the busiest rank would receive."""
+        totals = [sum(each) for each in zip(*by_rank, strict=True)]
+        loads = (sum(totals[at : at + n]) for _, at, _, n in self.split.ownership.placed())
+        return self._verdicts.allow(trial, max(loads))
 
     def _meet_in_backward(
         self,

@@ -101,7 +101,7 @@ class Splitting:
             if not isinstance(param, ExpertParameter):  # layers may share their experts
                 _split(param, split, ExpertParameter)
         if module := layer.module:
-            vars(module)["forward"] = Stacked(module, layer.name, split, not layer.loops)
+            vars(module)["forward"] = Stacked(module, layer.name, split)
         for loop in layer.loops:
             vars(loop)["forward"] = Loop(loop, layer.name, self._expert)
 

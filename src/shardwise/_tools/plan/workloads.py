@@ -18,7 +18,7 @@ from shardwise._activations.logits.usage import Usage
 from shardwise._activations.recompute import Recompute
 from shardwise._engine import precision
 from shardwise._errors import ArgumentError
-from shardwise._experts.finding import is_expert_module
+from shardwise._experts.finding import holds_experts
 from shardwise._params.packed import dense_shape
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._tensor import entries
@@ -83,7 +83,7 @@ class Workloads:
         # Single layers gain nothing from recomputation, but asking for it is no error.
         self._has_layers = bool(find_blocks(model) - {model})
         self.blocks = 0 if self.checkpoints_itself else len(recomputable_blocks(model))
-        layers = filter(is_expert_module, model.modules())
+        layers = filter(holds_experts, model.modules())
         self.experts = min((len(next(each.parameters())) for each in layers), default=0)  # a layer
         self.assumptions: dict[str, Any] = {}
         self.notes: list[str] = []
