@@ -5,14 +5,16 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import pytorch_optimizer
 import torch
+import transformers
 from torch import nn
 
 import shardwise as sw
 from shardwise._adapter_api.optimizers import load_optimizer_state, whole_optimizer_state
 from shardwise._optim.expert_probe import separable
 from shardwise._tensor.split import Split
-from tests.experts.models import EVERYTHING, ByHand, on_ranks, pair, step_both
+from tests.experts.models import EVERYTHING, ByHand, family, on_ranks, pair, step_both
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights
 
@@ -39,29 +41,95 @@ class BatchedMuon(torch.optim.Optimizer):
                 param.sub_(self.twist(param, x), alpha=group["lr"] / state["step"])
 
 
-TWISTS = {
+WITH_TOTALS = {
     "a norm": lambda p, u: u / u.norm().clamp(min=1e-3),
     "a clip that is seldom reached": lambda p, u: u / (p.abs().max() / 50).clamp(min=1),
+    "a branch that is seldom taken": lambda p, u: u * 0 if p.grad.norm() > 1e30 else u,
+}
+TWISTS = {
     "the longest side": lambda p, u: u * max(p.shape[:2]) ** 0.5,
     "the shortest side": lambda p, u: u * min(p.shape) ** 0.5,
-    "a least size": lambda p, u: u.sign() if p.numel() > 4096 else u,
+    "a least size": lambda p, u: u.sign() if p.shape.numel() > 2048 else u,
     "a step without gradient": lambda p, u: u * (0.999 + 0.001 * p.grad.any()),
-    "a branch that is seldom taken": lambda p, u: u * 0 if p.grad.norm() > 1e30 else u,
+    "a flattening": lambda p, u: (u.flatten(1) @ u.flatten(1).T @ u.flatten(1)).view_as(u) / 1e3,
+    "a total of coupled values": lambda p, u: u / (1 + (u - u.mean(0)).norm()),
+    "a size from the shape": lambda p, u: u / (p.norm() / p.shape.numel() ** 0.5 / 9).clamp(min=1),
+    "a branch on an element": lambda p, u: u * 0 if p.grad[0, 0, 0] > 1e30 else u,
 }
 
 
 def test_a_trial_tells_whether_experts_are_treated_one_by_one():
     def job(_rank):
-        params = [nn.Parameter(torch.zeros(8, 32, 24, device="cpu"))]
+        params = [nn.Parameter(torch.zeros(4, 32, 24, device="cpu"))]
 
-        def passes(optimizer):
-            return bool(separable(optimizer, torch.device("cpu"), params))
+        def verdict(twist):
+            found = separable(BatchedMuon(params, twist), torch.device("cpu"), params)
+            return [uses is not None for uses in found.values()]
 
-        assert passes(BatchedMuon(params))
-        assert not passes(torch.optim.Adafactor(params))
-        assert [name for name, each in TWISTS.items() if passes(BatchedMuon(params, each))] == []
+        assert verdict(None) == [False]
+        assert separable(Lamb(params), torch.device("cpu"), params)
+        assert [name for name, each in WITH_TOTALS.items() if verdict(each) != [True]] == []
+        assert [name for name, each in TWISTS.items() if verdict(each)] == []
 
     run_ranks(1, job)
+
+
+class Lamb(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.02})
+
+    @torch.no_grad()
+    def step(self):
+        params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        for param, norm in zip(params, torch._foreach_norm(params) if params else (), strict=True):
+            square = self.state[param].setdefault("square", torch.zeros_like(param))
+            update = param.grad / (square.lerp_(param.grad.square(), 0.1).sqrt() + 1e-2)
+            if (size := update.pow(2).mean().sqrt().item() * update.numel() ** 0.5) > 0:
+                self.state[param]["trust"] = trust = norm.clamp(0, 10) / size
+                param.sub_(update * trust, alpha=0.02)
+
+
+def test_only_totals_travel_for_adafactor_and_lamb(tmp_path):
+    makers = [torch.optim.Adafactor]
+    if EVERYTHING:
+        makers += [Lamb, partial(torch.optim.Adafactor, foreach=True), transformers.Adafactor]
+        makers += [partial(pytorch_optimizer.Lamb, eps=1e-3), pytorch_optimizer.LARS]
+
+    def job(world, resumes):
+        for number, make_optimizer in enumerate(makers):
+            offload = "cpu" if world.device.type != "cpu" and number % 2 else None
+            both = model, optimizer, plain, reference = pair(
+                lambda: family("Mixtral", num_hidden_layers=1), make_optimizer, offload=offload
+            )
+            if resumes:
+                sw.load(tmp_path / str(number), model, optimizer)
+                saved = torch.load(tmp_path / f"{number}.pt")
+                plain.load_state_dict(saved[0])
+                reference.load_state_dict(saved[1])
+            with mock.patch.object(Split, "gather", side_effect=AssertionError("experts travel")):
+                for step in range(2):
+                    step_both(world, both, step)
+            assert_same_weights(model, plain, 1e-5)
+            if not resumes:
+                sw.save(tmp_path / str(number), model, optimizer)
+            if not resumes and world.is_main:
+                torch.save((plain.state_dict(), reference.state_dict()), tmp_path / f"{number}.pt")
+
+    on_ranks(partial(job, resumes=False))
+    if EVERYTHING:
+        on_ranks(partial(job, resumes=True), 4, "simulated", expert_parallel=2)
+
+
+def a_step_that_the_trial_has_not_seen(world):
+    def twist(param, update):
+        return update.flip(0) if update.norm() < 1e-20 and param.norm() > 1e6 else update
+
+    model, optimizer, *_ = pair(ByHand, partial(BatchedMuon, twist=twist))
+    with torch.no_grad():
+        model.layers[0].experts.up.fill_(1e6)
+    sum(param.sum() * 0 for param in model.parameters()).backward()
+    with pytest.raises(sw.ShardwiseError, match="`flip` to layers"):
+        optimizer.step()
 
 
 def few_experts():
@@ -122,7 +190,7 @@ def test_experts_are_stepped_where_they_are_and_resume_on_any_layout(tmp_path):
 @pytest.mark.parametrize("offload", [None, "cpu"][: 1 + EVERYTHING])
 def test_weights_that_fail_the_trial_are_gathered(offload):
     def twist(param, update):
-        return update / (1 + update.norm()) if param.dim() == 2 else update
+        return update / (1 + update.norm(dim=0)) if param.dim() == 2 else update
 
     def job(world):
         both = pair(ByHand, partial(BatchedMuon, twist=twist), offload=offload)
@@ -131,5 +199,6 @@ def test_weights_that_fail_the_trial_are_gathered(offload):
                 step_both(world, both, step)
         assert {call.args[1].dim() for call in spy.call_args_list} == {2}
         assert_same_weights(both[0], both[2], 1e-5)
+        a_step_that_the_trial_has_not_seen(world)
 
     on_ranks(job)

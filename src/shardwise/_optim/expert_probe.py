@@ -4,8 +4,12 @@ Then a rank can step the experts that it holds. Two things are tried apart: that
 values change nothing, and that their number changes nothing. Only the first is exact, since a
 kernel may round differently on another shape. A step that branches on the values fails, since a
 trial may never take the branch that couples the experts.
+
+If that fails, it is tried again with `Totals`. The parts are then given the totals of the whole,
+and their own must add up to those.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -16,8 +20,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from shardwise import _operators as operators
 from shardwise._memory.elements import master_dtype
 from shardwise._optim.captured_state import OWN_FORMAT, capture, tables_of
+from shardwise._optim.expert_totals import Combine, Totals
 from shardwise._optim.probe import Probe, is_close
 from shardwise._optim.swap import State, with_wrapped
 from shardwise._torch.tensors import flatten_subclass, leaves
@@ -28,23 +34,43 @@ _ROUNDING = 0.1  # of a tensor's norm; Muon computes in bf16
 _READS = frozenset({"item", "tolist", "__bool__", "__float__", "__int__", "equal", "allclose"})
 
 Shapes = dict[Tensor, tuple[int, ...]]
+Uses = dict[Tensor, frozenset[str] | None]  # the operators that `Totals` noted; None without it
+Part = Callable[[int], range]  # of so many experts
 
 
-def separable(optimizer: Optimizer, device: torch.device, params: list[Tensor]) -> set[Tensor]:
+def separable(optimizer: Optimizer, device: torch.device, params: list[Tensor]) -> Uses:
     """Those of these stacked weights whose update and state can be cut along dimension 0."""
-    if not params or len(with_wrapped(optimizer)) > 1:
-        return set()
+    if len(with_wrapped(optimizer)) > 1:
+        return {}
     params = [p for p in params if _fits(p.shape, optimizer.state.get(p) or {})]
+    found = _in_two_sizes(optimizer, device, params, with_totals=False)
+    rest = [param for param in params if param not in found]
+    return found | _in_two_sizes(optimizer, device, rest, with_totals=True)
+
+
+def _in_two_sizes(
+    optimizer: Optimizer, device: torch.device, params: list[Tensor], with_totals: bool
+) -> Uses:
+    """A rule may pick the longest or the shortest sides, or begin at some size."""
     groups = {p: id(group) for group in optimizer.param_groups for p in group["params"]}
+    passing = functools.partial(_passing, optimizer, device, with_totals)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            # A rule may pick the longest or the shortest sides, or begin at some size.
-            passed = _passing(optimizer, device, {p: _narrow(p.shape) for p in params})
-            kinds = {(groups[p], p.shape): p for p in passed}
-            wide = set(_passing(optimizer, device, {p: _wide(p.shape) for p in kinds.values()}))
+            shapes: Shapes = {p: _narrow(p.shape) for p in params}
+            if with_totals and shapes:  # that is slow, so try one of those that are stepped alike
+                uses = _Experts(optimizer, device, shapes, True, range, False, None).uses
+                kinds = {p: (groups[p], p.shape, frozenset(uses[p])) for p in params}
+            else:
+                kinds = {p: (groups[p], p.shape, frozenset()) for p in passing(shapes)}
+            tried = {kind: param for param, kind in kinds.items()}
+            passed = passing({p: _wide(p.shape) for p in tried.values()})
+            if with_totals:
+                narrow = passing({p: shapes[p] for p in passed})
+                passed = {p: passed[p] | narrow[p] for p in narrow}
     except Exception:
-        return set()
-    return {param for param in passed if kinds[groups[param], param.shape] in wide}
+        return {}
+    twins = {p: tried[kind] for p, kind in kinds.items() if tried[kind] in passed}
+    return {p: passed[twin] if with_totals else None for p, twin in twins.items()}
 
 
 def _fits(shape: torch.Size, state: State) -> bool:
@@ -69,31 +95,36 @@ def _wide(shape: torch.Size) -> tuple[int, ...]:
     return min(shape[0], max(3, _ELEMENTS // math.prod(sides))), *sides
 
 
-def _passing(optimizer: Optimizer, device: torch.device, shapes: Shapes) -> list[Tensor]:
-    if not (params := list(shapes)):
-        return []
+def _last_half(experts: int) -> range:
+    return range(experts - experts // 2, experts)
 
-    def agree(probe: _Experts, compare: Callable[[Tensor, Tensor], bool]) -> set[Tensor]:
-        def same(param: Tensor, some: Tensor, whole: Tensor) -> bool:
-            if not whole.dim():
-                return is_close(some, whole)
-            fits = some.shape == (probe.count(param), *whole.shape[1:])
-            return fits and len(whole) == shapes[param][0] and compare(some[-1], whole[-1])
 
-        found = probe.run(params, seed=0)
-        return {
-            param
-            for param in probe.plain
-            if len(found[param]) == len(expected[param])
-            and all(same(param, *pair) for pair in zip(found[param], expected[param], strict=True))
-        }
+def _first_half(experts: int) -> range:
+    return range(experts - experts // 2)
 
-    expected = _Experts(optimizer, device, shapes).run(params, seed=0)
-    passed = agree(_Experts(optimizer, device, shapes, disturbed=True), is_close)
-    for share in 0.5, 0:
+
+def _last(experts: int) -> range:
+    return range(experts - 1, experts)
+
+
+def _passing(
+    optimizer: Optimizer, device: torch.device, with_totals: bool, shapes: Shapes
+) -> dict[Tensor, frozenset[str]]:
+    if not shapes:
+        return {}
+    run = functools.partial(_Experts, optimizer, device, shapes, with_totals)
+    whole = run(range, False, None)
+    passed = run(range, True, whole).agreeing(is_close)
+    for part in (_last,) if with_totals else (_last_half, _last):
         if passed:
-            passed &= agree(_Experts(optimizer, device, shapes, share), _is_near)
-    return [param for param in params if param in passed]
+            passed &= run(part, False, whole).agreeing(_is_near)
+    # Large values too, since a total may count only where it reaches a limit.
+    wholes = [whole, run(range, True, None)] if passed and with_totals else []
+    for each in wholes:
+        first, last = (run(part, each.disturbed, each) for part in (_first_half, _last_half))
+        passed = {param for param in passed & last.agreeing(_is_near) if last.adds_up(first, param)}
+    uses = {p: frozenset().union(*(each.uses[p] for each in wholes)) for p in shapes if p in passed}
+    return {param: each for param, each in uses.items() if not each & operators.READS}
 
 
 def _is_near(first: Tensor, second: Tensor) -> bool:
@@ -118,23 +149,70 @@ class _NoReads(TorchFunctionMode):
         return result
 
 
+class _Replayed(Totals):
+    def __init__(self, optimizer: Optimizer, trial: "_Experts") -> None:
+        super().__init__(optimizer, trial.shares)
+        self._trial = trial
+
+    def complete(self, weight: Tensor, part: Tensor, combine: Combine) -> Tensor:
+        own, whole = self._trial.totals[weight], self._trial.whole
+        own.append((part.clone(), combine))
+        known = whole.totals[weight] if whole else own
+        return known[len(own) - 1][0].clone() if len(own) <= len(known) else part
+
+    def note(self, weight: Tensor, use: str) -> None:
+        self._trial.uses[weight].add(use)
+
+
 class _Experts(Probe):
-    """Steps the last `share` of the experts. `disturbed` changes all but the very last."""
+    """Steps a `part` of the experts, to compare with `whole`. `disturbed` spares only the last."""
 
     def __init__(
         self,
         optimizer: Optimizer,
         device: torch.device,
         shapes: Shapes,
-        share: float = 1,
-        disturbed: bool = False,
+        with_totals: bool,
+        part: Part,
+        disturbed: bool,
+        whole: "_Experts | None",
     ) -> None:
         super().__init__(optimizer, device, 8, ())
-        self._shapes, self._share, self._disturbed = shapes, share, disturbed
+        self._shapes, self._with_totals, self._part = shapes, with_totals, part
+        self.disturbed, self.whole = disturbed, whole
+        self.shares = {param: (len(part(shape[0])), shape[0]) for param, shape in shapes.items()}
+        self.totals: dict[Tensor, list[tuple[Tensor, Combine]]] = {param: [] for param in shapes}
+        self.uses: dict[Tensor, set[str]] = {param: set() for param in shapes}
         self.plain: set[Tensor] = set()  # those whose state a checkpoint can cut
+        self.outcome = self.run(list(shapes), seed=0)
 
-    def count(self, param: Tensor) -> int:
-        return max(1, int(self._shapes[param][0] * self._share))
+    def agreeing(self, compare: Callable[[Tensor, Tensor], bool]) -> set[Tensor]:
+        """The weights whose last expert has fared as in the whole."""
+        assert self.whole
+        found, expected = self.outcome, self.whole.outcome
+
+        def same(param: Tensor, some: Tensor, whole: Tensor) -> bool:
+            if not whole.dim():
+                return is_close(some, whole)
+            held, experts = self.shares[param]
+            fits = some.shape == (held, *whole.shape[1:]) and len(whole) == experts
+            return fits and compare(some[-1], whole[-1])
+
+        return {
+            param
+            for param in self.plain
+            if len(found[param]) == len(expected[param])
+            and all(same(param, *pair) for pair in zip(found[param], expected[param], strict=True))
+        }
+
+    def adds_up(self, rest: "_Experts", param: Tensor) -> bool:
+        """Whether its totals and those of the other experts give the whole's."""
+        assert self.whole
+        logs = [each.totals[param] for each in (self, rest, self.whole)]
+        return len(set(map(len, logs))) == 1 and all(
+            torch.allclose(combine(torch.stack([own, other])), whole, rtol=1e-3, atol=0)
+            for (own, combine), (other, _), (whole, _) in zip(*logs, strict=True)
+        )
 
     def _tiny(self, param: Tensor, draw: int) -> Tensor:
         if param not in self._shapes:
@@ -142,9 +220,10 @@ class _Experts(Probe):
         values = self._random(param, draw, self._shapes[param])
         if not draw:
             values.view(-1)[1::2] = 0  # here even the smallest update keeps all its bits
-        if self._disturbed:
+        if self.disturbed:
             values[:-1] = values[:-1].flip(-1) * (300 if draw > 1 else -100)
-        return values[-self.count(param) :].clone()
+        own = self._part(len(values))
+        return values[own.start : own.stop].clone()
 
     def _start(self, param: Tensor) -> Tensor:
         return self._tiny(param, 0)
@@ -161,10 +240,11 @@ class _Experts(Probe):
         super()._give_gradients(params, step)
         for param in params if step == _IDLE_STEP else ():
             assert param.grad is not None
-            param.grad[0 if self._disturbed else -1 :] = 0
+            experts = self._shapes[param][0]
+            param.grad[0 if self.disturbed else experts - 1 - self._part(experts).start :] = 0
 
     def _step(self, clone: Optimizer) -> None:
-        with _NoReads():
+        with _Replayed(clone, self) if self._with_totals else _NoReads():
             super()._step(clone)
 
     def _finished(self, clone: Optimizer, params: list[Tensor]) -> None:

@@ -4,13 +4,13 @@ Weights and gradients stay sharded; a step moves 1/N of them to each rank and ba
 sees the user's own parameter objects, so whatever it has noted about them holds.
 
 A split parameter is gathered for its step, but for experts that can be stepped where they are: a
-listed one, which one rank holds whole, and stacked ones that the optimizer treats one by one.
+listed one, which one rank holds whole, and stacked ones that the optimizer treats one by one but
+for totals such as a norm.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from itertools import compress
 
 import torch
 from torch import Tensor, optim
@@ -24,6 +24,7 @@ from shardwise._layout.owners import assign_owners
 from shardwise._log import warn_once
 from shardwise._optim.captured_state import OWN_STATE
 from shardwise._optim.expert_probe import separable
+from shardwise._optim.expert_totals import AcrossRanks
 from shardwise._optim.functional_step import FunctionalStep
 from shardwise._optim.probe import require_independent
 from shardwise._optim.state_view import has_elements
@@ -56,6 +57,7 @@ class WholeTensorUpdate(UpdateStrategy):
         self._owner: dict[ShardedParam, int] = {}
         self._stepped: set[ShardedParam] = set()
         self._own_experts: set[ShardedParam] = set()
+        self._with_totals: dict[ShardedParam, frozenset[str]] = {}  # see `AcrossRanks`
 
     def update(self, groups: Groups, gradients: Gradients, step: Method) -> list[ShardedParam]:
         grads, factor = local_grads(gradients, list(groups))
@@ -81,7 +83,7 @@ class WholeTensorUpdate(UpdateStrategy):
             for batch in self._batches(sparams):
                 with self._at_owners(batch, grads, factor) as owned, failing_together(group, name):
                     try:
-                        call_on(optimizer, method, owned)
+                        call_on(optimizer, self._completing_totals(method, owned), owned)
                     except Exception as error:
                         raise ShardwiseError(
                             f"{name} raised {type(error).__name__} on the {len(owned)} parameters "
@@ -90,6 +92,15 @@ class WholeTensorUpdate(UpdateStrategy):
                         ) from error
                 outcome = "Some weights have changed, so load a checkpoint"
         return sparams
+
+    def _completing_totals(self, method: Method, owned: Tensors) -> Method:
+        tried = {sparam: uses for sparam, uses in self._with_totals.items() if sparam in owned}
+
+        def call(optimizer: Optimizer) -> object:
+            with AcrossRanks(optimizer, tried):
+                return method(optimizer)
+
+        return call if tried else method
 
     @contextlib.contextmanager
     def _at_owners(
@@ -170,11 +181,18 @@ class WholeTensorUpdate(UpdateStrategy):
         }
         self._own_experts.update(sparam for sparam, count in holders.items() if count == 1)
         stacked = [sparam for sparam, count in holders.items() if count > 1]
-        if stacked and not self._draws_noise:
-            found = separable(self.optimizer, self._device, [sparam.key for sparam in stacked])
-            own = [sparam.key in found for sparam in stacked]
-            everyones = self._group.all_gather_object("compare probes of experts", own)
-            self._own_experts.update(compress(stacked, map(all, zip(*everyones, strict=True))))
+        if not stacked or self._draws_noise:
+            return
+        found = separable(self.optimizer, self._device, [sparam.key for sparam in stacked])
+        own = [(each.key in found, found.get(each.key) is not None) for each in stacked]
+        everyones = self._group.all_gather_object("compare probes of experts", own)
+        for sparam, *verdicts in zip(stacked, *everyones, strict=True):
+            if set(verdicts) == {(True, False)}:
+                self._own_experts.add(sparam)
+            # A rank without experts would not come to complete the totals.
+            elif set(verdicts) == {(True, True)} and holders[sparam] == sparam.split.group.size:
+                self._own_experts.add(sparam)
+                self._with_totals[sparam] = found[sparam.key] or frozenset()
 
     def steps_own_experts(self, sparam: ShardedParam) -> bool:
         return sparam in self._own_experts
