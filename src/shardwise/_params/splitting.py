@@ -139,25 +139,35 @@ def split_as(
         construction.shard([param])
     stored = local_param(param)
     sparam, unit = stored_param(stored), unit_of(stored)
-    with torch.no_grad():
-        (whole,) = current_values([stored])
-        if earlier := split_of(param):  # experts that tensor parallelism has split first
-            whole = earlier.gather(whole, "undo a split")
-        if not unit:  # sharded values are the same everywhere
-            whole = whole.contiguous()
-            whole = whole if group.rank == 0 else torch.empty_like(whole)
-            group.broadcast("start a split parameter", whole.view(-1), 0).wait()
-        values = how.scatter(whole).clone(memory_format=torch.contiguous_format)
-        local = nn.Parameter(values, param.requires_grad)
-    del whole
+    shards = mesh.expert_sharding() if how.of_experts else mesh.sharding()
+    # Experts are a run of the elements, so no rank needs the whole.
+    is_run = how.of_experts and stored is param and sparam is not None and sparam.row_major
+    if sparam and unit and is_run:
+        blank = torch.empty((), dtype=param.dtype, device=param.device)
+        local = nn.Parameter(blank.expand(how.local_shape(param.shape)), param.requires_grad)
+        first = next((at for rank, at, _, _ in how.ownership.placed() if rank == group.rank), 0)
+        building.shard_part(sparam, first * param.shape[1:].numel(), local, shards)
+    else:
+        local = nn.Parameter(_local_values(param, how), param.requires_grad)
     if sparam and unit:
         sparam.set_state(ParamState.DETACHED)
         unit.retire()
     make_split(param, local, how, kind)
-    if sparam and unit:
-        shards = mesh.expert_sharding() if how.of_experts else mesh.sharding()
+    if sparam and unit and not is_run:
         building.shard_alone(mesh, shards, local, sparam.name, sparam.classes)
     if how.of_experts:
         mesh.install_once(SplitTensor, lambda: accept_in_foreach(SplitTensor))
     else:
         calls.install(mesh)
+
+
+@torch.no_grad()
+def _local_values(param: nn.Parameter, how: Split) -> Tensor:
+    (whole,) = current_values([stored := local_param(param)])
+    if earlier := split_of(param):  # experts that tensor parallelism has split first
+        whole = earlier.gather(whole, "undo a split")
+    if not unit_of(stored):  # sharded values are the same everywhere
+        whole = whole.contiguous()
+        whole = whole if how.group.rank == 0 else torch.empty_like(whole)
+        how.group.broadcast("start a split parameter", whole.view(-1), 0).wait()
+    return how.scatter(whole).clone(memory_format=torch.contiguous_format)

@@ -11,6 +11,7 @@ from torch import nn
 
 from shardwise._comm.mesh import Mesh
 from shardwise._errors import ShardwiseError
+from shardwise._params.init.stacking import stack_in_shards
 from shardwise._params.stage3 import building
 from shardwise._torch.fake import faking
 
@@ -33,17 +34,17 @@ def loading_one_by_one() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def skip_warm_ups(mesh: Mesh) -> None:
-    """With a `device_map`, as for any quantised model, it allocates the whole model's size.
-
-    The libraries import these modules lazily, so call this whenever a module is built.
-    """
+def adapt(mesh: Mesh) -> None:
+    """The libraries import these modules lazily, so call this whenever a module is built."""
+    if kind := getattr(sys.modules.get("transformers.core_model_loading"), "WeightConverter", None):
+        mesh.install_once(kind, functools.partial(stack_in_shards, kind))
     for name, function in _WARM_UPS.items():
         if hasattr(library := sys.modules.get(name), function):
             mesh.install_once(name, functools.partial(_skip_while_building, library, function))
 
 
 def _skip_while_building(library: object, name: str) -> Callable[[], None]:
+    """With a `device_map`, as for any quantised model, it allocates the whole model's size."""
     plain = getattr(library, name)
 
     @functools.wraps(plain)

@@ -107,5 +107,5 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> n
 def _on_module(parent: nn.Module, *_: object) -> None:
     if construction := building.construction():
         runtime.watch(parent)
-        loaders.skip_warm_ups(construction.mesh)
+        loaders.adapt(construction.mesh)
         keep_ranks_in_step([parent], construction.mesh.all.size > 1)

@@ -5,8 +5,9 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from shardwise._comm.group import Group
 from shardwise._comm.mesh import Mesh
+from shardwise._layout.buckets import ShardRange
 from shardwise._memory.buffers import return_to_system
 from shardwise._memory.elements import in_memory_order
 from shardwise._params.packed import is_8_bit_float
@@ -33,14 +35,22 @@ def _install(sparam: ShardedParam, bucket: ShardedBucket) -> ShardedParam:
     return sparam
 
 
+def _alone(
+    mesh: Mesh, group: Group, param: nn.Parameter, name: str, classes: ParamClasses
+) -> tuple[ShardedParam, ShardedBucket]:
+    sparam = ShardedParam(param, name, classes)
+    bucket = ShardedBucket(mesh, group, [sparam], param.dtype, param.device)
+    bucket.shard = bucket.new_shard(param.dtype)
+    bucket.shard[sparam.local.length :].zero_()
+    return sparam, bucket
+
+
 def shard_alone(
     mesh: Mesh, group: Group, param: nn.Parameter, name: str, classes: ParamClasses, source: int = 0
 ) -> ShardedParam:
     """Scatter one rank's values of a parameter that is whole now, as a unit of its own."""
-    sparam = ShardedParam(param, name, classes)
-    bucket = ShardedBucket(mesh, group, [sparam], param.dtype, param.device)
-    bucket.shard, length = bucket.new_shard(param.dtype), sparam.local.length
-    bucket.shard[length:].zero_()
+    sparam, bucket = _alone(mesh, group, param, name, classes)
+    length = sparam.local.length
     sent = in_memory_order(param.detach(), sparam.strides)
     if group.rank == source:
         sent_sizes = [bucket.layout.shard_range(0, rank).length for rank in range(group.size)]
@@ -50,6 +60,34 @@ def shard_alone(
     label = f"scatter {name} {tuple(sparam.shape)} {param.dtype}"
     group.all_to_all(label, sparam.in_shard(bucket.shard), sent, received_sizes, sent_sizes).wait()
     return _install(sparam, bucket)
+
+
+def shard_part(source: ShardedParam, start: int, param: nn.Parameter, group: Group) -> None:
+    """Shard `param` alone over `group`, with the elements of `source` from `start` on.
+
+    They go from shard to shard. All ranks that shard `source` call it, each with its own `start`.
+    """
+    old, label = source.bucket, f"divide {source.name}"
+    sparam, bucket = _alone(old.mesh, group, param, source.name, source.classes)
+    wanted = sparam.local._replace(in_tensor=start + sparam.local.in_tensor)
+
+    def overlap(first: ShardRange, second: ShardRange) -> range:
+        stop = min(each.in_tensor + each.length for each in (first, second))
+        return range(max(first.in_tensor, second.in_tensor), stop)
+
+    held = (old.layout.shard_range(source.index, rank) for rank in range(old.group.size))
+    coming = [len(overlap(each, wanted)) for each in held]
+    going = [overlap(source.local, each) for each in old.group.all_gather_object(label, wanted)]
+    own, first = old.master_shard(source), source.local.in_tensor
+    runs = [slice(each.start - first, each.stop - first) for each in going if each]
+    is_in_order = all(one.stop == other.start for one, other in pairwise(runs))
+    if not is_in_order:
+        sent = torch.cat([own[each] for each in runs])
+    else:
+        sent = own[runs[0].start : runs[-1].stop] if runs else own[:0]
+    received = sparam.in_shard(bucket.shard)
+    old.group.all_to_all(label, received, sent, coming, list(map(len, going))).wait()
+    _install(sparam, bucket)
 
 
 def converted(
@@ -127,7 +165,8 @@ class Construction:
     """Keeps the latest parameters whole, and shards the rest.
 
     Every rank runs the same initialisers on whole tensors, and rank 0's values are the ones
-    kept. So the weights do not depend on the number of ranks.
+    kept. So the weights do not depend on the number of ranks. Stacked experts are most of
+    a layer, so they are whole only from an initialiser's call until the next parameter's.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -157,19 +196,28 @@ class Construction:
         return dtypes[-1] if dtypes and _may_cast(param) else param.dtype
 
     def add(self, param: nn.Parameter, name: str) -> None:
-        block, earlier = self.blocks[-1], self._queue.pop(id(param), None)
+        earlier = self._queue.pop(id(param), None)
         self._make_room(_KEPT_WHOLE - 1)
-        if earlier and earlier[0]() is param:
-            self._keep_whole(ShardedParam(param, name, earlier[1].classes))
-        else:
-            block.classes.enroll(param)
-            block.made.append(weakref.ref(param))
-            self._keep_whole(ShardedParam(param, name, block.classes))
+        classes = earlier[1].classes if earlier and earlier[0]() is param else self._enroll(param)
+        self._keep_whole(ShardedParam(param, name, classes))
+        is_loaded = vars(param).get("_is_hf_initialized")  # its loader writes no more
+        if self._may_stack_experts(param) and (is_loaded or not is_aliased(param)):
+            self.shard([param])
 
-    def make_whole(self, sparams: list[ShardedParam]) -> None:
-        """For an initialiser that comes late."""
+    def add_blank(self, param: nn.Parameter, name: str) -> ShardedParam:
+        """Only its shape counts. Each rank then fills its own shard."""
+        return _install(*_alone(self.mesh, self.mesh.all, param, name, self._enroll(param)))
+
+    def _enroll(self, param: nn.Parameter) -> ParamClasses:
+        block = self.blocks[-1]
+        block.classes.enroll(param)
+        block.made.append(weakref.ref(param))
+        return block.classes
+
+    def make_whole(self, sparams: list[ShardedParam], operands: Sequence[Tensor] = ()) -> None:
+        """For an initialiser that comes late. Its other `operands` stay as they are."""
         sparams = list(dict.fromkeys(sparams))
-        self._make_room(max(0, _KEPT_WHOLE - len(sparams)))
+        self._make_room(max(0, _KEPT_WHOLE - len(sparams)), operands)
         for sparam in sparams:
             unit = unit_of(sparam.param)
             assert unit is not None
@@ -220,10 +268,15 @@ class Construction:
         self.add(twin, source.name)
         return twin
 
-    def _make_room(self, keep: int) -> None:
-        whole = self.building()
-        older = whole[: max(0, len(whole) - keep)]
-        self.shard([param for param in older if not _may_be_written_elsewhere(param)])
+    def _make_room(self, keep: int, operands: Sequence[Tensor] = ()) -> None:
+        whole, needed = self.building(), set(map(id, operands))
+        older = [
+            p for n, p in enumerate(whole, keep) if n < len(whole) or self._may_stack_experts(p)
+        ]
+        self.shard([p for p in older if id(p) not in needed and not _may_be_written_elsewhere(p)])
+
+    def _may_stack_experts(self, param: nn.Parameter) -> bool:
+        return param.dim() == 3 and self.mesh.world.expert_size > 1
 
 
 def _may_cast(param: nn.Parameter) -> bool:

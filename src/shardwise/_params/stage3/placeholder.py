@@ -178,7 +178,7 @@ def _call(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, An
         and not running
         and all(map(_from_construction, ours))
     ):
-        construction.make_whole([_sparam(tensor) for tensor in ours])
+        construction.make_whole([_sparam(tensor) for tensor in ours], [*map(_origin, tensors)])
         return _on_whole(func, args, kwargs)
     if running:
         return _in_units(func, args, kwargs, ours)
@@ -320,7 +320,7 @@ def _assign(target: Tensor, value: Tensor) -> None:
     ):
         building.converted(_sparam(value), value.dtype, value.device, into=_sparam(target).param)
     elif _from_construction(target) and (construction := building.construction()):
-        construction.make_whole([_sparam(target)])
+        construction.make_whole([_sparam(target)], [value])
         target.data = value.detach()
     elif value.shape == target.shape and can_assign(_sparam(target), value.dtype):
         _detach_aliases(_sparam(target))
