@@ -112,7 +112,7 @@ def test_expert_parallel_ranks_may_have_different_numbers_of_batches_to_evaluate
 def test_a_model_that_cannot_be_split_unaided_is_refused(name):
     def job():
         launch = Launch(2, **{name: 2})
-        with pytest.raises(sw.ShardwiseError, match=f"shardwise.{name}"):
+        with pytest.raises(sw.ShardwiseError, match=f"{name}=2 does not fit"):
             launch.trainer().fit(Module(), launch.loader())
 
     on_ranks(2, job)

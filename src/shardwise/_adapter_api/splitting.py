@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from shardwise._comm.mesh import SAME_BATCH_AXES
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
-from shardwise._experts.finding import is_expert_module
+from shardwise._experts.finding import ExpertChoice
 from shardwise._experts.local import is_expert
 from shardwise._experts.splitting import expert_parallel
 from shardwise._layout.ownership import Ownership
@@ -70,6 +70,7 @@ def split_over_mesh(
     example_inputs: Callable[[nn.Module], object],
     required: bool,
     parts: Callable[[nn.Module], list[nn.Module]] | None = None,
+    experts: ExpertChoice | None = None,
 ) -> None:
     """Split each model along those axes of the world that it is not split along yet.
 
@@ -78,6 +79,8 @@ def split_over_mesh(
     each. Without, it is asked only about a model that does not say what inputs it takes.
     """
     world = current_mesh().world
+    if experts is not None and world.expert_size == 1:
+        warn_once("experts= divides nothing unless expert_parallel= is more than 1.")
 
     def traced(model: nn.Module) -> list[tuple[nn.Module, object]]:
         if parts:
@@ -101,14 +104,8 @@ def split_over_mesh(
             context_parallel(part, example_inputs=inputs)
 
     def by_experts(model: nn.Module) -> None:
-        if any(map(is_expert, model.parameters())):
-            return
-        if not any(map(is_expert_module, model.modules())):
-            raise ArgumentError(
-                f"No experts were found in {type(model).__name__}. First name them in "
-                "shardwise.expert_parallel(model, experts=...) yourself."
-            )
-        expert_parallel(model)
+        if not any(map(is_expert, model.parameters())):
+            expert_parallel(model, experts=experts)
 
     for name, size, split in (
         ("tensor_parallel", world.tensor_size, by_tensor),

@@ -36,7 +36,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     Besides the stock arguments it takes, by keyword, the options of `shard` (`stage`,
     `compute_dtype`, `offload`, ...) and of `init` (`tensor_parallel`, `replicas`, ...). Tensor-
-    and context-parallel ranks that share a batch count as one process.
+    and context-parallel ranks that share a batch count as one process. `experts` is as for
+    `expert_parallel`.
     """
 
     _takes_sharded_models = True  # the stock class refuses them
@@ -46,11 +47,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         options, world_options = (
             api.take(n, kwargs) for n in (api.SHARD_OPTIONS, api.INIT_OPTIONS)
         )
+        experts = kwargs.pop("experts", None)
         api.check_stage(options.get("stage", 3))
         given = dict(inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments)
         _setup.refuse_conflicts(given)
         self._world = world = _setup.join_world(given, world_options)
         self._sharding = self._new_sharding(options)
+        self._sharding.experts = experts
         if world.device.type == "cpu" and (world.size > 1 or not PartialState._shared_state):
             given["cpu"] = True
         super().__init__(**given)

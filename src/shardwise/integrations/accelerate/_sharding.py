@@ -21,6 +21,7 @@ class Sharding:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
+        self.experts: Any = None  # as for `expert_parallel`
         # Not the accelerator's lists: after `free_memory`, a model may yet get an optimizer.
         self._models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
@@ -91,7 +92,7 @@ class Sharding:
             for model in fresh:
                 _weights.note_dtypes(model)
             required = not is_auxiliary and self._are_main(fresh)
-            api.split_over_mesh(fresh, self._example_inputs, required)
+            api.split_over_mesh(fresh, self._example_inputs, required, experts=self.experts)
         whole = models[0] if len(models) == 1 else nn.ModuleList(models)
         if optimizers:
             _shard_with(whole, optimizers, options)

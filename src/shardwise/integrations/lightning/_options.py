@@ -41,12 +41,14 @@ class Options:
         self.stage, self.saves_folders = stage, state_dict_type == "sharded"
         self._has_split = False
         rest = dict(given)
+        self._experts = rest.pop("experts", None)
         of_base, of_shard = [*_OF_LIGHTNING, precision_name], api.SHARD_OPTIONS
         of_init = [name for name in api.INIT_OPTIONS if name != "device"]
         self.for_lightning, self._for_init = api.take(of_base, rest), api.take(of_init, rest)
         self._for_shard = api.take(of_shard, rest) | {"stage": stage}
         if rest:
-            name, known = next(iter(rest)), [*of_shard, *of_init, "state_dict_type", *of_base]
+            name = next(iter(rest))
+            known = [*of_shard, *of_init, "experts", "state_dict_type", *of_base]
             close = difflib.get_close_matches(name, known, n=1)
             remedy = f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}."
             raise ArgumentError(f"The strategy has no option {name}. {remedy}")
@@ -72,7 +74,7 @@ class Options:
     def split(self, model: nn.Module) -> None:
         """Apply each kind of parallelism that is asked for, unless the user has."""
         is_first, self._has_split = not self._has_split, True  # a second model may well be small
-        api.split_over_mesh([model], _example_inputs, is_first, _traceable_parts)
+        api.split_over_mesh([model], _example_inputs, is_first, _traceable_parts, self._experts)
 
     def shard(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Calls on the optimizers then reach the sharded one, so Lightning can keep them."""

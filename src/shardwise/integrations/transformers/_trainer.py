@@ -38,7 +38,7 @@ class TrainerMixin(TrlSupport):
 
     Besides that class's arguments it takes, by keyword, the options of `shard` (`stage`,
     `compute_dtype`, `offload`, ...) and of `init` (`tensor_parallel`, `context_parallel`,
-    `expert_parallel`, ...).
+    `expert_parallel`, ...), and `experts` as for `expert_parallel`.
 
     Args:
         deepspeed: A DeepSpeed configuration, as a path or a dict; by default `args.deepspeed`.
@@ -53,6 +53,7 @@ class TrainerMixin(TrlSupport):
         _private.require_known_version()
         self._shard_options = self._given_options = api.take(api.SHARD_OPTIONS, kwargs)
         self._init_options = api.take(api.INIT_OPTIONS, kwargs)
+        self._experts = kwargs.pop("experts", None)
         api.check_stage(self._shard_options.get("stage", 3))
         self._deepspeed_source = deepspeed
         self._config: Config | None = None
@@ -84,7 +85,8 @@ class TrainerMixin(TrlSupport):
             self._config = _arguments.filled_from(args, Config(source), world.data_size)
             self._shard_options = _arguments.merged_options(self._config, self._given_options)
             self._config.report_ignored()
-        ours = functools.partial(TrainerAccelerator, self, **self._shard_options)
+        options = self._shard_options | {"experts": self._experts}
+        ours = functools.partial(TrainerAccelerator, self, **options)
         with replaced(stock, Accelerator=ours):
             super().create_accelerator_and_postprocess()
         self.gather_function = self._gather_for_metrics
