@@ -93,6 +93,7 @@ MAY_GATHER = [
     ([(5, 3)], lambda w: (torch.embedding(w, IDS), F.embedding(IDS, w, scale_grad_by_freq=True))),
     ([(3, 5)], lambda x: [F.cross_entropy(x, TARGET, reduction=r) for r in ("none", "sum")]),
     ([(3, 5)], lambda x: F.cross_entropy(x, TARGET, label_smoothing=0.1)),
+    ([(3, 5)], lambda x: torch.autograd.grad(F.cross_entropy(x, TARGET), x, create_graph=True)),
     ([(3, 5)], lambda x: F.cross_entropy(x, TARGET, torch.arange(1.0, 6).double())),
     ([(3, 5)], lambda x: F.cross_entropy(x, x.softmax(1))),
     ([(3, 5)], lambda x: F.cross_entropy(x.masked_fill(BANNED, -torch.inf), TARGET)),

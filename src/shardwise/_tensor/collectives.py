@@ -28,6 +28,8 @@ from shardwise._tensor.split import Split
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.tensors import share_storage, version
 
+Mapping = Callable[[Tensor, Any], Tensor]  # takes a group or a split
+
 # Called for each collective, with "forward" or "backward" and its kind, to fill a plan's report.
 # Also with "cut" and a dimension, or with an operation such as "attention" and how it is done.
 observers: list[Callable[[str, str], None]] = []
@@ -42,90 +44,68 @@ class TypedFunction(torch.autograd.Function):
     apply: ClassVar[Callable[..., Tensor]]  # torch leaves it untyped
 
 
-@compiled_only_inline
-class _ReduceFrom(TypedFunction):
-    @staticmethod
-    def forward(ctx: Any, term: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        with torch.inference_mode(False):
-            result = torch.empty(term.shape, dtype=term.dtype, device=term.device)
-        label = f"sum a split product {tuple(term.shape)}"
-        group.all_reduce(label, result.view(-1), term.detach().contiguous().view(-1)).wait()
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        adjoint = _ReduceFrom if isinstance(ctx.group, ContextGroup) else _CopyTo
-        return adjoint.apply(grad, ctx.group), None
+def _sum(term: Tensor, group: Group) -> Tensor:
+    with torch.inference_mode(False):
+        result = torch.empty(term.shape, dtype=term.dtype, device=term.device)
+    label = f"sum a split product {tuple(term.shape)}"
+    group.all_reduce(label, result.view(-1), term.detach().contiguous().view(-1)).wait()
+    return result
 
 
-@compiled_only_inline
-class _CopyTo(TypedFunction):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return whole.view_as(whole)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _ReduceFrom.apply(grad, ctx.group), None
+def _copy(whole: Tensor, _group: Group) -> Tensor:
+    return whole.view_as(whole)
 
 
-@compiled_only_inline
-class _GatherFrom(TypedFunction):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
-        ctx.split = split
-        return split.gather(local, "gather a split tensor")
+def _gather(local: Tensor, split: Split) -> Tensor:
+    return split.gather(local, "gather a split tensor")
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return gather_backward(grad, ctx.split), None
+
+def _scatter(whole: Tensor, split: Split) -> Tensor:
+    local = split.scatter(whole)
+    # A view of an activation would keep all of it alive.
+    return local.clone() if split.in_context and share_storage(local, whole) else local
+
+
+def _pad(local: Tensor, split: Split) -> Tensor:
+    return split.pad(local)
+
+
+def _reduce_scatter(term: Tensor, split: Split) -> Tensor:
+    return split.reduce_scatter(term, "sum the gradient of a gathered tensor")
+
+
+def _both_ways(*pairs: tuple[Mapping, Mapping]) -> dict[Mapping, Mapping]:
+    return dict(pairs) | {second: first for first, second in pairs}
+
+
+_BACKWARD = _both_ways((_sum, _copy), (_gather, _scatter))
+_BACKWARD_IN_CONTEXT = _both_ways((_sum, _sum), (_gather, _reduce_scatter), (_scatter, _pad))
 
 
 @compiled_only_inline
-class _ScatterTo(TypedFunction):
+class _Map(TypedFunction):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, mapping: Mapping, how: Group | Split) -> Tensor:
+        in_context = isinstance(how.group if isinstance(how, Split) else how, ContextGroup)
+        ctx.opposite = (_BACKWARD_IN_CONTEXT if in_context else _BACKWARD)[mapping]
+        ctx.how, ctx.passes_terms = how, not in_context
+        return mapping(tensor, how)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Map.apply(grad, ctx.opposite, ctx.how), None, None
+
+
+@compiled_only_inline
+class _Enter(TypedFunction):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, split: Split) -> Tensor:
         ctx.split = split
-        local = split.scatter(whole)
-        # A view of an activation would keep all of it alive.
-        return local.clone() if split.in_context and share_storage(local, whole) else local
+        return _scatter(whole, split)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return (_Pad if ctx.split.in_context else _GatherFrom).apply(grad, ctx.split), None
-
-
-@compiled_only_inline
-class _Enter(_ScatterTo):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return whole_gradient(grad, ctx.split), None
-
-
-@compiled_only_inline
-class _Pad(TypedFunction):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
-        ctx.split = split
-        return split.pad(local)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _ScatterTo.apply(grad, ctx.split), None
-
-
-@compiled_only_inline
-class _ReduceScatter(TypedFunction):
-    @staticmethod
-    def forward(ctx: Any, term: Tensor, split: Split) -> Tensor:
-        ctx.split = split
-        return split.reduce_scatter(term, "sum the gradient of a gathered tensor")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _GatherFrom.apply(grad, ctx.split), None
 
 
 @compiled_only_inline
@@ -142,19 +122,19 @@ class _Reshard(TypedFunction):
 
 def gather_backward(grad: Tensor, split: Split) -> Tensor:
     """A local tensor's gradient, from that of the whole tensor."""
-    return (_ReduceScatter if split.in_context else _ScatterTo).apply(grad, split)
+    return _Map.apply(grad, _reduce_scatter if split.in_context else _scatter, split)
 
 
 def whole_gradient(grad: Tensor, split: Split) -> Tensor:
     """A whole tensor's true gradient, from that of the local tensor."""
-    return _GatherFrom.apply(grad / split.group.size if split.in_context else grad, split)
+    return _Map.apply(grad / split.group.size if split.in_context else grad, _gather, split)
 
 
 def _is_nested(tensor: Tensor) -> bool:
     return hasattr(type(tensor), "map_local")
 
 
-def _inside(mapping: Callable[[Tensor, Any], Tensor], tensor: Any, how: Group | Split) -> Tensor:
+def _inside(mapping: Mapping, tensor: Any, how: Group | Split) -> Tensor:
     if isinstance(how, Split) and how.dim == tensor.sharding.dim:
         return mapping(tensor.whole(), how)
     return tensor.map_local(lambda local: mapping(local, how))  # type: ignore[no-any-return]
@@ -171,7 +151,13 @@ def reduce_from(term: Tensor, group: Group) -> Tensor:
     observe("forward", "all-reduce")
     if isinstance(group, ContextGroup) and tracked(term):
         observe("backward", "all-reduce")
-    return _ReduceFrom.apply(term, group)
+    return _Map.apply(term, _sum, group)
+
+
+def from_each_rank(column: Tensor, group: Group) -> Tensor:
+    """The ranks' tensors, whose last dimension has size one, side by side."""
+    is_mine = torch.arange(group.size, device=column.device) == group.rank
+    return reduce_from(torch.where(is_mine, column, 0), group)
 
 
 def gather_from(local: Tensor, split: Split) -> Tensor:
@@ -181,7 +167,7 @@ def gather_from(local: Tensor, split: Split) -> Tensor:
     observe("forward", "gather")
     if split.in_context and tracked(local):
         observe("backward", "reduce-scatter")
-    return _GatherFrom.apply(local, split)
+    return _Map.apply(local, _gather, split)
 
 
 def scatter_to(whole: Tensor, split: Split) -> Tensor:
@@ -189,11 +175,11 @@ def scatter_to(whole: Tensor, split: Split) -> Tensor:
     if _is_nested(whole):
         return _inside(scatter_to, whole, split)
     if split.in_context:
-        return _ScatterTo.apply(whole, split)
+        return _Map.apply(whole, _scatter, split)
     if not tracked(whole):
         return split.scatter(whole)
     observe("backward", "gather")
-    return _ScatterTo.apply(whole, split)
+    return _Map.apply(whole, _scatter, split)
 
 
 def enter(whole: Tensor, split: Split) -> Tensor:
@@ -229,7 +215,7 @@ def copy_to(whole: Tensor, group: Group) -> Tensor:
                 return copy
             break
     observe("backward", "all-reduce")
-    result: Tensor = _CopyTo.apply(whole, group)
+    result = _Map.apply(whole, _copy, group)
     if not isinstance(whole, nn.Parameter):  # at stage 3 its memory comes and goes
         _recent_copies.append((whole, version(whole), group, result))
     return result

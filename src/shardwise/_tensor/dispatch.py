@@ -45,13 +45,28 @@ def rule(*names: str, in_context: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
+def is_torch_function(func: Function) -> bool:
+    """Any other may share a rule's name and mean something else."""
+    home = getattr(func, "__module__", None) or "torch"
+    return home.partition(".")[0] == "torch" and not home.startswith("torch._ops")
+
+
+def try_rule(found: Function, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The rule's result, or None if the call does not fit its signature."""
+    try:
+        return found(func, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise  # from inside the rule
+        return None
+
+
 @functools.lru_cache(maxsize=4096)
 def _look_up(func: Function, types: tuple[type, ...]) -> tuple[str, list[tuple[Function, bool]]]:
     """The operator's name and its rules, each with whether it needs a split first operand."""
     name = operators.name_of(func)
-    home = getattr(func, "__module__", None) or "torch"
-    if home.partition(".")[0] != "torch" or home.startswith("torch._ops"):
-        return name, []  # it may share a rule's name and mean something else
+    if not is_torch_function(func):
+        return name, []
     kind = FOR_EACH if name.startswith("_foreach_") else name
     found = [
         _rules.get(kind) or (_rules[ELEMENTWISE] if operators.acts_elementwise(name) else None)
@@ -91,18 +106,14 @@ def _dispatch(
         rules and _wants_ordinary_result(name) and not _gives_no_new_split_tensor(name, kwargs)
     ):
         rules = []
+    named = kwargs and {
+        _NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kwargs if key != "out"
+    }
     for found, needs_split in rules:
         if needs_split and not isinstance(first, SplitTensor):
             continue
-        named = {_NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kwargs if key != "out"}
-        try:
-            result = found(func, *args, **named)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:
-                raise  # from inside the rule, whose signature did fit
-        else:
-            if result is not None:
-                return None if result is NOTHING else result
+        if (result := try_rule(found, func, args, named)) is not None:
+            return None if result is NOTHING else result
     return on_gathered(func, args, kwargs)
 
 

@@ -24,10 +24,10 @@ from shardwise._activations.logits.formula import (
     without_autocast,
 )
 from shardwise._activations.logits.kernels import Kernel, as_whole_rows, kernel_for
-from shardwise._activations.logits.rowwise import wide
 from shardwise._activations.logits.sums import GradientSums
 from shardwise._errors import ShardwiseError
 from shardwise._tensor.collectives import TypedFunction
+from shardwise._tensor.rules.operands import wide
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.stand_ins import keeps_graph

@@ -11,6 +11,7 @@ from shardwise import _operators as operators
 from shardwise._activations.logits.tensor import Function, Logits
 from shardwise._errors import ShardwiseError
 from shardwise._params.stage3.views import targets_of
+from shardwise._tensor.dispatch import is_torch_function, try_rule
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.calls import is_collective
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, plain_views_in
@@ -39,9 +40,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 @functools.lru_cache(maxsize=4096)
 def _look_up(func: Function) -> tuple[str, Function | None]:
     name = operators.name_of(func)
-    home = getattr(func, "__module__", None) or "torch"
-    is_torch = home.partition(".")[0] == "torch" and not home.startswith("torch._ops")
-    if not is_torch or func.__name__ == "__set__":
+    if not is_torch_function(func) or func.__name__ == "__set__":
         return name, None
     is_elementwise = operators.acts_elementwise(name) and name not in ("clone", "copy_")
     return name, _rules.get(name) or (_rules[ELEMENTWISE] if is_elementwise else None)
@@ -60,16 +59,10 @@ def _dispatch(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return func(ours[0].real_values(name), *args[1:])
     elif name in _ANSWERED or _needs_only_shape(name, args, ours):
         return _on_shape(func, name, args, kwargs)
-    if found and kwargs.get("out") is None and all(each.is_lazy for each in ours):
-        try:
-            result = found(func, *args, **kwargs)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:
-                raise  # from inside the rule, whose signature did fit
-        else:
-            if result is not None:
-                _note_use(result, ours)
-                return result
+    is_lazy = kwargs.get("out") is None and all(each.is_lazy for each in ours)
+    if found and is_lazy and (result := try_rule(found, func, args, kwargs)) is not None:
+        _note_use(result, ours)
+        return result
     return _on_values(func, name, args, kwargs, ours)
 
 

@@ -20,6 +20,7 @@ from shardwise._activations.logits.formula import (
 )
 from shardwise._activations.logits.sums import GradientSums
 from shardwise._memory.buffers import allocate
+from shardwise._tensor.rules.operands import wide
 from shardwise._tensor.tensor import whole_of, wrap
 
 
@@ -35,7 +36,7 @@ class Kernel:
         columns = max(layer.most_columns for layer in formula.layers)
         # Each step's result, and the temporaries of the last step and of backward.
         temporaries = len(formula.layers) + formula.steps + 2
-        self.row_bytes = temporaries * columns * rowwise.wide(formula.layers[0].dtype).itemsize
+        self.row_bytes = temporaries * columns * wide(formula.layers[0].dtype).itemsize
 
     def forward(self, ids: Tensor) -> Tensor:
         def read(leaf: Projection | Operand, rows: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class Kernel:
             elif leaf.by_row:
                 sums.of(leaf.tensor, each.dtype).index_add_(0, rows, each)
             else:
-                sums.of(leaf.tensor, rowwise.wide(each.dtype)).add_(each)
+                sums.of(leaf.tensor, wide(each.dtype)).add_(each)
         return values.detach()
 
     def backward(self, ids: Tensor, grad: Tensor, sums: GradientSums) -> None:
@@ -119,7 +120,7 @@ class _CrossEntropy(_OnPlainLogits):
 
     def __init__(self, formula: Formula, layer: Projection, index: Tensor | None) -> None:
         super().__init__(formula, layer, index)
-        self._dtypes = {layer.dtype, rowwise.wide(layer.dtype)}
+        self._dtypes = {layer.dtype, wide(layer.dtype)}
         self._buffers: dict[torch.dtype, Tensor] = {}
         self.row_bytes = layer.columns * sum(dtype.itemsize for dtype in self._dtypes)
 
@@ -133,7 +134,7 @@ class _CrossEntropy(_OnPlainLogits):
         dtype = self.layer.dtype
         scores = self.layer.rows(rows, out=self._buffer(dtype, len(rows)))
         if len(self._dtypes) > 1:
-            scores = self._buffer(rowwise.wide(dtype), len(rows)).copy_(scores)
+            scores = self._buffer(wide(dtype), len(rows)).copy_(scores)
         return torch.log_softmax(scores, 1, out=scores)
 
     def forward(self, ids: Tensor) -> Tensor:

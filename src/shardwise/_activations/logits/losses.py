@@ -15,6 +15,8 @@ from shardwise._activations.logits.labels import Labels, most_counted
 from shardwise._activations.logits.passing import class_axis
 from shardwise._activations.logits.tensor import Function, Logits
 from shardwise._tensor import first_pass
+from shardwise._tensor.rules.losses import LossOptions
+from shardwise._tensor.rules.operands import wide
 from shardwise._torch.fake import faking
 
 
@@ -76,7 +78,7 @@ def add_up(
         return None
 
     def row_sums(chunk: Tensor) -> Tensor:
-        return chunk.to(dtype or chunk.dtype).to(rowwise.wide(result)).sum(1, keepdim=True)
+        return chunk.to(dtype or chunk.dtype).to(wide(result)).sum(1, keepdim=True)
 
     sums = _at_every_position(Apply(row_sums, [input.matrix()]), input, layout.axis, keepdim=True)
     if operators.name_of(func) == "mean":
@@ -110,7 +112,7 @@ def gather(func: Function, input: Logits, dim: int, index: Tensor) -> Tensor | N
     scores, picks = input.matrix(), Operand(classes[None].flatten(0, -2).clone(), True)
     _compare_once(scores, index)
     if picks.width == 1 and (logits := _before_log_softmax(scores)):
-        minus_one = torch.full_like(picks.tensor, -1, dtype=rowwise.wide(input.dtype))
+        minus_one = torch.full_like(picks.tensor, -1, dtype=wide(input.dtype))
         formula = Apply(rowwise.cross_entropy, [logits, picks, Operand(minus_one, True)])
     else:
         formula = Apply(rowwise.pick, [scores, picks])
@@ -118,37 +120,27 @@ def gather(func: Function, input: Logits, dim: int, index: Tensor) -> Tensor | N
 
 
 @rule("cross_entropy", "nll_loss")
-def loss(
-    func: Function,
-    input: Logits,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: None = None,
-    ignore_index: int = -100,
-    reduce: None = None,
-    reduction: str = "mean",
-    **options: float,
-) -> Tensor | None:
+def loss(func: Function, input: Logits, target: Tensor, **kwargs: Any) -> Tensor | None:
     if (
         (axis := class_axis(input, min(1, input.dim() - 1))) is None
-        or (size_average, reduce) != (None, None)
-        or reduction not in ("mean", "sum", "none")
+        or (options := LossOptions.of(kwargs)) is None
         or target.dtype != torch.int64  # probabilities are as large as the logits
         or target.shape != input.positions(axis)
-        or (weight is not None and weight.requires_grad)
+        or (options.weight is not None and options.weight.requires_grad)
     ):
         return None
+    weight, ignore_index, reduction, smoothing = options
     most = most_counted(target, ignore_index)
     target = target.plain if isinstance(target, Labels) else target
     scores, labels = input.matrix(), target.reshape(-1, 1)
     sample = no_rows(scores, input.device)
-    dtype = func(sample, labels[:0, 0], weight, reduction="none", **options).dtype
+    dtype = func(sample, labels[:0, 0], **kwargs | {"reduction": "none"}).dtype
     _compare_once(scores, labels)
     counted = labels != ignore_index
-    labels, scale = torch.where(counted, labels, 0), counted.to(rowwise.wide(input.dtype))
+    labels, scale = torch.where(counted, labels, 0), counted.to(wide(input.dtype))
     if weight is not None:
         scale = scale * weight.index_select(0, labels[:, 0])[:, None]
-    formula = _row_losses(func, scores, labels, scale, counted, weight, **options)
+    formula = _row_losses(func, scores, labels, scale, counted, weight, smoothing)
     rows = counted_rows(counted[:, 0], any(layer.split for layer in scores.layers), most)
     # As in torch, an ignored row gets no gradient even from an infinite one, such as that of 0 / 0.
     if reduction == "none":
@@ -166,7 +158,7 @@ def _row_losses(
     scale: Tensor,
     counted: Tensor,
     weight: Tensor | None,
-    label_smoothing: float = 0,
+    label_smoothing: float,
 ) -> Formula:
     by_row = [Operand(labels, True), Operand(scale, True)]
     if operators.name_of(func) == "nll_loss":

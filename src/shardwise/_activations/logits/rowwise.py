@@ -5,18 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from shardwise._tensor.collectives import reduce_from
-from shardwise._tensor.split import Split
+from shardwise._tensor.collectives import from_each_rank, reduce_from
+from shardwise._tensor.rules.operands import wide
 from shardwise._tensor.tensor import SplitTensor
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _from_each_rank(column: Tensor, split: Split) -> Tensor:
-    is_mine = torch.arange(split.group.size, device=column.device) == split.group.rank
-    return reduce_from(torch.where(is_mine, column, 0), split.group)
 
 
 def log_softmax(chunk: Tensor) -> Tensor:
@@ -28,7 +19,7 @@ def logsumexp(chunk: Tensor) -> Tensor:
         return chunk.logsumexp(1, keepdim=True)
     local = chunk.local
     mine = local.logsumexp(1, keepdim=True)
-    return _from_each_rank(mine, chunk.sharding).logsumexp(1, keepdim=True)
+    return from_each_rank(mine, chunk.sharding.group).logsumexp(1, keepdim=True)
 
 
 def pick(chunk: Tensor, index: Tensor) -> Tensor:
@@ -45,7 +36,7 @@ def argmax(chunk: Tensor) -> Tensor:
     split, classes = chunk.sharding, chunk.shape[1]
     values, places = chunk.local.nan_to_num(math.inf, math.inf, -math.inf).max(1, keepdim=True)
     own_classes = split.at(0).scatter(torch.arange(classes, device=places.device))
-    values, index = _from_each_rank(values, split), _from_each_rank(own_classes[places], split)
+    values, index = (from_each_rank(each, split.group) for each in (values, own_classes[places]))
     is_largest = values == values.amax(1, keepdim=True)
     return torch.where(is_largest, index, classes).amin(1, keepdim=True)
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from shardwise._activations.logits.formula import Formula, Projection
-from shardwise._activations.logits.rowwise import wide
 from shardwise._grads import cpu_direct
 from shardwise._memory.buffers import allocate
+from shardwise._tensor.rules.operands import wide
 
 _PIECES = 8  # of a 16-bit product, whose result is added to an fp32 sum
 

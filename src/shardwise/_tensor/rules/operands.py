@@ -13,6 +13,11 @@ from shardwise._tensor.tensor import local_of, whole_on
 broadcast_shapes = functools.lru_cache(maxsize=1024)(torch.broadcast_shapes)  # slow Python
 
 
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """For sums, which in 16 bits may overflow where the mean does not."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def replicated(tensor: Tensor, split: Split) -> Tensor:
     """The whole tensor, to combine with local tensors. Its gradient is all-reduced."""
     return collectives.copy_to(whole_on(tensor, split), split.group)

@@ -1,7 +1,7 @@
 """Convolutions and loops over a split sequence. Where channels stay apart, ranks divide those."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,17 +17,20 @@ from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local
 _LEAST_WIDENING = 8  # more than a feed-forward layer's, whose tokens had better stay split
 
 
+class _Convolution(NamedTuple):
+    """The arguments after the input."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+
+
 @rule("conv1d", in_context=True)
-def depthwise(
-    func: Function,
-    input: SplitTensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor | None:
+def depthwise(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    weight, bias, *geometry, groups = _Convolution(*args, **kwargs)
     group = input.sharding.group
     if input.dim() != 3 or groups < group.size or input.shape[1] % groups or len(weight) % groups:
         observe("convolution", "gathers the sequence")
@@ -37,8 +40,8 @@ def depthwise(
     inputs = Split(group, 1, owners.stretched(input.shape[1] // groups))
     outputs = Split(group, 0, owners.stretched(len(weight) // groups))
     own = local_of(weight, outputs), None if bias is None else local_of(bias, outputs)
-    options = stride, padding, dilation, owners.count(group.rank)
-    return wrap(func(local_of(input, inputs), *own, *options), outputs.at(1))
+    local = func(local_of(input, inputs), *own, *geometry, owners.count(group.rank))
+    return wrap(local, outputs.at(1))
 
 
 def into_channels(weight: Tensor, input: Tensor) -> Tensor | None:
@@ -59,16 +62,8 @@ def into_channels(weight: Tensor, input: Tensor) -> Tensor | None:
 
 
 @rule("conv2d", in_context=True)
-def patches(
-    func: Function,
-    input: SplitTensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor | None:
+def patches(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    weight, bias, stride, padding, dilation, groups = _Convolution(*args, **kwargs)
     split, height = input.sharding, weight.shape[2]
     steps = [each[0] if isinstance(each, list | tuple) else each for each in (stride, dilation)]
     rows = Ownership.of((rank, length // height) for rank, length in split.ownership.runs)

@@ -47,7 +47,7 @@ def attention(
     splits = [each.sharding for each in (*tensors, attn_mask) if isinstance(each, SplitTensor)]
     by_heads = isinstance(query, SplitTensor) and query.sharding.dim < query.dim() - 2
     if by_heads or not all(split.in_context for split in splits):
-        return attend_by_heads(func, *tensors, attn_mask, dropout_p, is_causal, **options)
+        return attend_by_heads(func, Operands(*tensors, attn_mask), dropout_p, is_causal, **options)
     mask, offset = attn_mask, 0 if is_causal else None
     if mask is not None and (own_offset := causal_offset(mask)) is not None:
         mask, offset = None, own_offset

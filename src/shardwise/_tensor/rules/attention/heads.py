@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._tensor.randomness import own_random_numbers
+from shardwise._tensor.rules.attention.rows import Operands
 from shardwise._tensor.rules.operands import dummy_result, local_operand, replicated
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor, wrap
@@ -26,15 +27,9 @@ def _key_heads(tensor: Tensor, split: Split, ndim: int, grouped: bool) -> Tensor
 
 
 def attend_by_heads(
-    func: Function,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    *args: Any,
-    **kwargs: Any,
+    func: Function, given: Operands, dropout_p: float, is_causal: bool, **kwargs: Any
 ) -> Tensor | None:
+    query, key, value, attn_mask = given
     ndim = query.dim()
     if not isinstance(query, SplitTensor) or max(key.dim(), value.dim()) > ndim:
         return None
@@ -47,7 +42,7 @@ def attend_by_heads(
     mask = None if attn_mask is None else local_operand(attn_mask, split, ndim)
     with own_random_numbers(split.group) if dropout_p else contextlib.nullcontext():
         if operands[0].shape[split.dim]:
-            return wrap(func(*operands, mask, dropout_p, *args, **kwargs), split)
+            return wrap(func(*operands, mask, dropout_p, is_causal, **kwargs), split)
     nothing = dummy_result(*(each for each in (*operands, mask) if each is not None))
     if torch.is_autocast_enabled(query.device.type):
         nothing = nothing.to(torch.get_autocast_dtype(query.device.type))
