@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise import _log
@@ -174,23 +175,85 @@ def functions_get_the_gradient(world):
     close(*results)
 
 
+class Bending(Clamping):
+    @staticmethod
+    def backward(ctx, grad):
+        return (3 * grad).sin()
+
+
+class Quantising(Conditioned):
+    """Each `place` has a backward that is not linear, on a tensor that is whole."""
+
+    def forward(self, tokens, place):
+        def at(name, tensor):
+            return Bending.apply(tensor) if name == place else tensor
+
+        weight = at("weight", self.first.weight).t()
+        tokens = F.linear(self.last(tokens), weight, self.earlier).tanh()
+        scale = self.head(at("pooled", self.latent(tokens.mean(1))).sin())[:, None]
+        if place == "checkpoint":
+            return checkpoint(self.norm, tokens, Bending.apply(scale), use_reentrant=True)
+        return self.norm(tokens, scale)
+
+
+class Scaling(nn.Sequential):
+    def forward(self, tokens, scale):
+        return super().forward(tokens * scale)
+
+
+def functions_on_whole_tensors_get_the_gradient(world):
+    for place in "weight", "pooled", "checkpoint", "earlier":
+        results, plain = [], Quantising(Scaling(nn.Linear(4, 4)))
+        model = copy.deepcopy(plain)
+        if world.tensor_size > 1:
+            sw.split(model.head.weight, 0)
+        sw.context_parallel(model)
+        with warnings() as said:
+            for each in model, plain:
+                bias = each.first.bias
+                each.earlier = Bending.apply(bias) if place == "earlier" else bias * 1
+                each(values(0), place).sin().sum().backward()
+                results.append([whole_of(grad) for grad in gradients(each)])
+        close(*results, msg=lambda text, place=place: f"{place}: {text}")
+        assert not world.is_main or place == "checkpoint" or "Bending on whole" in str(said)
+
+
+def functions_on_own_tokens_warn(world):
+    class ClampingExperts(nn.Linear):
+        def forward(self, tokens, top_k_index=None, top_k_weights=None):
+            return F.linear(tokens, Clamping.apply(self.weight))
+
+    model, _ = twins(nn.Sequential(nn.Linear(4, 4), ClampingExperts(4, 4)))
+    with warnings() as said:
+        model(values(0))
+    assert "Clamping in it sees only this rank's term" in str(said)
+
+
 def trains_what_is_not_the_models(world):
     """A vector that a hook adds, and a head and a memory that the loop applies."""
     results = []
     for each in twins(build("llama", auto=transformers.AutoModel)):
         torch.manual_seed(1)
         vector, head, memory = (torch.randn(n, 24, requires_grad=True) for n in (1, 3, 5))
+        scaled = torch.randn(24, requires_grad=True)
         each.layers[0].mlp.register_forward_hook(lambda _m, _args, out, by=vector: out + by)
+        each.layers[1].mlp.register_forward_hook(lambda _m, _args, out, by=scaled: out + 2 * by)
         hidden = each(batch("llama", 0)["input_ids"]).last_hidden_state
         hidden = F.scaled_dot_product_attention(hidden, memory[None], memory[None])
         torch.einsum("bld,cd->blc", hidden, head).sin().mean().backward()
-        results.append([vector.grad, head.grad, memory.grad])
+        results.append([vector.grad, scaled.grad, head.grad, memory.grad])
     close(*results)
 
 
 def test_hooks_are_right_or_loud():
     checks = [hooks_get_the_gradient, hooks_on_terms_warn, functions_get_the_gradient]
+    checks += [functions_on_whole_tensors_get_the_gradient, functions_on_own_tokens_warn]
     on_ranks(2, [*checks, trains_what_is_not_the_models], context_parallel=2)
+
+
+def test_functions_before_a_split_layer_get_the_gradient():
+    checks = [functions_on_whole_tensors_get_the_gradient]
+    on_ranks(4, checks, context_parallel=2, tensor_parallel=2)
 
 
 # Models and loops.

@@ -23,7 +23,7 @@ from shardwise._layout.ownership import Ownership
 from shardwise._tensor import collectives, terms
 from shardwise._tensor.collectives import TypedFunction, tracked
 from shardwise._tensor.split import Split
-from shardwise._torch.autograd import observe_gradient
+from shardwise._torch.autograd import observe_gradient, quick_apply
 from shardwise._torch.compiler import break_graph, compiled_only_inline
 from shardwise._torch.fake import class_for
 from shardwise._torch.observation import keeping_version, read_grad, write_counter, write_grad
@@ -228,9 +228,7 @@ def placeholder(local: Tensor, split: Split) -> Tensor:
 
 
 def wrap(local: Tensor, split: Split) -> SplitTensor:
-    tensor: Any = (
-        _FromLocal.apply(None, local, split) if tracked(local) else placeholder(local, split)
-    )
+    tensor: Any = _from_local(None, local, split) if tracked(local) else placeholder(local, split)
     tensor.local_node, tensor.local_tensor, tensor.sharding = tensor.grad_fn, local, split
     set_class(tensor, class_for(tensor, ContextTensor) if split.in_context else SplitTensor)
     return tensor  # type: ignore[no-any-return]
@@ -320,6 +318,7 @@ class _FromLocal(TypedFunction):
     @staticmethod
     def forward(ctx: Any, edited: Tensor | None, local: Tensor, split: Split) -> Tensor:
         ctx.split, ctx.writes, ctx.leads_to_local = split, write_counter(local), True
+        ctx.passes_terms = not split.in_context
         ctx.set_materialize_grads(False)
         if edited is None:
             return placeholder(local, split)
@@ -340,11 +339,14 @@ class _FromLocal(TypedFunction):
         return None, collectives.gather_backward(whole_of(grad), ctx.split), None
 
 
+_from_local = quick_apply(_FromLocal)  # once for every operator
+
+
 @compiled_only_inline
 class _ToLocal(TypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
-        ctx.split = tensor.sharding
+        ctx.split, ctx.passes_terms = tensor.sharding, not tensor.sharding.in_context
         local = tensor.local_tensor
         return local.data if isinstance(local, SplitTensor) else local.detach()
 

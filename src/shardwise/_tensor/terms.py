@@ -3,9 +3,8 @@
 Note [Hooks that see a term]
 A whole tensor's gradient is a term only if the tensor, or something made from it, meets a split
 one. Code that is not linear in the gradient must not get a term. So it is averaged where the tensor
-leaves the model, and before a custom autograd function that has gathered the sequence. A hook
-inside the model, or on a sharded parameter, gets a warning instead: it is often on one rank alone,
-which must not start a collective.
+leaves the model, and before a custom autograd function. A hook inside the model, or on a sharded
+parameter, gets a warning instead: it is often on one rank alone, which must not start a collective.
 """
 
 import functools
@@ -22,18 +21,17 @@ from shardwise._comm.group import Group
 from shardwise._log import warn_at_user_line, warn_once
 from shardwise._source_line import user_line
 from shardwise._tensor.collectives import reduce_from, tracked
-from shardwise._tensor.whole_graph import WholeGraph
+from shardwise._tensor.whole_graph import WholeGraph, author_of, note_averaged
 from shardwise._torch.autograd import (
     accumulator,
     backward_number,
     has_gradient_hooks,
-    in_backward,
     observe_gradient,
     will_run,
 )
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.fake import faking
-from shardwise._torch.node_order import node_of, number_of
+from shardwise._torch.node_order import calls_module_hooks, function_of, node_of, number_of
 from shardwise._torch.tensors import leaves
 
 
@@ -65,15 +63,34 @@ def meet(whole: Tensor, group: Group) -> None:
     """A whole tensor that has a gradient is combined with a split one."""
     if not in_model():
         average(whole, group)
-    elif node_of(whole) is not None:
-        for function in () if faking() else running.graph.add(whole):
-            function.register_prehook(functools.partial(_means, group))
-    elif _is_ordinary(whole) and (isinstance(whole, nn.Parameter) or not in_backward()):
-        average(whole, group)  # perhaps not the model's own, such as a vector that a hook adds
+    elif node_of(whole) is None:
+        _average_source(whole, group)  # perhaps not the model's own, as a vector that a hook adds
+    elif not faking():
+        found = running.graph.add(whole)
+        for leaf in found.leaves:
+            _average_source(leaf, group)
+        for node in found.functions:
+            _average_before(node, group)
 
 
-def _is_ordinary(tensor: object) -> bool:
-    return type(tensor) is Tensor or isinstance(tensor, nn.Parameter)
+def _average_before(node: Any, group: Group) -> None:
+    """A custom function's backward need not be linear, unless it is ours."""
+    kind, follows = function_of(node), running.graph.follows_function(number_of(node))
+    if author_of(node) == "shardwise" or (calls_module_hooks(node) and not follows):
+        return
+    if kind and not follows:  # otherwise the gather has been logged
+        warn_once(
+            f"With context parallelism, each use of the autograd function {kind.__name__} on whole "
+            "tensors costs an all-reduce in backward."
+        )
+    node.register_prehook(functools.partial(_means, group))
+
+
+def _average_source(tensor: Any, group: Group) -> None:
+    if isinstance(tensor, nn.Parameter):
+        tensor = vars(tensor).get("local_tensor", tensor)
+    if (type(tensor) is Tensor or isinstance(tensor, nn.Parameter)) and tracked(tensor):
+        average(tensor, group)
 
 
 def average_outputs(output: object) -> None:
@@ -93,10 +110,7 @@ def average_for_model(model: nn.Module, inputs: object, group: Group) -> None:
     """Gradients leave a model through its inputs and parameters."""
     if torch.is_grad_enabled():
         for tensor in (*leaves(inputs), *model.parameters()):
-            if isinstance(tensor, nn.Parameter):
-                tensor = vars(tensor).get("local_tensor", tensor)
-            if _is_ordinary(tensor) and tracked(tensor):
-                average(tensor, group)
+            _average_source(tensor, group)
 
 
 def average(tensor: Tensor, group: Group) -> None:
@@ -104,6 +118,7 @@ def average(tensor: Tensor, group: Group) -> None:
     if not faking() and tensor not in _hooked:
         param = weakref.ref(tensor) if isinstance(tensor, nn.Parameter) else lambda: None
         _hooked[tensor] = handle = observe_gradient(tensor, functools.partial(_mean, param, group))
+        note_averaged(tensor)
         hooks: Any = handle.hooks_dict_ref()
         for key in [each for each in hooks if each != handle.id]:
             hooks[key] = hooks.pop(key)  # so that they get the mean; autograd ignores `move_to_end`

@@ -1,18 +1,25 @@
-"""The autograd nodes of one pass that lead from whole tensors to split ones."""
+"""The autograd nodes that lead from whole tensors to split ones, and so get terms in backward."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from shardwise._tensor.collectives import TypedFunction
-from shardwise._torch.node_order import function_of, next_node_number, node_of, number_of
+from shardwise._torch.node_order import edge_of, function_of, number_of
+
+# Keys in a node's metadata, which outlasts a pass: its tensors may be used again in the next.
+_FOLLOWS, _AVERAGED = "shardwise.follows_function", "shardwise.averaged_outputs"
+
+
+class Found(NamedTuple):
+    functions: list[Any]  # the nodes of custom autograd functions
+    leaves: list[Tensor]
 
 
 class WholeGraph:
-    """It keeps only their numbers, since hooks on those nodes keep it."""
+    """Those of one pass. It keeps only their numbers, since hooks on those nodes keep it."""
 
     def __init__(self) -> None:
-        self._first = next_node_number()
         self._follows_function: dict[int, bool] = {}
 
     def has(self, number: int) -> bool:
@@ -22,22 +29,42 @@ class WholeGraph:
         """Whether the node is a custom function that was given a split tensor, or follows one."""
         return self._follows_function.get(number, False)
 
-    def add(self, whole: Tensor) -> list[Any]:
-        """Adds the nodes that made it. Returns the new custom functions that follow as above."""
-        known, pending, new = self._follows_function, [node_of(whole)], {}
+    def add(self, whole: Tensor) -> Found:
+        """Adds the nodes that made it, and returns what is new among them."""
+        pending, new, leaves = [edge_of(whole)], [], []
         while pending:
-            node = pending.pop()
-            if node is None or not node.next_functions:
+            node, output = pending.pop()
+            if not _gets_term(node, output) or _FOLLOWS in node.metadata:
                 continue
-            if (number := number_of(node)) >= self._first and number not in known:
-                known[number] = False
-                if not issubclass(function_of(node) or object, TypedFunction):
-                    new[number] = node
-                    pending += [source for source, _ in node.next_functions]
-        for number, node in sorted(new.items()):
-            known[number] = any(
-                getattr(source, "leads_to_local", False) or known.get(number_of(source), False)
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+                continue
+            node.metadata[_FOLLOWS] = False
+            new.append(node)
+            pending += node.next_functions
+        for node in sorted(new, key=number_of):
+            self._follows_function[number_of(node)] = node.metadata[_FOLLOWS] = any(
+                getattr(source, "leads_to_local", False) or source.metadata.get(_FOLLOWS)
                 for source, _ in node.next_functions
                 if source is not None
             )
-        return [node for number, node in new.items() if known[number] and function_of(node)]
+        return Found([node for node in new if function_of(node)], leaves)
+
+
+def note_averaged(tensor: Tensor) -> None:
+    """A hook averages its gradient, so no term gets past it."""
+    node, output = edge_of(tensor)
+    if node is not None:
+        node.metadata.setdefault(_AVERAGED, set()).add(output)
+
+
+def _gets_term(node: Any, output: int) -> bool:
+    if node is None or output in node.metadata.get(_AVERAGED, ()):
+        return False
+    is_ours = issubclass(function_of(node) or object, TypedFunction)
+    return not is_ours or getattr(node, "passes_terms", False)  # on a tensor-parallel group
+
+
+def author_of(node: Any) -> str:
+    """The top-level package of a custom function."""
+    return str(getattr(function_of(node), "__module__", "")).partition(".")[0]

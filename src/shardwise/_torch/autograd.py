@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
@@ -52,6 +53,12 @@ def accumulator(param: Tensor) -> Node:
     """The node that writes `param.grad`. It exists for as long as someone holds it."""
     with _trainable(param):
         return get_gradient_edge(param).node
+
+
+def quick_apply(function: Any) -> Callable[..., Tensor]:
+    """Its `apply`, without the Python preamble that serves `torch.func` and `setup_context`."""
+    bare, transforming = super(Function, function).apply, torch._C._are_functorch_transforms_active  # type: ignore[misc]
+    return lambda *args: (function.apply if transforming() else bare)(*args)
 
 
 def will_run(node: Node) -> bool | None:

@@ -21,6 +21,12 @@ def node_of(tensor: torch.Tensor) -> Any:
         return tensor.grad_fn
 
 
+def edge_of(tensor: torch.Tensor) -> tuple[Any, int]:
+    """Its node, and which of that node's outputs it is."""
+    with torch._C.DisableTorchFunction():
+        return tensor.grad_fn, tensor.output_nr
+
+
 def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
@@ -28,6 +34,11 @@ def number_of(node: Any) -> int:
 def function_of(node: object) -> type | None:
     """The `torch.autograd.Function` that made the node, if one did."""
     return getattr(node, "_forward_cls", None)
+
+
+def calls_module_hooks(node: object) -> bool:
+    """Whether it is there for a module's full backward hooks."""
+    return function_of(node) is torch.nn.modules._functions.BackwardHookFunction
 
 
 def running_node_number() -> RunningNode | None:

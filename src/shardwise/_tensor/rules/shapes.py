@@ -1,5 +1,6 @@
 """Operators that rearrange, cut or concatenate tensors."""
 
+import functools
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,9 +13,10 @@ from shardwise._errors import ShardwiseError
 from shardwise._layout.ownership import Ownership, after_reshape
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.rules.attention.repeats import note_repeats, note_reshape
+from shardwise._tensor.rules.on_meta import on_meta
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor, local_of, split_along, wrap
-from shardwise._torch.stand_ins import shapes_only
+from shardwise._torch.tensors import ignoring_subclasses
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "ravel")
 REORDERINGS = (
@@ -23,12 +25,13 @@ REORDERINGS = (
 )  # fmt: skip
 
 
+_between = functools.lru_cache(maxsize=4096)(Ownership.between)
+
+
 def _on_meta(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
-    """Torch's own result, and its own errors, for a tensor of the whole shape."""
-    shape = input.sharding.whole_shape(input.local_tensor.shape)
-    with shapes_only():
-        whole = torch.empty(shape, dtype=input.local_tensor.dtype, device="meta")
-    return func(whole, *args, **kwargs)
+    with ignoring_subclasses():
+        shape, dtype = input.shape, input.local_tensor.dtype
+    return on_meta(func, shape, dtype, args, kwargs)
 
 
 @rule(*RESHAPES)
@@ -66,8 +69,8 @@ def reshape_in_place(func: Function, input: SplitTensor, *args: Any, **kwargs: A
 
 @rule(*REORDERINGS)
 def reorder(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Tensor:
-    marked = [1 + (dim == input.sharding.dim) for dim in range(input.dim())]  # 2 where it is split
-    dim = func(torch.empty(marked, device="meta"), *args, **kwargs).shape.index(2)
+    marked = tuple(1 + (dim == input.sharding.dim) for dim in range(input.dim()))  # 2 where split
+    dim = on_meta(func, marked, torch.float32, args, kwargs).shape.index(2)
     return wrap(func(input.local, *args, **kwargs), input.sharding.at(dim))
 
 
@@ -110,7 +113,8 @@ def index(func: Function, tensor: SplitTensor, where: Any) -> Tensor | None:
     if not isinstance(items[place], slice) or items[place].step not in (None, 1):
         return None
     first, stop, _ = items[place].indices(ownership.size)
-    kept, skipped = ownership.between(first, stop), ownership.between(0, first).count(group.rank)
+    kept = _between(ownership, first, stop)
+    skipped = _between(ownership, 0, first).count(group.rank)
     items[place] = slice(skipped, skipped + kept.count(group.rank))
     dim = sum(not isinstance(item, int) for item in items[:place])
     return wrap(func(tensor.local, tuple(items)), Split(group, dim, kept))
@@ -153,7 +157,7 @@ def cut(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> tuple[
     group, split_dim, ownership = input.sharding
     if dim != split_dim:
         return tuple(wrap(each, input.sharding) for each in input.local.split(sizes, dim))
-    owners = [ownership.between(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+    owners = [_between(ownership, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
     chunks = input.local.split([each.count(group.rank) for each in owners], dim)
     return tuple(map(wrap, chunks, [Split(group, dim, each) for each in owners]))
 
