@@ -236,10 +236,28 @@ def backward_overtakes_a_rank_that_has_yet_to_zero(world):
     assert_same_weights(model, plain, 1e-5)
 
 
+def backward_overtakes_a_rank_that_only_evaluates(world):
+    pair = Pair(world)
+    for _ in range(LEARNED):
+        pair.step()
+    if world.is_main:
+        straight(pair.model, 0).backward()
+    else:
+        with torch.no_grad():
+            loss_on(pair.model), loss_on(pair.model)
+    (straight(pair.plain, 0) / 2).backward()
+    pair.optimizer.step(), pair.reference.step()
+    pair.check()
+
+
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_ranks_that_part_late(transport):
     def job(world):
-        backward_overtakes_a_rank_that_has_yet_to_zero(world)
+        # Backward waits for a while once it has met a forward pass, so a world shows only one.
+        if transport == "gloo":
+            backward_overtakes_a_rank_that_only_evaluates(world)
+        else:
+            backward_overtakes_a_rank_that_has_yet_to_zero(world)
         ranks_first_part_after_a_collective_of_the_model(world)
         one_rank_has_a_head_after_a_contrastive_loss(world)
 
