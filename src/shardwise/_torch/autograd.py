@@ -57,7 +57,7 @@ def accumulator(param: Tensor) -> Node:
 
 def quick_apply(function: Any) -> Callable[..., Tensor]:
     """Its `apply`, without the Python preamble that serves `torch.func` and `setup_context`."""
-    bare, transforming = super(Function, function).apply, torch._C._are_functorch_transforms_active  # type: ignore[misc]
+    bare, transforming = super(Function, function).apply, torch._C._are_functorch_transforms_active
     return lambda *args: (function.apply if transforming() else bare)(*args)
 
 

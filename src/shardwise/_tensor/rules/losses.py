@@ -52,7 +52,7 @@ class _ClassSums(TypedFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         logits, shift, places = ctx.saved_tensors
-        for_powers, for_target, *for_all = grad.split(1, 1)  # type: ignore[no-untyped-call]
+        for_powers, for_target, *for_all = grad.split(1, 1)
         powers = (logits - shift).exp_()
         result = powers * for_powers if torch.is_grad_enabled() else powers.mul_(for_powers)
         if logits.shape[1]:
