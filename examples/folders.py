@@ -4,6 +4,9 @@ import argparse
 import glob
 import hashlib
 from pathlib import Path
+from typing import Any
+
+import shardwise as sw
 
 
 def run_folder(args: argparse.Namespace, text: str, ranks: int) -> Path:
@@ -28,6 +31,14 @@ def release_folder(args: argparse.Namespace, text: str, ranks: int) -> Path | No
     settings = args.model, args.stage, args.bf16, args.batch_size, args.context, args.lr
     folder = _named(args, settings, text, ranks)
     return folder if folder.is_dir() else None
+
+
+def sampler_state(
+    saved: dict[str, Any], sampler: sw.Sampler, global_batch: int, blocks: int
+) -> dict[str, Any]:
+    """The first release saved only the step, from which the position follows."""
+    epoch, seen = divmod(saved["step"] * global_batch, blocks)
+    return saved.get("data") or sampler.state_dict() | {"epoch": epoch, "position": seen}
 
 
 def _named(args: argparse.Namespace, *identity: object) -> Path:

@@ -54,6 +54,12 @@ def test_links_lead_to_files_and_headings(page):
         assert not anchor or anchor in anchors(target)
 
 
+def test_every_page_is_linked_from_the_readme_or_the_list_of_integrations():
+    lists = (ROOT / "README.md", ROOT / "docs" / "integrations.md")
+    linked = re.findall(r"([\w-]+\.md)[#)]", "".join(page.read_text("utf-8") for page in lists))
+    assert {page.name for page in PAGES} - set(linked) == {"README.md"}
+
+
 def test_the_architecture_page_names_code_that_exists():
     """In a table's row, a class or method is in the file that the row names."""
     source, checked = ROOT / "src" / "shardwise", 0

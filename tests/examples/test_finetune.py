@@ -236,3 +236,16 @@ def test_a_missing_file_is_reported_once(finetune, tmp_path):
 def test_a_context_longer_than_the_models_is_refused(quickly):
     (message,) = errors(quickly("--context", 65))
     assert "between 2 and 64" in message
+
+
+def test_a_context_that_does_not_fit_needs_only_more_ranks_to_split_it(quickly, tmp_path):
+    write_tiny_model(folder := tmp_path / "model")
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
+    config = AutoConfig.for_model("llama", vocab_size=257, num_hidden_layers=2, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(1200))))
+    options = text, "--model", folder, "--output", tmp_path, "--steps", 1, "--context", 1024
+    (message,) = errors(quickly(*options, "--memory", "1MB"))
+    limit = f"{0.8 * float(re.search(r'still needs ([0-9.]+) MB', message)[1]):.1f}MB"
+    before, after, _ = report(quickly(*options, "--memory", limit, "--context-parallel", 2))
+    assert after < before

@@ -218,9 +218,9 @@ def train(world, features, model, optimizer, steps):
 
 def tight_limit(world, features, folder):
     """Just below what the job takes if it recomputes no more than it was asked to."""
-    gc.collect()  # other sharded models count
     probe = features - {"join", "paths"}
-    model, optimizer = shard(probe, folder, "1GB")
+    model, optimizer = shard(probe, folder, "10MB")  # an accelerator reserves a share of this
+    gc.collect()  # the tensors of earlier jobs count
     train(world, probe, model, optimizer, range(1))
     peak = optimizer.stats()["expected_peak_bytes"]
     del model, optimizer
