@@ -16,6 +16,7 @@ OWN = (
     "functional/test_adam_triton.py",
     "activations/test_*.py",
     "experts/test_*.py",
+    "pairs/test_*.py",
 )
 REPEATED = {
     "engine": "batching fused_adam habits handle join offload offload_disk optimizer precision "

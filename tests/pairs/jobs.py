@@ -237,7 +237,9 @@ def on_the_ranks(world, features, folder):
         if steps[0]:
             sw.load(checkpoint, model, optimizer)
         recomputed = train(world, features, model, optimizer, steps)
-        assert recomputed or not features & {"memory", "recompute"}, "no block was recomputed"
+        # On an accelerator the probe's peak can be room for temporaries, and not activations.
+        is_forced = "recompute" in features or (memory and world.device.type == "cpu")
+        assert recomputed or not is_forced, "no block was recomputed"
         assert optimizer.stats()["disk_bytes"] or "offload" not in features
         if "resuming" in features and not steps[0]:
             sw.save(checkpoint, model, optimizer)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import random
 import re
 from pathlib import Path
@@ -13,9 +12,9 @@ import pytest
 import shardwise as sw
 from tests.pairs import jobs
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 
 PAGE = (Path(__file__).parents[2] / "docs" / "combinations.md").read_text("utf-8")
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 # These have been wrong. The sample adds enough others to meet every feature.
 ALWAYS = {"memory", "quantised"}, {"tensor_parallel", "quantised"}
 # They change the order of sums, which shows in 16 bits.
