@@ -4,8 +4,12 @@ import bitsandbytes as bnb
 import peft
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import shardwise as sw
+from shardwise._tools.command_line import main
 from tests.params import quantised as q
 from tests.params.quantised import EVERYTHING, eager  # noqa: F401 (fixture)
 from tests.params.test_quantised import parts
@@ -69,6 +73,37 @@ def test_a_whole_export_loads_as_a_quantised_model(tmp_path, caplog):
         assert "shardwise" not in caplog.text
 
     run_ranks(2, job, transport="gloo")
+
+
+def test_a_torchao_export_has_the_files_of_save_pretrained(tmp_path):
+    base = q.save_base(tmp_path / "base", layers=1)
+    want = q.save_quantised(tmp_path / "want", base, "torchao")
+
+    def contents(folder):
+        with safe_open(folder / "model.safetensors", "pt") as file:
+            return load_file(folder / "model.safetensors"), file.metadata()
+
+    def job(_):
+        for name, source in ("first", (base, "torchao")), ("again", (want,)):
+            model = q.load_sharded(*source)
+            assert all(map(sw.is_sharded, model.parameters()))
+            sw.shard(model, None, stage=3)
+            sw.export(tmp_path / name, model)
+        sw.export(tmp_path / "half", model, dtype=torch.bfloat16)
+        sw.save(tmp_path / "checkpoint", model)
+        quantize_(by_hand := q.load(base), Int8WeightOnlyConfig(set_inductor_config=False))
+        with pytest.raises(sw.CheckpointError, match="without a quantization_config"):
+            sw.export(tmp_path / "by hand", by_hand)
+
+    run_ranks(2, job, transport="gloo")
+    main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "offline")])
+    for name in "first", "again", "offline":
+        tensors, header = contents(tmp_path / name)
+        torch.testing.assert_close(tensors, contents(want)[0], atol=0, rtol=0)
+        assert header == contents(want)[1]
+    loss = q.loss_of(q.load(base, "torchao"), 0)
+    assert q.loss_of(q.load(tmp_path / "first"), 0) == loss
+    torch.testing.assert_close(q.loss_of(q.load(tmp_path / "half"), 0), loss, atol=0.02, rtol=0)
 
 
 def test_a_weight_of_another_format_is_not_loaded_in_part(tmp_path):

@@ -225,7 +225,7 @@ def test_other_subclasses_and_habits(tmp_path):
         assert sw.local_shard(model[0].weight).numel() <= 64 * 64 // 2
         with pytest.raises(sw.ShardwiseError, match="quantised and sharded, and cannot become"):
             model.half()
-        with pytest.raises(sw.CheckpointError, match="only its own library can write"):
+        with pytest.raises(sw.CheckpointError, match="torchao cannot put this model"):
             sw.export(tmp_path / "whole", model)
         gc.disable()
         model = MODELS["torchao's NF4"]()

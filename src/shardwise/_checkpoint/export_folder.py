@@ -27,6 +27,7 @@ from shardwise._checkpoint.recipe import (
     CONFIG,
     DIFFUSERS,
     GENERATION_CONFIG,
+    HEADER,
     TORCH,
     Recipe,
 )
@@ -98,7 +99,8 @@ class ExportFolder:
             self._open.close()
             self._file = self._open.enter_context(self._begin(task.file).creating())
             self._open_name, tasks = task.file, self.plan.files[task.file]
-            _write_header(self._file, {n: spec for each in tasks for n, spec in each.specs.items()})
+            specs = {name: spec for each in tasks for name, spec in each.specs.items()}
+            _write_header(self._file, specs, self.plan.recipe.configurations.get(HEADER))
         for spec, tensor in zip(task.specs.values(), task.tensors(inputs), strict=True):
             assert spec == (tensor.shape, tensor.dtype)
             _write_tensor(self._file, tensor)
@@ -161,9 +163,11 @@ def index_name(stem: str) -> str:
     return f"{stem}.safetensors.index.json"
 
 
-def _write_header(file: IO[bytes], specs: dict[str, Spec]) -> None:
+def _write_header(
+    file: IO[bytes], specs: dict[str, Spec], notes: dict[str, str] | None = None
+) -> None:
     """The tensors must follow in this order. With wider elements first, all are aligned."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {HEADER: {**(notes or {}), "format": "pt"}}
     used = 0
     for name, spec in specs.items():
         header[name] = {

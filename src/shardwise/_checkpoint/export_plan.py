@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from shardwise._checkpoint.conversion import Step, decode_steps
-from shardwise._checkpoint.recipe import CONFIG, DIFFUSERS, PEFT, TORCH, TRANSFORMERS, Recipe
+from shardwise._checkpoint.recipe import (
+    CONFIG,
+    DIFFUSERS,
+    HEADER,
+    PEFT,
+    TORCH,
+    TRANSFORMERS,
+    Recipe,
+)
 from shardwise._errors import ArgumentError, CheckpointError
 
 DTYPE_CODES = {
@@ -123,7 +131,7 @@ class ExportPlan:
             yield from blocks.values()
 
     def configurations(self) -> dict[str, bytes]:
-        documents = dict(self.recipe.configurations)
+        documents = {n: each for n, each in self.recipe.configurations.items() if n != HEADER}
         is_stated = self.recipe.library == TRANSFORMERS and CONFIG in documents
         if is_stated and (dtype := self._loading_dtype()):
             documents[CONFIG] = _with_dtype(documents[CONFIG], dtype) | {"dtype": dtype}

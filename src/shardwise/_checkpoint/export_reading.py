@@ -11,7 +11,7 @@ from shardwise._checkpoint.conversion import Shape, Step
 from shardwise._checkpoint.export_folder import index_name
 from shardwise._checkpoint.export_plan import STEMS, steps_of
 from shardwise._checkpoint.model_state import ModelState
-from shardwise._checkpoint.recipe import DIFFUSERS, recipe_for
+from shardwise._checkpoint.recipe import DIFFUSERS, HEADER, recipe_for
 from shardwise._checkpoint.stages import stage
 from shardwise._comm.world import current_mesh
 from shardwise._errors import CheckpointError
@@ -27,7 +27,7 @@ def load_converted(folder: Path, model: nn.Module) -> bool:
     """
     state = ModelState(model)
     recipe, entries = recipe_for(state), state.entries()
-    if not recipe.conversion and recipe.library != DIFFUSERS:
+    if HEADER in recipe.configurations or not (recipe.conversion or recipe.library == DIFFUSERS):
         return False
     shapes = {n: tuple(entries[n].shape) for n in recipe.names if isinstance(entries[n], Tensor)}
     steps = steps_of(recipe, shapes)

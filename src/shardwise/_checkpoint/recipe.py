@@ -17,12 +17,14 @@ from torch import nn
 
 from shardwise._checkpoint.conversion import NotARearrangement, Shape, Step, encode_steps, trace
 from shardwise._checkpoint.model_state import ModelState
-from shardwise._params.packed import format_of, is_part
+from shardwise._params.packed import format_of, is_part, parts_of
 from shardwise._torch.checkpoint import as_if_never_compiled, without_compile_wrappers
 from shardwise._torch.conversion import with_other_members
+from shardwise._torch.tensors import map_inside
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+HEADER = "__metadata__"  # among the configurations: what each safetensors file states
 TRANSFORMERS, DIFFUSERS, PEFT, TORCH = "transformers", "diffusers", "peft", "torch"
 _FOLLOWED = "PreTrainedModel", "ModelMixin", "PeftModel"  # whose `save_pretrained` we reproduce
 _QUANTISERS = "bitsandbytes", "torchao"
@@ -50,7 +52,8 @@ class Recipe:
             recipe = cls(**fields)
             texts = [*recipe.names.values(), *recipe.never_cast, recipe.obstacle, recipe.caveat]
             is_well_formed = all(isinstance(text, str) for text in texts) and all(
-                name in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG) and isinstance(content, dict)
+                name in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, HEADER)
+                and isinstance(content, dict)
                 for name, content in recipe.configurations.items()
             )
             is_well_formed &= recipe.library in ("", TRANSFORMERS, DIFFUSERS, PEFT, TORCH)
@@ -84,16 +87,52 @@ def recipe_for(state: ModelState) -> Recipe:
 def _of_its_library(state: ModelState, model: nn.Module) -> Recipe:
     if adapter := _active_adapter(model):
         return _adapter_alone(state, model, adapter)
+    stored, names, header = state.entries(), {name: name for name in state.names}, {}
     if wrapped := [name for name, weight in state.quantised.items() if not format_of(weight)]:
-        kind = type(state.quantised[wrapped[0]]).__name__
-        raise _Obstacle(f"{wrapped[0]} is a {kind}, whose files only its own library can write")
-    entries = state.entries()
-    entries = {name: entries[name] for name in state.names}
+        names, header = _as_torchao_saves(state, wrapped[0])
+    entries = {new: stored[old] for new, old in names.items()}
     recipe = recipe_of_weights(model, entries, state.tensors.values(), model)
     # Scales, and codes in a floating-point dtype, mean something only as they are.
-    kept = [name for each, tied in state.tensors.items() if is_part(each) for name in tied]
+    kept = [name for name, each in entries.items() if torch.is_tensor(each) and is_part(each)]
     kept += [name for name in state.others if name.rpartition(".")[0] in state.quantised]
-    return replace(recipe, never_cast=[*recipe.never_cast, *kept])
+    return replace(
+        recipe,
+        names={name: names[name] for name in recipe.names},
+        configurations=recipe.configurations | ({HEADER: header} if header else {}),
+        never_cast=[*recipe.never_cast, *kept],
+    )
+
+
+def _as_torchao_saves(state: ModelState, first: str) -> tuple[dict[str, str], dict[str, str]]:
+    """The entries by their names in its files, and the header from which it puts them together."""
+    config = _config(state.model)
+    is_stated = getattr(config, "quantization_config", None) is not None
+    if config is not None and hasattr(state.model, "from_pretrained") and not is_stated:
+        raise _Obstacle(
+            f"{first} is quantised, but from_pretrained() would not know that, since the model "
+            "was loaded without a quantization_config"
+        )
+    stored = state.entries() | state.quantised
+    try:
+        from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+        stand_ins = {name: map_inside(_stand_in, stored[name]) for name in state.names}
+        flat, header = flatten_tensor_state_dict(stand_ins)
+        names = {name: name for name in state.names}
+        for name, weight in state.quantised.items():
+            layer, _, own = name.rpartition(".")
+            names |= {f"{layer}._{own}_{end[1:]}": name + end for end in parts_of(weight)}
+        return {name: names[name] for name in flat}, header
+    except Exception as error:
+        kind = type(state.quantised[first]).__name__
+        raise _Obstacle(
+            f"{first} is a {kind}, and torchao cannot put this model in safetensors files "
+            f"({_one_line(error)})"
+        ) from error
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def recipe_of_weights(
@@ -245,7 +284,7 @@ def _adapter_alone(state: ModelState, model: Any, adapter: str) -> Recipe:
     base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     # On stand-ins, whatever PEFT computes cannot gather a weight.
     stand_ins = {
-        name: torch.empty(value.shape, dtype=value.dtype, device="meta")
+        name: _stand_in(value)
         for name, value in model.state_dict(keep_vars=True).items()
         if isinstance(value, torch.Tensor)
     }

@@ -26,10 +26,13 @@ from shardwise._tensor.parameter import local_param
 from shardwise._torch.fake import faking, keep_fake
 
 _CODES = torch.int8, torch.uint8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2
+_FOR_INFERENCE = "torchao.quantization", "torchao.prototype.mx_formats"
 
 
 def shard_at_once(mesh: Mesh, module: nn.Module, name: str, weight: nn.Parameter) -> bool:
     """Inside `sharded_init`; False unless it is quantised. No initialiser follows for such."""
+    if type(weight).__module__.startswith(_FOR_INFERENCE):
+        weight.requires_grad_(False)  # transformers reads these from its files as trainable
     if not take_weight_apart(module, weight):
         return False
     runtime.watch(module)
