@@ -177,8 +177,19 @@ def test_a_consumer_may_stop_or_raise_on_one_rank():
             with pytest.raises(sw.ShardwiseError, match=r"dtype must be|differ in merge_adapters"):
                 sw.stream_weights(model, **options)
 
+    run_ranks(2, job, transport="gloo")
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_a_kept_iterator_is_named_as_the_cause(tensor_parallel):
+    def job(_):
+        world, model = sw.init(tensor_parallel=tensor_parallel, timeout=10), build("llama", "none")
+        if tensor_parallel > 1:
+            sw.tensor_parallel(model)
+        sw.shard(model, None, stage=3)
         stream = sw.stream_weights(model)
-        with pytest.raises(sw.DivergenceError, match="drop or close"):
+        next(name for name, _ in stream if "q_proj" in name)
+        with pytest.raises(sw.DivergenceError, match="keeping an unfinished iterator"):
             list(stream) if world.rank else sw.full_state_dict(model)
 
-    run_ranks(2, job, transport="gloo")
+    run_ranks(2, job, transport=None)

@@ -34,7 +34,8 @@ from shardwise._params.reading import WholeReader, sparams_of
 from shardwise._torch.checkpoint import without_wrappers
 
 _MOST_UNITS = 2
-_LABEL = "stream_weights (a rank that leaves it early must drop or close() the iterator)"
+# A rank that keeps its iterator goes on to other operations, whose errors show this label.
+_LABEL = "stream_weights (is another rank keeping an unfinished iterator? It must close() that)"
 
 
 def stream_weights(
@@ -82,7 +83,7 @@ class _Stream:
         reads = [tensor for batch in batches for tensor in batch.reads]
         sources = [each for batch in batches for _, several in batch.steps for each in several]
         exact = {id(t) for each in sources if not self._is_only_cast(each) for t in each.reads}
-        self._reader = WholeReader(reads, lambda tensor: None if id(tensor) in exact else dtype)
+        self._reader = WholeReader(_LABEL, reads, lambda t: None if id(t) in exact else dtype)
         self._generations = {s: s.generation for tensor in reads for s in sparams_of(tensor)}
         self._groups = {group, *(sparam.bucket.group for sparam in self._generations)}
         self._merged: dict[nn.Module, Callable[[str], Tensor]] = {}  # for a layer's next entry

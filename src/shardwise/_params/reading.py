@@ -45,9 +45,10 @@ class WholeReader:
     """Every rank makes the same calls."""
 
     def __init__(
-        self, reads: Iterable[Tensor], dtype_of: Callable[[Tensor], torch.dtype | None]
+        self, label: str, reads: Iterable[Tensor], dtype_of: Callable[[Tensor], torch.dtype | None]
     ) -> None:
         """`dtype_of` says to what a tensor may be rounded before it travels."""
+        self._label = label
         self._uses: Counter[ShardedParam] = Counter()
         self._dtypes: dict[Bucket, set[torch.dtype | None]] = {}
         self._gathers: dict[Bucket, _Gather] = {}
@@ -75,7 +76,7 @@ class WholeReader:
     def read(self, tensor: Tensor) -> Tensor:
         """A copy that keeps no other weight's memory alive."""
         if isinstance(tensor, SplitParameter):
-            return tensor.sharding.gather(self.read(tensor.local_tensor), "read a split parameter")
+            return tensor.sharding.gather(self.read(tensor.local_tensor), self._label)
         if (sparam := stored_param(tensor)) is None or sparam.is_copy:
             return tensor.detach().clone()
         bucket = sparam.bucket
