@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import shardwise as sw
 from tests.integrations.accelerate_scripts import STOCK, Net, adam, batches, ours, weights
 from tests.integrations.trainers import assert_same, case, llama, mixtral, on_ranks
+from tests.support.sampling import EVERYTHING
 
 
 def prepared(make, model=None):
@@ -273,6 +274,34 @@ def test_what_cannot_be_served_fails_on_every_rank(script, world, stage, model, 
             script(*objects, tmp_path)
 
     on_ranks(2, job, **world, shared_memory=False, timeout=6)
+
+
+@pytest.mark.parametrize(
+    ("axis", "build", "name", "stage"),
+    [
+        ("tensor_parallel", llama, "norm", 3),
+        ("expert_parallel", mixtral, "experts", 3),
+        *[("replicas", llama, "norm", 3), ("tensor_parallel", llama, "q_proj", 2)] * EVERYTHING,
+    ],
+)
+def test_an_edit_within_a_step_must_be_every_ranks(axis, build, name, stage):
+    def job():
+        accelerator, model, optimizer = prepared(ours(stage=stage), build())
+        weight = next(param for each, param in model.named_parameters() if name in each)
+        ids = torch.arange(2, 6, device=accelerator.device)[None]
+
+        def step(edits):
+            accelerator.backward(model(ids, labels=ids).loss)
+            if edits:
+                weight.data.mul_(2)
+            optimizer.step()
+            accelerator.wait_for_everyone()
+
+        step(True)
+        with pytest.raises(sw.DivergenceError, match=r"test_accelerate_alone\.py:\d+"):
+            step(accelerator.is_main_process)
+
+    on_ranks(2, job, **{axis: 2}, timeout=10)
 
 
 def test_a_collective_of_the_programs_own_ends_the_wait(tmp_path):

@@ -4,7 +4,9 @@ import copy
 import functools
 import logging
 import os
+from pathlib import Path
 
+import bitsandbytes as bnb
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -193,6 +195,62 @@ def test_save_state_gathers_a_model_only_if_a_hook_reads_it(tmp_path, options):
             assert_same(load_file(tmp_path / f"{name}.safetensors"), want, 0)
     whole = llama(tie_word_embeddings=True).state_dict()
     assert_same(dict(torch.load(tmp_path / "read/read.pt")), dict(whole), 0)
+
+
+def test_save_model_streams_the_stock_files(tmp_path):
+    def save(make, name):
+        accelerator, model = make(), llama(tie_word_embeddings=True)
+        model.lm_head.register_state_dict_post_hook(lambda _, state, *__: state.update(a=ones))
+        model.model.coded = bnb.nn.Linear4bit(64, 8, bias=False, device="cpu").to("cpu")
+        accelerator.prepare(model, adam(model.parameters()))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(_weights, "full_state_dict")
+            accelerator.save_model(model, tmp_path / name / "one")
+            if accelerator.is_main_process:
+                accelerator.save_model(model, tmp_path / name / "several", max_shard_size="5KB")
+            accelerator.wait_for_everyone()
+        accelerator.save_model(model, tmp_path / name / "pickled", safe_serialization=False)
+
+    def files(name):
+        read = {".json": Path.read_text, ".safetensors": load_file, ".bin": torch.load}
+        paths = (tmp_path / name).glob("*/*")
+        return {f"{path.parent.name}/{path.name}": read[path.suffix](path) for path in paths}
+
+    ones, options = torch.ones(3), {"2": {"stage": 2, "compute_dtype": torch.bfloat16}, "3": {}}
+    on_ranks(1, lambda: save(STOCK, "stock"))
+    on_ranks(3, lambda: [save(ours(**options[name]), name) for name in options])
+    for name in options:
+        got, want, index = files(name), files("stock"), "several/model.safetensors.index.json"
+        assert got.pop(index) == want.pop(index)
+        assert_same(got, want, 0)
+
+
+def test_get_state_dict_gathers_for_the_main_process(tmp_path):
+    def job():
+        accelerator, model = ours()(), llama()
+        want = copy.deepcopy(model.state_dict())
+        accelerator.prepare(model, adam(model.parameters()))
+        ids = torch.arange(2, 6, device=accelerator.device)[None]
+        accelerator.backward(model(ids, labels=ids).loss)  # the loop has ended within a step
+        state, is_main = accelerator.get_state_dict(model), accelerator.is_main_process
+        assert {sw.is_sharded(each) for each in state.values()} == {not is_main}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(_weights, "full_state_dict")
+            model.save_pretrained(tmp_path, is_main_process=is_main, state_dict=copy.copy(state))
+            accelerator.save({"model": state}, tmp_path / "state.pt")
+            accelerator.wait_for_everyone()
+        best = copy.deepcopy(state)  # as a script for DDP may, on every rank
+        model.load_state_dict(llama(initializer_range=0.5).state_dict())
+        model.load_state_dict(best)
+        accelerator.wait_for_everyone()
+        saved = (
+            load_file(tmp_path / "model.safetensors"),
+            torch.load(tmp_path / "state.pt")["model"],
+        )
+        for each in best, weights(accelerator, model), *saved:
+            assert_same({name: value.cpu() for name, value in each.items()}, dict(want), 0)
+
+    on_ranks(3, job, shared_memory=False, timeout=20)
 
 
 def test_a_file_that_cannot_be_written_fails_on_every_rank(tmp_path):

@@ -47,6 +47,23 @@ def test_save_model_writes_what_save_pretrained_does(tmp_path):
         assert_same_files(folder / "ours", folder / "theirs")
 
 
+def test_a_script_may_call_the_models_own_save_pretrained(tmp_path):
+    def job():
+        for stage in 3, 2:
+            trainer = build(tmp_path, {"stage": stage}, model=mixtral, args={"max_steps": 1})
+            trainer.train()
+            trainer.save_model(tmp_path / f"export {stage}")
+            if stage == 3 or sw.init().is_main:
+                trainer.model.save_pretrained(tmp_path / f"own {stage}")
+            state = trainer.accelerator.get_state_dict(trainer.model)
+            assert bool(state) == (stage == 2 or sw.init().is_main)
+
+    on_ranks(2, job, timeout=20)
+    for stage in 2, 3:
+        (tmp_path / f"export {stage}" / "training_args.bin").unlink()
+        assert_same_files(tmp_path / f"own {stage}", tmp_path / f"export {stage}")
+
+
 def test_save_model_takes_a_url(tmp_path, monkeypatch):
     def job():
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))

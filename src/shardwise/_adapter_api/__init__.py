@@ -6,17 +6,16 @@ can change without touching an adapter. Adapters import this package, and none o
 
 from shardwise._activations.logits.tensor import Logits
 from shardwise._adapter_api.checkpoints import (
+    WeightFiles,
     can_export,
     exported_names,
     has_checkpoint,
-    has_plain_state,
     hiding,
     random_state_restorer,
     read_extra,
     saved_names,
     set_aside_if_damaged,
     without_frozen_base,
-    write_weights,
 )
 from shardwise._adapter_api.optimizers import (
     StateDict,
@@ -150,7 +149,7 @@ __all__ = [  # noqa: RUF022
     "split_over_mesh", "share_random_state_in_group",
     "any_split", "has_example_inputs", "in_forward_or_backward", "split_again",
     # From checkpoints.py.
-    "hiding", "has_plain_state", "write_weights",
+    "hiding", "WeightFiles",
     "random_state_restorer", "read_extra", "saved_names", "has_checkpoint", "set_aside_if_damaged",
     "can_export", "exported_names", "without_frozen_base",
 ]  # fmt: skip

@@ -7,6 +7,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,41 +82,59 @@ def can_export(model: nn.Module) -> bool:
     return not (recipe.obstacle or recipe.caveat)
 
 
-def has_plain_state(model: nn.Module) -> bool:
-    """Whether its state dict holds only its own parameters and buffers, none quantised."""
-    state = ModelState(model)
-    is_known = all(each.dtype in DTYPE_CODES for each in state.tensors)
-    return is_known and not (state.quantised or state.others)
+class WeightFiles:
+    """A model's state dict for safetensors files, with a tied weight under its first name."""
+
+    def __init__(self, model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
+        state = ModelState(model)
+        state.require_values()
+        entries, ties = state.entries(), {n for tied in state.tensors.values() for n in tied[1:]}
+        self._values = {name: entries.get(name) for name in state.names if name not in ties}
+        self._stored = [names[0] for names in state.tensors.values() if names[0] in self._values]
+        self.specs = {
+            name: Spec(tuple(value.shape), dtypes.get(name, exact_dtype(value)))
+            for name, value in self._values.items()
+            if isinstance(value, Tensor) and value.dtype in DTYPE_CODES
+        }
+
+    @property
+    def can_hold_all(self) -> bool:
+        """Not tensor subclasses, nor what is no tensor."""
+        return len(self.specs) == len(self._values)
+
+    def write(
+        self, path: Path, names: Iterable[str], amended: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
+        """One file, a bucket at a time. Every rank calls it.
+
+        `amended` takes a whole value and its parameter or buffer.
+        """
+        group = current_mesh().all
+        aligned = sorted(names, key=lambda name: -self.specs[name].dtype.itemsize)
+        specs = {name: self.specs[name] for name in aligned}
+        own: dict[str, Any] = {name: self._values[name] for name in self._stored if name in specs}
+        wholes = whole_values(list(own.values()))
+        values = itertools.chain(
+            ((name, amended(whole.cpu(), t)) for name, (t, whole) in zip(own, wholes, strict=True)),
+            ((name, self._values[name]) for name in specs if name not in own),  # made by hooks
+        )
+        with stage(group, "write weights", f"write {path}", "Choose a writable folder."):
+            try:
+                if group.rank == 0:
+                    _write_file(path, specs, values)
+            finally:
+                deque(wholes, maxlen=0)  # the ranks go on together, even if the disk is full
 
 
-def write_weights(
-    path: Path,
-    model: nn.Module,
-    dtypes: Mapping[str, torch.dtype],
-    amended: Callable[[Tensor, Tensor], Tensor],
-) -> None:
-    """One safetensors file, a bucket at a time, with a tied weight under its first name.
-
-    Every rank calls it. `amended` takes a whole value and its parameter or buffer.
-    """
-    group = current_mesh().all
-    tensors = {names[0]: tensor for tensor, names in ModelState(model).tensors.items()}
-    specs = {n: Spec(tuple(t.shape), dtypes.get(n, exact_dtype(t))) for n, t in tensors.items()}
-    specs = dict(sorted(specs.items(), key=lambda each: -each[1].dtype.itemsize))  # to be aligned
-    values = whole_values(list(tensors.values()))
-    with stage(group, "write weights", f"write {path}", "Choose a writable folder."):
-        try:
-            if group.rank == 0:
-                with path.open("wb") as file:
-                    _write_header(file, specs)
-                    sizes = (spec.nbytes for spec in specs.values())
-                    starts = itertools.accumulate(sizes, initial=file.tell())
-                    start_of = dict(zip(specs, starts, strict=False))
-                    for name, (tensor, whole) in zip(tensors, values, strict=True):
-                        file.seek(start_of[name])
-                        _write_tensor(file, amended(whole.cpu(), tensor).to(specs[name].dtype))
-        finally:
-            deque(values, maxlen=0)  # the ranks go on gathering together, even if the disk is full
+def _write_file(path: Path, specs: dict[str, Spec], values: Iterable[tuple[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        _write_header(file, specs)
+        starts = itertools.accumulate((spec.nbytes for spec in specs.values()), initial=file.tell())
+        start_of = dict(zip(specs, starts, strict=False))
+        for name, value in values:
+            file.seek(start_of[name])
+            _write_tensor(file, value.detach().to(specs[name].dtype))
 
 
 def exported_names(model: nn.Module) -> set[str]:

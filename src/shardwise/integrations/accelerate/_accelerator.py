@@ -93,7 +93,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         for model in map(api.without_wrappers, models):
             for each in _weights.savers_in(model):
                 roll_call().enrol(each)
-                if self._serves_lone_ranks:
+                if self._serves_lone_ranks or any(map(sw.is_sharded, each.parameters())):
                     _weights.gather_before_saving(each)
 
     def prepare_model(
@@ -275,16 +275,26 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     # Saving and loading.
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        return _weights.whole_weights(api.without_wrappers(model))
+        return _weights.state_dict_of(api.without_wrappers(model))
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        super().save(_weights.made_whole(obj, self._sharding.models), f, safe_serialization)
+        whole = _weights.made_whole(obj, self._sharding.models, for_all=False)
+        super().save(whole, f, safe_serialization)
 
-    def save_model(self, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    def save_model(
+        self,
+        model: nn.Module,
+        save_directory: Any,
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
         model = api.without_wrappers(model)
+        arguments = model, save_directory, max_shard_size, safe_serialization
+        if _weights.stream_to_folder(*arguments):
+            return
         with _weights.lending(model, f"save to {save_directory}") as writes:
             if writes:
-                super().save_model(model, save_directory, *args, **kwargs)
+                super().save_model(*arguments)
 
     def save_state(
         self, output_dir: Any = None, safe_serialization: bool = True, **kwargs: Any

@@ -7,6 +7,10 @@ to do. Whoever is behind goes on, and the others answer again. On the way they s
 such as to save. If it reads or edits sharded weights, they make these whole until it has caught up.
 Roll calls begin with an optimizer step and end when all ranks train again, so a step costs one.
 A forward pass with gradients means training only where all ranks make it: one may be validating.
+
+Within a step nobody serves. An edit of a sharded weight then needs the other ranks, and fails by
+itself. One of a split model needs none and would change only this rank's part, so the next roll
+call compares where the ranks that hold one model have used its weights.
 """
 
 import atexit
@@ -14,14 +18,16 @@ import contextlib
 import itertools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from shardwise import ShardwiseError, gathered, is_sharded
+from shardwise import DivergenceError, ShardwiseError, gathered, is_sharded
 from shardwise import _adapter_api as api
 
 Result = TypeVar("Result")
@@ -66,18 +72,19 @@ class RollCall:
     """One for a world. Unless it is enabled, all ranks must make a request together."""
 
     def __init__(self) -> None:
-        self._is_enabled = self._is_due = self._is_paused = False
+        self.is_enabled = self._is_due = self._is_paused = False
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._count = itertools.count()
         self._shared_paths: set[object] = set()  # where all ranks use weights, since the last call
         self._training_paths: set[object] = set()  # where all ranks have begun a step
+        self._uses_in_step: Counter[Any] = Counter()  # of a split model's weights, by path
         self._kept: object = None
         self._whole: contextlib.ExitStack | None = None
 
     def enable(self) -> None:
         mesh = api.current_mesh()
         if mesh.world.size > 1:
-            self._is_enabled = self._is_due = True
+            self.is_enabled = self._is_due = True
             mesh.install_once(RollCall, self._install)
 
     def _install(self) -> Callable[[], None]:
@@ -93,7 +100,7 @@ class RollCall:
 
     def keep(self, owner: object) -> None:
         """In place of the last one. A rank whose `main()` has returned may yet have to serve."""
-        self._kept = owner if self._is_enabled else None
+        self._kept = owner if self.is_enabled else None
 
     # What a rank is about to do.
 
@@ -103,7 +110,7 @@ class RollCall:
 
     def begin(self) -> None:
         """At a place that all ranks pass."""
-        self._is_due = self._is_enabled
+        self._is_due = self.is_enabled
 
     def communicate(self) -> None:
         if self._is_due:
@@ -138,7 +145,12 @@ class RollCall:
 
     def _before_weights(self, in_forward: bool) -> bool:
         """Returns whether they have just become whole."""
-        if not self._is_due or self._is_paused or api.in_pass_or_construction():
+        if self._is_paused or api.in_pass_or_construction():
+            return False
+        if not self._is_due:
+            is_own = in_forward or api.in_gathered_block() or api.in_forward_or_backward()
+            if not is_own and _ranks_of_split_model() > 1:
+                self._uses_in_step[api.call_path()] += 1
             return False
         if in_forward and torch.is_grad_enabled() and not self.is_in_users_block:
             path = api.call_path()
@@ -167,7 +179,10 @@ class RollCall:
         group = api.current_mesh().all
         with self.paused(), torch.inference_mode(False):
             while True:
-                replies = group.all_gather_object(_LABEL, own)
+                uses, self._uses_in_step = dict(self._uses_in_step), Counter()
+                messages = group.all_gather_object(_LABEL, (own, uses))
+                _require_same_uses(messages.map(itemgetter(1)))
+                replies = messages.map(itemgetter(0))
                 distinct = replies.distinct
                 self._reshard()
                 if isinstance(own, _Answer) and own.doing is _Doing.USE and len(distinct) == 1:
@@ -223,6 +238,31 @@ class RollCall:
         whole, self._whole = self._whole, None
         if whole:
             whole.close()
+
+
+def _ranks_of_split_model() -> int:
+    """How many neighbouring ranks hold different parts of one model; 1 if it is not split."""
+    world = api.current_mesh().world
+    parts = world.tensor_size * world.expert_size
+    return parts * world.context_size if parts > 1 else 1
+
+
+def _require_same_uses(replies: Any) -> None:
+    """Ranks may do the same from different lines, so these count only if the totals differ too."""
+    if len(replies.distinct) == 1:
+        return
+    by_rank, size = list(replies), _ranks_of_split_model()
+    for rank in range(len(by_rank)):
+        first = rank - rank % size
+        fewer, more = sorted((first, rank), key=lambda each: sum(by_rank[each].values()))
+        paths = [path for path in by_rank[more] if path not in by_rank[fewer]]
+        if paths and sum(by_rank[more].values()) > sum(by_rank[fewer].values()):
+            lines = ", called from ".join(f"{name}:{line}" for name, line in paths[0][:3])
+            raise DivergenceError(
+                f"Within the last step, rank {more} used the weights of a split model at {lines}, "
+                f"and rank {fewer} did not. An edit there has changed only that rank's part. Do it "
+                "on every rank, after optimizer.step(), or after accelerator.wait_for_everyone()."
+            )
 
 
 _of_world: weakref.WeakKeyDictionary[object, RollCall] = weakref.WeakKeyDictionary()

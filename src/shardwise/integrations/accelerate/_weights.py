@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import json
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import save  # type: ignore[import-untyped]
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 
 from shardwise import _adapter_api as api
@@ -50,6 +52,10 @@ class _Lent:
     @functools.cached_property
     def state(self) -> StateDict:
         return self._read()
+
+    @property
+    def is_ungathered(self) -> bool:
+        return self.on_demand and self.writes and "state" not in vars(self)
 
     def __call__(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
@@ -103,6 +109,10 @@ class Deferred(MutableMapping[str, Any]):
         return len(self.whole)
 
 
+class _OnFirstRank(OrderedDict[str, Any]):
+    """The model's own state dict, for the callers of `get_state_dict` that got no whole one."""
+
+
 def _lent(model: nn.Module) -> _Lent | None:
     return method if isinstance(method := vars(model).get("state_dict"), _Lent) else None
 
@@ -137,21 +147,34 @@ def _gather(
 
 def _with_own_edits(exact: Tensor, param: Tensor) -> Tensor:
     """At stages 1 and 2 a rank may edit its weights alone, which the others' masters miss."""
-    if not isinstance(param, nn.Parameter) or is_sharded(param) or param.shape != exact.shape:
+    is_weight = type(exact) is Tensor and isinstance(param, nn.Parameter)
+    if not (is_weight and exact.is_floating_point() and exact.itemsize > 1):
+        return exact
+    if is_sharded(param) or param.shape != exact.shape:
         return exact
     seen = param.detach().cpu()
     return torch.where(exact.to(seen.dtype) == seen, exact, seen.to(exact.dtype))
 
 
+def _streamable(model: nn.Module, as_safetensors: bool = True) -> api.WeightFiles | None:
+    """Every rank calls it."""
+    group, remedy = api.current_mesh().all, "Check the state_dict() methods of the model."
+    with api.io_step(group, "list the weights", "save the model", remedy):
+        files = api.WeightFiles(model, _dtypes.get(model, {}))
+    if as_safetensors and files.can_hold_all:
+        return files
+    api.warn_once(
+        f"{type(model).__name__} is saved without safetensors, or its state dict has more than "
+        "plain tensors, so rank 0 gathers it whole. shardwise.export() and shardwise.save() do not."
+    )
+    return None
+
+
 def write(model: nn.Module, path: Path) -> None:
     """The stock safetensors file of its state dict. Every rank calls it."""
-    if api.has_plain_state(model):
-        api.write_weights(path, model, _dtypes.get(model, {}), _with_own_edits)
+    if files := _streamable(model):
+        files.write(path, files.specs, _with_own_edits)
         return
-    api.warn_once(
-        f"{type(model).__name__} has quantised weights or a state dict of its own, so rank 0 "
-        f"gathers it whole to write {path.name}. A save hook that pops its weights avoids that."
-    )
     state, _ = _gather(model, [0], False, False, "")
     remedy = "Pass safe_serialization=False, or another folder."
     with api.io_step(api.current_mesh().all, "write weights", f"write {path}", remedy):
@@ -159,21 +182,65 @@ def write(model: nn.Module, path: Path) -> None:
             save(state, path, safe_serialization=True)
 
 
-def whole_weights(model: nn.Module) -> Any:
-    """On every rank that calls it."""
+def stream_to_folder(model: nn.Module, folder: Any, limit: int | str, as_safetensors: bool) -> bool:
+    """The files of the stock `save_model`. False if that has to write them."""
+    lent = _lent(model)
+    if lent and not lent.writes:
+        return True
+    if Path(folder).is_file() or not (_needs_others(model) or (lent and lent.is_ungathered)):
+        return False
+    return roll_call().request(_write_folder, model, str(folder), limit, as_safetensors)
+
+
+def _write_folder(
+    model: nn.Module, callers: list[int], folder: str, limit: int | str, as_safetensors: bool
+) -> bool:
+    if 0 not in callers:
+        return True  # the stock method too writes only on the main process
+    if not (files := _streamable(model, as_safetensors)):
+        return False
+    split = split_state_dict_into_shards_factory(
+        files.specs,
+        get_storage_size=lambda spec: spec.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=limit,
+    )
+    # What hooks add may differ among the ranks, and with it the files.
+    group = api.current_mesh().all
+    own = split.filename_to_tensors if group.rank == 0 else None
+    for file, names in group.all_gather_object("list the files", own)[0].items():
+        files.write(Path(folder, file), filter(files.specs.__contains__, names), _with_own_edits)
+    with api.io_step(group, "write weights", f"write to {folder}", "Choose a writable folder."):
+        if split.is_sharded and group.rank == 0:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            text = json.dumps(index, indent=2, sort_keys=True) + "\n"
+            Path(folder, "model.safetensors.index.json").write_text(text, "utf-8")
+    return True
+
+
+def whole_weights(model: nn.Module, for_all: bool = True) -> Any:
+    """On every rank that calls it, or else on the first of them."""
     if (lent := _lent(model)) and lent.on_demand:
         return Deferred(model)
     if not _needs_others(model):
         return model.state_dict()
-    return roll_call().request(_gather, model, True, False, "")[0]
+    state, callers = roll_call().request(_gather, model, for_all, False, "")
+    if len(callers) == init().size:
+        roll_call().begin()  # so that the others can read theirs, even within a step
+    return state if for_all or init().rank == callers[0] else _OnFirstRank(state)
+
+
+def state_dict_of(model: nn.Module) -> Any:
+    """As under FSDP and DeepSpeed, sharded weights are gathered for one rank only."""
+    state = whole_weights(model, for_all=not any(map(is_sharded, model.parameters())))
+    return {} if isinstance(state, _OnFirstRank) and not roll_call().is_enabled else state
 
 
 @contextlib.contextmanager
 def lending(model: nn.Module, purpose: str, trained_only: bool = False) -> Iterator[bool]:
     """In the block `model.state_dict()` is whole on the first rank that enters, which gets True."""
     lent = _lent(model)
-    is_ungathered = lent and lent.on_demand and lent.writes and "state" not in vars(lent)
-    if not (is_ungathered or _needs_others(model)):
+    if not ((lent and lent.is_ungathered) or _needs_others(model)):
         yield lent.writes if lent else True
         return
     state, callers = roll_call().request(_gather, model, False, trained_only, purpose)
@@ -196,7 +263,7 @@ def lending_on_demand(model: nn.Module, writes: bool) -> contextlib.AbstractCont
     return replaced(model, state_dict=_Lent(model, read, writes, on_demand=True))
 
 
-def made_whole(value: Any, models: Iterable[nn.Module]) -> Any:
+def made_whole(value: Any, models: Iterable[nn.Module], for_all: bool = True) -> Any:
     """`value`, with copies in place of these models' sharded weights."""
     tensors = [each for each in api.leaves(value) if isinstance(each, Tensor) and is_sharded(each)]
     wanted = {id(api.origin_of(each)) for each in tensors}
@@ -204,7 +271,7 @@ def made_whole(value: Any, models: Iterable[nn.Module]) -> Any:
     for model in models if wanted else ():
         names = {id(p): name for name, p in model.named_parameters() if id(p) in wanted}
         if names:
-            state = whole_weights(model)
+            state = whole_weights(model, for_all)
             copies |= {key: state[name] for key, name in names.items() if name in state}
     if not copies:
         return value
@@ -232,9 +299,13 @@ def _wrap_saving(owner: type) -> Callable[[], None]:
 
     @functools.wraps(plain)
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("state_dict"), _OnFirstRank):
+            return None
         if kwargs.get("state_dict") is not None:
             kwargs["state_dict"] = made_whole(kwargs["state_dict"], [model])
             return plain(model, *args, **kwargs)
+        if not (roll_call().is_enabled or any(map(is_sharded, model.parameters()))):
+            return plain(model, *args, **kwargs)  # under a Trainer, perhaps on one rank alone
         folder = args[0] if args else kwargs.get("save_directory")
         with lending(model, f"save to {folder}", trained_only=True) as writes:
             return plain(model, *args, **kwargs) if writes else None
