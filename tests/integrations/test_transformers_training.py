@@ -125,11 +125,14 @@ def job(**given):
     return functools.partial(trained, **given)
 
 
+# transformers has renamed it since 5.17.
+IS_RENAMED = "activation_checkpointing" in hf.TrainingArguments.__dataclass_fields__
+CHECKPOINTING = {"activation_checkpointing" if IS_RENAMED else "gradient_checkpointing": True}
 CASES = {
     "accumulation": job(args=EVALUATING | {"num_train_epochs": 2}),
     "no clipping": job(args={"max_grad_norm": 0, "dataloader_drop_last": True}),
-    "recomputation": job(args={"activation_checkpointing": True, "max_steps": 2}),
-    "lora": job(model=lora, args=EVALUATING | {"activation_checkpointing": True}),
+    "recomputation": job(args=CHECKPOINTING | {"max_steps": 2}),
+    "lora": job(model=lora, args=EVALUATING | CHECKPOINTING),
     "smoothing": job(args={"label_smoothing_factor": 0.1}),
     "workers": job(args={"dataloader_num_workers": 1}),
     "loss function": job(args=EVALUATING, compute_loss_func=summed_loss),
