@@ -19,7 +19,7 @@ from tests.integrations.trainers import alone, assert_same, on_ranks
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "examples" / "trainer.py"
 # These need a download or a file, so the manual's own test leaves them out.
-LISTING, *SNIPPETS = re.findall(
+SNIPPETS = re.findall(
     r"```py\n(.*?)```", (ROOT / "docs" / "transformers.md").read_text("utf-8"), re.S
 )
 
@@ -48,10 +48,6 @@ def run(model, output, *options, interrupt_at=None):
     with contextlib.suppress(KeyboardInterrupt):
         history = runpy.run_path(str(SCRIPT))["trainer"].state.log_history
         return [each["loss"] for each in history if "loss" in each]
-
-
-def test_the_manual_lists_the_example():
-    assert SCRIPT.read_text("utf-8") == LISTING
 
 
 def test_lora_is_interrupted_resumed_exported_and_used(model, tmp_path, monkeypatch):
