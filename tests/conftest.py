@@ -11,11 +11,8 @@ import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use; pay once, not in every rank
 
-from shardwise import ShardwiseError
-from shardwise._memory import allocator
-from shardwise.functional._adam_choice import checked_kernel
 from tests.gpu import selection
-from tests.support import cards, devices, sampling
+from tests.support import cards, devices, forking, sampling
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -113,9 +110,7 @@ def simulated_ranks(monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_once():
-    """Every forked rank would otherwise start a compiler."""
-    with contextlib.suppress(ShardwiseError):  # the ranks then log that it is missing
-        allocator.build()
-    for weights in None, torch.bfloat16, torch.float16:
-        checked_kernel(torch.device("cpu"), torch.float32, weights)
+def cheap_forks(request):
+    forking.do_what_each_rank_would()
+    if len(request.session.items) >= 50:
+        forking.use_huge_pages()

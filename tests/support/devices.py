@@ -68,6 +68,7 @@ def prepare(transport):
     """In the pytest process, so that ranks do not spend their time limit on compiling."""
     if _simulates(transport):
         require_simulator()
+        _constants()
 
 
 def require_simulator():
@@ -174,10 +175,18 @@ class _Placement(TorchFunctionMode):
 
 
 def _move_constants(device):
-    for name, module in list(sys.modules.items()):
-        if name.startswith("tests."):
-            found = vars(module)
-            found |= {key: each.to(device) for key, each in found.items() if torch.is_tensor(each)}
+    for module, name in _constants():
+        setattr(module, name, getattr(module, name).to(device))
+
+
+def _constants():
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("tests.")]
+    return [(module, name) for module in modules for name in _tensors_in(module)]
+
+
+@functools.cache  # a rank that searched would copy every page that it touches
+def _tensors_in(module):
+    return [name for name, value in vars(module).items() if torch.is_tensor(value)]
 
 
 def for_the_parent(result):
