@@ -77,7 +77,7 @@ def test_importing_changes_nothing():
         inspect.getsource(snapshot),
         inspect.getsource(changes),
         "before = snapshot()",
-        "import shardwise",
+        "import shardwise, shardwise._optim.state_view",
         "print(*changes(before, snapshot()), sep='\\n')",
     ]
     result = run_command(sys.executable, "-c", "\n".join(script))

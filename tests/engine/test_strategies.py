@@ -1,8 +1,5 @@
 """Update strategies follow each bucket's own group, and gather state as one process holds it."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import optim
@@ -90,12 +87,3 @@ def test_a_trainable_parameter_that_is_not_known_is_refused():
         assert list(adapter.groups(known)) == known
 
     run_ranks(1, job)
-
-
-def test_importing_does_not_register_the_state_table_with_torch():
-    program = (
-        "from torch.utils._pytree import SUPPORTED_NODES\n"
-        "from shardwise._optim.state_view import RankState\n"
-        "assert RankState not in SUPPORTED_NODES"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import shardwise as sw
 from tests.integrations.trainers import assert_same, on_ranks
 from tests.support.commands import run_command
+from tests.support.sampling import EVERYTHING
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "diffusion.py"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -44,7 +45,7 @@ def test_it_matches_the_stock_run_and_resumes_on_other_ranks(tmp_path):
     assert max(losses) < first[0][0]
 
 
-@pytest.mark.skipif("SHARDWISE_TEST_LAUNCHERS" not in os.environ, reason="each imports for 20 s")
+@pytest.mark.skipif(not EVERYTHING, reason="each imports for 20 s; set SHARDWISE_ALL_CASES")
 @pytest.mark.parametrize(
     "launcher",
     [

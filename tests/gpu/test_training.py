@@ -15,6 +15,7 @@ from tests.scenarios.test_scenarios import TOLERANCE
 from tests.scenarios.trainers import ShardedTrainer, Trainer
 from tests.support import devices
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.support.training import (
     assert_same_weights,
     loss_of,
@@ -53,16 +54,18 @@ def test_collectives(on_ranks):
     on_ranks(job)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_scenarios_match_one_process(on_ranks, stage):
+def test_scenarios_match_one_process(on_ranks):
+    """By default a scenario runs at stage 3 and at one of the others, which share most code."""
+
     def job(world):
-        for name in SCENARIOS:
-            with case(name):
-                expected = SCENARIOS[name]().train(Trainer(world.size), range(world.size))
-                actual = SCENARIOS[name]().train(ShardedTrainer(stage), [world.rank])
-                torch.testing.assert_close(
-                    actual[world.rank], expected[world.rank], atol=TOLERANCE, rtol=0
-                )
+        for number, (name, scenario) in enumerate(SCENARIOS.items()):
+            expected = scenario().train(Trainer(world.size), range(world.size))
+            for stage in STAGES if EVERYTHING or devices.cards else (1 + number % 2, 3):
+                with case((name, stage)):
+                    actual = scenario().train(ShardedTrainer(stage), [world.rank])
+                    torch.testing.assert_close(
+                        actual[world.rank], expected[world.rank], atol=TOLERANCE, rtol=0
+                    )
 
     on_ranks(job)
 

@@ -13,6 +13,7 @@ TRANSPORTS_IN_TURN = {
     "sharded_init to_empty",
     "tensor": "sharded split",
 }
+# Except for these, which do other things on each.
 ON_EVERY_TRANSPORT = {"test_a_family_is_built_sharded_and_trains_like_one_process"}
 _WORLD = ("transport", "size")
 

@@ -10,6 +10,8 @@ from torch import nn
 import shardwise as sw
 from shardwise._tensor import dispatch
 from shardwise._torch.tensors import leaves
+from tests.support import devices
+from tests.support.sampling import EVERYTHING
 from tests.tensor.checks import assert_close, in_one_group
 
 IDS = torch.tensor([[0, 4, 2], [2, 2, 1]])
@@ -119,12 +121,20 @@ def outcome(case, shapes, dims):
     return [*results, *(param.grad for param in params)]
 
 
+def splits_of(shapes):
+    """The slow simulated device takes a third of the combinations of splits."""
+    splits = itertools.product(*([None, *range(len(shape))] for shape in shapes))
+    if EVERYTHING or not devices.simulating or len(shapes) == 1:
+        return splits
+    return [dims for dims in splits if sum(dim + 1 for dim in dims if dim is not None) % 3 == 1]
+
+
 def checking(shapes, case, may_gather):
     def check(world):
         expected = outcome(case, shapes, [None] * len(shapes))
         gathers = []
         dispatch.observers[:] = [gathers.append]
-        for dims in itertools.product(*([None, *range(len(shape))] for shape in shapes)):
+        for dims in splits_of(shapes):
             assert_close(outcome(case, shapes, dims), expected)
             assert may_gather or not gathers, f"split along {dims}, gathered for {gathers}"
 
