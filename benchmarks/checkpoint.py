@@ -5,6 +5,9 @@
 Both libraries run in the same processes and take turns to go first. Both sync their files to
 disk, and both load from the page cache into a model and an optimizer state that already exist.
 Only Shardwise verifies checksums. Every load follows a training step, which it must undo exactly.
+
+With `--model tensors` it saves 20,000 tiny parameters and their state, which shows the cost of each
+tensor. `--without-fsdp2` saves most of the time that this takes.
 """
 
 import argparse
@@ -27,8 +30,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import shardwise as sw
+from benchmarks.training import models
 from benchmarks.training.engines import ADAMW, plain_step
-from benchmarks.training.models import MODELS, first_of_type, make_batch
+from benchmarks.training.models import ManyParameters, SmallBlock, first_of_type, make_batch
 
 # What is timed, what it is compared with, and the largest ratio that meets the target.
 COMPARISONS = [
@@ -36,6 +40,15 @@ COMPARISONS = [
     ("Shardwise load", "FSDP2 load", 1.2),
     ("Shardwise background pause", "Shardwise step", 1.0),
 ]
+
+
+def many_tensors() -> torch.nn.Module:
+    model = ManyParameters()
+    model.blocks = torch.nn.ModuleList(SmallBlock(width=16, depth=99) for _ in range(101))
+    return model
+
+
+MODELS = {**models.MODELS, "tensors": many_tensors}
 
 
 class Shardwise:
@@ -137,7 +150,7 @@ def report(clock: Clock) -> None:
     for name, seconds in sorted(clock.wall.items()):
         median, cpu = statistics.median(seconds), statistics.median(clock.cpu[name])
         print(f"{name:28}{median:8.2f}{f'{min(seconds):.2f}-{max(seconds):.2f}':>14}{cpu:8.2f}")
-    for ours, other, target in COMPARISONS:
+    for ours, other, target in (each for each in COMPARISONS if each[1] in clock.wall):
         wall, cpu = (
             statistics.median(times[ours]) / statistics.median(times[other])
             for times in (clock.wall, clock.cpu)
@@ -152,10 +165,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="a rank and step")
     parser.add_argument("--repetitions", type=int, default=4, help="after one to warm up")
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary one)")
+    parser.add_argument("--without-fsdp2", action="store_true")
     options = parser.parse_args()
     world = sw.init(device="cpu")
     libraries = []
-    for kind in Shardwise, FSDP2:
+    for kind in [Shardwise] if options.without_fsdp2 else [Shardwise, FSDP2]:
         torch.manual_seed(0)
         model = MODELS[options.model]()
         batch = make_batch(model, options.tokens, world.rank)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._layout.boxes import Box, boxes_of_run
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import ParamState, ShardedParam, stored_param
 from shardwise._tensor.split import Split
 
 Key = tuple[str | int, ...]  # a place in the nested state dict
@@ -34,10 +34,10 @@ class Chunk(NamedTuple):
     def at_most(self, nbytes: int) -> Iterator["Chunk"]:
         """Smaller chunks, cut along the first dimension that can be cut."""
         shape, total = self.values.shape, self.values.nbytes
-        dim = next((dim for dim, size in enumerate(shape) if size > 1), None)
-        if dim is None or total <= nbytes:
+        if total <= nbytes or shape.numel() == 1:
             yield self
             return
+        dim = next(dim for dim, size in enumerate(shape) if size > 1)
         step = max(1, nbytes * shape[dim] // total)
         for start in range(0, shape[dim], step):
             length = min(step, shape[dim] - start)
@@ -53,6 +53,12 @@ class Item(NamedTuple):
     parts: list[Chunk]  # those that this rank writes
 
 
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """Asking a stage-3 parameter itself would run Python."""
+    sparam = stored_param(tensor)
+    return tuple(sparam.shape if sparam and sparam.state is ParamState.SHARDED else tensor.shape)
+
+
 def whole_item(key: Key, tensor: Tensor) -> Item:
     return Item([key], tuple(tensor.shape), tensor.dtype, chunks_of(tensor.detach()))
 
@@ -61,13 +67,16 @@ def chunks_of(
     local: Tensor, sparam: ShardedParam | None = None, split: Split | None = None
 ) -> list[Chunk]:
     """Views of `local`: the flat local shard of `sparam`, or without one the local tensor."""
+    if not local.numel():
+        return []
     chunks = list(_of_shard(local, sparam)) if sparam else [Chunk((0,) * local.dim(), local)]
-    if split:
-        chunks = [each for chunk in chunks for each in _in_whole(chunk, split)]
-    return [chunk for chunk in chunks if chunk.values.numel()]
+    return [each for chunk in chunks for each in _in_whole(chunk, split)] if split else chunks
 
 
 def _of_shard(shard: Tensor, sparam: ShardedParam) -> Iterator[Chunk]:
+    if shard.numel() == sparam.numel and shard.is_contiguous():
+        yield Chunk((0,) * len(sparam.shape), shard.as_strided(sparam.shape, sparam.strides))
+        return
     order = sorted(range(len(sparam.shape)), key=lambda dim: -sparam.strides[dim])
     back = [order.index(dim) for dim in range(len(order))]
     shape, first, used = [sparam.shape[dim] for dim in order], sparam.local.in_tensor, 0

@@ -23,9 +23,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-import torch
-
 from shardwise._checkpoint import runs
+from shardwise._checkpoint.archives import write_archive
 from shardwise._checkpoint.chunks import Item, Key
 from shardwise._checkpoint.folder import (
     MANIFEST,
@@ -52,14 +51,13 @@ from shardwise._checkpoint.metadata import (
 )
 from shardwise._checkpoint.recipe import Recipe
 from shardwise._checkpoint.runs import found_altered as found_altered
-from shardwise._checkpoint.stages import stage
+from shardwise._checkpoint.stages import stage, without_collections
 from shardwise._checkpoint.storage import locate
 from shardwise._comm.agreement import gather_values
 from shardwise._comm.group import Group
 from shardwise._errors import CheckpointError
 from shardwise._layout.boxes import Box
 from shardwise._log import warn
-from shardwise._memory.elements import with_own_storage
 from shardwise._offload.disk import page_out
 
 # Bounds what a reader holds at once, and what it reads in vain on another layout.
@@ -135,8 +133,9 @@ class Writer:
         with self._stage("write"), (self._path / name).creating() as stream:
             file = _ChecksummedFile(name, stream)
             entries = _write_entries(file, items, values)
-        report = entries, name, {"bytes": file.size, "crc32": file.checksum}
-        reports = gather_values(self._group, "report what was saved", report, 0)
+        with without_collections():
+            report = _as_tuples(entries), name, {"bytes": file.size, "crc32": file.checksum}
+            reports = gather_values(self._group, "report what was saved", report, 0)
         with self._stage("commit"):
             if self._group.rank == 0:
                 self._commit(reports, manifest)
@@ -146,11 +145,13 @@ class Writer:
                 except OSError as error:
                     warn(f"{self._path} is saved, but older ones could not be removed: {error}")
 
+    @without_collections()
     def _commit(self, reports: list[Any], manifest: Manifest) -> None:
         merged: dict[Key, Entry] = {}
-        for entries, _, _ in reports:
-            for key, entry in entries.items():
-                merged.setdefault(key, Entry(entry.shape, entry.dtype)).chunks += entry.chunks
+        for entries, name, _ in reports:
+            for key, shape, dtype, chunks in entries:
+                entry = merged.get(key) or merged.setdefault(key, Entry(shape, dtype))
+                entry.chunks += [(Box(*box), Extent(name, *span)) for box, span in chunks]
         index = encode_metadata(merged, self._id)
         files = {name: facts for _, name, facts in reports} | {METADATA: facts_of(index)}
         manifest = dataclasses.replace(manifest, files=files)
@@ -182,10 +183,8 @@ def _write_entries(file: Any, items: Iterable[Item], values: dict[Key, bytes]) -
     for item in items:
         entry = Entry(item.shape, item.dtype)
         for chunk in (each for large in item.parts for each in large.at_most(_CHUNK_BYTES)):
-            data, start = chunk.values.cpu().resolve_conj().resolve_neg().contiguous(), file.size
-            # Saving a view would write all of the storage behind it.
-            strides = torch.empty(data.shape, device="meta").stride()
-            torch.save(with_own_storage(data, 0, data.shape, strides), file)
+            start = file.size
+            write_archive(chunk.values, file)
             entry.chunks.append((chunk.box, Extent(file.name, start, file.size - start)))
             page_out(chunk.values)
         entries.update(dict.fromkeys(item.keys, entry))
@@ -193,6 +192,14 @@ def _write_entries(file: Any, items: Iterable[Item], values: dict[Key, bytes]) -
         entries[key] = Entry(chunks=[(Box((), ()), Extent(file.name, file.size, len(encoded)))])
         file.write(encoded)
     return entries
+
+
+def _as_tuples(entries: dict[Key, Entry]) -> list[tuple[Any, ...]]:
+    """Pickle calls Python for each object of a class."""
+    return [
+        (key, entry.shape, entry.dtype, [(box[:], extent[1:]) for box, extent in entry.chunks])
+        for key, entry in entries.items()
+    ]
 
 
 class Claim:

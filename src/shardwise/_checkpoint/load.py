@@ -16,7 +16,7 @@ from shardwise._checkpoint.optimizer_state import OptimizerState
 from shardwise._checkpoint.rank_state import RankLoad, stream_leaders
 from shardwise._checkpoint.reader import AlteredError, Reader
 from shardwise._checkpoint.runs import found_altered, history_of, note_time
-from shardwise._checkpoint.stages import stage
+from shardwise._checkpoint.stages import stage, without_collections
 from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._comm.group import Group
 from shardwise._comm.world import current_mesh
@@ -86,7 +86,7 @@ def load(
 
 def _verified(group: Group, folder: Location) -> Reader:
     doing, remedy = f"read {folder}", "Check that every rank may read the folder."
-    with stage(group, "load: open", doing, remedy):
+    with stage(group, "load: open", doing, remedy), without_collections():
         reader = Reader(folder)
     if len(set(group.all_gather_object("load: compare", reader.identity))) > 1:
         raise CheckpointError(

@@ -4,6 +4,7 @@ It is a pickle. Reading it builds inert stand-ins for the classes that it names,
 every other name, so it runs no code.
 """
 
+import functools
 import io
 import math
 import pickle
@@ -30,13 +31,16 @@ class Extent(NamedTuple):
     length: int
 
 
-@dataclass
+@dataclass(slots=True)
 class Entry:
     """A tensor in chunks, or with no dtype any other value in one."""
 
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     chunks: list[tuple[Box, Extent]] = field(default_factory=list)
+
+
+_Form = tuple[tuple[int, ...], torch.dtype, list[tuple[Box, int]]]  # with each box's bytes
 
 
 def name_of(key: Key) -> str:
@@ -46,21 +50,24 @@ def name_of(key: Key) -> str:
 def encode_metadata(entries: dict[Key, Entry], save_id: str) -> bytes:
     from torch.distributed.checkpoint import metadata as dcp  # slow to import
 
-    kinds: dict[str, Any] = {}
-    places = {}
+    @functools.cache  # tensors of one form share it, so it is pickled and read once
+    def describe(dtype: torch.dtype | None, shape: tuple[int, ...], *boxes: Box) -> Any:
+        if dtype is None:
+            return dcp.BytesStorageMetadata()
+        chunks = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes]
+        return dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), chunks)
+
+    kinds, nesting, places, storage_info = {}, {}, {}, names.storage_info_class()
     for key, entry in entries.items():
-        name = name_of(key)
+        nesting[name := name_of(key)] = key
+        kinds[name] = kind = describe(entry.dtype, entry.shape, *[box for box, _ in entry.chunks])
         if entry.dtype is None:
-            kinds[name] = dcp.BytesStorageMetadata()
-            places[dcp.MetadataIndex(name)] = names.storage_info(*entry.chunks[0][1])
+            places[dcp.MetadataIndex(name)] = storage_info(*entry.chunks[0][1])
             continue
-        boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box, _ in entry.chunks]
-        kinds[name] = dcp.TensorStorageMetadata(
-            dcp.TensorProperties(entry.dtype), torch.Size(entry.shape), boxes
-        )
-        for index, (box, extent) in enumerate(entry.chunks):
-            places[dcp.MetadataIndex(name, box.offsets, index)] = names.storage_info(*extent)
-    nesting = {name_of(key): key for key in entries}
+        for index, (_, extent) in enumerate(entry.chunks):
+            place = dcp.MetadataIndex(name, None, index)
+            vars(place)["offset"] = kind.chunks[index].offsets  # the constructor would copy it
+            places[place] = storage_info(*extent)
     meta = dcp.StorageMeta(save_id=MARK + save_id)
     return pickle.dumps(dcp.Metadata(kinds, nesting, places, meta, version="1.0.0"))
 
@@ -93,10 +100,11 @@ class _InertUnpickler(pickle.Unpickler):
         class StandIn:  # new for each file, since a pickle can set attributes on a class
             def __init__(self, *_: object) -> None: ...
 
+        class WithState(StandIn):
             def __setstate__(self, state: Any) -> None:
-                vars(self).update(state if isinstance(state, dict) else {"state": state})
+                self.state = state
 
-        self._stand_in = StandIn
+        self._stand_in, self._with_state = StandIn, WithState
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch", "Size"):
@@ -104,7 +112,7 @@ class _InertUnpickler(pickle.Unpickler):
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if name in names.METADATA_GLOBALS.get(module, ()):
-            return self._stand_in
+            return self._with_state if name == "TensorProperties" else self._stand_in
         raise CheckpointError(
             f"{self._path} refers to {module}.{name}, which is no part of checkpoint metadata. "
             "Nothing was run. Load checkpoints only from a source that you trust."
@@ -112,9 +120,9 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def _entries(metadata: Any, path: Location) -> dict[Key, Entry]:
-    extents = {}
+    extents, is_own_file = {}, functools.cache(is_file_name)
     for index, info in metadata.storage_data.items():
-        if not is_file_name(info.relative_path):
+        if not is_own_file(info.relative_path):
             raise damaged(
                 path, f"points to {info.relative_path!r}, which is not a file of its folder"
             )
@@ -124,9 +132,10 @@ def _entries(metadata: Any, path: Location) -> dict[Key, Entry]:
         extents[index.fqn, offsets] = Extent(
             info.relative_path, *_naturals((info.offset, info.length))
         )
-    entries = {}
+    entries, nesting = {}, metadata.planner_data or {}
+    forms: dict[int, _Form] = {}  # by the `id` of a description
     for name, kind in metadata.state_dict_metadata.items():
-        key = tuple((metadata.planner_data or {}).get(name, (name,)))
+        key = tuple(nesting.get(name, (name,)))
         if not key or not all(
             type(step) is str or (type(step) is int and 0 <= step < 1 << 20) for step in key
         ):
@@ -134,23 +143,28 @@ def _entries(metadata: Any, path: Location) -> dict[Key, Entry]:
         if not hasattr(kind, "chunks"):
             entries[key] = Entry(chunks=[(Box((), ()), extents[name, None])])
             continue
-        shape, dtype = _naturals(kind.size), kind.properties.state[0]
-        boxes = [Box(_naturals(chunk.offsets), _naturals(chunk.sizes)) for chunk in kind.chunks]
-        boxes = [box for box in boxes if math.prod(box.sizes)]
-        whole = Box((0,) * len(shape), shape)
-        covered = sum(math.prod(box.sizes) for box in boxes if box.overlap(whole) == box)
-        if not isinstance(dtype, torch.dtype) or covered != math.prod(shape):
-            raise ValueError(f"the chunks of {name} do not make a tensor")
-        entries[key] = Entry(shape, dtype, [(box, extents[name, box.offsets]) for box in boxes])
-        if any(
-            extent.length < math.prod(box.sizes) * dtype.itemsize
-            for box, extent in entries[key].chunks
-        ):
-            raise ValueError(f"{name} is larger than its data")
+        shape, dtype, boxes = forms.get(id(kind)) or forms.setdefault(id(kind), _form(name, kind))
+        entry = entries[key] = Entry(shape, dtype, [])
+        for box, nbytes in boxes:
+            if (extent := extents[name, box.offsets]).length < nbytes:
+                raise ValueError(f"{name} is larger than its data")
+            entry.chunks.append((box, extent))
     return entries
 
 
+def _form(name: str, kind: Any) -> _Form:
+    shape, dtype = _naturals(kind.size), kind.properties.state[0]
+    boxes = [Box(_naturals(chunk.offsets), _naturals(chunk.sizes)) for chunk in kind.chunks]
+    boxes = [box for box in boxes if math.prod(box.sizes)]
+    whole = Box((0,) * len(shape), shape)
+    covered = sum(math.prod(box.sizes) for box in boxes if box.overlap(whole) == box)
+    if not isinstance(dtype, torch.dtype) or covered != math.prod(shape):
+        raise ValueError(f"the chunks of {name} do not make a tensor")
+    return shape, dtype, [(box, math.prod(box.sizes) * dtype.itemsize) for box in boxes]
+
+
 def _naturals(numbers: Any) -> tuple[int, ...]:
-    if not all(type(number) is int and number >= 0 for number in numbers):
-        raise ValueError(f"{numbers} are no sizes")
+    for number in numbers:
+        if type(number) is not int or number < 0:
+            raise ValueError(f"{numbers} are no sizes")
     return tuple(numbers)

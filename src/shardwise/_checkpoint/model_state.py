@@ -6,14 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._checkpoint.chunks import Item, Key, chunks_of, is_first_holder, whole_item
+from shardwise._checkpoint.chunks import Item, Key, chunks_of, is_first_holder, shape_of, whole_item
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.values import encode
 from shardwise._comm.group import Group
 from shardwise._errors import ArgumentError, CheckpointError
 from shardwise._params.init.meta import is_unfilled
 from shardwise._params.packed import format_of, is_part, parts_of, tables_of, take_apart
-from shardwise._params.param import Bucket, by_bucket, mark_written, sharded_param, stored_tensors
+from shardwise._params.param import (
+    Bucket,
+    by_bucket,
+    mark_written,
+    sharded_param,
+    stored_param,
+    stored_tensors,
+)
 from shardwise._params.selection import is_ordinary
 from shardwise._params.stage3.placeholder import PlaceholderData
 from shardwise._params.stage3.runtime import runtime
@@ -87,7 +94,7 @@ class ModelState:
     def _add(self, name: str, tensor: Tensor) -> None:
         if id(tensor) in runtime.gathered:
             raise CheckpointError(f"{name} is inside a `gathered` block. Leave the block first.")
-        if not (is_ordinary(local_param(tensor)) or is_part(tensor)):
+        if not (stored_param(tensor) or is_ordinary(local_param(tensor)) or is_part(tensor)):
             raise CheckpointError(
                 f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, which a "
                 "checkpoint cannot hold. Save a module without it, such as the trained part."
@@ -124,7 +131,7 @@ class ModelState:
             chunks = (
                 chunks_of(local, sparam, split) if is_first_holder(sparam, split, group) else []
             )
-            yield Item([(MODEL, name) for name in names], tuple(tensor.shape), local.dtype, chunks)
+            yield Item([(MODEL, name) for name in names], shape_of(tensor), local.dtype, chunks)
         if group.rank == 0:
             for name, (_, value) in self.others.items():
                 if isinstance(value, Tensor):
@@ -150,7 +157,8 @@ class ModelLoad:
         for tensor, names in state.tensors.items():
             keys = [saved.pop(name) for name in names if name in saved]
             self._match(tensor, names[0], keys[0] if keys else None)
-            if self._reader.manifest and len({str(reader.entries[key].chunks) for key in keys}) > 1:
+            places = [reader.entries[key].chunks for key in keys] if reader.manifest else []
+            if any(each != places[0] for each in places[1:]):
                 self.problems.append(
                     f"{' and '.join(names)} are tied in the model and not in the checkpoint"
                 )
@@ -174,7 +182,7 @@ class ModelLoad:
         entry = self._reader.entries.get(key) if key else None
         if key is None or entry is None or entry.dtype is None:
             self.problems.append(f"{name} is missing")
-        elif entry.shape != tensor.shape:
+        elif entry.shape != shape_of(tensor):
             self.problems.append(
                 f"{name} has shape {entry.shape}, and {tuple(tensor.shape)} in the model"
             )
@@ -210,6 +218,8 @@ class ModelLoad:
                 sparam.bucket.ensure_master()
                 sparam.bucket.edited_by_hand = True
         for tensor, sparam in sparams.items():
+            if sparam and not sparam.local.length:
+                continue
             local = sparam.in_shard(sparam.bucket.master) if sparam else _local_tensor(tensor)
             self._reader.fill(self.sources[tensor], chunks_of(local, sparam, split_of(tensor)))
             if sparam:
@@ -218,7 +228,7 @@ class ModelLoad:
                     bucket.store.copy(sparam.in_shard(bucket.shard), local)
                 else:
                     bucket.round_master(sparam)
-                mark_written([sparam])
+        mark_written(list(filter(None, sparams.values())))
         return list(buckets)
 
     def restore_others(self) -> None:

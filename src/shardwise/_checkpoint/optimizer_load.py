@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._checkpoint.chunks import Key, chunks_of
+from shardwise._checkpoint.chunks import Key, chunks_of, shape_of
 from shardwise._checkpoint.optimizer_state import (
     BY_RANK,
     EXTRAS,
@@ -208,7 +208,8 @@ class OptimizerLoad:
             for group in optimizer.param_groups:
                 for param in filter(own.__contains__, group["params"]):
                     self._read_state(member, group, param, captured)
-            with swap_in_masters(optimizer):
+            # Torch's classes look only at the parameters that they have state for.
+            with swap_in_masters(optimizer, only=_with_state(member, captured)):
                 restore(optimizer, captured, own)
         for wrapper, key in self._additions:
             optimizer = wrapper.optimizer
@@ -243,15 +244,15 @@ class OptimizerLoad:
             own = torch.empty(cut.local_shape(entry.shape), dtype=entry.dtype, device="cpu")
             reader.fill(key, chunks_of(own, None, cut))
             return own
-        if entry is None or entry.shape != param.shape:
-            return reader.read(key)
         sparam, split = member.sparam(param), split_of(param)
+        if entry is None or entry.shape != shape_of(param):
+            return reader.read(key)
         if sparam and member.shards_state and has_elements(name, param):
-            length, dtype = sparam.local.length, master_dtype(param.dtype)
+            length, dtype = sparam.local.length, master_dtype(sparam.bucket.dtype)
             if member.store:
                 shard = member.store.new(length, dtype)
             else:
-                shard = torch.empty(length, dtype=dtype, device=param.device)
+                shard = torch.empty(length, dtype=dtype, device=sparam.bucket.device)
             reader.fill(key, chunks_of(shard, sparam, split))
             return shard
         if split and member.strategy is None:
@@ -264,6 +265,10 @@ class OptimizerLoad:
         whole = torch.empty_strided(param.shape, strides, dtype=entry.dtype, device="cpu")
         reader.fill(key, chunks_of(whole))
         return whole
+
+
+def _with_state(member: Member, captured: Captured) -> set[Tensor] | None:
+    return {*captured.states, *member.optimizer.state} if member.is_torchs else None
 
 
 def _device_of(member: Member, param: Tensor) -> torch.device:

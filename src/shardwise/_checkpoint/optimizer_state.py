@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._checkpoint.chunks import Item, Key, chunks_of, is_first_holder, whole_item
+from shardwise._checkpoint.chunks import Item, Key, chunks_of, is_first_holder, shape_of, whole_item
 from shardwise._checkpoint.model_state import ModelState
 from shardwise._checkpoint.values import encode
 from shardwise._comm.group import Group
@@ -187,11 +187,11 @@ class OptimizerState:
             params = parameters(member.optimizer)
             elsewhere = member.strategy.elsewhere() if member.strategy else set()
             captured = captured_state.capture(member.optimizer, set(params) - elsewhere)
+            has_notes = not member.is_torchs
             for param in params:
                 yield from self._state_entries(member, param, captured.states.get(param, {}))
                 has_state = param in captured.states or param in captured.others
-                is_first = member.writes_whole_state(param, self.group)
-                if has_state and is_first and not member.is_torchs:
+                if has_state and has_notes and member.writes_whole_state(param, self.group):
                     yield from self._notes(member, param, captured, rank)
             packer, name = Packer(member.packages), type(member.optimizer).__name__
             groups = packer.pack(captured.groups, f"{name}.param_groups")
@@ -237,22 +237,21 @@ class OptimizerState:
     def _state_entries(
         self, member: Member, param: Tensor, state: dict[str, Any]
     ) -> Iterator[tuple[Key, Any]]:
+        if not state:
+            return
         sparam, split = member.sparam(param), split_of(param)
         sharded = sparam is not None and member.shards_state
-        writes_the_rest = member.writes_whole_state(param, self.group)
         if sharded and sparam:  # the rank with the first element also writes the counters
-            own = chunks_of(sparam.in_shard(sparam.bucket.master), sparam, split)
-            has_first = any(not any(chunk.offsets) for chunk in own)
-            writes_the_rest = has_first and is_first_holder(sparam, split, self.group)
+            writes_shard = is_first_holder(sparam, split, self.group)
+            writes_the_rest = writes_shard and _has_first_element(sparam, split)
+        else:
+            writes_the_rest = member.writes_whole_state(param, self.group)
+        shape = shape_of(param)
         for name, value in state.items():
             key = (OPTIMIZER, "state", self.names[param], name)
             if sharded and sparam and has_elements(name, value):
                 require_local_shard(sparam, f"{name!r} of {self.names[param]}", value)
-                chunks = (
-                    chunks_of(value, sparam, split)
-                    if is_first_holder(sparam, split, self.group)
-                    else []
-                )
+                chunks = chunks_of(value, sparam, split) if writes_shard else []
             elif (cut := member.state_split(param)) and isinstance(value, Tensor) and value.dim():
                 if value.shape != cut.local_shape(value.shape):
                     raise CheckpointError(
@@ -276,7 +275,14 @@ class OptimizerState:
                     else:
                         yield from _packed(key, value, member.packages, where)
                 continue
-            yield key, Item([key], tuple((param if sharded else value).shape), value.dtype, chunks)
+            yield key, Item([key], shape if sharded else tuple(value.shape), value.dtype, chunks)
+
+
+def _has_first_element(sparam: ShardedParam, split: Split | None) -> bool:
+    if split is None:
+        return sparam.local.length > 0 and sparam.local.in_tensor == 0
+    own = chunks_of(sparam.in_shard(sparam.bucket.master), sparam, split)
+    return any(not any(chunk.offsets) for chunk in own)
 
 
 def whole_strides(param: Tensor) -> tuple[int, ...]:

@@ -1,23 +1,29 @@
 """Reads a checkpoint folder, ours or another library's, in one process."""
 
-import ctypes
+import functools
 import io
-import struct
-import sys
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import IO, Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise._checkpoint.archives import SMALL_BYTES, find_elements, memory_of
 from shardwise._checkpoint.chunks import Chunk, Key, chunks_of
 from shardwise._checkpoint.folder import lost_manifest, survey
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.manifest import damaged
-from shardwise._checkpoint.metadata import METADATA, Extent, name_of, parse_metadata, read_index
+from shardwise._checkpoint.metadata import (
+    METADATA,
+    Entry,
+    Extent,
+    name_of,
+    parse_metadata,
+    read_index,
+)
 from shardwise._checkpoint.storage import PathLike, locate
 from shardwise._checkpoint.values import decode
 from shardwise._errors import CheckpointError
@@ -25,7 +31,8 @@ from shardwise._layout.boxes import Box
 from shardwise._offload.disk import page_out
 from shardwise._torch.checkpoint import without_compile_wrappers
 
-_ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of the name and the padding that follow it
+_RUN_BYTES = 1 << 20
+_RUNS_KEPT = 8
 
 
 class AlteredError(CheckpointError):
@@ -62,6 +69,37 @@ class _Window(io.RawIOBase):
         super().close()
 
 
+class _SmallChunks:
+    """Reads neighbours in a file together, since each read opens it or is a request to a store."""
+
+    def __init__(self, folder: Location, files: dict[str, set[Extent]]) -> None:
+        self._runs = functools.cache(lambda name: _runs_of(files[name]))
+        self._read = functools.lru_cache(_RUNS_KEPT)(
+            lambda run: (folder / run.file).read(run.offset, run.length)
+        )
+
+    def read(self, extent: Extent) -> bytes:
+        run = self._runs(extent.file)[extent]
+        start = extent.offset - run.offset
+        return self._read(run)[start : start + extent.length]
+
+
+def _runs_of(extents: Collection[Extent]) -> dict[Extent, Extent]:
+    """For each small one, a range of adjacent small ones around it."""
+    groups: list[list[Extent]] = []
+    start = stop = -1
+    for extent in sorted(each for each in extents if each.length <= SMALL_BYTES):
+        if extent.offset != stop or stop + extent.length - start > _RUN_BYTES:
+            groups.append([])
+            start = extent.offset
+        groups[-1].append(extent)
+        stop = extent.offset + extent.length
+    runs: dict[Extent, Extent] = {}
+    for group in groups:
+        runs |= dict.fromkeys(group, group[0]._replace(length=sum(each.length for each in group)))
+    return runs
+
+
 class Reader:
     def __init__(self, path: PathLike | Location) -> None:
         """Checks the metadata, and that every file is there and has its size."""
@@ -89,10 +127,11 @@ class Reader:
         }
         self._children: dict[Key, dict[str | int, None]] = {}
         for key, entry in self.entries.items():
-            for depth, step in enumerate(key):
-                self._children.setdefault(key[:depth], {})[step] = None
+            self._add_to_parent(key)
             for _, extent in entry.chunks:
                 self.files.setdefault(extent.file, set()).add(extent)
+        self._small = _SmallChunks(self.path, self.files)
+        self._heads: dict[tuple[object, ...], bytes] = {}  # what precedes the elements, by form
         self.sizes = {
             name: len(index) if name == METADATA else folder.size_of(name) for name in self.files
         }
@@ -101,6 +140,19 @@ class Reader:
                 raise damaged(self.path / name, "is not in the manifest")
             if any(extent.offset + extent.length > self.sizes[name] for extent in extents):
                 raise damaged(self.path / name, "is truncated")
+
+    def _add_to_parent(self, key: Key) -> None:
+        while key:
+            parent = key[:-1]
+            if (siblings := self._children.get(parent)) is not None:
+                siblings[key[-1]] = None
+                return
+            self._children[parent], key = {key[-1]: None}, parent
+
+    def _open(self, extent: Extent) -> Any:
+        if extent.length > SMALL_BYTES:
+            return _Window(self.path, extent)
+        return io.BytesIO(self._small.read(extent))
 
     def verify(self, name: str, advance: Callable[[int], None] = lambda _: None) -> None:
         """Without a manifest, the checksums that `torch.save` puts into each chunk serve."""
@@ -123,7 +175,7 @@ class Reader:
 
     def _is_intact(self, extent: Extent, advance: Callable[[int], None]) -> bool:
         advance(extent.length)
-        with _Window(self.path, extent) as window:  # failing to fetch it is no damage
+        with self._open(extent) as window:  # failing to fetch it is no damage
             try:
                 with zipfile.ZipFile(window) as archive:
                     # Torch can leave the checksums out.
@@ -133,9 +185,9 @@ class Reader:
                 return False
 
     def _decode(self, key: Key, extent: Extent, device: str = "cpu") -> Any:
-        with _Window(self.path, extent) as window:
+        with self._open(extent) as window:
             try:
-                return decode(cast(IO[bytes], window), device)
+                return decode(window, device)
             except Exception as error:
                 problem = f"holds {name_of(key)} in a form that is damaged or would run code"
                 raise damaged(self.path / extent.file, problem) from error
@@ -154,34 +206,39 @@ class Reader:
                 if extent.file == name:
                     self._chunk(key, box, extent, "meta")
 
-    @torch.no_grad()
     def fill(self, key: Key, chunks: list[Chunk]) -> None:
-        for box, extent in self.entries[key].chunks:
+        """No chunk may require a gradient."""
+        entry = self.entries[key]
+        for box, extent in entry.chunks if chunks else ():
+            if chunks[0].box == box and self._read_in_place(entry, extent, chunks[0].values):
+                page_out(chunks[0].values)
+                continue
             wanted = [(own, overlap) for own in chunks if (overlap := own.box.overlap(box))]
             targets = [(own.values[each.within(own.box)], each) for own, each in wanted]
-            if targets and not self._read_in_place(key, box, extent, targets[0][0]):
-                chunk = self._chunk(key, box, extent)
+            if not targets:
+                continue
+            if targets[0][1] != box or not self._read_in_place(entry, extent, targets[0][0]):
+                chunk = torch.empty(box.sizes, dtype=entry.dtype, device="cpu")
+                if not self._read_in_place(entry, extent, chunk):
+                    chunk = self._chunk(key, box, extent)
                 for target, overlap in targets:
                     target.copy_(chunk[overlap.within(box)])
             page_out(*(target for target, _ in targets))
 
-    def _read_in_place(self, key: Key, box: Box, extent: Extent, target: Tensor) -> bool:
-        """Saves a copy. Only our own chunks are known to hold just their elements, in order."""
-        same_form = (target.shape, target.dtype) == (box.sizes, self.entries[key].dtype)
+    def _read_in_place(self, entry: Entry, extent: Extent, target: Tensor) -> bool:
+        """A whole chunk. Only our own are known to hold just their elements, in order."""
         is_plain = type(target) is Tensor and not (target.is_conj() or target.is_neg())
-        if not (
-            self.manifest and same_form and is_plain and target.is_cpu and target.is_contiguous()
-        ):
+        is_alike = is_plain and target.is_cpu and target.dtype == entry.dtype
+        if not (self.manifest and is_alike and target.is_contiguous()):
             return False
-        with _Window(self.path, extent) as window, zipfile.ZipFile(window) as archive:
-            members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
-            data, byte_order = members["data/0"], archive.read(members["byteorder"]).decode()
-            if (data.file_size, byte_order) != (target.nbytes, sys.byteorder):
-                return False
-            window.seek(data.header_offset)
-            window.seek(sum(_ZIP_HEADER.unpack(window.read(_ZIP_HEADER.size))), io.SEEK_CUR)
-            memory = (ctypes.c_char * target.nbytes).from_address(target.data_ptr())
-            count = window.readinto(memory)
+        form = extent.file, extent.length, target.dtype, target.shape
+        with self._open(extent) as window:
+            if (head := self._heads.get(form)) is None or window.read(len(head)) != head:
+                if (found := find_elements(window, target.nbytes)) is None:
+                    return False
+                window.seek(0)
+                self._heads[form] = window.read(found[1])
+            count: int = window.readinto(memory_of(target))
         torch.autograd.graph.increment_version(target)
         return count == target.nbytes
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._checkpoint.background import BackgroundSave, finish_background_save, in_background
-from shardwise._checkpoint.chunks import Chunk, Item
+from shardwise._checkpoint.chunks import Chunk, Item, shape_of
 from shardwise._checkpoint.commit import Writer
 from shardwise._checkpoint.manifest import Manifest
 from shardwise._checkpoint.model_state import ModelState
@@ -17,7 +17,7 @@ from shardwise._checkpoint.optimizer_state import OptimizerState
 from shardwise._checkpoint.rank_state import RankSave
 from shardwise._checkpoint.recipe import recipe_for
 from shardwise._checkpoint.runs import history_of, require_count
-from shardwise._checkpoint.stages import stage
+from shardwise._checkpoint.stages import stage, without_collections
 from shardwise._checkpoint.storage import LocalPath, PathLike, locate
 from shardwise._comm.agreement import require_same
 from shardwise._comm.world import current_mesh
@@ -53,7 +53,7 @@ def save(
     group = mesh.all  # its first rank makes the folder, writes what all share, and commits
     share_initial_values("save", model if isinstance(model, nn.Module) else ())
     remedy = "Check the state_dict() methods of the model, the optimizer and extra."
-    with stage(group, "save", "collect what to save", remedy):
+    with stage(group, "save", "collect what to save", remedy), without_collections():
         finish_background_save()
         # NFS would remember a miss, so the other ranks look once the first has made the folder.
         folder = locate(path, resolve=group.rank == 0).absolute()
@@ -68,9 +68,7 @@ def save(
         values |= weights.values(group)
         own, recipe = RankSave(group, mesh.world.device, weights, extra), recipe_for(weights)
     facts = [("background", repr(bool(background))), ("the optimizers", repr(optimizers.classes))]
-    facts += [
-        (names[0], f"shape {tuple(tensor.shape)}") for tensor, names in weights.tensors.items()
-    ]
+    facts += [(names[0], f"shape {shape_of(tensor)}") for tensor, names in weights.tensors.items()]
     require_same(group, "save", facts, "Call save() with the same arguments on every rank.")
     compare_before_saving(mesh, weights.tensors, extra)
     compare_whole_weights(weights.tensors)

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import gc
+import threading
 from collections.abc import Iterator
 
 from shardwise._comm.agreement import failing_together
@@ -32,6 +34,22 @@ def explaining_os_errors(doing: str, remedy: str) -> Iterator[None]:
         code = errno.EACCES if isinstance(cause, PermissionError) else cause.errno
         remedy = _REMEDIES.get(code or 0, remedy)
         raise CheckpointError(f"Cannot {doing}: {str(cause).rstrip('.')}. {remedy}") from error
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For making several objects a tensor and no garbage, which the collector would keep scanning.
+
+    A background save leaves the setting to the program.
+    """
+    pauses = gc.isenabled() and threading.current_thread() is threading.main_thread()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
 
 
 @contextlib.contextmanager

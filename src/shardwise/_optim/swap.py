@@ -90,19 +90,23 @@ def swap_params(optimizer: Optimizer, kept: Collection[Tensor]) -> Iterator[None
 
 
 @contextlib.contextmanager
-def swap_in_masters(optimizer: Optimizer, on: torch.device | None = None) -> Iterator[None]:
+def swap_in_masters(
+    optimizer: Optimizer, on: torch.device | None = None, only: Collection[Tensor] | None = None
+) -> Iterator[None]:
     """For loading: torch gives state each parameter's dtype and device; we want the master's.
 
     A class may also look at a parameter's shape or know it by identity, so those stay.
     """
     params = parameters(optimizer)
     with contextlib.ExitStack() as stack:
-        for param in params:
+        for param in params if only is None else filter(only.__contains__, params):
             if (sparam := sharded_param(param)) is None:
                 continue
-            dtype, device = master_dtype(param.dtype), on or sparam.bucket.update_device
-            if (dtype, device.type) != (param.dtype, param.device.type) or is_sharded(param):
-                blank = torch.zeros((), dtype=dtype, device=device).expand(param.shape)
+            with contextlib.nullcontext() if sparam.split else ignoring_subclasses():
+                shape, present = param.shape, (param.dtype, param.device.type)
+            dtype, device = master_dtype(present[0]), on or sparam.bucket.update_device
+            if (dtype, device.type) != present or is_sharded(param):
+                blank = torch.zeros((), dtype=dtype, device=device).expand(shape)
                 stack.enter_context(swap_data(param, blank, None))
         yield stack.enter_context(swap_params(optimizer, params))
 

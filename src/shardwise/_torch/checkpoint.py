@@ -1,7 +1,7 @@
 """Private names in the files of `torch.distributed.checkpoint`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -29,10 +29,10 @@ METADATA_GLOBALS = {
 }
 
 
-def storage_info(file: str, offset: int, length: int) -> object:
+def storage_info_class() -> Callable[[str, int, int], object]:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-    return _StorageInfo(file, offset, length)
+    return _StorageInfo
 
 
 def _callers(module: str, most: int) -> Iterator[FrameType]:
