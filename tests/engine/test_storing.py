@@ -30,3 +30,21 @@ def test_any_selection_of_gradients_is_stored(dtype, absent):
     for index, (sparam, value) in enumerate(zip(sparams, values, strict=True)):
         expected = value.float() if index in chosen else torch.full(sparam.shape, -7.0)
         assert torch.equal(sparam.in_bucket(whole), expected)
+
+
+def test_many_gradients_of_one_shape_are_stored_together():
+    values = [torch.randn(shape).bfloat16() for shape in [(5, 13), (7,), (64,), (7,)] * 30]
+    sparams = [ShardedParam(nn.Parameter(value), "weight") for value in values]
+    layout = BucketLayout([value.numel() for value in values], ranks=3)
+    for sparam, start in zip(sparams, layout.starts, strict=True):
+        sparam.start = start
+    values[4] = values[4].t().contiguous().t()
+    gradients = dict(zip(sparams, values, strict=True))
+    del gradients[sparams[9]]
+    whole = torch.full((layout.size,), -7.0)
+
+    store_in_bucket(whole, gradients)
+
+    for sparam in sparams:
+        expected = gradients.get(sparam, torch.full(sparam.shape, -7.0))
+        assert torch.equal(sparam.in_bucket(whole), expected.float())

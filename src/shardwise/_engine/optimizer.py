@@ -33,7 +33,7 @@ from shardwise._optim.state_view import JointState
 from shardwise._optim.swap import REWRITING, parameters
 from shardwise._optim.updater import OptimizerAdapter, cut_whole_state
 from shardwise._params import stock_accelerate
-from shardwise._params.param import sharded_param
+from shardwise._params.param import each_sharded_param
 from shardwise._settings import Settings
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.optim import (
@@ -170,9 +170,10 @@ class ShardedOptimizer(Optimizer):
     def _zero_grad(self, adapters: list[OptimizerAdapter], set_to_none: bool = True) -> None:
         _require_flag("set_to_none", set_to_none)
         self._engine.gradients.before_zeroing()
+        held = [each for adapter in adapters for each in parameters(adapter.optimizer)]
         with ignoring_subclasses():
-            for held in (each for adapter in adapters for each in parameters(adapter.optimizer)):
-                param = sparam.param if (sparam := sharded_param(held)) else held
+            for outer, sparam in zip(held, each_sharded_param(held), strict=True):
+                param = sparam.param if sparam and sparam.split else outer
                 if set_to_none:
                     param.grad = None
                 elif param.grad is not None:

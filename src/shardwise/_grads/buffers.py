@@ -5,12 +5,12 @@ Stage 1 is in replicated.py, and `step_in_backward` in _optim/in_backward.py.
 """
 
 import abc
-import functools
+from collections import defaultdict
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise._comm.transport import Then, Work
@@ -28,6 +28,7 @@ from shardwise._params.param import Bucket, ShardedParam
 from shardwise._torch.tensors import copy_all, ignoring_subclasses, misses_views, multiply_all
 
 _TINY = 1 << 12  # elements; below this a view of the bucket costs more than the copy
+_MANY = 24  # tiny gradients, for whose views `_store_rows` is cheaper
 
 
 class GradBucket(abc.ABC):
@@ -284,27 +285,25 @@ def _add(destination: Tensor, gradient: Tensor) -> None:
 
 
 def store_in_bucket(whole: Tensor, gradients: dict[ShardedParam, Tensor]) -> None:
-    """`store_all` for a caller that needs no views: tiny neighbours are concatenated."""
-    tiny: list[ShardedParam] = []
-    others: list[ShardedParam] = []
+    """`store_all` for a caller that needs no views: many tiny ones of a shape go in one copy."""
+    alike: defaultdict[torch.Size | None, list[ShardedParam]] = defaultdict(list)
     for sparam, gradient in gradients.items():
         joins = 0 < sparam.numel < _TINY and sparam.row_major and gradient.layout is torch.strided
-        (tiny if joins else others).append(sparam)
-    store_all(
-        [sparam.in_bucket(whole) for sparam in others], [gradients[sparam] for sparam in others]
-    )
-    if not tiny:
-        return
-    tiny.sort(key=attrgetter("start"))
-    padding = functools.cache(gradients[tiny[0]].new_zeros)
-    parts: list[Tensor] = []
-    start = stop = tiny[0].start
-    for sparam in tiny:
-        if (gap := sparam.start - stop) >= ALIGNMENT:
-            whole[start:stop] = torch.cat(parts)
-            parts, start = [], sparam.start
-        elif gap:
-            parts.append(padding(gap))
-        parts.append(gradients[sparam] if len(sparam.shape) == 1 else gradients[sparam].flatten())
-        stop = sparam.start + sparam.numel
-    whole[start:stop] = torch.cat(parts)
+        alike[sparam.shape if joins else None].append(sparam)
+    others: list[ShardedParam] = []
+    for shape, sparams in alike.items():
+        if not shape or len(sparams) < _MANY:
+            others += sparams
+        else:
+            rows = torch.cat([gradients[sparam] for sparam in sparams]).reshape(len(sparams), -1)
+            _store_rows(whole, [sparam.start for sparam in sparams], rows)
+    store_all([each.in_bucket(whole) for each in others], [gradients[each] for each in others])
+
+
+def _store_rows(whole: Tensor, starts: list[int], rows: Tensor) -> None:
+    """Each row is padded to the alignment, as its place is."""
+    blocks = F.pad(rows.to(whole.dtype), (0, -rows.shape[1] % ALIGNMENT)).view(-1, ALIGNMENT)
+    first = torch.tensor(starts, device="cpu") // ALIGNMENT
+    places = first[:, None] + torch.arange(len(blocks) // len(starts), device="cpu")
+    places = places.view(-1).to(whole.device, non_blocking=True)
+    whole.view(-1, ALIGNMENT).index_copy_(0, places, blocks)

@@ -4,7 +4,7 @@ import abc
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_not, itemgetter
 from typing import NoReturn, Protocol
 
 import torch
@@ -177,12 +177,10 @@ class Gradients(abc.ABC):
     @torch.no_grad()
     def _reconcile(self) -> None:
         with ignoring_subclasses():
-            found = [
-                sparam
-                for each in self.grad_buckets.values()
-                for sparam, param in each.params.items()
-                if param.grad is not each.grads.get(sparam)
-            ]
+            found: list[ShardedParam] = []
+            for each in self.grad_buckets.values():
+                now = map(attrgetter("grad"), each.params.values())
+                found += compress(each.params, map(is_not, now, map(each.grads.get, each.params)))
             found += [sparam for each in self._replicated.values() for sparam in each.moved()]
             changed = {self.grad_buckets[b]: sparams for b, sparams in by_bucket(found).items()}
             for each, sparams in changed.items():

@@ -52,8 +52,7 @@ class Reducer(Gradients):
         self._schedule = Schedule(forces=not stepper) if settings.overlap and not gathers else None
         self.arrivals, self._routine = Arrivals(self), Routine()
         self._pass: Pass | None = None
-        self._batch: list[ShardedParam] = []
-        self._batch_elements = self._batch_limit = self.passes = 0
+        self.passes = 0
         self._launched: dict[Bucket, None] = {}  # since the last pass ended, in that order
         self._groups: dict[Group, None] = {}  # of the buckets
         self._users_hooks = GradientHooks() if group.with_replicas.size > 1 else None
@@ -67,7 +66,8 @@ class Reducer(Gradients):
         super().add(buckets)
         largest = max((bucket.layout.size for bucket in self.buckets), default=0)
         self._routine.enabled = all(bucket.on_accelerator for bucket in self.buckets)
-        self._batch_limit = min(_BATCH_ELEMENTS, largest // 2)
+        one_thread = len({bucket.device for bucket in self.buckets}) == 1  # of autograd's
+        self.arrivals.limit = min(_BATCH_ELEMENTS, largest // 2) if one_thread else 0
         for bucket in buckets:
             dtype = sum_dtype(bucket.dtype, self._reduce_dtype)
             if self._stepper:
@@ -108,20 +108,21 @@ class Reducer(Gradients):
         if sparam in (each := self.grad_buckets[sparam.bucket]).grads:
             each.before_accumulate(sparam, gradient)
 
+    def is_first(self, sparam: ShardedParam) -> bool:
+        """Only a first gradient may wait: should backward raise, zero_grad() then undoes it."""
+        each = self.grad_buckets[sparam.bucket]
+        return sparam not in each.grads and sparam not in each.unreduced
+
     def arrived(self, sparam: ShardedParam) -> None:
         assert self._pass is not None
-        self._pass.accumulating, each = True, self.grad_buckets[sparam.bucket]
-        self._batch.append(sparam)
-        self._batch_elements += sparam.numel
-        # Only a first gradient may wait: should backward raise, zero_grad() then undoes it.
-        first = sparam not in each.grads and sparam not in each.unreduced
-        if not first or self._batch_elements >= self._batch_limit:
+        self._pass.accumulating = True
+        if self.arrivals.add_to_batch(sparam) or not self.is_first(sparam):
             self._collect_batch(self._pass)
 
     def destination(self, sparam: ShardedParam) -> tuple[Tensor, bool]:
         """For an operator that writes its gradient straight into the bucket."""
         self._ensure_pass()
-        if self._pass and sparam in self._batch:  # its earlier gradient is still in `param.grad`
+        if self._pass and sparam in self.arrivals.batch:  # an earlier gradient is in `param.grad`
             self._collect_batch(self._pass)
         if replicated := self._replicated.get(sparam.bucket):
             replicated.wait_until_sent()
@@ -131,7 +132,7 @@ class Reducer(Gradients):
 
     @torch.no_grad()
     def _store_batch(self) -> list[ShardedParam]:
-        batch, self._batch, self._batch_elements = self._batch, [], 0
+        batch = self.arrivals.take_batch()
         with ignoring_subclasses():
             for bucket, sparams in by_bucket(dict.fromkeys(batch)).items():
                 self.grad_buckets[bucket].collect(sparams)

@@ -22,7 +22,7 @@ from shardwise._optim.functional_step import FunctionalStep
 from shardwise._optim.state_view import has_elements
 from shardwise._optim.strategy import Method, UpdateStrategy, like_master, local_grads, scaled
 from shardwise._optim.swap import Groups, Options, State, Tensors, call_on
-from shardwise._params.param import ShardedParam
+from shardwise._params.param import ShardedParam, by_bucket
 from shardwise._torch.tensors import copy_all
 from shardwise.functional._fused_adam import AdamOptions, adam_update, supports
 
@@ -78,10 +78,9 @@ class ElementwiseUpdate(UpdateStrategy):
                 rest += sparams
                 continue
             step = functools.partial(_adam_step, optimizer, _adam_options(optimizer, group))
-            kinds = defaultdict(list)
-            for sparam in sparams:
-                if sparam.local.length:
-                    kinds[sparam.bucket.dtype, sparam.bucket.device].append(sparam)
+            kinds: defaultdict[object, list[ShardedParam]] = defaultdict(list)
+            for bucket, own in by_bucket([each for each in sparams if each.local.length]).items():
+                kinds[bucket.dtype, bucket.device] += own
             for members in kinds.values():
                 grads, factor = gradients.unscaled_shards(members)
                 if supports(members[0].bucket.update_device, members[0].bucket.master.dtype):
@@ -93,7 +92,8 @@ class ElementwiseUpdate(UpdateStrategy):
     def _each_window(self, grads: Tensors, factor: Tensor | None, step: WindowStep) -> None:
         """Without offload, one window covers all local shards."""
         masters = {sparam: self._master(sparam) for sparam in grads if sparam.local.length}
-        weights = {s: s.in_shard(s.bucket.shard) for s in masters if s.bucket.has_master}
+        rounded = [own for bucket, own in by_bucket(masters).items() if bucket.has_master]
+        weights = {each: each.in_shard(each.bucket.shard) for own in rounded for each in own}
         step(Window(masters, grads, factor, weights))
 
     def _master(self, sparam: ShardedParam) -> Tensor:
@@ -172,7 +172,7 @@ def _adam_step(optimizer: Optimizer, options: AdamOptions, window: Window) -> No
     grads = [window.grads[sparam] for sparam in window.masters]
     if grads[0].itemsize > 2 and grads[0].dtype != masters[0].dtype:
         grads = [grad.to(masters[0].dtype) for grad in grads]
-    states = [_adam_state(optimizer.state[s.key], master) for s, master in window.masters.items()]
+    states = _adam_states(optimizer, window.masters)
     kernel_rounds = bool(weights) and weights[0].itemsize == 2
     adam_update(
         masters,
@@ -188,14 +188,17 @@ def _adam_step(optimizer: Optimizer, options: AdamOptions, window: Window) -> No
         window.round()
 
 
-def _adam_state(state: State, master: Tensor) -> State:
-    if not state:
-        state["step"] = master.new_zeros((), dtype=torch.float32)
-        for moment in "exp_avg", "exp_avg_sq":
-            state[moment] = allocate(len(master), master.dtype, master.device).zero_()
-    elif state["step"].is_cpu != master.is_cpu or state["step"].dtype != torch.float32:
-        state["step"] = state["step"].to(master.device, torch.float32)  # as another Adam left it
-    return state
+def _adam_states(optimizer: Optimizer, masters: Tensors) -> list[State]:
+    table, first = optimizer.state, next(iter(masters.values()))
+    states, on_host = [table[sparam.key] for sparam in masters], first.is_cpu
+    for state, master in zip(states, masters.values(), strict=True):
+        if not state:
+            state["step"] = master.new_zeros((), dtype=torch.float32)
+            for moment in "exp_avg", "exp_avg_sq":
+                state[moment] = allocate(len(master), master.dtype, master.device).zero_()
+        elif (step := state["step"]).is_cpu != on_host or step.dtype != torch.float32:
+            state["step"] = step.to(master.device, torch.float32)  # as another Adam left it
+    return states
 
 
 def _adam_options(optimizer: Optimizer, group: Options) -> AdamOptions:

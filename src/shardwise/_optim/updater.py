@@ -5,7 +5,8 @@ Masters are updated in `ElementwiseUpdate.update` or `WholeTensorUpdate.update`.
 
 import functools
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ from shardwise._optim.swap import (
     with_wrapped,
 )
 from shardwise._optim.whole_tensor import TENSORWISE, WholeTensorUpdate
-from shardwise._params.param import Bucket, ShardedParam, sharded_param
+from shardwise._params.param import Bucket, ShardedParam, each_sharded_param
 from shardwise._settings import Settings
 from shardwise._tensor.tensor import SplitTensor, innermost, whole_of
 from shardwise._torch.optim import unhooked_step
@@ -105,8 +106,9 @@ class OptimizerAdapter:
         """
         groups = {}
         for group in self.optimizer.param_groups:
-            for param in group["params"]:
-                if (sparam := sharded_param(param)) and (known is None or sparam in known):
+            params = list(group["params"])
+            for param, sparam in zip(params, each_sharded_param(params), strict=True):
+                if sparam and (known is None or sparam in known):
                     groups[sparam] = group
                 elif known is not None and param.requires_grad:
                     raise ShardwiseError(
@@ -216,20 +218,25 @@ def _from_first_rank(group: Group, value: Tensor) -> Tensor:
 
 
 def cut_whole_state(
-    optimizer: Optimizer, strategy: UpdateStrategy, sparams: Iterable[ShardedParam] | None = None
+    optimizer: Optimizer, strategy: UpdateStrategy, sparams: Collection[ShardedParam] | None = None
 ) -> None:
     """Shard the whole state that the user has assigned, such as `zeros_like(param)`."""
     if not (strategy.shards_state or type(optimizer) in TENSORWISE):  # others may keep any dtype
         return
-    for sparam in sparams_of(optimizer) if sparams is None else sparams:
-        state = optimizer.state.get(key := sparam.key) or {}
-        shape = sparam.shape if sparam.split is None else key.shape
+    sparams = sparams_of(optimizer) if sparams is None else sparams
+    # With `step_in_backward` these are a bucket's, and looking at all the state would cost more.
+    is_most = 2 * len(sparams) > len(optimizer.state)
+    if strategy.shards_state and is_most and _is_all_flat(optimizer, sparams):
+        sparams = [each for each in sparams if each.split or 0 < each.local.length < each.numel]
+    for sparam in sparams:
+        state, dtype = optimizer.state.get(sparam.key) or {}, master_dtype(sparam.bucket.dtype)
+        shape = sparam.shape if sparam.split is None else sparam.key.shape
         needs_cut = strategy.shards_state and shape != (sparam.local.length,)
         for name, value in state.items():
             if not (name in PER_ELEMENT and isinstance(value, Tensor) and value.shape == shape):
                 continue
             is_whole = needs_cut or isinstance(value, SplitTensor)
-            if is_whole or value.dtype != master_dtype(sparam.bucket.dtype):
+            if is_whole or value.dtype != dtype:
                 split = value.sharding if isinstance(value, SplitTensor) else None
                 keeps_own = strategy.shards_state or strategy.steps_own_experts(sparam)
                 if split and split.of_experts and keeps_own:  # a rank without any is not here
@@ -237,6 +244,17 @@ def cut_whole_state(
                 whole = {name: whole_of(value)}  # a collective, if it is split
                 if strategy.keeps_state(sparam):
                     state.update(strategy.local_state(sparam, whole))
+
+
+def _is_all_flat(optimizer: Optimizer, sparams: Collection[ShardedParam]) -> bool:
+    """Whether all per-element state is flat and of the masters' dtype, as after any usual step."""
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    values = [each for state in states for name, each in state.items() if name in PER_ELEMENT]
+    if not set(map(type, values)) <= {Tensor}:
+        return False
+    dtypes = {master_dtype(bucket.dtype) for bucket in set(map(attrgetter("bucket"), sparams))}
+    dtypes.update(map(attrgetter("dtype"), values))
+    return len(dtypes) == 1 and set(map(Tensor.dim, values)) <= {1}
 
 
 def offload_stats(adapters: list[OptimizerAdapter], buckets: list[Bucket]) -> dict[str, int]:

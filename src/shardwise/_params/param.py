@@ -10,8 +10,8 @@ import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from operator import attrgetter
+from itertools import compress, groupby
+from operator import attrgetter, call, ne
 from typing import Protocol
 
 import torch
@@ -33,7 +33,7 @@ from shardwise._params.packed import is_quantised, parts_of
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._tensor.split import Split
 from shardwise._torch.subclasses import set_class
-from shardwise._torch.tensors import ignoring_subclasses, version, zero_all
+from shardwise._torch.tensors import ignoring_subclasses, version, versions, zero_all
 from shardwise._torch.unreadable import unreadable
 
 
@@ -203,25 +203,37 @@ def sharded_param(param: Tensor) -> ShardedParam | None:
     return _registry.get(id(local_param(param)))
 
 
+def each_sharded_param(params: list[Tensor]) -> list[ShardedParam | None]:
+    """`sharded_param` of each."""
+    return [_registry.get(id(param)) or sharded_param(param) for param in params]
+
+
 def sharded_params(params: Iterable[Tensor]) -> list[ShardedParam]:
     """The `ShardedParam` of each of these, or else of the tensors in which it is stored."""
     stored = (t for p in params for t in ((p,) if id(p) in _registry else stored_tensors(p)))
     return list(filter(None, map(_registry.get, map(id, stored))))
 
 
+def params_of(sparams: Iterable[ShardedParam]) -> list[nn.Parameter]:
+    """The `param` of each, for what runs over thousands of them in every step."""
+    return list(map(call, map(attrgetter("_param"), sparams)))
+
+
 def edited_among(sparams: Iterable[ShardedParam]) -> list[ShardedParam]:
+    listed = list(sparams)
     with ignoring_subclasses():
-        return [each for each in sparams if version(each.param) != each.seen_version]
+        seen = map(attrgetter("seen_version"), listed)
+        return list(compress(listed, map(ne, versions(params_of(listed)), seen)))
 
 
 def mark_written(sparams: Collection[ShardedParam]) -> None:
     """Tell autograd of a write that went through the shards."""
-    params = [sparam.param for sparam in sparams]
+    params = params_of(sparams)
     with ignoring_subclasses():
         torch.autograd.graph.increment_version(params)
-        for sparam, param in zip(sparams, params, strict=True):
+        for sparam, seen in zip(sparams, versions(params), strict=True):
             sparam.generation += 1
-            sparam.seen_version = version(param)
+            sparam.seen_version = seen
 
 
 def by_bucket(sparams: Iterable[ShardedParam]) -> "dict[Bucket, list[ShardedParam]]":

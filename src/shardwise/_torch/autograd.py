@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -77,6 +77,35 @@ def observe_gradient(param: Tensor, hook: Callable[..., object]) -> RemovableHan
     return handle
 
 
+class HooksOff:
+    """Takes parameters' tables of hooks away for a while. An empty one would still call Python."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self.params = params
+        with torch._C.DisableTorchFunctionSubclass():
+            self._tables = [param._backward_hooks for param in params]
+
+    def take_off(self) -> None:
+        """From those that have a single hook and no gradient."""
+        with torch._C.DisableTorchFunctionSubclass():
+            for param, table in zip(self.params, self._tables, strict=True):
+                is_single = table and len(table) == 1 and not param._post_accumulate_grad_hooks
+                if is_single and param.grad is None:
+                    param._backward_hooks = None
+
+    def put_back(self) -> tuple[list[int], list[int]]:
+        """The positions of those put back, and of those that a newly registered hook displaced."""
+        put_back, displaced = [], []
+        with torch._C.DisableTorchFunctionSubclass():
+            for index, (param, table) in enumerate(zip(self.params, self._tables, strict=True)):
+                if (present := param._backward_hooks) is None:
+                    param._backward_hooks = table
+                    put_back.append(index)
+                elif present is not table:
+                    displaced.append(index)
+        return put_back, displaced
+
+
 def reads_values(hook: object) -> bool:
     """Whether it was not registered by `observe_gradient`."""
     return not hasattr(hook, "ignores_values")
@@ -106,6 +135,16 @@ def users_gradient_hooks(
 def innermost_saved_tensor_hooks() -> SavedTensorHooks | None:
     hooks: SavedTensorHooks | None = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks
+
+
+def when_backward_is_over(method: Callable[[], None]) -> None:
+    """Call it when the engine drops the innermost running pass, also one that has raised."""
+
+    def held_by_the_engine() -> None:
+        pass
+
+    weakref.finalize(held_by_the_engine, method).atexit = False
+    torch.autograd.Variable._execution_engine.queue_callback(held_by_the_engine)
 
 
 class AfterBackward:

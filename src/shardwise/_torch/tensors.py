@@ -2,7 +2,8 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,10 @@ check_and_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.de
 def version(tensor: Tensor) -> int:
     """Counts in-place writes to a tensor and its views."""
     return tensor._version
+
+
+def versions(tensors: Iterable[Tensor]) -> Iterator[int]:
+    return map(attrgetter("_version"), tensors)
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -13,7 +13,14 @@ from shardwise._log import warn_at_user_line
 from shardwise._memory.elements import with_own_storage
 from shardwise._params import masters
 from shardwise._params.masters import merge
-from shardwise._params.param import Bucket, ParamClasses, ParamState, ShardedParam, edited_among
+from shardwise._params.param import (
+    Bucket,
+    ParamClasses,
+    ParamState,
+    ShardedParam,
+    edited_among,
+    params_of,
+)
 from shardwise._params.replicated.deferred_gather import (
     AwaitedParameter,
     DeferredGather,
@@ -23,7 +30,7 @@ from shardwise._params.replicated.deferred_gather import (
 from shardwise._params.replicated.rounded import ROUNDED, absorb, notice_unseen
 from shardwise._params.rounded_copies import plain
 from shardwise._params.stage3.unit import finish_writes
-from shardwise._torch.tensors import is_aliased, move_to_own_memory, write_data
+from shardwise._torch.tensors import ignoring_subclasses, is_aliased, move_to_own_memory, write_data
 
 _buckets: "weakref.WeakSet[ReplicatedBucket]" = weakref.WeakSet()
 
@@ -100,14 +107,17 @@ class ReplicatedBucket(Bucket):
 
     def edited(self) -> list[ShardedParam]:
         self.wait_for_weights()
-        written = set(edited_among(self.sparams))
+        written, views = set(edited_among(self.sparams)), self._views
         address, itemsize = self._whole.data_ptr(), self._whole.itemsize
+        with ignoring_subclasses():
+            attached = list(map(Tensor.is_set_to, params_of(views), views.values()))
+        addresses = map(Tensor.data_ptr, views.values())
         return [
             sparam
-            for sparam, view in self._views.items()
-            if sparam in written
-            or not sparam.param.is_set_to(view)
-            or view.data_ptr() not in (0, address + sparam.start * itemsize)
+            for sparam, is_attached, at in zip(views, attached, addresses, strict=True)
+            if not is_attached
+            or sparam in written
+            or at not in (address + sparam.start * itemsize, 0)
         ]
 
     def before_update(self) -> list[ShardedParam]:
