@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import os
 import sys
 import time
 from importlib.util import find_spec
@@ -22,9 +21,9 @@ from shardwise._tools.plan.hardware import H100
 from tests.support import devices
 from tests.support.commands import run_command
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the report needs Linux")
-ALL = "SHARDWISE_ALL_CASES" in os.environ
 MACHINE = {"kind": "cuda", "count": 1, "description": "a made-up card"}
 
 
@@ -55,7 +54,7 @@ def rehearse(feature):
 
 
 @pytest.mark.parametrize(
-    "feature", ["experts", "loss", "memory", "heads", "keys"] if ALL else ["experts"]
+    "feature", ["experts", "loss", "memory", "heads", "keys"] if EVERYTHING else ["experts"]
 )
 def test_a_feature_is_rehearsed_against_a_plain_run(feature, simulated_ranks, capfd):
     rehearse(feature)

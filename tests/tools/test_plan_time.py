@@ -3,18 +3,18 @@
 import dataclasses
 import functools
 import json
-import os
 
 import pytest
 import torch
 from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM
 
 import shardwise as sw
-from benchmarks.imagined import Job, llama_3_8b, qwen3_30b_a3b
+from benchmarks.imagined import Job, llama_3_8b, qwen3_30b_a3b, tiny_llama
 from benchmarks.timeline.replay import replay
 from benchmarks.timeline.streams import Network
 from shardwise._tools.plan.hardware import H100
 from tests.benchmarks.test_timeline import alone
+from tests.support.sampling import EVERYTHING
 from tests.tools.test_command_line import only_error, shardwise  # noqa: F401  (a fixture)
 from tests.tools.test_plan import row
 from tests.tools.test_plan_activations import room_for
@@ -38,7 +38,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES if "SHARDWISE_ALL_CASES" in os.environ else CASES[:1])
+@pytest.mark.parametrize("case", CASES if EVERYTHING else CASES[:1])
 def test_the_estimate_is_close_to_a_replay_of_the_engine(case):
     name, engine, job, options = case
     kind, config = (
@@ -122,6 +122,14 @@ def test_a_shared_batch_counts_once_and_its_traffic_takes_time():
     best = sw.plan(config, 2, tensor_parallel=2, rates=rates).recommended
     assert best.estimated_seconds == pytest.approx(best.bytes_sent / 1e9, rel=1e-3)
     assert best.estimated_batches_per_second == pytest.approx(1 / best.estimated_seconds)
+
+
+def test_the_trace_of_a_split_sequence_is_not_taken_for_a_users_hook(caplog):
+    def job():
+        sw.plan(tiny_llama(1), 2, context_parallel=2, sequence_length=8)
+        return caplog.text
+
+    assert "gradient hook" not in alone(job)
 
 
 def test_the_command_takes_rates_and_calls_the_times_estimates(shardwise, tmp_path, monkeypatch):  # noqa: F811

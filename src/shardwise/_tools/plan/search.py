@@ -38,7 +38,7 @@ class Search:
         if "expert_parallel" in open_options and (divided := self._with_experts_divided(given)):
             unsplit.insert(0, divided)
         # Recomputing, sharing a batch and offloading all slow a job down.
-        bound = _fastest_without_limit(self._found)
+        bound = _speed(_fastest_without_limit(self._found))
         blocks = self._workloads.blocks if "recompute" in open_options else 0
         kinds = [kind for kind in ("context_parallel", "tensor_parallel") if kind in open_options]
         for offload in None, job.offload:
@@ -53,13 +53,8 @@ class Search:
                         break  # larger groups are slower still
         return self._found
 
-    def _could_win(self, strategy: Strategy | None) -> bool:
-        """Whether it would be clearly faster than the best so far, if it did fit."""
-        best = fastest(self._found)
-        if best is None or strategy is None:
-            return strategy is not None
-        speed, to_beat = (each.estimated_batches_per_second or 0 for each in (strategy, best))
-        return speed > _WORTH_A_TRACE * to_beat
+    def _could_win(self, speed: float) -> bool:
+        return speed > _WORTH_A_TRACE * _speed(fastest(self._found))
 
     def _chunking_helps(self, given: Variant) -> bool:
         plain = self.leanest.trace
@@ -81,7 +76,7 @@ class Search:
         rows = later_stages(job, work)
         if _smallest(rows).total_bytes < _smallest(later_stages(job, self.leanest)).total_bytes:
             self.leanest = work
-        elif not self._could_win(_fastest_without_limit(rows)):
+        elif not self._could_win(_speed(_fastest_without_limit(rows))):
             return None
         self._found += rows
         return variant
@@ -121,7 +116,7 @@ class Search:
                 self.leanest = work
             return later_stages(self._job, work, offload)
 
-        if fastest(self._found) and not any(map(self._could_win, rows(0))):
+        if fastest(self._found) and not self._could_win(max(map(_speed, rows(0)), default=0)):
             return False
         if not rows(blocks):  # it cannot be traced with recomputation
             return bool(blocks) and self._try(given, 0, offload)
@@ -146,17 +141,25 @@ class Search:
         too_few, failing = 0, (rows(0) or rows(blocks))[index]
         if failing.fits is not False:
             return failing
-        while enough - too_few > 1 and self._could_win(failing):
+        while enough - too_few > 1:
             # Blocks are much alike, so interpolation needs fewer traces than bisection.
             most, least = failing.total_bytes, fitting.total_bytes
             steps = math.ceil((enough - too_few) * (most - self._job.usable_bytes) / (most - least))
             count = min(too_few + steps, enough - 1)
+            # The last block saves less than the others, so one fewer may be enough.
+            slowdown = (_speed(failing) - _speed(fitting)) * (steps - 1) / (enough - too_few)
+            if not self._could_win(_speed(failing) - slowdown):
+                break
             tried = rows(count)[index] if rows(count) else failing
             if tried.fits:
                 enough, fitting = count, tried
             else:
                 too_few, failing = count, tried
         return fitting
+
+
+def _speed(strategy: Strategy | None) -> float:
+    return (strategy and strategy.estimated_batches_per_second) or 0.0
 
 
 def _smallest(strategies: list[Strategy]) -> Strategy:

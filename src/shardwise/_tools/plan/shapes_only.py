@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise._tools.plan import costs
 from shardwise._tools.plan.hardware import Rates
 from shardwise._torch import tracing
-from shardwise._torch.tensors import leaves, map_only
+from shardwise._torch.tensors import map_only
 
 aten = torch.ops.aten
 
@@ -31,9 +31,9 @@ class ShapesOnly(tracing.DispatchMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = costs.tensors_in((*args, *kwargs.values()))
         result = self._run(func, args, kwargs, tensors)
-        self.observe(func, tensors, [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)])
+        self.observe(func, tensors, costs.tensors_in([result]))
         return result
 
     def observe(self, func: Any, operands: list[Tensor], results: list[Tensor]) -> None:
@@ -59,7 +59,7 @@ class ShapesOnly(tracing.DispatchMode):
         """Torch works shapes out slowly, and a model's blocks repeat the same calls."""
         if not tracing.returns_new_tensors(func):
             return func(*args, **kwargs)
-        call = func, repr(map_only(Tensor, _geometry, (args, kwargs)))
+        call = func, repr(_geometries([args, *kwargs.items()]))
         if known := self._results.get(call):
             return torch.empty_strided(known[0], known[1], dtype=known[2], device=_META)
         result = func(*args, **kwargs)
@@ -83,6 +83,13 @@ class Clock(ShapesOnly):
 
 def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:
     return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _geometries(value: object) -> object:
+    """An operator's arguments nest only in lists, and torch's tree functions are slow."""
+    if isinstance(value, list | tuple):
+        return [_geometries(each) for each in value]
+    return _geometry(value) if isinstance(value, Tensor) else value
 
 
 def _on_meta(values: Any) -> Any:

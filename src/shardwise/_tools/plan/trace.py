@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
 
 from shardwise._activations.logits.output_layer import OutputLayer
 from shardwise._params.param import stored_tensors
@@ -23,7 +24,7 @@ from shardwise._tensor.terms import engines
 from shardwise._tools.plan.costs import attention_seconds
 from shardwise._tools.plan.hardware import Rates
 from shardwise._tools.plan.shapes_only import Clock
-from shardwise._torch.autograd import in_backward
+from shardwise._torch.autograd import in_backward, observe_gradient
 from shardwise._torch.tensors import leaves, map_only
 from shardwise._torch.tracing import Attention
 
@@ -116,6 +117,7 @@ class Recorder(Clock):
         self._spans: dict[Span, torch.Size] = {}
         self._live: dict[int, Span] = {}  # by storage
         self._terms: dict[Span, list[Span]] = {}  # of sums in backward
+        self._accumulators: list[Node] = []  # a parameter holds its own only weakly
         self._before_arrival = 0.0
 
     def trace_step(self, model: nn.Module, call: Call, output_layers: list[OutputLayer]) -> Trace:
@@ -123,6 +125,7 @@ class Recorder(Clock):
         self._trace, self.seconds = Trace(), 0.0  # splitting the model has run it already
         self._watch(model)
         with self, contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._accumulators.clear)
             cleanup.callback(forget_copies)
             engines.append(manages := lambda param: True)  # as the planned job's engine will
             cleanup.callback(engines.remove, manages)
@@ -146,8 +149,9 @@ class Recorder(Clock):
             module.register_forward_hook(self._leave, always_call=True)
         for param in params:
             if param.requires_grad:
-                param.register_hook(functools.partial(self._arriving, param))
-                param.register_post_accumulate_grad_hook(self._arrived)
+                observe_gradient(param, functools.partial(self._arriving, param))
+                self._accumulators.append(node := get_gradient_edge(param).node)
+                node.register_hook(functools.partial(self._arrived, param))
 
     def note(self, kind: Kind, subject: object) -> None:
         self._moment += 1
@@ -182,7 +186,7 @@ class Recorder(Clock):
         spans += found
         self._before_arrival = self.seconds
 
-    def _arrived(self, param: Tensor) -> None:
+    def _arrived(self, param: Tensor, *_: object) -> None:
         for span in [] if param.grad is None else self._span_of(param.grad):
             if span not in self._trace.gradients[param]:
                 span.nbytes = 0  # a copy that autograd makes only because it is being watched
