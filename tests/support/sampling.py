@@ -6,16 +6,21 @@ import os
 EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 # In these files the transport is not what is tested, so the tests take turns with it.
 TRANSPORTS_IN_TURN = {
-    "checkpoint": "folders meta",
+    "checkpoint": "folders",
     "compat": "apex deepspeed_zero pytorch",
-    "engine": "fused_adam handle optimizer precision rule scaler summary tensor_parallel",
+    "engine": "fused_adam handle optimizer precision rule summary tensor_parallel",
     "params": "assignment copying fallback gathered hugging_face master_edits placeholder scopes "
-    "sharded_init to_empty",
-    "tensor": "sharded split",
+    "sharded_init",
+    "tensor": "sharded",
 }
-# Except for these, which do other things on each.
-ON_EVERY_TRANSPORT = {"test_a_family_is_built_sharded_and_trains_like_one_process"}
-_WORLD = ("transport", "size")
+# In these the stage changes with the transport. The simulated device repeats their tests too.
+STAGES_IN_TURN = {"engine": "precision rule", "params": "master_edits"}
+# These do other things in each case, or matter at each stage.
+ON_EVERY_TRANSPORT = {
+    "test_a_family_is_built_sharded_and_trains_like_one_process",
+    "test_an_average_that_is_computed_in_16_bits_is_reported_once",
+    "test_matches_fp32_masters",
+}
 
 
 def is_listed(file, table):
@@ -27,12 +32,12 @@ def parameters(item):
 
 
 def with_transports_in_turn(items):
-    """Of the cases that differ only in transport and size, the one whose world its file has used
-    least. Each world still runs in each file."""
+    """Of the cases that differ only in their world (transport, size and perhaps stage), the one
+    that its file has used least. Each world still runs in each file."""
     rivals = collections.defaultdict(list)
     for item in items:
         if _takes_turns(item):
-            others = [value for name, value in parameters(item).items() if name not in _WORLD]
+            others = [value for name, value in parameters(item).items() if name not in _axes(item)]
             rivals[item.path, item.originalname, repr(others)].append(item)
     uses, spare = collections.Counter(), []
     for cases in rivals.values():
@@ -56,5 +61,9 @@ def _takes_turns(item):
     )
 
 
+def _axes(item):
+    return ["transport", "size", *["stage"] * is_listed(item.path, STAGES_IN_TURN)]
+
+
 def _world(item):
-    return item.path, *map(parameters(item).get, _WORLD)
+    return item.path, *map(parameters(item).get, _axes(item))
