@@ -18,8 +18,8 @@ STAGES_IN_TURN = {"engine": "precision rule", "params": "master_edits"}
 # These do other things in each case, or matter at each stage.
 ON_EVERY_TRANSPORT = {
     "test_a_family_is_built_sharded_and_trains_like_one_process",
-    "test_an_average_that_is_computed_in_16_bits_is_reported_once",
     "test_matches_fp32_masters",
+    "test_third_party_habits",
 }
 
 
