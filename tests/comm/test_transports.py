@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -148,3 +149,14 @@ def test_a_plain_script_is_a_world_of_one_that_a_fork_cannot_use():
         train_at_both_stages(world)
 
     run_ranks(1, job, transport=None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a scheduling policy of Linux")
+def test_only_gloos_threads_give_up_preempting():
+    def job(_rank):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        sw.init(device="cpu", shared_memory=False)
+        threads = map(int, os.listdir("/proc/self/task"))
+        return os.sched_getscheduler(0), os.SCHED_BATCH in map(os.sched_getscheduler, threads)
+
+    assert run_ranks(2, job, transport=None) == [(os.SCHED_OTHER, True)] * 2

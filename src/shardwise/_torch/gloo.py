@@ -8,6 +8,7 @@ either, but one receive that times out fails everything under way, even a wait t
 
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -39,9 +40,20 @@ def lazy_connections() -> Iterator[None]:
         del os.environ[_LAZY]
 
 
+@contextlib.contextmanager
+def _threads_do_not_preempt() -> Iterator[None]:
+    """Gloo's socket thread spins for a lock, so it must not preempt the lock's holder."""
+    with contextlib.ExitStack() as restoring:
+        with contextlib.suppress(OSError):  # a sandbox may refuse
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, plain := os.sched_param(0))
+                restoring.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, plain)
+        yield  # new threads inherit it
+
+
 def private_gloo_group(store: Store, rank: int, size: int, timeout: float) -> Any:
     """A Gloo group that torch does not list and no other rank must help make."""
-    with lazy_connections():
+    with lazy_connections(), _threads_do_not_preempt():
         return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
 
 
