@@ -87,7 +87,8 @@ def recipe_for(state: ModelState) -> Recipe:
 def _of_its_library(state: ModelState, model: nn.Module) -> Recipe:
     if adapter := _active_adapter(model):
         return _adapter_alone(state, model, adapter)
-    stored, names, header = state.entries(), {name: name for name in state.names}, {}
+    stored, names = state.entries(), {name: name for name in state.names}
+    header: dict[str, str] = {}
     if wrapped := [name for name, weight in state.quantised.items() if not format_of(weight)]:
         names, header = _as_torchao_saves(state, wrapped[0])
     entries = {new: stored[old] for new, old in names.items()}
