@@ -1,13 +1,41 @@
-"""Lightning and the Trainer find the experts that `expert_parallel` finds, and take `experts=`."""
+"""`plan`, Lightning and the Trainer find what `expert_parallel` finds, and take `experts=`."""
 
 import pytest
+import torch
 
 import shardwise as sw
 from shardwise._experts.local import is_expert
-from tests.experts.models import ByHand, step_both
+from tests.experts.models import ByHand, on_ranks, step_both
 from tests.experts.test_unusual_layers import other
 from tests.integrations import lightning_jobs, trainers
+from tests.support.sampling import EVERYTHING
 from tests.support.training import assert_same_weights, sgd
+from tests.tools.test_plan import row
+
+
+def test_plan():
+    ids = torch.arange(3, 15).view(2, 6)
+    inputs = {"input_ids": ids, "labels": ids}
+    options = {"compute_dtype": None, "device": "cpu", "shared_memory": False}
+
+    def job(world):
+        cases = [
+            (ByHand("listed"), "experts"),
+            (model := ByHand("looped"), model.layers[1].experts),
+        ]
+        names = ["Llama4ForCausalLM", "DbrxForCausalLM"][: 1 + EVERYTHING]
+        cases += [(other(name), None) for name in names]
+        for model, experts in cases:
+            plan = sw.plan(
+                model, 2, expert_parallel=2, experts=experts, example_inputs=inputs, **options
+            )
+            planned = row(plan, "stage 3, expert parallel 2")
+            sw.expert_parallel(model, experts=experts)
+            real = sw.shard(model, torch.optim.AdamW(model.parameters())).stats()["weight_bytes"]
+            assert planned.activation_bytes
+            assert world.rank or planned.weight_bytes == pytest.approx(real, rel=0.03)
+
+    on_ranks(job)
 
 
 def test_fabric():

@@ -31,7 +31,7 @@ from shardwise._torch.random_state import random_states, seeded
 from shardwise._torch.tensors import leaves, map_only
 
 _ALIGNMENT = 16  # bytes
-_META = torch.device("meta")
+_HOST, _META = torch.device("cpu"), torch.device("meta")
 
 
 class Job(Protocol):
@@ -138,7 +138,7 @@ class Asking(Forward):
         asks, device = dict(sorted(asks.items())), self.served_params()[0].device
         arguments = {rank: (each.args, each.kwargs or {}) for rank, each in asks.items()}
         arguments = map_only(Tensor, lambda each: whole_of(whole_of(each)), arguments)
-        with seeded(device, None, ["cpu"]):  # only a job that draws numbers moves the generator on
+        with seeded(_HOST, None, ["cpu"]):  # only a job that draws numbers moves the generator on
             seed = int(torch.randint(2**31, (), device="cpu"))
         specs, autocast = map_only(Tensor, _Spec.of, arguments), autocast_dtype(device)
         requests = {r: _Request(asks[r].job, specs[r], seed + r, autocast) for r in asks}
@@ -205,7 +205,8 @@ class Asking(Forward):
         for owner, request in requests.items():
             request = request._replace(trains=request.trains and owner == self.group.rank)
             held = functools.partial(values, owner)
-            results[owner], _ = self._answer(request, held, torch.device("cpu"), *going[owner])
+            given = (going[owner], None) if request.gradients is None else going[owner]
+            results[owner], _ = self._answer(request, held, _HOST, *given)
         for tensors in going, results:
             _move(self.group, self.name, _META, tensors, {})
         return results

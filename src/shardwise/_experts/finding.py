@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
@@ -74,7 +75,7 @@ def holds_experts(module: nn.Module) -> bool:
 
 def is_transformers(module: nn.Module) -> bool:
     """Whether it is one of that library's layers of experts, which compute each slot by itself."""
-    kind = type_before_parametrizations(module)
+    kind: Any = type_before_parametrizations(module)
     if not (all(map(_is_written_in_transformers, (kind, kind.forward))) and _takes_choices(module)):
         return False
     name = getattr(vars(module).get("config"), "_experts_implementation", None)
@@ -204,9 +205,19 @@ def _outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return [module for module in listed if module not in inner]
 
 
-def _resolve(model: nn.Module, choice: ExpertChoice) -> list[nn.Module | nn.Parameter]:
+def by_name(model: nn.Module, choice: ExpertChoice) -> list[One]:
+    """The same choice for a copy of the model."""
+    names = {id(each): n for n, each in (*model.named_modules(), *model.named_parameters())}
+    return [names.get(id(each), each) for each in _listed(choice)]
+
+
+def _listed(choice: ExpertChoice) -> list[Any]:
     is_one = isinstance(choice, nn.Module | nn.Parameter | type | str)
-    choices = list(choice) if isinstance(choice, Iterable) and not is_one else [choice]
+    return list(choice) if isinstance(choice, Iterable) and not is_one else [choice]
+
+
+def _resolve(model: nn.Module, choice: ExpertChoice) -> list[nn.Module | nn.Parameter]:
+    choices = _listed(choice)
     named: list[tuple[str, nn.Module | nn.Parameter]] = [*model.named_modules()]
     named += model.named_parameters()
 

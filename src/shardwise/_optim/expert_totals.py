@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise import _operators as operators
 from shardwise._errors import ShardwiseError
 from shardwise._params.param import ShardedParam
+from shardwise._tensor.split import Split
 from shardwise._torch.tensors import leaves
 
 Combine = Callable[[Tensor], Tensor]  # takes the ranks' parts along a new first dimension
@@ -102,8 +103,9 @@ class AcrossRanks(Totals):
     """`tried` has the uses of each weight that the trial has seen."""
 
     def __init__(self, optimizer: Optimizer, tried: Mapping[ShardedParam, Collection[str]]) -> None:
-        self._sparams, self._tried = {sparam.key: sparam for sparam in tried}, tried
-        self._splits = {sparam.key: sparam.split for sparam in tried if sparam.split}
+        self._tried = tried
+        self._sparams: dict[Tensor, ShardedParam] = {sparam.key: sparam for sparam in tried}
+        self._splits: dict[Tensor, Split] = {each.key: each.split for each in tried if each.split}
         shares = {k: (len(k), split.ownership.size) for k, split in self._splits.items()}
         super().__init__(optimizer, shares)
 

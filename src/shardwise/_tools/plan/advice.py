@@ -35,9 +35,12 @@ def recipe(job: Job, best: Strategy, workloads: Workloads, lora_rank: int | None
     if lora_rank:
         lines.append(lora.as_code(lora_rank))
     inputs = {"example_inputs": ... if workloads.has_own_inputs else None}
+    experts = {"experts": None if workloads.expert_choice is None else ...}
     for name in "tensor_parallel", "context_parallel", "expert_parallel":
         if world[name]:
-            lines += _call(f"sw.{name}", ["model"], {} if name == "expert_parallel" else inputs)
+            lines += _call(
+                f"sw.{name}", ["model"], experts if name == "expert_parallel" else inputs
+            )
     params = "model.parameters()"
     if not all(param.requires_grad for param in workloads.model.parameters()):
         # A frozen weight in the optimizer would keep its fp32 master.

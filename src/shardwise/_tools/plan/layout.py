@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise._experts.layer import forwards_in
 from shardwise._experts.local import expert_params
+from shardwise._experts.rounds import Listed
 from shardwise._layout.buckets import BucketLayout
 from shardwise._memory.elements import sum_dtype
 from shardwise._params.build import group_into_buckets
@@ -69,7 +70,8 @@ def lay_out(
     plans = plan_units(model, None) if stage == 3 else [UnitPlan(list(model.parameters()), [])]
     experts = set(expert_params(model))
     ordinary = [UnitPlan([p for p in e.params if p not in experts], e.modules) for e in plans]
-    modules = [each.module for each in forwards_in(model)] if stage == 3 else [model]
+    layers = (each.module for each in forwards_in(model) if not isinstance(each, Listed))
+    modules = list(dict.fromkeys(layers)) if stage == 3 else [model]
     heads = {param: module for module in modules for param in expert_params(module)}
     own = [UnitPlan([p for p in expert_params(m) if heads[p] is m], [m]) for m in modules]
     units, bucket_size = [], Settings(stage).bucket_size(on_accelerator=not on_cpu)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardwise._errors import ArgumentError, ShardwiseError
+from shardwise._experts.finding import ExpertChoice, by_name
 from shardwise._memory.elements import master_dtype
 from shardwise._params.packed import dense_shape
 from shardwise._settings import Settings, flag, parse_bytes, parse_quantity
@@ -61,6 +62,7 @@ def plan(
     context_parallel: int | None = None,
     expert_parallel: int | None = None,
     rates: Mapping[str, float] | str | None = None,
+    experts: ExpertChoice | None = None,
 ) -> Plan:
     """Predict memory and traffic, estimate the time, and choose the fastest strategy that fits.
 
@@ -87,6 +89,7 @@ def plan(
         lora: Freeze the model, and train PEFT's adapters of this rank on its linear layers.
         rates: Of your hardware, such as {"matmul_tflops": 250, "link_gb_s": 20}, in place of an
             H100's or a CPU core's. The plan lists them all.
+        experts: As for `expert_parallel`.
     """
     compute = _floating_dtype("compute_dtype", compute_dtype)
     _divisor("hosts", hosts, _positive("ranks", ranks))
@@ -117,6 +120,7 @@ def plan(
     options = splits | {"chunked_loss": chunked_loss, "recompute": recompute}
     open_options = {name for name, value in options.items() if value is None}
     original, is_count = _as_module(model)
+    experts = None if experts is None else by_name(original, experts)
     if settings := quantised.settings_to_apply(original):
         quantised.apply(original := without_values(original, None), settings)
     if lora is not None and _positive("lora", lora) and is_count:
@@ -133,7 +137,7 @@ def plan(
     speeds = assumed_rates(on_cpu, shared_memory, dtype).corrected({} if rates is None else rates)
     job = Job(ranks, hosts, limit, on_cpu, bool(shared_memory), reduced, update, speeds)
     batch = Batch(batch_size, sequence_length, example_inputs)
-    workloads = Workloads(module, batch, compute, job, is_count)
+    workloads = Workloads(module, batch, compute, job, is_count, experts)
     work = workloads.as_given(given, is_timed=bool(rates))
     found, search = strategies.usual_strategies(job, work), Search(job, workloads, work)
     if work.trace:

@@ -12,11 +12,9 @@ from shardwise._comm.group import Group
 from shardwise._comm.mesh import ContextGroup, ExpertGroup, Mesh
 from shardwise._comm.replies import Replies
 from shardwise._comm.transport import Then, Work
-from shardwise._experts.finding import Found, find_experts
+from shardwise._experts.finding import ExpertChoice, find_experts
 from shardwise._experts.parameter import ExpertParameter
-from shardwise._experts.rounds import Loop
-from shardwise._experts.stacked import Stacked
-from shardwise._layout.ownership import Ownership
+from shardwise._experts.splitting import divide
 from shardwise._params.context import split_sequence
 from shardwise._tensor import entries, recent
 from shardwise._tensor.example import Call, run_example
@@ -67,16 +65,15 @@ class Splitting:
         self._context = _ContextPeers(context, tensor, recorder)
         self._expert = _ExpertPeers(expert, tensor * context, recorder)
 
-    def apply(self, model: nn.Module, example: Call) -> None:
-        layers = find_experts(model, None) if self._expert.size > 1 else []
+    def apply(self, model: nn.Module, example: Call, experts: ExpertChoice | None) -> None:
+        layers = find_experts(model, experts) if self._expert.size > 1 else []
         if self._context.size > 1:
             no_world = cast(Mesh, SimpleNamespace(install_once=lambda *_: None))
             with ShapesOnly():
                 split_sequence(model, no_world, example, guessed=False)
         if self._tensor.size > 1:
             self._split_weights(model, example, {p for layer in layers for p in layer.params})
-        for layer in layers:
-            self._divide(layer)
+        divide(model, layers, self._expert, lambda param, how: _split(param, how, ExpertParameter))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -94,16 +91,6 @@ class Splitting:
         for param, (dim, ownership) in plan_from_trace(model, tracer, self._tensor.size).items():
             if param not in experts and not parts(param):
                 _split(param, Split(self._tensor, dim, ownership), SplitParameter)
-
-    def _divide(self, layer: Found) -> None:
-        split = Split(self._expert, 0, Ownership.balanced(layer.size, self._expert.size))
-        for param in layer.stacked:
-            if not isinstance(param, ExpertParameter):  # layers may share their experts
-                _split(param, split, ExpertParameter)
-        if module := layer.module:
-            vars(module)["forward"] = Stacked(module, layer.name, split)
-        for loop in layer.loops:
-            vars(loop)["forward"] = Loop(loop, layer.name, self._expert)
 
 
 def _split(param: nn.Parameter, how: Split, kind: type[SplitParameter]) -> None:

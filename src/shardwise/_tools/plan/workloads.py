@@ -18,7 +18,7 @@ from shardwise._activations.logits.usage import Usage
 from shardwise._activations.recompute import Recompute
 from shardwise._engine import precision
 from shardwise._errors import ArgumentError
-from shardwise._experts.finding import holds_experts
+from shardwise._experts.finding import ExpertChoice, find_experts, holds_experts
 from shardwise._params.packed import dense_shape
 from shardwise._params.stage3.discovery import find_blocks
 from shardwise._tensor import entries
@@ -76,6 +76,7 @@ class Workloads:
         dtype: torch.dtype | None,
         job: Job,
         is_count: bool,
+        experts: ExpertChoice | None,
     ) -> None:
         self.model, self._batch, self.dtype, self._job = model, batch, dtype, job
         already = (getattr(each, "gradient_checkpointing", False) for each in model.modules())
@@ -83,8 +84,10 @@ class Workloads:
         # Single layers gain nothing from recomputation, but asking for it is no error.
         self._has_layers = bool(find_blocks(model) - {model})
         self.blocks = 0 if self.checkpoints_itself else len(recomputable_blocks(model))
-        layers = filter(holds_experts, model.modules())
-        self.experts = min((len(next(each.parameters())) for each in layers), default=0)  # a layer
+        has_experts = experts is not None or any(map(holds_experts, model.modules()))
+        layers = find_experts(model, experts) if has_experts else []
+        self.expert_choice = experts
+        self.experts = min((layer.size for layer in layers), default=0)  # in a layer
         self.assumptions: dict[str, Any] = {}
         self.notes: list[str] = []
         self._remedy = "Give the model's configuration" if is_count else "Pass example_inputs"
@@ -149,7 +152,7 @@ class Workloads:
             if self.dtype:
                 precision.cast_inputs(model, self.dtype, is_sharded=lambda _: True)
             call = self._call = self._call or self._full_call(model, example)
-            peers.apply(model, example)
+            peers.apply(model, example, self.expert_choice)
             layers = find_output_layers(model)
             loss = self._chunked_loss(model, layers) if chunked else None
             if recompute:
