@@ -1,5 +1,6 @@
 """`load`: everything is verified and compared, on all ranks, before anything is changed."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,8 +55,10 @@ def load(
         folder, state = locate(path), ModelState(model)
         optimizers = OptimizerState(optimizer, state, group)
     reader, leaders = _verified(group, folder), stream_leaders(group, world)
+    # Another library's chunks go through `torch.load`, whose garbage may hold their memory.
+    in_bulk = without_collections if reader.manifest else contextlib.nullcontext
     remedy = "Check that it was saved from this model and optimizer, and these kinds of extra."
-    with stage(group, "load: match", f"load {folder}", remedy):
+    with stage(group, "load: match", f"load {folder}", remedy), in_bulk():
         weights = ModelLoad(state, reader)
         fitting = set(weights.sources)
         states = OptimizerLoad(optimizers, reader, fitting)
@@ -69,10 +72,10 @@ def load(
     before_load(state.model)
     give_memory(state.model, world.device, shard_over=mesh)
     remedy = "The model is partly loaded; load a checkpoint again before using it."
-    with stage(group, "load: weights", f"load the weights from {folder}", remedy):
+    with stage(group, "load: weights", f"load the weights from {folder}", remedy), in_bulk():
         written = weights.fill()
     finish_writes(written)
-    with stage(group, "load: the rest", f"finish loading {folder}", remedy):
+    with stage(group, "load: the rest", f"finish loading {folder}", remedy), in_bulk():
         weights.restore_others()
         states.apply()
         own.apply(fitting)
