@@ -57,7 +57,7 @@ def other_families(world):
 
 def flattened_experts(world):
     """DBRX takes the fast path, also when a rank holds none or stays away, and token by token."""
-    for experts, top_k in (1, 1), (3, 1), (3, 2):
+    for experts, top_k in [(3, 1), (1, 1), (3, 2)][: None if EVERYTHING else 1]:
         sizes = {"moe_num_experts": experts, "moe_top_k": top_k}
         ffn = OTHERS["DbrxForCausalLM"]["ffn_config"] | sizes
         model, _, plain, _ = both = pair(partial(other, "DbrxForCausalLM", ffn_config=ffn))
@@ -144,7 +144,7 @@ def capacities_of_any_size(world):
         ids = (torch.arange(tokens[rank]) * (1 + rank) % WORDS)[None]
         return model(ids, ids, skipped=[1])["loss"]
 
-    for tokens in (5, 6), (4000, 3000), (5000, 6000), (12000, 6), (5, 6):
+    for tokens in [(5, 6), (5000, 6000), (12000, 6), (4000, 3000)][: None if EVERYTHING else 3]:
         with asks() as spy:
             step_both(world, both, tokens, loss, gradients=True)
         assert spy.called == (sum(tokens) > 9000)
