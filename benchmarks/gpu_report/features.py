@@ -4,6 +4,7 @@ The reference is plain PyTorch in fp32. Plain bf16 shows how far rounding alone 
 """
 
 import argparse
+import copy
 import gc
 import math
 import sys
@@ -47,8 +48,9 @@ class Trial:
         gc.collect()
         accelerator.empty_cache()  # another rank may share the card
         torch.manual_seed(0)
+        config = copy.deepcopy(self.config)  # a model writes its choice of kernels there
         with self.world.device:
-            return AutoModelForCausalLM.from_config(self.config, dtype=torch.float32).train()
+            return AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
 
     def batch(self, data_rank: int) -> Tensor:
         generator = torch.Generator().manual_seed(data_rank)

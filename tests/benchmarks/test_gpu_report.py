@@ -58,10 +58,7 @@ def rehearse(feature):
 )
 def test_a_feature_is_rehearsed_against_a_plain_run(feature, simulated_ranks, capfd):
     rehearse(feature)
-    output = capfd.readouterr().out
-    with capfd.disabled():
-        print(output)
-    assert output.count("| ok |") >= 2
+    assert capfd.readouterr().out.count("| ok |") >= 2
 
 
 def test_a_wrong_gradient_fails_its_part(simulated_ranks, monkeypatch, capfd):
