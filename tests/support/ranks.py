@@ -4,6 +4,12 @@ A rank that has finished stays alive until all have, so that its peers never rep
 A job that wants to be lost calls `os._exit` or sends itself a signal.
 With the transport "simulated", and under `pytest --simulated` or `--gpu`, the ranks compute on an
 accelerator; see `devices`.
+
+Note [A fork's thread pool]
+After a fork, torch renews its thread pool at the next use, without a lock. Autograd's device
+threads all use it as they start, and one that finds no pool aborts the process. A CUDA build
+without a GPU starts eight of them once anything has been compiled, since fake tensors make it
+pretend to have eight devices. So a rank renews the pool while it still has one thread.
 """
 
 import contextlib
@@ -23,6 +29,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import torch
 import torch.distributed as dist
 
 import shardwise as sw
@@ -129,6 +136,7 @@ class _Rank:
 
 def _serve(work, pipe, stacks, lifetime):
     gc.freeze()  # a collection would touch, and so copy, every object of the parent
+    torch.set_num_threads(torch.get_num_threads())  # see Note [A fork's thread pool]
     # The alarm ends a rank whose parent was killed before it could.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(lifetime)
