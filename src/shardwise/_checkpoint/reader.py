@@ -74,7 +74,7 @@ class _SmallChunks:
 
     def __init__(self, folder: Location, files: dict[str, set[Extent]]) -> None:
         self._runs = functools.cache(lambda name: _runs_of(files[name]))
-        self._read = functools.lru_cache(_RUNS_KEPT)(
+        self._read: Callable[[Extent], bytes] = functools.lru_cache(_RUNS_KEPT)(
             lambda run: (folder / run.file).read(run.offset, run.length)
         )
 
