@@ -84,8 +84,10 @@ class Trial:
             optimizer.step()
             optimizer.zero_grad()
 
+        accelerator.reset_peak_memory_stats()
         step()
-        accelerator.reset_peak_memory_stats()  # `memory=` logs and corrects a first overshoot
+        step()  # `memory=` reads the first step's peak, and logs and corrects an overshoot
+        accelerator.reset_peak_memory_stats()
         taken = seconds(step, self.repeats).finished
         optimizer.param_groups[0]["lr"] = SCALE * EPSILON
         step()

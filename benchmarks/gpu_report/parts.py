@@ -114,7 +114,7 @@ def features(names: list[str], runner: Runner, setting: Setting) -> str:
         except ProgramError as error:
             texts, failed = [*texts, str(error)], True
     texts.append(
-        "Stage 3 in bf16, with AdamW; the figures are the first rank's, from the second step on. "
+        "Stage 3 in bf16, with AdamW; the figures are the first rank's, from the third step on. "
         "The error is that of the "
         "worst gradient against plain PyTorch in fp32, as a multiple of plain bf16's own."
     )
