@@ -209,7 +209,8 @@ class Update:
 
 
 def _step(optimizer: Optimizer) -> None:
-    with torch.compiler.set_stance("force_eager"):
+    # Under the caller's `torch.device("meta")`, torch 2.11 would put its counters there.
+    with torch.compiler.set_stance("force_eager"), torch.device("cpu"):
         optimizer.step()
 
 
