@@ -1,13 +1,14 @@
 """What the Trainer reports and gathers when the ranks' batches differ, and badly divided data."""
 
 import logging
+import math
 
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardwise as sw
 from shardwise.integrations.transformers import Trainer
-from tests.integrations.trainers import Stream, alone, build, collate, on_ranks, texts
+from tests.integrations.trainers import GLOBAL_BATCH, Stream, alone, build, collate, on_ranks, texts
 
 
 class Gathering:
@@ -26,7 +27,10 @@ def test_the_final_loss_and_gathered_metrics_are_those_of_one_process(tmp_path):
         loss = build(tmp_path, options, args=args).train().metrics["train_loss"]
         # The stock method cuts every micro-batch of an epoch's last step, so it is no oracle.
         for data in (texts(), Stream(texts())) if options else ():
-            trainer = build(tmp_path, options, args=args, kinds=kinds, train_dataset=data)
+            # transformers 5.17 never takes a step within which a stream ends.
+            fitting = {"gradient_accumulation_steps": math.ceil(len(texts()) / GLOBAL_BATCH)}
+            own = args | fitting if isinstance(data, Stream) else args
+            trainer = build(tmp_path, options, args=own, kinds=kinds, train_dataset=data)
             trainer.seen = []
             trainer.train()
             assert trainer.seen == [len(sample["input_ids"]) for sample in texts()]
