@@ -68,6 +68,32 @@ def test_what_a_step_did_not_use_goes_back_to_the_system(_stop):
 
 
 @in_a_process
+def test_a_loop_that_steps_several_optimizers_keeps_its_pages(_stop):
+    faulted = []
+    for _ in range(7):
+        filled(4 * MIB)
+        faulted.append(allocator.counts().faulted)
+        for _ in range(3):
+            allocator.end_step()
+    assert faulted[-3] == faulted[-1]
+    for _ in range(8):
+        allocator.end_step()
+    assert allocator.counts().resident == 0
+
+
+@in_a_process
+def test_tensors_that_were_never_written_do_not_prevent_a_fork(_stop):
+    third = (psutil.virtual_memory().total + psutil.swap_memory().total) // 3
+    with contextlib.suppress(RuntimeError):  # a system that does not overcommit
+        _ = [torch.empty(third, dtype=torch.uint8) for _ in range(4)]
+        del _
+        allocator.release()
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+
+
+@in_a_process
 def test_tensors_keep_their_contents_whichever_thread_frees_others(_stop):
     def churn(seed):
         chance, live = random.Random(seed), {}

@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -17,6 +18,8 @@ constexpr size_t kPage = 2 << 20;       // a huge page
 constexpr size_t kSmallest = 64 << 10;  // malloc serves smaller tensors well
 constexpr size_t kAlignment = 256;
 constexpr size_t kSlack = 16;  // cached pages may exceed the peak of use by one part in this many
+constexpr size_t kLongestPeriod = 16;  // in steps, between two trims
+constexpr size_t kAddressesPerByte = 4;  // of memory; free ranges may be too short for a tensor
 
 // One range of addresses, handed out by best fit. Freed pages stay resident for the next tensor.
 class Arena {
@@ -27,7 +30,7 @@ class Arena {
 
   // Null if there is no room, or the system refuses the memory.
   void* take(size_t nbytes) {
-    if (nbytes > size_) return nullptr;
+    if (nbytes > size_ / kAddressesPerByte) return nullptr;  // more than the host has
     const size_t size = (nbytes + kAlignment - 1) / kAlignment * kAlignment;
     const auto fit = by_size_.lower_bound({size, 0});
     if (fit == by_size_.end()) return nullptr;
@@ -41,6 +44,7 @@ class Arena {
       used_ += page.tensors++ == 0;
       faulted_ += !page.resident;
       resident_ += !page.resident;
+      trimmed_in_vain_ |= std::exchange(page.trimmed, false);
       page.resident = page.recent = true;
     }
     peak_ = std::max(peak_, used_);
@@ -68,8 +72,12 @@ class Arena {
     add_free(start, size);
   }
 
-  // Releases the pages that a whole step did not need.
+  // Trims the pages that a whole period did not need. One iteration of a loop may step several
+  // optimizers, so the period doubles whenever such a page is needed again.
   void end_step() {
+    if (std::exchange(trimmed_in_vain_, false)) period_ = std::min(2 * period_, kLongestPeriod);
+    if (++steps_ < period_) return;
+    steps_ = 0;
     keep_within(0, /*spare_recent=*/true);
     for (Page& page : pages_) page.recent = false;
     last_peak_ = peak_, peak_ = used_;
@@ -87,10 +95,10 @@ class Arena {
  private:
   struct Page {
     unsigned tensors = 0;
-    bool resident = false, recent = false;
+    bool resident = false, recent = false, trimmed = false;
   };
 
-  // The system accounts for the memory only from here on, and so can refuse an absurd size.
+  // A system that does not overcommit accounts for the memory only from here on.
   bool grow_to(size_t end) {
     const size_t have = pages_.size(), need = (end + kPage - 1) / kPage;
     if (need <= have) return true;
@@ -104,7 +112,7 @@ class Arena {
       Page& page = pages_[at];
       if (page.resident && !page.tensors && !(spare_recent && page.recent)) {
         madvise(base_ + at * kPage, kPage, MADV_DONTNEED);
-        page.resident = false, --resident_;
+        page.resident = false, page.trimmed = spare_recent, --resident_;
       }
     }
   }
@@ -125,6 +133,8 @@ class Arena {
   std::set<std::pair<size_t, size_t>> by_size_;  // the free ranges again
   std::vector<Page> pages_;
   size_t used_ = 0, resident_ = 0, faulted_ = 0, peak_ = 0, last_peak_ = 0;  // in pages
+  size_t steps_ = 0, period_ = 1;
+  bool trimmed_in_vain_ = false;
 };
 
 // Never destroyed, since tensors are freed until the process ends.
@@ -170,11 +180,14 @@ void after_fork_in_child() {
 }  // namespace
 
 // False if the program has an allocator of its own, or the addresses cannot be had.
-extern "C" bool start_caching(size_t capacity) {
+extern "C" bool start_caching(size_t host_memory) {
   const std::lock_guard lock(mutex);
   if (!arena) {
     if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return false;
-    void* range = mmap(nullptr, capacity + kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const size_t capacity = kAddressesPerByte * host_memory;
+    // Linux refuses to fork with a reserved range that has ever grown larger than its memory.
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void* range = mmap(nullptr, capacity + kPage, PROT_NONE, flags, -1, 0);
     if (range == MAP_FAILED) return false;
     madvise(range, capacity + kPage, MADV_HUGEPAGE);
     char* base = static_cast<char*>(range) + -reinterpret_cast<uintptr_t>(range) % kPage;

@@ -5,8 +5,8 @@ Torch asks glibc for aligned memory. Such a tensor does not fit the hole that an
 left, so the heap grows to twice the activations. Tensors above 32 MB bypass the heap, and fault
 every page in again at every step. `allocator.cpp` therefore serves all tensors from 64 KiB on,
 out of huge pages that it keeps. Activations, gathered weights and gradients then take turns in the
-same memory. It holds at most a sixteenth more than the recent peak of use, and after each step
-returns what that step did not touch. When it stops, it passes every request on to torch's own.
+same memory. It holds at most a sixteenth more than the recent peak of use, and returns what the
+latest steps did not touch. When it stops, it passes every request on to torch's own.
 """
 
 import ctypes
@@ -68,8 +68,7 @@ def _start() -> ctypes.CDLL:
         raise ShardwiseError(
             f"the caching one needs a C++20 compiler, as c++ or named by CXX ({error})."
         ) from error
-    # Addresses cost nothing, and free ranges may be too short for the next tensor.
-    if not library.start_caching(4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if not library.start_caching(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise ShardwiseError("the program has replaced it, or the system refused the addresses.")
     return library
 
