@@ -12,7 +12,7 @@ import shardwise as sw
 from shardwise._comm.watchdog import overlay, watchdog
 from shardwise._comm.world import current_mesh
 from shardwise._grads.ordered import OrderedReducer
-from tests.comm.faults import hurry, wait_until
+from tests.comm.faults import hurry, log_to, wait_until
 from tests.params.test_paths import Reduce, loss_on, net
 from tests.params.test_programs_on_paths import LEARNED, follow, straight
 from tests.params.test_random_paths import STRAIGHT, Block, Net
@@ -122,27 +122,65 @@ def test_an_asynchronous_collective_needs_no_watchdog_and_waits_for_nobody():
 
 
 def test_messages_and_subgroups_come_between_collectives():
-    """Gloo counts messages as collectives, so rank 0 seems to be ahead while it is only slow."""
+    """Gloo counts messages as collectives, but a slow rank that has sent more is not ahead."""
 
     def job(world):
         poll_often()
+        watchdog.WARNING_SECONDS = 0.2
+        dist.monitored_barrier()  # it consists of messages, most of them rank 0's
         pair, token, two = Pair(world), torch.ones(1), dist.new_group([0, 1])
-        channel = current_mesh().sharding()._channel
+        messages = Messages()
         for step in range(3):
             pair.step()
+            dist.monitored_barrier()
             if world.rank < 2:
-                dist.send(token, 1) if world.is_main else dist.recv(token, 0)
+                dist.isend(token, 1).wait() if world.is_main else dist.recv(token)
                 dist.all_reduce(token, group=two)
             if world.is_main and step == 1:
-                excused, excuse = [], channel.log.excuse
-                channel.log.excuse = lambda: excused.append(excuse())  # noqa: B023
-                wait_until(lambda: excused)  # noqa: B023
-            if world.rank < 2:
-                dist.send(token, 1) if world.is_main else dist.recv(token, 0)
+                wait_until(lambda: current_mesh().watchdog._warned > 0)
+                loss_on(pair.model)
+            dist.barrier()
+            if world.is_main and step == 1:  # a stale excuse only costs that line its pause
+                assert not any("from now on" in text for text in messages.texts)
+                current_mesh().sharding()._channel.pass_by("is excused")
             dist.barrier()
         pair.check()
 
-    run_ranks(3, job, transport="gloo")
+    run_ranks(3, job, transport="gloo", timeout=20)
+
+
+def test_an_earlier_asynchronous_collective_ends_no_pause():
+    def job(_rank):
+        world = sw.init(device="cpu", shared_memory=False, watchdog=False, timeout=10)
+        pair = Pair(world)
+        for _ in range(2):
+            pair.step()
+            if world.is_main:
+                loss_on(pair.model)
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            if world.is_main:
+                loss_on(pair.model)
+            dist.barrier()
+            work.wait()
+        pair.check()
+
+    run_ranks(2, job, transport=None)
+
+
+def test_a_pause_that_no_watchdog_ends_is_explained(tmp_path):
+    def job(rank):
+        watchdog.WARNING_SECONDS = 0.1
+        sw.init(device="cpu", shared_memory=False, watchdog=False, timeout=10)
+        (_model, optimizer), log = net(), tmp_path / "log"
+        log_to(log)
+        if rank:
+            dist.all_reduce(torch.ones(1))
+        else:
+            dist.group.WORLD.allreduce([torch.ones(1)])
+            wait_until(lambda: "watchdog=False" in log.read_text())
+        optimizer.step()
+
+    run_ranks(2, job, transport=None, timeout=20)
 
 
 def test_a_rank_that_is_past_a_collective_is_served_only_after_it():

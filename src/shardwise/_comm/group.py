@@ -71,6 +71,7 @@ class Group:
         self.bytes_sent = self.collectives = self.exchanges = 0
         self.unawaited = 0  # of those exchanges
         self.count_issued: Callable[[], int] = lambda: 0  # see `Fingerprint.issued`
+        self.calls = 0  # of the program's collectives, since all ranks last paused together
         self.piggyback = Piggyback(lambda: None, lambda values: None)
         self.server: Server | None = None
         self.first_meets: Group | None = None  # some of its ranks, which may have turns to serve
@@ -212,7 +213,7 @@ class Group:
         """
         while (server := self.with_replicas.server) and (ballot := server.ballot()):
             pending = self._exchange(label, None, ballot=ballot, compares=False, role=role)
-            if isinstance(replies := pending.wait(patience), UnmetError):
+            if isinstance(replies := pending.wait(patience, role == "pauses"), UnmetError):
                 self.with_replicas._channel.log.issued -= 1
                 return replies
             if not server.serve(replies.map(itemgetter(2))):
@@ -221,7 +222,7 @@ class Group:
 
     def pass_by(self) -> None:
         """In place of a pause; see Note [A pause needs no partner]."""
-        self.with_replicas._channel.pass_by("passes")
+        self.with_replicas._channel.pass_by("passes", self.calls)
 
     def post_vote(self, label: str, ballot: Ballot) -> None:
         """One whose outcome this rank knows. An error in it is raised by a later operation."""
@@ -255,7 +256,10 @@ class Group:
         histories, asks, vote = ballot or (None, False, None)
         history, notes = self._history if compares else 0, self._recent_notes()
         issued = self.with_replicas.count_issued() if asks or role == "pauses" else 0
-        fingerprint = Fingerprint(label, history, yields_to, histories, asks, role, issued, notes)
+        call = self.calls if role == "pauses" else 0
+        fingerprint = Fingerprint(
+            label, history, yields_to, histories, asks, role, issued, call, notes
+        )
         if compares:
             self._notes.clear()
         self.exchanges += 1

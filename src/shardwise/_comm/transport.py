@@ -19,6 +19,7 @@ class Fingerprint(NamedTuple):
     asks: bool = False  # for a turn
     role: Role = "waits"
     issued: int = 0  # the program's own collectives on accelerators, if it asks or pauses
+    call: int = 0  # numbers the program's collective for which it pauses or passes
     notes: str = ""  # for an error message: the events noted since the last host exchange
 
 
@@ -39,7 +40,10 @@ def must_repeat(mine: Fingerprint, seen: list[Fingerprint]) -> bool:
     is_needed = any(each.asks and each.issued <= paused_at for each in seen)
     if is_needed and roles == {"waits", "pauses"}:
         return False
-    if mine.role == "waits" or (mine.role == "pauses" and is_needed):
+    call = min((each.call for each in seen if each.role == "pauses"), default=0)
+    others = (each for each in seen if each.role != "pauses")
+    others_are_behind = all(each.role == "passes" and each.call < call for each in others)
+    if mine.role == "waits" or (mine.role == "pauses" and (is_needed or others_are_behind)):
         return True
     raise UnmetError(stalled="is excused" in roles)
 

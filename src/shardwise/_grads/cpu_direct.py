@@ -1,7 +1,7 @@
 """Large linear and embedding layers write their weight gradients straight into the bucket.
 
-On a CPU, a temporary of that size costs more in page faults and copying than computing it does.
-An accelerator's caching allocator has no such cost, so there autograd's own path is used.
+On a CPU, a temporary of that size costs much memory traffic, and page faults if it is not cached.
+On an accelerator the copy is cheap, so there autograd's own path is used.
 """
 
 from collections.abc import Callable

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -12,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from shardwise._torch.closures import Function, wrap_body
+from shardwise._torch.closures import Function, Nesting, wrap_body
 from shardwise._torch.communicators import is_twin
 from shardwise._torch.compiler import compiled_only_inline
+from shardwise._torch.distributed import backends_of
 
 _NAMES = (
     *("all_gather", "all_gather_into_tensor", "all_gather_object", "all_gather_single"),
@@ -39,9 +39,9 @@ class Call(NamedTuple):
         """How many seconds it may wait for another rank, or 0 if its backends do not tell."""
         group: Any = self.group or dist.group.WORLD
         limits = [self.own_timeout or timedelta()]
-        for device in group._device_types:
+        for backend in backends_of(group):
             with contextlib.suppress(RuntimeError, AttributeError):
-                limits.append(group._get_backend(device).options._timeout)
+                limits.append(backend.options._timeout)
         return max(limits).total_seconds()
 
 
@@ -55,28 +55,23 @@ def issued_on_accelerators(ranks: set[int]) -> int:
     """The program's collectives over all these ranks, by whatever means it has issued them."""
     total = 0
     for group in list(distributed_c10d._world.pg_group_ranks):
-        for device in group._device_types if _includes(group, ranks) else ():
+        for backend in backends_of(group) if _includes(group, ranks) else ():
             with contextlib.suppress(RuntimeError, AttributeError):  # a backend that does not count
-                backend: Any = group._get_backend(device)
                 if not isinstance(backend, dist.ProcessGroupGloo):  # it counts sends too
                     total += backend._get_sequence_number_for_group()
     return total
 
 
-class _Nesting(threading.local):
-    inside = False  # one of them. They call each other, and `__torch_function__` calls them again.
-
-
 def before_collectives(listener: Callable[[Call], None]) -> Callable[[], object]:
     """Call `listener` before each that is not compiled or nested. Returns the undo."""
-    undo, wrapping = contextlib.ExitStack(), functools.partial(_announced, listener, _Nesting())
+    undo, wrapping = contextlib.ExitStack(), functools.partial(_announced, listener, Nesting())
     for name in _NAMES:
         if function := getattr(distributed_c10d, name, None):
             undo.callback(wrap_body(function, wrapping))
     return undo.close
 
 
-def _announced(listener: Callable[[Call], None], nesting: _Nesting, body: Function) -> Function:
+def _announced(listener: Callable[[Call], None], nesting: Nesting, body: Function) -> Function:
     names = list(inspect.signature(body).parameters)
 
     @functools.wraps(body)

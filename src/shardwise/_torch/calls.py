@@ -39,6 +39,7 @@ def written_by_schema(func: Callable[..., Any], args: Any, kwargs: dict[str, Any
     written = [
         args[index] if index < len(args) and not each.kwarg_only else kwargs.get(each.name)
         for schema in schemas
+        if schema.is_mutable
         for index, each in enumerate(schema.arguments)
         if each.alias_info is not None and each.alias_info.is_write
     ]

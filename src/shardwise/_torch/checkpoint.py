@@ -8,6 +8,9 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwise._torch.compiler import wrapped_by
+from shardwise._torch.conversion import with_other_members
+
 _PACKAGE = "torch.distributed.checkpoint"
 
 # Everything that a `.metadata` pickle names, besides `torch.Size` and dtypes.
@@ -68,16 +71,12 @@ def without_wrappers(model: nn.Module) -> nn.Module:
 
 def as_if_never_compiled(model: nn.Module) -> nn.Module:
     """For reading: a module with the same tensors, and no `_orig_mod` in its submodules' names."""
-    model = model._modules.get("_orig_mod") or model
+    model = wrapped_by(model) or model
     children = {
         name: None if child is None else as_if_never_compiled(child)
         for name, child in model._modules.items()
     }
-    if children == model._modules:
-        return model
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model), _modules=children)
-    return twin
+    return model if children == model._modules else with_other_members(model, {}, children)
 
 
 def without_compile_wrappers(name: str) -> str:

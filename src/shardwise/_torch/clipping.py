@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,27 +10,23 @@ import torch
 from torch import Tensor
 from torch.nn import utils
 
-from shardwise._torch.closures import Function, wrap_body
+from shardwise._torch.closures import Function, Nesting, wrap_body
 from shardwise._torch.compiler import compiled_only_inline
 
 # Called in a function's place, with its body, its first argument as a list, and its other ones.
 Around = Callable[[Callable[..., Any], list[Tensor], dict[str, Any]], Any]
 
 
-class _Nesting(threading.local):
-    inside = False  # one of the functions, which call each other
-
-
 def around_clipping(clip: Around, measure: Around) -> Callable[[], object]:
     """Route the three clipping functions and `get_total_norm` through these. Returns the undo."""
-    undo, nesting = contextlib.ExitStack(), _Nesting()
+    undo, nesting = contextlib.ExitStack(), Nesting()
     for function in utils.clip_grad_norm_, utils.clip_grad_value_, utils.clip_grads_with_norm_:
         undo.callback(wrap_body(function, functools.partial(_routed, clip, nesting)))
     undo.callback(wrap_body(utils.get_total_norm, functools.partial(_routed, measure, nesting)))
     return undo.close
 
 
-def _routed(around: Around, nesting: _Nesting, body: Function) -> Function:
+def _routed(around: Around, nesting: Nesting, body: Function) -> Function:
     first, *others = inspect.signature(body).parameters
 
     @compiled_only_inline

@@ -6,10 +6,17 @@ closure holds the real body, and we swap that.
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
 Function = Callable[..., Any]
+
+
+class Nesting(threading.local):
+    """For a family of wrapped functions that call each other. Only the outermost call counts."""
+
+    inside = False
 
 
 def wrap_body(function: Function, wrapping: Callable[[Function], Function]) -> Callable[[], None]:

@@ -74,7 +74,7 @@ def with_parameters(module: nn.Module, values: Mapping[str, Any]) -> Iterator[No
 
 
 def with_other_members(
-    module: nn.Module, params: Mapping[str, nn.Parameter], children: Mapping[str, nn.Module]
+    module: nn.Module, params: Mapping[str, nn.Parameter], children: Mapping[str, nn.Module | None]
 ) -> nn.Module:
     """A shallow copy, which no registration hook sees."""
     twin = object.__new__(type(module))

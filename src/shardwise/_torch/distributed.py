@@ -36,6 +36,11 @@ def serves(group: dist.ProcessGroup, device_type: str) -> bool:
     return native in dist.get_backend_config(group)  # its plain name may be "undefined"
 
 
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    """One for each kind of device that it serves."""
+    return [group._get_backend(device) for device in group._device_types]
+
+
 def store_of(group: dist.ProcessGroup) -> Store:
     return distributed_c10d._get_process_group_store(group)
 

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-TensorType = TypeVar("TensorType", bound=Tensor)
+from shardwise._torch.tensors import TensorType
 
 
 class Geometry(NamedTuple):

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise._torch.distributed import Store
+from shardwise._torch.distributed import Store, backends_of
 
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 _UNUSED_TAG, _GREETING_TAG = 0x5AD, 0x5AC
@@ -83,8 +83,7 @@ def connect_neighbours(group: dist.ProcessGroup, timeout: float) -> None:
 
 
 def _gloo_of(group: dist.ProcessGroup) -> Any:
-    backends = (group._get_backend(device) for device in group._device_types)
-    return next((each for each in backends if isinstance(each, dist.ProcessGroupGloo)), None)
+    return next((b for b in backends_of(group) if isinstance(b, dist.ProcessGroupGloo)), None)
 
 
 def interrupt_group(group: dist.ProcessGroup) -> None:

@@ -1,35 +1,18 @@
 """Finding out which operators and autograd nodes a piece of code has made."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise._torch.tensors import Operator, leaves
-
-DispatchMode: Any = TorchDispatchMode
+from shardwise._torch.tensors import Operator
 
 
 def is_repeatable(operator: Operator) -> bool:
     return (
         not operator._schema.is_mutable and torch.Tag.nondeterministic_seeded not in operator.tags
     )
-
-
-def written_by(operator: Operator, args: Any, kwargs: Any) -> list[Any]:
-    if not operator._schema.is_mutable:
-        return []
-    formal = operator._schema.arguments
-    given = dict(zip((each.name for each in formal), args, strict=False)) | kwargs
-    return leaves([given.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write])
-
-
-def next_node_number() -> int:
-    """Of this thread's autograd nodes."""
-    return int(torch._C._autograd._get_sequence_nr())
 
 
 def nodes_since(number: int, outputs: Iterable[Tensor], inputs: Iterable[Tensor]) -> Iterator[Node]:

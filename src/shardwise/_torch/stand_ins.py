@@ -13,11 +13,6 @@ def shapes_only() -> AbstractContextManager[object]:
     return modes
 
 
-def keeps_graph() -> bool:
-    """Whether the running backward pass has `retain_graph=True`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails when the device gets there; the host does not wait."""
     torch._assert_async(condition, message)

@@ -30,7 +30,7 @@ from shardwise._tensor.collectives import TypedFunction
 from shardwise._tensor.rules.operands import wide
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch.compiler import compiled_only_inline
-from shardwise._torch.stand_ins import keeps_graph
+from shardwise._torch.replay import graph_is_retained
 
 
 def _start(formula: Formula) -> Kernel:
@@ -120,7 +120,7 @@ class _Chunked(TypedFunction):
                 "Trying to backward through the graph a second time, after the chunked loss has "
                 "freed what it needs. Pass retain_graph=True to the first backward."
             )
-        if not keeps_graph():
+        if not graph_is_retained():
             ctx.formula = ctx.rows = None
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)

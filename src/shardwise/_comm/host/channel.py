@@ -43,11 +43,13 @@ class Pending(Generic[Result]):
         self._job = None  # frees the tensors
         self.done.set()
 
-    def wait(self, patience: float = 0) -> Result:
+    def wait(self, patience: float = 0, is_pause: bool = False) -> Result:
         """For the job's timeout, or for `patience` seconds if that is longer."""
         channel = self._channel
         if not self.done.is_set() and channel.failure is None:
             with Wait(self.operation):
+                if is_pause:
+                    channel.watchdog.warn_if_unwatched(self.operation, self.done)
                 if not self.done.wait(timeout := max(channel.watchdog.timeout, patience)):
                     channel.give_up(self.operation, channel.link.awaited, timeout)
         if not self._succeeded:
@@ -81,12 +83,12 @@ class Channel:
         self.check()
         return self._enqueue(Pending(self, self.log.issue(label), job))
 
-    def pass_by(self, role: Role) -> None:
+    def pass_by(self, role: Role, call: int = 0) -> None:
         """From any thread: release the ranks that pause for this one, and wait for nobody."""
 
         def job() -> None:
             with contextlib.suppress(UnmetError, BrokenLinkError):
-                self.agree(Fingerprint("", 0, role=role))
+                self.agree(Fingerprint("", 0, role=role, call=call))
 
         self._enqueue(Pending(self, Operation(self.log, self.log.issued, role, 0, ()), job))
 

@@ -174,6 +174,14 @@ def slow(snapshot: StatusSnapshot, culprits: list[int], seconds: float, timeout:
     )
 
 
+def unwatched_pause(label: str, seconds: float) -> str:
+    return (
+        f"This rank has waited {seconds:.0f} s for the others to call {label}. If some have made "
+        "this collective in another way (functional, compiled or on a thread), only the watchdog "
+        "can end the wait. Make it in the same way on every rank, or drop init(watchdog=False)."
+    )
+
+
 def given_up(
     rank: int, step: int, failure: FailedWait, timeout: float, snapshot: StatusSnapshot | None
 ) -> RankLostError:

@@ -163,7 +163,7 @@ class Observer:
             self._in_torch = None
             return []
         name, group = collective
-        place = _torch_key(group), collectives.collectives_issued(group)
+        place = _torch_key(group), collectives.position_in(group)
         if place != self._in_torch:
             self._in_torch, self._in_torch_since = place, now
         if (seconds := now - self._in_torch_since) < at_least:
@@ -184,7 +184,7 @@ class Observer:
         issued = {log.key: log.issued for log in logs}
         for group in filter(None, [*collectives.process_groups(), self._default_group]):
             if group.size() > 1:  # other ranks may have one of the same name
-                issued[_torch_key(group)] = collectives.collectives_issued(group)
+                issued[_torch_key(group)] = collectives.position_in(group)
         # An exchange that yields may have been taken back, and a rank never waits for itself.
         waits = [each for each in waits if issued.get(each.key, 0) >= each.position]
         found = {

@@ -29,7 +29,7 @@ from shardwise._comm.watchdog.status import (
     Waiting,
 )
 from shardwise._errors import DivergenceError, RankLostError, ShardwiseError
-from shardwise._log import logger, warn_once
+from shardwise._log import logger, warn_at_user_line, warn_once
 from shardwise._torch import collectives
 
 TICK_SECONDS = 0.25
@@ -112,6 +112,12 @@ class Watchdog:
                 self._review()
             self._changed.wait_for(lambda: self.verdict or not self._running, 4 * ROUND_SECONDS)
             return self.announce(self._given_up(failure, None))
+
+    def warn_if_unwatched(self, pause: Operation, done: threading.Event) -> None:
+        """Without the thread no rank is excused from a pause, and no long wait is explained."""
+        if not self._running and not done.wait(seconds := min(WARNING_SECONDS, self.timeout / 2)):
+            message = diagnosis.unwatched_pause(pause.label, seconds)
+            warn_at_user_line((pause.label, pause.lines), message, any_rank=True)
 
     def delivering(self, error: Exception) -> Exception:
         """Call to raise a failure, so that a thread which has it is not interrupted as well."""

@@ -19,7 +19,8 @@ from shardwise._torch.autograd import innermost_saved_tensor_hooks
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.conversion import intercept_conversion, with_parameters
 from shardwise._torch.hooks import Hooks
-from shardwise._torch.recording import next_node_number, nodes_since
+from shardwise._torch.node_order import next_node_number
+from shardwise._torch.recording import nodes_since
 from shardwise._torch.tensors import (
     ignoring_subclasses,
     leaves,

@@ -17,8 +17,10 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from shardwise._torch.autograd import SavedTensorHooks
-from shardwise._torch.recording import DispatchMode, is_repeatable, written_by
+from shardwise._torch.calls import written_by_schema
+from shardwise._torch.recording import is_repeatable
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, storage_id
+from shardwise._torch.tracing import DispatchMode
 
 Storages = set[int | None]  # in which the parts lie
 
@@ -83,11 +85,11 @@ class _Result:
     geometry: tuple[Any, Any, Any]
 
 
-class Dequantising(DispatchMode):  # type: ignore[misc]
+class Dequantising(DispatchMode):
     """Records, for one call of a layer, how tensors follow from the parts of its weights."""
 
     def __init__(self, storages: Storages, outer: SavedTensorHooks) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages = storages
         # Each holds its result, so that no other tensor gets that storage's id.
         self._calls: dict[int | None, tuple[Callable[..., Tensor], Any, Tensor]] = {}
@@ -98,7 +100,7 @@ class Dequantising(DispatchMode):  # type: ignore[misc]
         inputs = [_storage(each) for each in leaves(call) if isinstance(each, Tensor)]
         follows = bool(inputs) and all(n in self._storages or n in self._calls for n in inputs)
         result = func(*args, **call[1])
-        for tensor in written_by(func, *call):
+        for tensor in written_by_schema(func, *call):
             self._calls.pop(_storage(tensor), None)
         is_new = type(result) is Tensor and _storage(result) not in (None, *inputs)
         if follows and is_new and is_repeatable(func):

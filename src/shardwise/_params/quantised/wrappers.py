@@ -18,8 +18,8 @@ from shardwise._params.packed import places
 from shardwise._params.param import ParamState, ShardedParam, stored_param
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
+from shardwise._torch.calls import written_by_schema
 from shardwise._torch.compiler import compiled_only_inline
-from shardwise._torch.recording import written_by
 from shardwise._torch.tensors import (
     flag_as_parameter,
     flatten_subclass,
@@ -68,7 +68,7 @@ def _dispatch(kind: Any, func: Any, types: Any, args: Any = (), kwargs: Any = No
         return guard(unflatten_subclass(kind, *flat, args[0].shape, args[0].stride()))
     if func is torch.ops.aten.copy_.default and args[0] is args[1]:
         return args[0]
-    if written := _sharded(written_by(func, args, kwargs)):
+    if written := _sharded(written_by_schema(func, args, kwargs)):
         raise ShardwiseError(
             f"`{func}` would write to {written[0].name}, which is quantised and sharded. Do it "
             "inside `with shardwise.gathered(param, modifier_rank=0):` on every rank."

@@ -12,7 +12,7 @@ would queue behind it.
 Note [A pause needs no partner]
 Another rank may make the same collective in a way that does not pause: asynchronous, functional,
 compiled or on a thread. So a pause ends as soon as no rank can need this one before the collective.
-- An asynchronous call posts a message that nobody waits for.
+- An asynchronous call posts a message that nobody waits for. It ends no pause for a later call.
 - Any other exchange or collective of ours that meets a pause or such a message is repeated.
 - A rank that waits for the collective posts nothing. The watchdog sees that it has issued what
   the pausing ranks have not, and excuses it. That takes a second, so the line pauses no more.
@@ -41,6 +41,7 @@ from shardwise._source_line import Lines, lines_of
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.blocking import Call, before_collectives, issued_on_accelerators
 from shardwise._torch.closures import Function
+from shardwise._torch.collectives import discount_messages
 
 
 def serve_in_loops(mesh: Mesh, group: Group, modules: Iterable[nn.Module]) -> None:
@@ -52,6 +53,7 @@ def serve_in_loops(mesh: Mesh, group: Group, modules: Iterable[nn.Module]) -> No
             mesh.install_once((kind, "generate"), functools.partial(_generate_in_span, kind))
     if group is mesh.sharding() and (turns := turns_of(mesh, group)):
         mesh.install_once(_Pauses, lambda: before_collectives(_Pauses(mesh, group, turns)))
+        mesh.install_once(discount_messages, discount_messages)
 
 
 def _runs_when_called(method: object) -> bool:
@@ -85,7 +87,10 @@ class _Pauses:
         group.with_replicas.count_issued = functools.partial(issued_on_accelerators, self._ranks)
 
     def __call__(self, call: Call) -> None:
-        if not (call.includes(self._ranks) and self._may_exchange()):
+        if not call.includes(self._ranks):
+            return
+        self._group.calls += 1
+        if not self._may_exchange():
             return
         in_pass = in_backward() or runtime.in_forward()
         if not call.blocks:
@@ -93,8 +98,10 @@ class _Pauses:
                 self._group.pass_by()
         elif (place := (call.name, lines_of(sys._getframe()))) not in self._unmet:
             unmet = self._group.serve_others(TORCH_PREFIX + call.name, call.timeout, "pauses")
+            if not unmet:
+                self._group.calls = 0
             # In a pass, the script would run on past a pause that has not counted.
-            if unmet and (unmet.stalled or in_pass):
+            elif unmet.stalled or in_pass:
                 self._unmet.add(place)
                 message = (
                     f"Some ranks do not make this {call.name} as a blocking call of "
