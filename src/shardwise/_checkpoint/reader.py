@@ -31,8 +31,7 @@ from shardwise._layout.boxes import Box
 from shardwise._offload.disk import page_out
 from shardwise._torch.checkpoint import without_compile_wrappers
 
-_RUN_BYTES = 1 << 20
-_RUNS_KEPT = 8
+_READ_AHEAD_BYTES = 8 << 20  # of all files together
 
 
 class AlteredError(CheckpointError):
@@ -73,23 +72,27 @@ class _SmallChunks:
     """Reads neighbours in a file together, since each read opens it or is a request to a store."""
 
     def __init__(self, folder: Location, files: dict[str, set[Extent]]) -> None:
-        self._runs = functools.cache(lambda name: _runs_of(files[name]))
-        self._read: Callable[[Extent], bytes] = functools.lru_cache(_RUNS_KEPT)(
-            lambda run: (folder / run.file).read(run.offset, run.length)
-        )
+        def read(run: Extent) -> bytes:
+            return (folder / run.file).read(run.offset, run.length)
+
+        # One tensor may have a chunk in every file, and its optimizer state elsewhere in each.
+        kept = max(8, 2 * len(files))
+        self._runs = functools.cache(lambda name: _runs_of(files[name], _READ_AHEAD_BYTES // kept))
+        self._read, self._cached = read, functools.lru_cache(kept)(read)
 
     def read(self, extent: Extent) -> bytes:
-        run = self._runs(extent.file)[extent]
+        if (run := self._runs(extent.file)[extent]) == extent:
+            return self._read(extent)
         start = extent.offset - run.offset
-        return self._read(run)[start : start + extent.length]
+        return self._cached(run)[start : start + extent.length]
 
 
-def _runs_of(extents: Collection[Extent]) -> dict[Extent, Extent]:
+def _runs_of(extents: Collection[Extent], most_bytes: int) -> dict[Extent, Extent]:
     """For each small one, a range of adjacent small ones around it."""
     groups: list[list[Extent]] = []
     start = stop = -1
     for extent in sorted(each for each in extents if each.length <= SMALL_BYTES):
-        if extent.offset != stop or stop + extent.length - start > _RUN_BYTES:
+        if extent.offset != stop or stop + extent.length - start > most_bytes:
             groups.append([])
             start = extent.offset
         groups[-1].append(extent)
@@ -218,12 +221,17 @@ class Reader:
             if not targets:
                 continue
             if targets[0][1] != box or not self._read_in_place(entry, extent, targets[0][0]):
-                chunk = torch.empty(box.sizes, dtype=entry.dtype, device="cpu")
-                if not self._read_in_place(entry, extent, chunk):
-                    chunk = self._chunk(key, box, extent)
+                chunk = self._read_copy(key, box, extent)
                 for target, overlap in targets:
                     target.copy_(chunk[overlap.within(box)])
             page_out(*(target for target, _ in targets))
+
+    def _read_copy(self, key: Key, box: Box, extent: Extent) -> Tensor:
+        if self.manifest:
+            chunk = torch.empty(box.sizes, dtype=self.entries[key].dtype, device="cpu")
+            if self._read_in_place(self.entries[key], extent, chunk):
+                return chunk
+        return self._chunk(key, box, extent)
 
     def _read_in_place(self, entry: Entry, extent: Extent, target: Tensor) -> bool:
         """A whole chunk. Only our own are known to hold just their elements, in order."""
