@@ -1,15 +1,18 @@
 """Small chunks are ordinary archives, and cost no call of `torch.save` and no request each."""
 
+import gc
 import io
 import zipfile
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import shardwise as sw
 from shardwise._checkpoint.archives import write_archive
+from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.storage import LocalPath
 from tests.support.ranks import run_ranks
 
@@ -50,3 +53,48 @@ def test_many_tensors_need_few_archives_and_few_reads(tmp_path):
         torch.testing.assert_close(*states, rtol=0, atol=0)
 
     run_ranks(2, job)
+
+
+def test_chunks_that_take_turns_in_many_files_are_read_once(tmp_path):
+    """As those of FSDP2 on many ranks do."""
+
+    def job(_world):
+        state = {str(n): torch.full((9,), n) for n in range(120)}
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path, thread_count=12))
+        reader, read, lengths = Reader(tmp_path), LocalPath.read, []
+
+        def counted(path, start, length):
+            lengths.append(length)
+            return read(path, start, length)
+
+        with mock.patch.object(LocalPath, "read", counted):
+            torch.testing.assert_close({name: reader.read((name,)) for name in state}, state)
+        assert sum(lengths) <= sum(reader.sizes.values())
+
+    run_ranks(1, job)
+
+
+def test_the_collector_is_restored_and_runs_for_extra_and_urls(tmp_path):
+    class Loader:
+        def state_dict(self):
+            return {"collects": gc.isenabled()}  # as the workers that it forks here would
+
+    def job(_world):
+        model = nn.Linear(2, 2)
+        for collects in False, True:
+            (gc.enable if collects else gc.disable)()
+            sw.save(tmp_path, model, extra=Loader())
+            assert sw.load(tmp_path, model) == {"collects": collects}
+            assert gc.isenabled() == collects
+        with pytest.raises(sw.CheckpointError, match="does not fit"):
+            sw.load(tmp_path, nn.Linear(2, 3))
+        with pytest.raises(sw.ShardwiseError, match="Expected an optimizer"):
+            sw.save(tmp_path, model, "no optimizer")
+        assert gc.isenabled()
+        sw.save("memory://run", model)
+        seen = set()
+        with mock.patch.object(Reader, "fill", lambda *_: seen.add(gc.isenabled())):
+            sw.load("memory://run", model)
+        assert seen == {True}
+
+    run_ranks(1, job)

@@ -18,7 +18,7 @@ from shardwise._checkpoint.rank_state import RankLoad, stream_leaders
 from shardwise._checkpoint.reader import AlteredError, Reader
 from shardwise._checkpoint.runs import found_altered, history_of, note_time
 from shardwise._checkpoint.stages import stage, without_collections
-from shardwise._checkpoint.storage import PathLike, locate
+from shardwise._checkpoint.storage import LocalPath, PathLike, locate
 from shardwise._comm.group import Group
 from shardwise._comm.world import current_mesh
 from shardwise._engine.model_hooks import before_load
@@ -55,8 +55,9 @@ def load(
         folder, state = locate(path), ModelState(model)
         optimizers = OptimizerState(optimizer, state, group)
     reader, leaders = _verified(group, folder), stream_leaders(group, world)
-    # Another library's chunks go through `torch.load`, whose garbage may hold their memory.
-    in_bulk = without_collections if reader.manifest else contextlib.nullcontext
+    # The garbage of `torch.load`, or of a URL's driver, may hold the memory of what was read.
+    reads_in_place = reader.manifest and isinstance(folder, LocalPath)
+    in_bulk = without_collections if reads_in_place else contextlib.nullcontext
     remedy = "Check that it was saved from this model and optimizer, and these kinds of extra."
     with stage(group, "load: match", f"load {folder}", remedy), in_bulk():
         weights = ModelLoad(state, reader)

@@ -53,19 +53,20 @@ def save(
     group = mesh.all  # its first rank makes the folder, writes what all share, and commits
     share_initial_values("save", model if isinstance(model, nn.Module) else ())
     remedy = "Check the state_dict() methods of the model, the optimizer and extra."
-    with stage(group, "save", "collect what to save", remedy), without_collections():
+    with stage(group, "save", "collect what to save", remedy):
         finish_background_save()
         # NFS would remember a miss, so the other ranks look once the first has made the folder.
         folder = locate(path, resolve=group.rank == 0).absolute()
         require_count(keep)
-        weights = ModelState(model)
-        weights.require_values()
-        optimizers = OptimizerState(optimizer, weights, group)
-        for member in optimizers.members:
-            if member.strategy:
-                cut_whole_state(member.optimizer, member.strategy)
-        state_items, values = optimizers.contents(group.rank)
-        values |= weights.values(group)
+        with without_collections():  # not for `extra`: a data loader may fork its workers there
+            weights = ModelState(model)
+            weights.require_values()
+            optimizers = OptimizerState(optimizer, weights, group)
+            for member in optimizers.members:
+                if member.strategy:
+                    cut_whole_state(member.optimizer, member.strategy)
+            state_items, values = optimizers.contents(group.rank)
+            values |= weights.values(group)
         own, recipe = RankSave(group, mesh.world.device, weights, extra), recipe_for(weights)
     facts = [("background", repr(bool(background))), ("the optimizers", repr(optimizers.classes))]
     facts += [(names[0], f"shape {shape_of(tensor)}") for tensor, names in weights.tensors.items()]

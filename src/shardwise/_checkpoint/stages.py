@@ -38,14 +38,14 @@ def explaining_os_errors(doing: str, remedy: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """For making several objects a tensor and no garbage, which the collector would keep scanning.
+    """Pauses the garbage collector, which would keep scanning the objects made for each tensor.
 
-    A background save leaves the setting to the program.
+    The block must leave no large garbage, and not fork. A background save pauses nothing.
     """
     pauses = gc.isenabled() and threading.current_thread() is threading.main_thread()
-    if pauses:
-        gc.disable()
     try:
+        if pauses:
+            gc.disable()
         yield
     finally:
         if pauses:
