@@ -4,11 +4,13 @@ import contextlib
 import weakref
 from functools import partial
 
+import bitsandbytes  # noqa: F401 (imported once, before the ranks fork)
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import BitsAndBytesConfig
 
 import shardwise as sw
 from shardwise._torch.tensors import leaves
@@ -97,3 +99,22 @@ def test_no_rank_holds_all_experts(tmp_path, size, options):
             load("damaged")
 
     on_ranks(job, size, **options)
+
+
+def test_experts_beside_a_quantised_base_are_not_stacked_whole_either(tmp_path):
+    def load():
+        config = BitsAndBytesConfig(load_in_4bit=True)
+        return CLASSES["Mixtral"].from_pretrained(
+            tmp_path, quantization_config=config, device_map={"": "cpu"}
+        )
+
+    def job(_):
+        plain = load().model.layers[0].mlp.experts
+        with Allocated() as allocated, sw.sharded_init():
+            model = load()
+        assert allocated.peak < allocated.alive + plain.down_proj.nbytes / 2
+        experts = sw.full_state_dict(model.model.layers[0].mlp.experts)
+        torch.testing.assert_close(experts, plain.state_dict(), atol=0, rtol=0)
+
+    run_ranks(1, lambda _: mixtral().save_pretrained(tmp_path))
+    on_ranks(job, expert_parallel=1)

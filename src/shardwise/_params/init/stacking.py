@@ -5,6 +5,7 @@ weight twice. Here its converter runs on one expert at a time.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,16 +24,17 @@ def stack_in_shards(converter_class: Any) -> Callable[[], None]:
 
     @functools.wraps(plain)
     def convert(converter: Any, *args: Any, **kwargs: Any) -> Any:
-        construction, sources = building.construction(), dict(converter.collected_tensors)
+        construction = building.construction()
+        count = _separate_experts(converter) if construction else 0
+        if not (construction and count and construction.mesh.all.size > 1):
+            return plain(converter, *args, **kwargs)
+        sources = dict(converter.collected_tensors)
 
         def run(experts: slice) -> Any:
             converter.collected_tensors.update({key: sources[key][experts] for key in sources})
             return plain(converter, *args, **kwargs)
 
-        count = _separate_experts(converter) if kwargs.get("hf_quantizer") is None else 0
-        if not (construction and count and construction.mesh.all.size > 1):
-            return plain(converter, *args, **kwargs)
-        return _in_shards(construction, run, count) or run(slice(None))
+        return _in_shards(construction, kwargs.get("model"), run, count) or run(slice(None))
 
     converter_class.convert = convert
     return functools.partial(setattr, converter_class, "convert", plain)
@@ -43,6 +45,8 @@ def _separate_experts(converter: Any) -> int:
     first, *rest = ((type(op).__name__, getattr(op, "dim", 0)) for op in converter.operations)
     if first != ("MergeModulelist", 0) or any(n != "Concatenate" or dim < 1 for n, dim in rest):
         return 0
+    if converter.quantization_operation is not None:  # its scales may span the experts
+        return 0
     sources = converter.collected_tensors.values()
     counts = set(map(len, sources))
     is_unread = all(callable(each) for source in sources for each in source)
@@ -50,10 +54,12 @@ def _separate_experts(converter: Any) -> int:
 
 
 def _in_shards(
-    construction: building.Construction, run: Callable[[slice], Converted], count: int
+    construction: building.Construction, model: Any, run: Callable[[slice], Converted], count: int
 ) -> Converted | None:
     (name, first), *more = run(slice(1)).items()
     if more or first.is_meta or not first.is_floating_point() or not first.numel():
+        return None
+    if type(operator.attrgetter(name)(model)) is not nn.Parameter:  # such as a buffer of scales
         return None
     param = nn.Parameter(first.new_empty(()).expand(count, *first.shape[1:]))
     sparam, size = construction.add_blank(param, name), first.numel()
