@@ -307,3 +307,15 @@ def test_the_other_axes_of_the_mesh(base, tmp_path, kind, axis):
         q.assert_same_state(model, plain)
 
     run_ranks(4 if axis == "replicas" else 2, job, transport=None)
+
+
+def test_sharded_init_freezes_no_weight_that_the_program_made_trainable():
+    def job(_):
+        values = torch.randn(4, 8)
+        with sw.sharded_init():
+            layer = nn.Linear(8, 4)
+            layer.weight = nn.Parameter(Int8Tensor.from_hp(values, PerRow()))
+        with pytest.raises(sw.ShardwiseError, match="trainable Int8Tensor"):
+            sw.shard(layer, q.sgd(layer))
+
+    run_ranks(1, job)

@@ -31,7 +31,7 @@ _FOR_INFERENCE = "torchao.quantization", "torchao.prototype.mx_formats"
 
 def shard_at_once(mesh: Mesh, module: nn.Module, name: str, weight: nn.Parameter) -> bool:
     """Inside `sharded_init`; False unless it is quantised. No initialiser follows for such."""
-    if type(weight).__module__.startswith(_FOR_INFERENCE):
+    if type(weight).__module__.startswith(_FOR_INFERENCE) and building.is_loaded(weight):
         weight.requires_grad_(False)  # transformers reads these from its files as trainable
     if not take_weight_apart(module, weight):
         return False

@@ -200,8 +200,7 @@ class Construction:
         self._make_room(_KEPT_WHOLE - 1)
         classes = earlier[1].classes if earlier and earlier[0]() is param else self._enroll(param)
         self._keep_whole(ShardedParam(param, name, classes))
-        is_loaded = vars(param).get("_is_hf_initialized")  # its loader writes no more
-        if self._may_stack_experts(param) and (is_loaded or not is_aliased(param)):
+        if self._may_stack_experts(param) and (is_loaded(param) or not is_aliased(param)):
             self.shard([param])
 
     def add_blank(self, param: nn.Parameter, name: str) -> ShardedParam:
@@ -270,13 +269,17 @@ class Construction:
 
     def _make_room(self, keep: int, operands: Sequence[Tensor] = ()) -> None:
         whole, needed = self.building(), set(map(id, operands))
-        older = [
-            p for n, p in enumerate(whole, keep) if n < len(whole) or self._may_stack_experts(p)
-        ]
-        self.shard([p for p in older if id(p) not in needed and not _may_be_written_elsewhere(p)])
+        excess = len(whole) - keep
+        due = [p for n, p in enumerate(whole) if n < excess or self._may_stack_experts(p)]
+        self.shard([p for p in due if id(p) not in needed and not _may_be_written_elsewhere(p)])
 
     def _may_stack_experts(self, param: nn.Parameter) -> bool:
         return param.dim() == 3 and self.mesh.world.expert_size > 1
+
+
+def is_loaded(param: Tensor) -> bool:
+    """transformers has read it from a file, and writes no more to it."""
+    return bool(vars(param).get("_is_hf_initialized"))
 
 
 def _may_cast(param: nn.Parameter) -> bool:
