@@ -30,6 +30,11 @@ def memory_of(tensor: Tensor) -> memoryview:
     return memoryview(memory).cast("B")
 
 
+def dense_on_host(tensor: Tensor) -> Tensor:
+    """With the elements in its memory as they read, and in order."""
+    return tensor.cpu().resolve_conj().resolve_neg().contiguous()
+
+
 def find_elements(file: IO[bytes], nbytes: int) -> tuple[zipfile.ZipInfo, int] | None:
     """Their record and their offset, if the archive has that many in this host's byte order."""
     with zipfile.ZipFile(file) as archive:
@@ -67,7 +72,7 @@ def _frame(shape: torch.Size, dtype: torch.dtype) -> _Frame | None:
 
 
 def write_archive(values: Tensor, file: Any) -> None:
-    data = values.cpu().resolve_conj().resolve_neg().contiguous()
+    data = dense_on_host(values)
     is_small = data.nbytes <= SMALL_BYTES and type(data) is Tensor
     if is_small and (frame := _frame(data.shape, data.dtype)):
         elements = memory_of(data)

@@ -9,7 +9,6 @@ uploaded under their own names, since each appears only when it is whole.
 """
 
 import contextlib
-import ctypes
 import json
 import re
 import secrets
@@ -20,6 +19,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from shardwise._checkpoint.archives import dense_on_host, memory_of
 from shardwise._checkpoint.export_plan import DTYPE_CODES, ExportPlan, Spec, Task
 from shardwise._checkpoint.location import Location
 from shardwise._checkpoint.recipe import (
@@ -181,7 +181,6 @@ def _write_header(
 
 
 def _write_tensor(file: IO[bytes], tensor: Tensor) -> None:
-    data = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    data = dense_on_host(tensor)
     for start in range(0, data.nbytes, _BLOCK_BYTES):
-        block = ctypes.c_char * min(_BLOCK_BYTES, data.nbytes - start)
-        file.write(block.from_address(data.data_ptr() + start))
+        file.write(memory_of(data)[start : start + _BLOCK_BYTES])

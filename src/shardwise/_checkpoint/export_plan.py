@@ -82,9 +82,7 @@ class ExportPlan:
         self, recipe: Recipe, specs: Mapping[str, Spec], dtype: torch.dtype | None, file_bytes: int
     ) -> None:
         """`specs` describes the entries that are tensors, by the model's names."""
-        if dtype is not None and dtype not in DTYPES.values():
-            choices = ", ".join(map(str, DTYPES.values()))
-            raise ArgumentError(f"dtype must be None or one of {choices}, not {dtype!r}.")
+        require_dtype(dtype)
         if recipe.obstacle:
             raise CheckpointError(
                 f"The model cannot be exported: {recipe.obstacle}. Change that, or call its "
@@ -157,6 +155,12 @@ class ExportPlan:
         if len(dtypes) > 1:
             return "float64" if torch.float64 in dtypes else "float32"
         return str(dtypes.pop()).removeprefix("torch.") if dtypes else None
+
+
+def require_dtype(dtype: object) -> None:
+    if dtype is not None and dtype not in DTYPES.values():
+        choices = ", ".join(map(str, DTYPES.values()))
+        raise ArgumentError(f"dtype must be None or one of {choices}, not {dtype!r}.")
 
 
 def steps_of(recipe: Recipe, shapes: Mapping[str, tuple[int, ...]]) -> list[Step]:

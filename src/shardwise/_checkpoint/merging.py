@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardwise._checkpoint.recipe import PEFT, is_instance
 from shardwise._errors import ShardwiseError
 from shardwise._params.packed import is_quantised
 from shardwise._torch.checkpoint import as_if_never_compiled
@@ -15,9 +16,7 @@ from shardwise._torch.conversion import with_other_members
 
 
 def _is_peft(module: object, name: str) -> bool:
-    return any(
-        k.__name__ == name and k.__module__.startswith("peft.") for k in type(module).__mro__
-    )
+    return is_instance(module, PEFT, name)
 
 
 def has_adapters(model: nn.Module) -> bool:

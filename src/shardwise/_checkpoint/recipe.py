@@ -140,12 +140,12 @@ def recipe_of_weights(
     model: nn.Module, entries: Mapping[str, Any], ties: Iterable[list[str]], origin: nn.Module
 ) -> Recipe:
     """`ties` are the names that share a tensor. The conversion is remembered for `origin`."""
-    if _is_instance(model, DIFFUSERS, "ModelMixin") and hasattr(model, "to_json_string"):
+    if is_instance(model, DIFFUSERS, "ModelMixin") and hasattr(model, "to_json_string"):
         return _of_diffusers(model, entries)
     if not (hasattr(model, "save_pretrained") and hasattr(_config(model), "to_json_string")):
         return Recipe({name: name for name in entries}, library=TORCH)
     recipe = _of_transformers(model, entries, ties)
-    if _is_instance(model, TRANSFORMERS, "PreTrainedModel"):
+    if is_instance(model, TRANSFORMERS, "PreTrainedModel"):
         return _with_conversion(recipe, origin, entries)
     return recipe
 
@@ -168,7 +168,7 @@ def _config(model: nn.Module) -> Any:
     return getattr(model, "config", None)
 
 
-def _is_instance(model: nn.Module, library: str, name: str) -> bool:
+def is_instance(model: object, library: str, name: str) -> bool:
     """Without importing a library that the program does not use."""
     kinds = type(model).__mro__
     return any((k.__module__.partition(".")[0], k.__name__) == (library, name) for k in kinds)

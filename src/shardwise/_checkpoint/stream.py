@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._checkpoint.conversion import Step
-from shardwise._checkpoint.export_plan import DTYPES
+from shardwise._checkpoint.export_plan import DTYPES, require_dtype
 from shardwise._checkpoint.merging import merged
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.stream_plan import Batch, Source, plan_batches
@@ -56,9 +56,7 @@ def stream_weights(
     group = holders_of(model.parameters())
     remedy = "Check the state_dict() methods of the model."
     with stage(group, "stream_weights", "stream the weights", remedy):
-        if dtype is not None and dtype not in DTYPES.values():
-            choices = ", ".join(map(str, DTYPES.values()))
-            raise ArgumentError(f"dtype must be None or one of {choices}, not {dtype!r}.")
+        require_dtype(dtype)
         if merge_adapters not in (False, True):
             raise ArgumentError(f"merge_adapters must be True or False, not {merge_adapters!r}.")
         batches = plan_batches(model, merge_adapters)
