@@ -20,7 +20,7 @@ TITLE = "# Shardwise GPU report"
 FAILED = "FAILED"
 PROBE_SECONDS, LEAST_SECONDS = 120, 20
 SIZES = {"layers": 32, "tokens": 4096, "elements": 2**31 + 2**24 + 37}
-REHEARSAL_SIZES = {"layers": 2, "tokens": 16, "elements": 3000}
+REHEARSAL_SIZES = {"layers": 2, "tokens": 64, "elements": 3000}
 _SECTION = re.compile(r"^<!-- part (\S+) -->\n", re.MULTILINE)
 
 

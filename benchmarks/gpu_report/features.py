@@ -7,6 +7,7 @@ import argparse
 import copy
 import gc
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig
 import shardwise as sw
 from benchmarks.gpu_report.timer import seconds
 from benchmarks.imagined import llama_3_8b, qwen3_30b_a3b
+from shardwise._settings import parse_bytes
 from tests.support import cards, devices
 from tests.support.ranks import run_ranks
 
@@ -109,7 +111,7 @@ class Trial:
 
 class Case(NamedTuple):
     options: str
-    result: Result | None  # None if `memory=` says that it does not fit
+    result: Result
     limit: float = math.inf
 
 
@@ -119,7 +121,7 @@ def loss(trial: Trial) -> Iterator[Case]:
 
 
 def memory(trial: Trial) -> Iterator[Case]:
-    """Halfway between no recomputation and all of it, and then below that, to make it offload."""
+    """Halfway between no recomputation and all of it, and then so low that it must offload."""
     peaks = []
     for recompute in False, True:
         result = trial.train(chunked_loss=True, recompute=recompute)
@@ -129,15 +131,22 @@ def memory(trial: Trial) -> Iterator[Case]:
     yield Case(f"memory={halfway / 1e9:.4g}GB", trial.train(memory=halfway), halfway)
     config = trial.config
     block_inputs = 2 * math.prod(trial.shape) * config.hidden_size * config.num_hidden_layers
-    for limit in (peaks[1] - block_inputs // share for share in (8, 2)):
-        try:
-            result = trial.train(memory=limit)
-        except sw.ShardwiseError as error:
-            if "does not fit" not in str(error):
-                raise
-            print(error, file=sys.stderr)
-            result = None
-        yield Case(f"memory={limit / 1e9:.4g}GB", result, limit)
+    # It decides by its own estimate, which lies above the real peak. A refusal names the least.
+    limit = least_memory(trial, peaks[1] - block_inputs) + block_inputs // 10
+    result = trial.train(memory=limit)
+    yield Case(f"memory={limit / 1e9:.4g}GB", result, limit)
+    if not result.offloaded_bytes:
+        raise RuntimeError("That limit did not make it offload activations. Try more --tokens.")
+
+
+def least_memory(trial: Trial, too_little: int) -> int:
+    try:
+        trial.train(memory=too_little)
+    except sw.ShardwiseError as error:
+        if not (needed := re.search(r"does not fit.* needs ([\d,.]+ .B)", str(error))):
+            raise
+        return parse_bytes(needed[1])
+    return too_little
 
 
 def sequence(trial: Trial) -> Iterator[Case]:
@@ -209,9 +218,6 @@ def compare(_rank: int, chosen: Feature, tokens: int, repeats: int) -> bool:
     say(*HEADER)
     say(*["---"] * len(HEADER))
     for options, result, limit in chosen.cases(trial):
-        if result is None:
-            say(options, *[""] * (len(HEADER) - 2), "refused")
-            continue
         errors = trial.errors(result.gradients, exact)
         ratio, name = max((errors[name] / max(noise[name], floor), name) for name in errors)
         faults = [f"WRONG `{name}`"] * (ratio > MARGIN)

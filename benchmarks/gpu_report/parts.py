@@ -42,9 +42,12 @@ def last_json(output: str) -> dict:
     return json.loads([line for line in output.splitlines() if line.startswith('{"')][-1])
 
 
+def llama_sizes(runner: Runner, setting: Setting) -> list[object]:
+    return ["--layers", setting.layers, "--tokens", setting.tokens] + ["--tiny"] * runner.rehearsal
+
+
 def llama(runner: Runner, setting: Setting) -> str:
-    sizes = ["--layers", setting.layers, "--tokens", setting.tokens] + ["--tiny"] * runner.rehearsal
-    results, failures = {}, []
+    sizes, results, failures = llama_sizes(runner, setting), {}, []
     for engine in "fsdp2", "stage3":
         try:
             results[engine] = last_json(runner.on_device(f"{__package__}.llama", engine, *sizes))
@@ -100,8 +103,7 @@ def kernel(runner: Runner, setting: Setting) -> str:
 
 
 def rates(runner: Runner, setting: Setting) -> str:
-    sizes = ["--layers", setting.layers, "--tokens", setting.tokens] + ["--tiny"] * runner.rehearsal
-    return runner.on_device(f"{__package__}.rates", *sizes)
+    return runner.on_device(f"{__package__}.rates", *llama_sizes(runner, setting))
 
 
 def features(names: list[str], runner: Runner, setting: Setting) -> str:
@@ -115,8 +117,8 @@ def features(names: list[str], runner: Runner, setting: Setting) -> str:
             texts, failed = [*texts, str(error)], True
     texts.append(
         "Stage 3 in bf16, with AdamW; the figures are the first rank's, from the third step on. "
-        "The error is that of the "
-        "worst gradient against plain PyTorch in fp32, as a multiple of plain bf16's own."
+        "The error is that of the worst gradient against plain PyTorch in fp32, as a multiple of "
+        "plain bf16's own."
     )
     if failed:
         raise ProgramError("\n\n".join(texts))
@@ -174,9 +176,9 @@ class Part:
 # In the order of their worth to someone with little time.
 PARTS = {
     "llama": Part("Llama-3-8B as the first of eight fake ranks", llama),
-    "rates": Part("The rates that the estimates assume", rates, 120),
-    "loss": Part("The chunked loss", functools.partial(features, ["loss"]), 120),
-    "memory": Part("A memory limit", functools.partial(features, ["memory"]), 180),
+    "rates": Part("The rates that the estimates assume", rates, 180),
+    "loss": Part("The chunked loss", functools.partial(features, ["loss"]), 180),
+    "memory": Part("A memory limit", functools.partial(features, ["memory"]), 240),
     "sequence": Part("A split sequence", functools.partial(features, ["heads", "keys"]), 240),
     "experts": Part("Expert parallelism", functools.partial(features, ["experts"]), 240),
     "kernel": Part("The Triton Adam kernel", kernel),

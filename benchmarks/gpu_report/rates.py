@@ -89,7 +89,7 @@ def memory(trial: Trial) -> float:
 
 def pcie(trial: Trial) -> float:
     """The slower direction."""
-    sent = trial.random(trial.elements)
+    sent, trial = trial.random(trial.elements), trial._replace(calls=2)  # each takes long enough
     pinned = torch.empty(sent.shape, dtype=sent.dtype, pin_memory=True)
     returned = torch.empty_like(sent)
     down = trial.time(lambda: pinned.copy_(sent, non_blocking=True))

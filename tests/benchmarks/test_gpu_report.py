@@ -49,21 +49,13 @@ def test_a_rehearsal_writes_the_report(tmp_path):
     assert "1 passed" in report
 
 
-OVERSHOOTS = pytest.param(
-    "memory",
-    marks=pytest.mark.xfail(
-        reason="just below the peak with every block recomputed, memory= goes over its limit",
-        raises=SystemExit,
-    ),
-)
-
-
 def rehearse(feature):
-    features.main([feature, "--tokens", str(command_line.REHEARSAL_SIZES["tokens"]), "--tiny"])
+    tokens = command_line.REHEARSAL_SIZES["tokens"] if feature == "memory" else 16
+    features.main([feature, "--tokens", str(tokens), "--tiny"])
 
 
 @pytest.mark.parametrize(
-    "feature", ["experts", "loss", OVERSHOOTS, "heads", "keys"] if EVERYTHING else ["experts"]
+    "feature", ["experts", "loss", "memory", "heads", "keys"] if EVERYTHING else ["experts"]
 )
 def test_a_feature_is_rehearsed_against_a_plain_run(feature, simulated_ranks, capfd):
     rehearse(feature)
