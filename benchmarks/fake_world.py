@@ -14,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardwise as sw
+from benchmarks.imagined import llama_3_8b
 
 HELD = ("weight_bytes", "master_bytes", "gradient_bytes", "state_bytes")
 TRAFFIC = ("bytes_sent", "collectives")
@@ -21,14 +22,11 @@ TOKENS = 2048
 
 
 def llama_70b(layers: int = 80) -> LlamaConfig:
-    return LlamaConfig(
-        vocab_size=128256,
+    return llama_3_8b(
         hidden_size=8192,
         intermediate_size=28672,
         num_hidden_layers=layers,
         num_attention_heads=64,
-        num_key_value_heads=8,
-        use_cache=False,
     )
 
 

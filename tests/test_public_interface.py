@@ -19,6 +19,7 @@ import shardwise as sw
 from shardwise._checkpoint.background import BackgroundSave
 from shardwise._tensor.report import TensorPlan
 from shardwise._tools import command_line
+from shardwise._tools.plan.hardware import Rates
 from shardwise._tools.plan.report import Plan, Strategy
 from shardwise._tools.verify.report import Report
 from tests.support.commands import run_command
@@ -88,6 +89,7 @@ def interface():
     for kind in RETURNED:
         yield from list(describe(f"returned {kind.__name__}", kind))[1:]
     yield from flags("$ shardwise", command_line._parser())
+    yield from (f"$ shardwise plan --rates {rate.name}=" for rate in dataclasses.fields(Rates))
 
 
 def only_gained_keywords(old, new):

@@ -11,6 +11,7 @@ from transformers import BertForMaskedLM, GPT2LMHeadModel, LlamaForCausalLM, Mix
 
 import shardwise as sw
 from shardwise._comm.world import current_mesh
+from shardwise._memory import allocator
 from tests.support.ranks import run_ranks
 from tests.support.training import INPUTS, small_model
 
@@ -143,8 +144,12 @@ def allocated_peak(model):
     """As torch's allocator saw it, with each gradient dropped when it is complete."""
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
+    return peak_of(lambda: model(**BATCH).loss.backward())
+
+
+def peak_of(work):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        model(**BATCH).loss.backward()
+        work()
     events = profiler.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return torch.tensor([nbytes for _, nbytes in changes]).cumsum(0).max().item()
@@ -156,6 +161,27 @@ def test_activations_are_those_that_real_tensors_take():
     for make, real in zip(models, peaks, strict=True):
         plan = sw.plan(make(), batch_size=2, sequence_length=64, compute_dtype=None, device="cpu")
         assert plan.strategies[0].activation_bytes == pytest.approx(real, rel=0.05), make
+
+
+def test_a_cpu_rank_puts_its_gradients_where_its_activations_were():
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(12)))
+    inputs = torch.ones(512, 512)
+
+    def job(_world):
+        optimizer = sw.shard(model, torch.optim.SGD(model.parameters()))
+
+        def step():
+            model(inputs).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        return allocator.is_caching() and optimizer.stats()["weight_bytes"] + peak_of(step)
+
+    if not (real := run_ranks(1, job)[0]):
+        pytest.skip("the caching allocator needs Linux and a C++ compiler")
+    plan = sw.plan(model, example_inputs=inputs, compute_dtype=None, optimizer="sgd", device="cpu")
+    assert real < row(plan, "stage 3").total_bytes < 1.15 * real
 
 
 def test_activations_follow_the_batch_the_kernels_and_checkpointing():

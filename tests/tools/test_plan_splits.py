@@ -68,6 +68,7 @@ def test_what_is_tried_when_nothing_simpler_fits():
     plan = sw.plan(config, 4, room_for(split), **given)
     assert (plan.recommended.context_parallel, plan.recommended.tensor_parallel) == (2, 1)
     assert "sw.init(context_parallel=2)\n  sw.context_parallel(model)" in str(plan)
+    assert 'needs attn_implementation="sdpa"' in str(plan)  # the plan was not for any other kernel
 
     config = transformers.MixtralConfig(**sizes)
     divided = row(sw.plan(config, 8, expert_parallel=8), "stage 3, expert parallel 8")
@@ -77,6 +78,23 @@ def test_what_is_tried_when_nothing_simpler_fits():
         sw.plan(llama(), 2, expert_parallel=2)
     with pytest.raises(sw.ShardwiseError, match=r"tensor_parallel \* context_parallel is 4"):
         sw.plan(llama(), 2, tensor_parallel=2, context_parallel=2)
+
+
+def test_experts_that_cannot_be_divided_are_not_recommended_so():
+    class Experts(torch.nn.ModuleList):
+        def forward(self, rows):
+            parts = zip(self, rows.chunk(len(self)), strict=True)
+            return torch.cat([expert(part) for expert, part in parts])
+
+    def plan(norm, **options):
+        layers = (torch.nn.Sequential(torch.nn.Linear(64, 64), norm(64)) for _ in range(2))
+        model = torch.nn.Sequential(Experts(layers))
+        return sw.plan(model, 2, example_inputs=torch.ones(4, 64), experts="0", **options)
+
+    assert plan(torch.nn.LayerNorm, expert_parallel=2).recommended
+    with pytest.raises(sw.ShardwiseError, match="running statistics"):
+        plan(torch.nn.BatchNorm1d, expert_parallel=2)
+    assert "Expert parallelism is left out" in str(plan(torch.nn.BatchNorm1d))
 
 
 def test_a_quantised_base_counts_as_its_codes_and_scales(tmp_path):

@@ -13,6 +13,7 @@ from benchmarks.imagined import Job, llama_3_8b, qwen3_30b_a3b, tiny_llama
 from benchmarks.timeline.replay import replay
 from benchmarks.timeline.streams import Network
 from shardwise._tools.plan.hardware import H100
+from shardwise._tools.plan.report import speed
 from tests.benchmarks.test_timeline import alone
 from tests.support.sampling import EVERYTHING
 from tests.tools.test_command_line import only_error, shardwise  # noqa: F401  (a fixture)
@@ -121,7 +122,19 @@ def test_a_shared_batch_counts_once_and_its_traffic_takes_time():
     rates = FREE | {"link_gb_s": 1}
     best = sw.plan(config, 2, tensor_parallel=2, rates=rates).recommended
     assert best.estimated_seconds == pytest.approx(best.bytes_sent / 1e9, rel=1e-3)
-    assert best.estimated_batches_per_second == pytest.approx(1 / best.estimated_seconds)
+    assert 2 * speed(best) == pytest.approx(1 / best.estimated_seconds)
+
+
+def test_an_operator_of_the_users_may_have_a_tensor_named_beta():
+    @torch.library.custom_op("plan_test::shift", mutates_args=())
+    def shift(x: torch.Tensor, beta: torch.Tensor) -> torch.Tensor:
+        return x + beta
+
+    shift.register_fake(lambda x, beta: torch.empty_like(x))
+    shift.register_autograd(lambda _, grad: (grad, grad.sum(0)))
+    model = torch.nn.Linear(4, 4)
+    model.register_forward_hook(lambda layer, _, output: shift(output, layer.bias))
+    assert sw.plan(model, example_inputs=torch.ones(3, 4)).recommended.estimated_seconds
 
 
 def test_the_trace_of_a_split_sequence_is_not_taken_for_a_users_hook(caplog):

@@ -83,6 +83,8 @@ def _other_settings(job: Job, best: Strategy, workloads: Workloads) -> Iterator[
         yield f"The model's weights are {' and '.join(dtypes)}."
     if any(map(quantised.parts, workloads.model.parameters())):
         yield "The base model is loaded quantised, and stays frozen."
+    if best.context_parallel > 1 and hasattr(workloads.model, "config"):
+        yield 'A split sequence needs attn_implementation="sdpa" or "eager".'
     if best.expert_parallel > 1:
         yield "The router spreads the tokens evenly. A rank that gets more needs more memory."
     if workloads.checkpoints_itself:

@@ -109,7 +109,7 @@ def _traffic(operator: Any, name: str, named: Arguments, result: Any) -> int:
         return 3 * nbytes(tensors_in(named.values())[-1])
     written = tracing.written_arguments(operator)
     unread = {each for each in written if each != "self"}
-    if name in _IGNORE_SELF or named.get("beta") == 0:
+    if name in _IGNORE_SELF or (name in _PRODUCTS and named.get("beta") == 0):
         unread.add("self")
     read = nbytes(*(value for key, value in named.items() if key not in unread))
     return read + (nbytes(*(named.get(each) for each in written)) if written else nbytes(result))

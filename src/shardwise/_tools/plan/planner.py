@@ -1,6 +1,5 @@
 """`plan`: parses and checks its arguments, traces the model, and compares the strategies."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -88,7 +87,7 @@ def plan(
         chunked_loss, recompute: As for `shard`. By default they are tried where memory is short.
         lora: Freeze the model, and train PEFT's adapters of this rank on its linear layers.
         rates: Of your hardware, such as {"matmul_tflops": 250, "link_gb_s": 20}, in place of an
-            H100's or a CPU core's. The plan lists them all.
+            H100's or a CPU core's. The printed plan lists them all.
         experts: As for `expert_parallel`.
     """
     compute = _floating_dtype("compute_dtype", compute_dtype)
@@ -164,9 +163,7 @@ def plan(
     notes += dict.fromkeys(workloads.notes)
     if not is_count and not isinstance(model, nn.Module):
         notes += configuration.substitution(original)
-    return Plan(
-        name, count, ranks, job.memory, assumptions, found, best, notes, dataclasses.asdict(speeds)
-    )
+    return Plan(name, count, ranks, job.memory, assumptions, found, best, notes)
 
 
 def _as_module(model: object) -> tuple[nn.Module, bool]:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from shardwise._grads import cpu_direct
 from shardwise._grads.reducer import MOST_IN_FLIGHT
-from shardwise._memory.buffers import ROOM_BYTES
 from shardwise._params.stage3.prefetcher import Prefetcher
 from shardwise._params.stage3.unit import Unit
 from shardwise._tensor.parameter import local_param
@@ -140,17 +139,17 @@ def launches(trace: Trace, planned: list[PlannedUnit], on_cpu: bool, by_unit: bo
     return sorted(found, key=lambda launch: launch.moment)
 
 
-def staging(trace: Trace, launched: list[Launch], on_cpu: bool) -> Iterator[Span]:
+def staging(trace: Trace, launched: list[Launch], on_cpu: bool) -> dict[PlannedBucket, Span]:
     """At stages 2 and 3 a bucket is whole from its first gradient until it has been reduced."""
-    arrivals = trace.arrivals
+    arrivals, spans = trace.arrivals, {}
     awaited = [launch.moment + 1 for launch in launched[MOST_IN_FLIGHT:]]
     for launch, stop in zip_longest(launched, awaited):
         for bucket in launch.buckets:
             params = [param for param in bucket.params if param in arrivals]
             early = [param for param in params if on_cpu and writes_in_place(param, bucket)]
             starts = [span.start for param in early for span in trace.gradients[param]]
-            # The first reduce-scatter runs in place; see `ShardWithRoom`.
-            large = bucket.whole(bucket.gradient_dtype) >= ROOM_BYTES
-            size = bucket.others if bucket.ranks == 1 or (on_cpu and large) else bucket.whole
             first = min([arrivals[param] for param in params] + starts)
-            yield Span(size(bucket.gradient_dtype), first, stop)
+            # A single rank's shard is the whole bucket.
+            nbytes = bucket.whole(bucket.gradient_dtype) * (bucket.ranks > 1)
+            spans[bucket] = Span(nbytes, first, stop)
+    return spans

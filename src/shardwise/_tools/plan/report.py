@@ -38,9 +38,8 @@ class Strategy:
     recompute: bool | float
     context_parallel: int = 1
     expert_parallel: int = 1
-    heap_bytes: int = 0  # on a CPU: what the allocator keeps beside the tensors
-    estimated_seconds: float | None = None  # of a step, at the plan's `rates`
-    estimated_batches_per_second: float | None = None  # of all ranks; groups take one batch each
+    heap_bytes: int = 0  # on a CPU: what the allocator caches, less the memory that it reuses
+    estimated_seconds: float | None = None  # of a step
 
     @property
     def model_state_bytes(self) -> int:
@@ -56,6 +55,13 @@ class Strategy:
         return dataclasses.asdict(self) | sums
 
 
+def speed(strategy: Strategy | None) -> float:
+    """Batches a second for each rank, of which several may share one. Zero if it is not known."""
+    if strategy is None or not strategy.estimated_seconds:
+        return 0.0
+    return 1 / (strategy.estimated_seconds * strategy.tensor_parallel * strategy.context_parallel)
+
+
 @dataclass(frozen=True)
 class Plan:
     """What each strategy costs, and the fastest that fits. Print it."""
@@ -68,7 +74,6 @@ class Plan:
     strategies: list[Strategy]
     recommended: Strategy | None  # None if nothing fits
     notes: list[str]
-    rates: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {
@@ -128,9 +133,9 @@ class Plan:
             [title, *("?" if each is None else f"{each / size:,.{places}f}" for each in values)]
             for title, values in numbers.items()
         ]
-        speeds = {"est. s/step": [row.estimated_seconds for row in rows]}
+        speeds = {"est. s/step": [row.estimated_seconds or 0 for row in rows]}
         if len({row.tensor_parallel * row.context_parallel for row in rows}) > 1:
-            speeds["est. batches/s"] = [row.estimated_batches_per_second for row in rows]
+            speeds["est. batches/s"] = [self.ranks * speed(row) for row in rows]
         for title, values in speeds.items():
             if all(values):
                 columns.append([title, *(f"{Decimal(f'{each:#.3g}'):f}" for each in values)])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from shardwise._tools.plan.job import Job
-from shardwise._tools.plan.report import Strategy
+from shardwise._tools.plan.report import Strategy, speed
 from shardwise._tools.plan.strategies import Workload, fastest, later_stages
 from shardwise._tools.plan.workloads import Variant, Workloads
 
@@ -38,7 +38,7 @@ class Search:
         if "expert_parallel" in open_options and (divided := self._with_experts_divided(given)):
             unsplit.insert(0, divided)
         # Recomputing, sharing a batch and offloading all slow a job down.
-        bound = _speed(_fastest_without_limit(self._found))
+        bound = speed(_fastest_without_limit(self._found))
         blocks = self._workloads.blocks if "recompute" in open_options else 0
         kinds = [kind for kind in ("context_parallel", "tensor_parallel") if kind in open_options]
         for offload in None, job.offload:
@@ -53,8 +53,8 @@ class Search:
                         break  # larger groups are slower still
         return self._found
 
-    def _could_win(self, speed: float) -> bool:
-        return speed > _WORTH_A_TRACE * _speed(fastest(self._found))
+    def _could_win(self, reached: float) -> bool:
+        return reached > _WORTH_A_TRACE * speed(fastest(self._found))
 
     def _chunking_helps(self, given: Variant) -> bool:
         plain = self.leanest.trace
@@ -76,7 +76,7 @@ class Search:
         rows = later_stages(job, work)
         if _smallest(rows).total_bytes < _smallest(later_stages(job, self.leanest)).total_bytes:
             self.leanest = work
-        elif not self._could_win(_speed(_fastest_without_limit(rows))):
+        elif not self._could_win(speed(_fastest_without_limit(rows))):
             return None
         self._found += rows
         return variant
@@ -116,7 +116,7 @@ class Search:
                 self.leanest = work
             return later_stages(self._job, work, offload)
 
-        if fastest(self._found) and not self._could_win(max(map(_speed, rows(0)), default=0)):
+        if fastest(self._found) and not self._could_win(max(map(speed, rows(0)), default=0)):
             return False
         if not rows(blocks):  # it cannot be traced with recomputation
             return bool(blocks) and self._try(given, 0, offload)
@@ -147,8 +147,8 @@ class Search:
             steps = math.ceil((enough - too_few) * (most - self._job.usable_bytes) / (most - least))
             count = min(too_few + steps, enough - 1)
             # The last block saves less than the others, so one fewer may be enough.
-            slowdown = (_speed(failing) - _speed(fitting)) * (steps - 1) / (enough - too_few)
-            if not self._could_win(_speed(failing) - slowdown):
+            slowdown = (speed(failing) - speed(fitting)) * (steps - 1) / (enough - too_few)
+            if not self._could_win(speed(failing) - slowdown):
                 break
             tried = rows(count)[index] if rows(count) else failing
             if tried.fits:
@@ -156,10 +156,6 @@ class Search:
             else:
                 too_few, failing = count, tried
         return fitting
-
-
-def _speed(strategy: Strategy | None) -> float:
-    return (strategy and strategy.estimated_batches_per_second) or 0.0
 
 
 def _smallest(strategies: list[Strategy]) -> Strategy:

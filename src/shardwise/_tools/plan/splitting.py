@@ -12,7 +12,8 @@ from shardwise._comm.group import Group
 from shardwise._comm.mesh import ContextGroup, ExpertGroup, Mesh
 from shardwise._comm.replies import Replies
 from shardwise._comm.transport import Then, Work
-from shardwise._experts.finding import ExpertChoice, find_experts
+from shardwise._errors import ArgumentError
+from shardwise._experts.finding import ExpertChoice, Found, find_experts
 from shardwise._experts.parameter import ExpertParameter
 from shardwise._experts.splitting import divide
 from shardwise._params.context import split_sequence
@@ -26,6 +27,7 @@ from shardwise._tools.plan.job import Transfer
 from shardwise._tools.plan.quantised import parts
 from shardwise._tools.plan.shapes_only import ShapesOnly
 from shardwise._tools.plan.trace import Kind, Recorder
+from shardwise._torch.tensors import is_norm_with_statistics
 
 
 class _Peers(Group):
@@ -67,6 +69,8 @@ class Splitting:
 
     def apply(self, model: nn.Module, example: Call, experts: ExpertChoice | None) -> None:
         layers = find_experts(model, experts) if self._expert.size > 1 else []
+        for layer in layers:
+            _require_divisible(layer)
         if self._context.size > 1:
             no_world = cast(Mesh, SimpleNamespace(install_once=lambda *_: None))
             with ShapesOnly():
@@ -91,6 +95,16 @@ class Splitting:
         for param, (dim, ownership) in plan_from_trace(model, tracer, self._tensor.size).items():
             if param not in experts and not parts(param):
                 _split(param, Split(self._tensor, dim, ownership), SplitParameter)
+
+
+def _require_divisible(layer: Found) -> None:
+    """What `expert_parallel` refuses. Its own check needs values."""
+    modules = [module for expert, _ in layer.listed for module in expert.modules()]
+    if any(map(parts, layer.params)) or any(map(is_norm_with_statistics, modules)):
+        raise ArgumentError(
+            f"The experts of {layer.name} are quantised or keep running statistics, so they cannot "
+            "be divided. Stage 3 shards them."
+        )
 
 
 def _split(param: nn.Parameter, how: Split, kind: type[SplitParameter]) -> None:

@@ -12,7 +12,7 @@ from shardwise._tools.plan.hardware import CPU_CORE
 from shardwise._tools.plan.job import Job
 from shardwise._tools.plan.layout import PlannedBucket, lay_out, unsharded_bytes
 from shardwise._tools.plan.quantised import parts
-from shardwise._tools.plan.report import Strategy
+from shardwise._tools.plan.report import Strategy, speed
 from shardwise._tools.plan.timing import Timeline
 from shardwise._tools.plan.trace import Kind, Span, Trace, peak
 
@@ -74,7 +74,7 @@ def estimate(
         for bucket in trained
         if master_dtype(bucket.dtype) != bucket.dtype or (offload and not job.on_cpu)
     )
-    buffers = seconds = None
+    buffers = seconds = reused = None
     if work.trace:
         launches = replay.launches(work.trace, units, job.on_cpu, by_unit=gathering)
         timeline = Timeline(job, replicas)
@@ -84,13 +84,18 @@ def estimate(
             job, trained, offload, update.state_bytes + masters
         )
         seconds = float(f"{seconds:.4g}")  # further digits would only break ties at random
-        spans = [each.span for each in gathers]
-        spans += _gradient_buffers(job, work.trace, trained, stage, launches)
-        buffers = max(peak(spans), 0 if offload else update.buffer_bytes)
+        staging = replay.staging(work.trace, launches, job.on_cpu) if stage > 1 else {}
+        spans = [*(each.span for each in gathers), *staging.values()]
+        spans += replay.autograd_gradients(work.trace, trained, job.on_cpu and stage > 0)
+        if stage == 1:  # the means wait until backward ends
+            spans += [Span(bucket.shard(bucket.gradient_dtype), 0) for bucket in trained]
+        in_update = 0 if offload else update.buffer_bytes
+        buffers = max(peak(spans), in_update)
+        if job.on_cpu:
+            reused = _reused_bytes(work.trace, spans, staging, in_update) if stage else 0
         buffers += sum(buffer.nbytes for buffer in work.model.buffers())
         buffers += max((p.nbytes for p in work.model.parameters() if parts(p)), default=0)  # dense
         buffers += _window_bytes(update.state_bytes + masters, trained) * (offload == "disk")
-    batches = data_ranks // work.context_parallel
     strategy = Strategy(
         name=_name(work, stage, offload, replicas if stage else 1),
         stage=stage,
@@ -115,10 +120,10 @@ def estimate(
         context_parallel=work.context_parallel,
         expert_parallel=work.expert_parallel,
         estimated_seconds=seconds,
-        estimated_batches_per_second=batches / seconds if seconds else None,
     )
-    if job.on_cpu and work.trace:
-        strategy = replace(strategy, heap_bytes=int(_CACHED * strategy.total_bytes))
+    if reused is not None:
+        cached = int(_CACHED * (strategy.total_bytes - reused))
+        strategy = replace(strategy, heap_bytes=cached - reused)
     if job.memory is None:
         return strategy
     return replace(strategy, fits=strategy.total_bytes <= job.usable_bytes)
@@ -146,15 +151,13 @@ def _update_seconds(
     return max(job.update.seconds(trained, rates), on_disk)
 
 
-def _gradient_buffers(
-    job: Job, trace: Trace, trained: list[PlannedBucket], stage: int, launches: list[replay.Launch]
-) -> list[Span]:
-    spans = list(replay.autograd_gradients(trace, trained, job.on_cpu and stage > 0))
-    if stage == 1:  # the means wait until backward ends
-        spans += [Span(bucket.shard(bucket.gradient_dtype), 0) for bucket in trained]
-    elif stage > 1:
-        spans += replay.staging(trace, launches, job.on_cpu)
-    return spans
+def _reused_bytes(
+    trace: Trace, buffers: list[Span], staging: dict[PlannedBucket, Span], in_update: int
+) -> int:
+    """Activations, buffers and gradient shards peak at different times, and so share memory."""
+    shards = [Span(b.shard(b.gradient_dtype), span.start) for b, span in staging.items()]
+    apart = trace.activation_bytes + max(peak(buffers), in_update) + peak(shards)
+    return apart - max(peak([*trace.activations, *buffers, *shards]), peak(shards) + in_update)
 
 
 def _window_bytes(on_disk: int, trained: list[PlannedBucket]) -> int:
@@ -182,7 +185,7 @@ def fastest(strategies: list[Strategy]) -> Strategy | None:
     return min(
         (each for each in strategies if each.stage and each.fits is not False),
         key=lambda each: (
-            -(each.estimated_batches_per_second or 0),
+            -speed(each),
             bool(each.offload),
             each.bytes_leaving_host,
             each.bytes_sent,

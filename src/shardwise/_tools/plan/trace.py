@@ -72,7 +72,8 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     # What autograd allocates for each weight's gradient, before the engine takes it over.
     gradients: dict[Tensor, list[Span]] = field(default_factory=dict)
-    activation_bytes: int = 0  # the peak of everything else
+    activations: set[Span] = field(default_factory=set)  # everything else
+    activation_bytes: int = 0  # their peak
     logit_bytes: int = 0  # by which that would be lower without the logits and what comes of them
 
     @property
@@ -200,10 +201,11 @@ class Recorder(Clock):
 
     def _finish(self, output_layers: list[OutputLayer]) -> Trace:
         trace = self._trace
-        activations = self._spans.keys() - {s for spans in trace.gradients.values() for s in spans}
+        gradients = {span for spans in trace.gradients.values() for span in spans}
+        trace.activations = self._spans.keys() - gradients
         logits = {span for layer in output_layers for span in self._logits(layer)}
-        trace.activation_bytes = peak(activations)
-        trace.logit_bytes = trace.activation_bytes - peak(activations - logits)
+        trace.activation_bytes = peak(trace.activations)
+        trace.logit_bytes = trace.activation_bytes - peak(trace.activations - logits)
         return trace
 
     def _logits(self, layer: OutputLayer) -> Iterator[Span]:

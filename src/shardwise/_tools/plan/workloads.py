@@ -233,8 +233,8 @@ def without_values(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
         twin = copy.deepcopy(model, twins)
     except Exception as error:  # whatever an attribute raises when it is pickled
         raise ArgumentError(
-            f"The model cannot be copied for tracing ({type(error).__name__}: {error}). "
-            "Pass one without that attribute."
+            f"The model cannot be copied for tracing ({describe(error)}). Pass one without that "
+            "attribute."
         ) from error
     quantised.use_dense_layers(model, twin)
     chunked_loss.remove_from(twin)  # `shard` may have been called with it
