@@ -71,7 +71,31 @@ def test_a_trial_tells_whether_experts_are_treated_one_by_one():
         assert [name for name, each in WITH_TOTALS.items() if verdict(each) != [True]] == []
         assert [name for name, each in TWISTS.items() if verdict(each)] == []
 
+        assert separable(WarmingUp(params), torch.device("cpu"), params)[params[0]] is not None
+        if not EVERYTHING:
+            return
+        params[:] = [nn.Parameter(torch.zeros(3, 300, 280, device="cpu"))]
+        tall = WarmingUp(params, lambda update, _: update.shape[1] > update.shape[2])
+        assert separable(tall, torch.device("cpu"), params)[params[0]] is not None
+
     run_ranks(1, job)
+
+
+class WarmingUp(torch.optim.Optimizer):
+    """It couples the experts only in some steps."""
+
+    def __init__(self, params, couples=lambda _, step: step % 500 == 0):
+        super().__init__(params, {"step": 0})
+        self.couples = couples
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["step"] += 1
+            for param in group["params"]:
+                update = param.grad.tanh()
+                couples = self.couples(update, group["step"])
+                param.sub_(update / (1 + update.norm()) if couples else update)
 
 
 class Lamb(torch.optim.Optimizer):
@@ -128,8 +152,10 @@ def a_step_that_the_trial_has_not_seen(world):
     with torch.no_grad():
         model.layers[0].experts.up.fill_(1e6)
     sum(param.sum() * 0 for param in model.parameters()).backward()
-    with pytest.raises(sw.ShardwiseError, match="`flip` to layers"):
+    before = sw.full_state_dict(model)
+    with pytest.raises(sw.ShardwiseError, match=r"`flip` to layers.*No weight has changed"):
         optimizer.step()
+    torch.testing.assert_close(sw.full_state_dict(model), before, rtol=0, atol=0)
 
 
 def few_experts():

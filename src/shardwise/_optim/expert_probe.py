@@ -3,7 +3,8 @@
 Then a rank can step the experts that it holds. Two things are tried apart: that the other experts'
 values change nothing, and that their number changes nothing. Only the first is exact, since a
 kernel may round differently on another shape. A step that branches on the values fails, since a
-trial may never take the branch that couples the experts.
+trial may never take the branch that couples the experts. One that branches on its count is seen,
+since the trial ends with two late steps.
 
 If that fails, it is tried again with `Totals`. The parts are then given the totals of the whole,
 and their own must add up to those.
@@ -12,7 +13,7 @@ and their own must add up to those.
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ from shardwise._torch.tensors import flatten_subclass, leaves
 _SIDE, _ELEMENTS = 256, 3 * 256 * 256
 _IDLE_STEP = 2  # in which the observed expert, the last, has had no token
 _ROUNDING = 0.1  # of a tensor's norm; Muon computes in bf16
-_READS = frozenset({"item", "tolist", "__bool__", "__float__", "__int__", "equal", "allclose"})
+_LATE_STEP = 120_000  # after any warm-up, and a multiple of the usual periods
+_READS = operators.READS - operators.MEMORY
 
 Shapes = dict[Tensor, tuple[int, ...]]
 Uses = dict[Tensor, frozenset[str] | None]  # the operators that `Totals` noted; None without it
@@ -82,6 +84,17 @@ def _is_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
 
 
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float) or (isinstance(value, Tensor) and not value.dim())
+
+
+def _numbers_in(optimizer: Optimizer) -> Iterator[tuple[State, str, float]]:
+    for table in vars(optimizer), *optimizer.param_groups, *optimizer.state.values():
+        for name, value in table.items() if isinstance(table, dict) else ():
+            if _is_number(value):
+                yield table, name, float(value)
+
+
 def _is_flat(state: State) -> bool:
     return all(isinstance(each, Tensor | int | float | str | None) for each in state.values())
 
@@ -91,7 +104,8 @@ def _narrow(shape: torch.Size) -> tuple[int, ...]:
 
 
 def _wide(shape: torch.Size) -> tuple[int, ...]:
-    sides = [min(size, _SIDE) for size in shape[1:]]
+    """The longer of two sides stays the longer, since a step may transpose a tall matrix."""
+    sides = [min(size, _SIDE - 8 * sum(each > size for each in shape[1:])) for size in shape[1:]]
     return min(shape[0], max(3, _ELEMENTS // math.prod(sides))), *sides
 
 
@@ -142,7 +156,7 @@ class _NoReads(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         given = filter(_is_tensor, leaves((args, kwargs)))
         if any(each.numel() > 1 or id(each) in self._derived for each in given):
-            if getattr(func, "__name__", None) in _READS:
+            if operators.name_of(func) in _READS:
                 raise ValueError("the step may branch on its values")
             single = (each for each in leaves(result) if _is_tensor(each) and each.numel() == 1)
             self._derived.update((id(each), each) for each in single)
@@ -167,6 +181,8 @@ class _Replayed(Totals):
 class _Experts(Probe):
     """Steps a `part` of the experts, to compare with `whole`. `disturbed` spares only the last."""
 
+    gradient_scales = (*Probe.gradient_scales, 1.0, 1.0)
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -184,6 +200,7 @@ class _Experts(Probe):
         self.totals: dict[Tensor, list[tuple[Tensor, Combine]]] = {param: [] for param in shapes}
         self.uses: dict[Tensor, set[str]] = {param: set() for param in shapes}
         self.plain: set[Tensor] = set()  # those whose state a checkpoint can cut
+        self._steps = 0
         self.outcome = self.run(list(shapes), seed=0)
 
     def agreeing(self, compare: Callable[[Tensor, Tensor], bool]) -> set[Tensor]:
@@ -244,8 +261,13 @@ class _Experts(Probe):
             param.grad[0 if self.disturbed else experts - 1 - self._part(experts).start :] = 0
 
     def _step(self, clone: Optimizer) -> None:
+        self._steps += 1
+        before = list(_numbers_in(clone)) if self._steps == len(Probe.gradient_scales) else []
         with _Replayed(clone, self) if self._with_totals else _NoReads():
             super()._step(clone)
+        for table, name, old in before:
+            if _is_number(table.get(name)) and float(table[name]) == old + 1:  # it counts steps
+                table[name] += _LATE_STEP - 2 - int(old)
 
     def _finished(self, clone: Optimizer, params: list[Tensor]) -> None:
         captured = capture(clone, set(params))

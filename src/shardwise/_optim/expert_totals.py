@@ -117,5 +117,6 @@ class AcrossRanks(Totals):
         if use not in self._tried[sparam := self._sparams[weight]]:
             raise ShardwiseError(
                 f"The step applies `{use}` to {sparam.name}, which it never did in a trial, and "
-                "this rank has only some of those experts. Give them to another optimizer"
+                "this rank has only some of those experts. Give them to an optimizer that "
+                "treats each expert by itself, such as AdamW"
             )

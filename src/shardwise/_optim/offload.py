@@ -216,9 +216,8 @@ class OffloadedWholeTensor(WholeTensorUpdate):
             )
 
     def _batches(self, sparams: list[ShardedParam]) -> Iterator[list[ShardedParam]]:
-        move_to_store(
-            self._store, self._states(sparams)
-        )  # a trainer may have moved it to the device
+        # A trainer may have moved the state to the device.
+        move_to_store(self._store, self._states(sparams))
         batches = [sparams]
         if self._divisible and sparams:
             sizes = [sparam.key.shape.numel() for sparam in sparams]

@@ -31,8 +31,6 @@ from shardwise._torch.optim import collectives_in, plain_attributes, unhooked_st
 from shardwise._torch.random_state import seeded
 from shardwise._torch.tensors import flatten_subclass, ignoring_subclasses, leaves
 
-# Large and small gradients, so that a global clip or a floor comes into play.
-_GRADIENT_SCALES = (1.0, 1.0, 1.0, 1.0, 1e-3, 1.0, 1e4, 1.0)
 _STOP = 3  # steps before a trial checkpoint
 _TOLERANCE = 1e-5  # of a tensor's largest element
 
@@ -86,6 +84,9 @@ def _refusal(optimizer: Optimizer, reason: str) -> ShardwiseError:
 
 
 class Probe:
+    # Large and small gradients, so that a global clip or a floor comes into play.
+    gradient_scales: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0, 1e-3, 1.0, 1e4, 1.0)
+
     def __init__(
         self, optimizer: Optimizer, device: torch.device, side: int, elsewhere: Container[Tensor]
     ) -> None:
@@ -224,14 +225,14 @@ class Probe:
         for param in params:
             # Mostly one direction, so that estimates of a global step size move.
             drift, noise = self._tiny(param, 1), self._tiny(param, 2 + step)
-            param.grad = _GRADIENT_SCALES[step] * (drift + noise / 4)
+            param.grad = self.gradient_scales[step] * (drift + noise / 4)
 
     def run(self, params: list[Tensor], seed: int, stop: int | None = None) -> Outcome:
         outcome: Outcome = {param: [] for param in params}
         with self._on_tiny_weights(params):
             clone = self._started(params)
             starts = [param.detach().clone() for param in params]
-            for step in range(len(_GRADIENT_SCALES)):
+            for step in range(len(self.gradient_scales)):
                 if step == stop:
                     saver, clone = clone, self._started([])
                     self._hand_over(saver, clone, params)

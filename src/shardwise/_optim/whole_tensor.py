@@ -37,6 +37,7 @@ from shardwise._torch.tensors import copy_all, ignoring_subclasses, map_only
 
 # These need whole tensors, and keep no state that parameters share.
 TENSORWISE = frozenset({optim.Adafactor, optim.Muon})
+_SUBSETS = " An optimizer must cope with any subset of its parameters, and with empty groups."
 
 
 class WholeTensorUpdate(UpdateStrategy):
@@ -74,7 +75,8 @@ class WholeTensorUpdate(UpdateStrategy):
         self, method: Method, grads: Tensors, factor: Tensor | None = None
     ) -> list[ShardedParam]:
         """An unknown class may change any weight that it has state for, gradient or not."""
-        optimizer, group, outcome = self.optimizer, self._group, "No weight has changed"
+        optimizer, group = self.optimizer, self._group
+        outcome = "No weight has changed, though the optimizer's state may have"
         sparams = [s for s in sparams_of(optimizer) if s in self._stepped or s.param.requires_grad]
         for bucket in by_bucket(sparams):
             bucket.ensure_master()
@@ -85,10 +87,10 @@ class WholeTensorUpdate(UpdateStrategy):
                     try:
                         call_on(optimizer, self._completing_totals(method, owned), owned)
                     except Exception as error:
+                        advice = "" if isinstance(error, ShardwiseError) else _SUBSETS
                         raise ShardwiseError(
                             f"{name} raised {type(error).__name__} on the {len(owned)} parameters "
-                            f"that rank {group.rank} owns: {error}. {outcome}. An optimizer must "
-                            "cope with any subset of its parameters, and with empty groups."
+                            f"that rank {group.rank} owns: {error}. {outcome}.{advice}"
                         ) from error
                 outcome = "Some weights have changed, so load a checkpoint"
         return sparams
