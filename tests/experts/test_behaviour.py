@@ -110,6 +110,12 @@ def refusals(world):
     for wrong, message in ("nothing", "matches nothing"), ("head", "neither lists"), (3, "matches"):
         with pytest.raises(sw.ShardwiseError, match=message):
             sw.expert_parallel(ByHand(), experts=wrong)
+    flattened = ByHand()
+    for layer in flattened.layers:
+        layer.experts = nn.ParameterDict({"up": layer.experts.up.detach().flatten(0, 1)})
+    for experts in None, "experts":
+        with pytest.raises(sw.ShardwiseError, match=r"flattened into one matrix.*stack them"):
+            sw.expert_parallel(flattened, experts=experts)
     with pytest.raises(sw.ShardwiseError, match="divided already"):
         divide(model := divide(ByHand("listed")))
     with pytest.raises(sw.ShardwiseError, match="only while the module that lists it"):

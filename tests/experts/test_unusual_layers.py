@@ -3,6 +3,7 @@
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -10,8 +11,10 @@ from transformers.integrations import moe
 
 import shardwise as sw
 from shardwise._experts.asking import Asking
+from shardwise._experts.local import is_expert
 from tests.experts.models import (
     EVERYTHING,
+    EXPERTS,
     TEXT,
     WIDTH,
     WORDS,
@@ -120,6 +123,43 @@ class WithScale(StackedExperts):
         return super().forward(x, weights, chosen) * self.scale
 
 
+class WithBuffer(StackedExperts):
+    condition = 0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scales", torch.arange(1.0, 1 + EXPERTS) / 4, persistent=False)
+        self.register_buffer("renormalises", torch.tensor(0.0))
+
+    def forward(self, x, weights, chosen):
+        weights = weights.lerp(weights / weights.sum(-1, keepdim=True), self.renormalises)
+        return super().forward(x + self.condition, weights * self.scales[chosen], chosen)
+
+
+class Member(nn.Linear):
+    """Of a list."""
+
+    scale = 1.0
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("shift", torch.zeros(WIDTH), persistent=False)
+        self.tokens, self.averages = 0, False
+
+    def forward(self, x):
+        self.tokens += len(x)
+        if self.averages:
+            self.shift.data.lerp_(x.mean(0), 0.1)
+        return super().forward(x + self.shift).tanh() * self.scale
+
+
+def with_members():
+    model = ByHand("listed", only=4)
+    for layer in model.layers:
+        layer.experts[4] = Member()
+    return model
+
+
 def with_experts(kind, only=None):
     model = ByHand(only=only)
     for layer in model.layers:
@@ -169,6 +209,71 @@ def other_ways_to_depend_on_more(world):
     check(world, partial(with_experts, WithScale), loss=with_own_scale, steps=1)
 
 
+def buffers_that_differ(world):
+    def loss(model, rank, step):
+        experts = model.layers[0].experts
+        experts.scales.data[1] = 2 + rank * (step == 1)
+        experts.renormalises.data.fill_(step == 3)
+        if step == 2:  # equal on all ranks, unlike its gradient
+            row = model.embed(torch.tensor(rank, device=experts.scales.device))
+            experts.condition = row - row.detach()
+        value = loss_of(model, rank, step, skipped=[1])
+        vars(experts).pop("condition", None)
+        return value
+
+    both = pair(partial(with_experts, WithBuffer))
+    for step in range(4):
+        with asks() as spy:
+            step_both(world, both, step, loss, gradients=True)
+        assert spy.called == (step > 0)
+
+
+def attributes_of_listed_experts(world):
+    def loss(model, rank, step):
+        expert = model.layers[0].experts[4]
+        expert.shift.fill_(rank)
+        if rank:
+            expert.scale = 2.0
+        return loss_of(model, rank, step)
+
+    model, *_ = check(world, with_members, loss=loss, steps=1)
+    expert = model.layers[0].experts[4]
+    assert expert.tokens == 2 * (5 + world.rank)
+    expert.averages = True
+    with pytest.raises(sw.ShardwiseError, match="writes a tensor to its `shift`"):
+        loss_of(model, world.rank)
+    expert.averages, expert.scale = False, torch.ones((), requires_grad=True) * 2
+    with pytest.raises(sw.ShardwiseError, match="`scale` requires a gradient"):
+        loss_of(model, world.rank)
+
+
+def gemma_4(world):
+    """Its patch embedder has a table of three dimensions, and takes indices."""
+    sizes = TEXT | {"head_dim": 8, "num_hidden_layers": 1}
+    vision = {key: sizes[key] for key in sizes if "token" not in key and "_tok" not in key}
+    vision |= {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 4}
+    text = sizes | {"global_head_dim": 8, "hidden_size_per_layer_input": 0, "top_k_experts": 2}
+    text |= {"enable_moe_block": True, "num_experts": 3, "moe_intermediate_size": 8}
+
+    def make():
+        torch.manual_seed(0)
+        config = transformers.Gemma4Config(text_config=text, vision_config=vision, image_token_id=3)
+        return transformers.Gemma4ForConditionalGeneration(config)
+
+    def loss(model, rank, step):
+        ids, image = torch.tensor([[5, 6, 7, 8 + step], [5, 3, 3, 9]])[[rank % 2]], {}
+        if rank % 2:
+            image["pixel_values"] = torch.arange(96.0).view(1, 8, 12) / 96
+            image["image_position_ids"] = torch.tensor([[[at % 4, at // 4] for at in range(8)]])
+        return model(input_ids=ids, labels=ids, **image).loss / 10
+
+    model, optimizer, *_ = check(world, make, loss=loss, stage=3)
+    assert [name for name, param in model.named_parameters() if is_expert(param)] == [
+        f"model.language_model.layers.0.experts.{name}_proj" for name in ("gate_up", "down")
+    ]
+    assert optimizer.stats()["tokens_received"]
+
+
 def an_implementation_of_the_users(world):
     def renormalising(module, x, chosen, weights):
         return moe.batched_mm_experts_forward(module, x, chosen, weights / weights.mean())
@@ -187,6 +292,7 @@ def penalty_of_the_layer(world):
 JOBS = [
     *(other_families, flattened_experts, capacity, capacities_of_any_size),
     *(other_ways_to_depend_on_more, an_implementation_of_the_users, penalty_of_the_layer),
+    *(buffers_that_differ, attributes_of_listed_experts, *[gemma_4] * EVERYTHING),
 ]
 
 

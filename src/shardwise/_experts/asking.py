@@ -28,6 +28,7 @@ from shardwise._tensor.collectives import tracked
 from shardwise._tensor.parameter import local_param, split_of
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch.random_state import random_states, seeded
+from shardwise._torch.replay import AutocastStates, autocast_states, autocasting
 from shardwise._torch.tensors import leaves, map_only
 
 _ALIGNMENT = 16  # bytes
@@ -68,7 +69,7 @@ class _Request(NamedTuple):
     job: Job
     arguments: Any  # with a `_Spec` for each tensor
     seed: int
-    autocast: torch.dtype | None
+    autocast: AutocastStates
     gradients: tuple[_Spec, ...] | None = None  # of the floating results, in backward
     trains: bool = False  # the weights' gradients are wanted too
 
@@ -89,17 +90,6 @@ def _tensors(value: object) -> list[Tensor]:
 
 def _filled(value: object, tensors: Iterator[Tensor]) -> Any:
     return map_only(_Spec, lambda _: next(tensors), value)
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
-
-
-def autocasting(device: torch.device, dtype: torch.dtype | None) -> Any:
-    if dtype == autocast_dtype(device):
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 def _move(
@@ -140,7 +130,7 @@ class Asking(Forward):
         arguments = map_only(Tensor, lambda each: whole_of(whole_of(each)), arguments)
         with seeded(_HOST, None, ["cpu"]):  # only a job that draws numbers moves the generator on
             seed = int(torch.randint(2**31, (), device="cpu"))
-        specs, autocast = map_only(Tensor, _Spec.of, arguments), autocast_dtype(device)
+        specs, autocast = map_only(Tensor, _Spec.of, arguments), autocast_states(device)
         requests = {r: _Request(asks[r].job, specs[r], seed + r, autocast) for r in asks}
         used = (
             local_param(param) for each in asks.values() for param in each.job.params(self.module)
@@ -230,7 +220,7 @@ class Asking(Forward):
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded(device, request.seed, kinds := ["cpu", device.type]))
-            stack.enter_context(autocasting(device, request.autocast))
+            stack.enter_context(autocasting(request.autocast))
             stack.enter_context(torch.set_grad_enabled(grads is not None))
             # Not the hooks of a checkpoint that this rank may be in.
             stack.enter_context(

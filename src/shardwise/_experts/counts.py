@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from shardwise._errors import ShardwiseError
+from shardwise._memory.elements import chunk_sums
 from shardwise._params.stage3.saved import hooks_in_force
 from shardwise._torch.autograd import backward_number, in_backward, in_custom_function
 from shardwise._torch.fake import faking
@@ -50,14 +51,19 @@ class Counts:
     region: object = None  # calls that are recomputed together have the same
 
 
-def count(experts: Tensor, size: int) -> tuple[int, ...]:
-    """`experts` has each slot's choice, and `size` for none."""
+def count(experts: Tensor, size: int, compared: list[Tensor]) -> tuple[tuple[int, ...], int]:
+    """`experts` has each slot's choice, and `size` for none.
+
+    A checksum of `compared` comes to the host with the counts.
+    """
     slots = len(experts)
     if faking() or experts.is_meta:  # there are no values, so assume an even load
-        return tuple(slots // size + (expert < slots % size) for expert in range(size))
+        return tuple(slots // size + (expert < slots % size) for expert in range(size)), 0
     # `bincount` would wait a second time.
     totals = experts.new_zeros(size + 1).index_add_(0, experts, torch.ones_like(experts))
-    return tuple(totals.tolist()[:size])
+    sums = [chunk_sums(each).to(experts.device, non_blocking=True) for each in compared]
+    numbers = tuple((torch.cat([totals, *sums]) if sums else totals).tolist())
+    return numbers[:size], hash(numbers[size + 1 :])
 
 
 class History:

@@ -23,8 +23,9 @@ _CHOICES = re.compile(r"(?i)expert|rout|top_?k|ind(ex|ices)|idx|ids$")  # an arg
 _OTHER_INDICES = re.compile(r"(?i)pos(ition)?_|input|layer|patch|cache|type_")
 _HOW = (
     "Pass experts=: an nn.ModuleList of experts, or a module or parameters whose first dimension "
-    "counts the experts; or their classes, names or patterns of names. Experts that are stored in "
-    "another way cannot be divided: leave out expert_parallel(), and stage 3 shards them."
+    "counts the experts; or their classes, names or patterns of names. Experts that are flattened "
+    "into one matrix, or stored in another way, cannot be divided: stack them as (experts, rows, "
+    "columns), or leave out expert_parallel(), and stage 3 shards them."
 )
 
 

@@ -45,6 +45,11 @@ def divided(group: Group, experts: int) -> Split:
     return Split(group, 0, Ownership.balanced(experts, group.size))
 
 
+def part_of(split: Split, tensor: Tensor, rank: int | None = None) -> Tensor:
+    """A rank's part of a tensor that has an entry for each expert. Any other stays whole."""
+    return split.scatter(tensor, rank) if tensor.shape[:1] == (split.ownership.size,) else tensor
+
+
 def is_expert(param: Tensor) -> bool:
     return (split := split_of(param)) is not None and split.of_experts
 
@@ -68,8 +73,7 @@ def own_share(tensor: Tensor, ranks: int, stacked: Split | None = None) -> Tenso
         local = local_param(tensor)
         return _ScaleGradient.apply(local, 1) if tracked(local) else local
     is_weight = isinstance(view_base(tensor), nn.Parameter)
-    if stacked and tensor.shape[:1] == (stacked.ownership.size,):
-        tensor = stacked.scatter(tensor)
+    tensor = part_of(stacked, tensor) if stacked else tensor
     if is_weight:  # or backward would gather it between two of the layer's collectives
         tensor = tensor.clone()
     return _ScaleGradient.apply(tensor, ranks) if tracked(tensor) else tensor

@@ -62,14 +62,9 @@ def _communicates(bucket: Bucket) -> bool:
     return isinstance(bucket, ShardedBucket) and bucket.communicates
 
 
-def with_values(module: nn.Module, values: Values, training: bool) -> nn.Module:
-    """A shallow copy that computes with plain tensors, in the mode of the rank that asks."""
-    twin = _with_values(module, values)
-    return twin if module.training == training else twin.train(training)
-
-
-def _with_values(module: nn.Module, values: Values) -> nn.Module:
-    children = {name: _with_values(each, values) for name, each in all_children(module).items()}
+def with_values(module: nn.Module, values: Values) -> nn.Module:
+    """A shallow copy that computes with plain tensors."""
+    children = {name: with_values(each, values) for name, each in all_children(module).items()}
     params = {name: values(p) for name, p in module.named_parameters("", False, False)}
     twin = rebuilt(module, params, children, (*_HOOKS_THAT_GATHER, *_HOOKS_THAT_SAVE))
     if isinstance(vars(twin).get("forward"), Forward):

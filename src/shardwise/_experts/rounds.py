@@ -15,6 +15,7 @@ from torch import nn
 from shardwise._comm.group import Group
 from shardwise._errors import ShardwiseError
 from shardwise._experts.asking import Ask, Asking
+from shardwise._experts.attributes import Attributes, Table, apply_changes
 from shardwise._experts.layer import Forward, forwards_in
 from shardwise._experts.local import expert_params, is_whole
 from shardwise._experts.owner import Values, with_values
@@ -80,8 +81,11 @@ class Listed(Forward):
         module, loop = self.module, this_thread.loop
         for name, each in loop.module.named_modules() if loop else ():
             if loop and each is module:
-                job = _CallExpert(name, module.training)
-                return loop.ask({self._owner: Ask(job, args, kwargs)})[self._owner]
+                plain, tensors = Attributes.of(module)
+                ask = Ask(_CallExpert(name, plain), (args, kwargs, tensors))
+                result, changes = loop.ask({self._owner: ask})[self._owner]
+                apply_changes(module, changes)
+                return result
         if is_whole(expert_params(module)):
             return self.__wrapped__(*args, **kwargs)
         raise ShardwiseError(
@@ -93,11 +97,13 @@ class Listed(Forward):
 
 class _CallExpert(NamedTuple):
     name: str
-    training: bool
+    plain: Table  # the attributes of the rank that asks
 
     def params(self, module: nn.Module) -> list[nn.Parameter]:
         return list(module.get_submodule(self.name).parameters())
 
-    def __call__(self, module: nn.Module, values: Values, *args: Any, **kwargs: Any) -> Any:
-        twin = with_values(module.get_submodule(self.name), values, self.training)
-        return twin.forward(*args, **kwargs)
+    def __call__(self, module: nn.Module, values: Values, *call: Any, **_: Any) -> Any:
+        args, kwargs, tensors = call
+        twin = with_values(module.get_submodule(self.name), values)
+        (attributes := Attributes(self.plain, tensors)).put_on(twin)
+        return twin.forward(*args, **kwargs), attributes.changes_on(twin)

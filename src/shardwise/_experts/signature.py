@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardwise._experts.attributes import is_plain
 from shardwise._experts.local import Numbers
 from shardwise._torch.tensors import leaves, map_only
 
 _COUNTS_EXPERTS = re.compile(r"(?i)expert(s|_count|_num)?$|^(n|e|num|count|n_?exp|num_exp)$")
 _COUNTS_CHOICES = re.compile(r"(?i)top_?k$|^k$|per_tok|active|selected")
-
-PLAIN = (bool, int, float, str, type(None))
 
 
 class _Role(enum.IntEnum):
@@ -37,7 +36,10 @@ class Signature(NamedTuple):
         cls, args: Any, kwargs: Any, experts: int, expects_slots: bool
     ) -> "tuple[Signature, list[Tensor]] | None":
         """`expects_slots` tells one choice for each token from sequences of one token."""
-        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        given = leaves((args, kwargs))
+        tensors: list[Tensor] = [t for t in given if not (is_plain(t) or isinstance(t, enum.Enum))]
+        if not all(isinstance(each, Tensor) for each in tensors):  # ranks could not compare it
+            return None
         integers = [each for each in tensors if each.dtype in (torch.int64, torch.int32)]
         floats = [each for each in tensors if each.is_floating_point()]
         if len(integers) != 1 or len(floats) not in (1, 2) or len(tensors) != len(floats) + 1:
@@ -55,11 +57,6 @@ class Signature(NamedTuple):
         roles = {id(each): _Role(index) for index, each in enumerate(ordered)}
         arguments = map_only(Tensor, lambda each: roles[id(each)], (args, kwargs))
         return cls(arguments, len(lead), is_flat, top_k, has_slots, choices.dtype, experts), ordered
-
-    @property
-    def options(self) -> list[object]:
-        """Its other arguments, as far as ranks can compare them."""
-        return [each for each in leaves(self.arguments) if type(each) in PLAIN]
 
     def call(
         self,

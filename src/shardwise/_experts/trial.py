@@ -8,35 +8,25 @@ made-up values, so all ranks find the same without communicating.
 """
 
 import contextlib
-import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardwise._activations import snapshot
 from shardwise._errors import ShardwiseError
-from shardwise._experts.local import expert_params, swapped, unsharded
-from shardwise._experts.signature import PLAIN, Signature
+from shardwise._experts.attributes import Attributes
+from shardwise._experts.local import expert_params, part_of, swapped
+from shardwise._experts.signature import Signature
 from shardwise._layout.buckets import ALIGNMENT
 from shardwise._log import warn_once
 from shardwise._tensor.split import Split
-from shardwise._torch.hooks import parameter_and_buffer_tables
 from shardwise._torch.random_state import seeded
+from shardwise._torch.tensors import map_only
 
 _TOKENS, _LEAST_SLOTS, _MOST_SETTINGS = 16, 64, 16
-_OF_TORCH = frozenset(vars(nn.Module())) - {"training"}
-_CONTAINERS = (list, dict, set)
-
-Settings = dict[str, dict[str, object]]  # the plain attributes of each submodule
-
-
-def settings_of(module: nn.Module) -> Settings:
-    return {
-        name: {key: value for key, value in _attributes(each).items() if type(value) in PLAIN}
-        for name, each in module.named_modules()
-    }
 
 
 def dropouts_in(module: nn.Module) -> list[nn.Module]:
@@ -46,16 +36,18 @@ def dropouts_in(module: nn.Module) -> list[nn.Module]:
 
 
 class Verdicts:
-    """Of one layer. They hold for the settings and arguments that were tried."""
+    """Of one layer. They hold for the attributes and arguments that were tried."""
 
     def __init__(self) -> None:
         self._failed_modes: set[bool] = set()  # by `training`
         self._loads: dict[str, dict[int, bool]] = {}
 
+    def may_allow(self, trial: "Trial") -> bool:
+        """As far as can be told without the values of the module's buffers."""
+        return trial.attributes.is_complete and trial.module.training not in self._failed_modes
+
     def allow(self, trial: "Trial", slots: int) -> bool:
         module = trial.module
-        if module.training in self._failed_modes:
-            return False
         if trial.key not in self._loads:
             if not trial.passes(trial.slots_are_independent):
                 self._failed_modes.add(module.training)
@@ -88,13 +80,17 @@ class Trial:
         self.module, self._split, self._signature, self._like = module, split, signature, tensors
         self._call = functools.partial(signature.call, forward)
         *_, (self._rank, self._first, _, self._held) = split.ownership.placed()
-        self.settings = settings_of(module)
-        self.key = repr((signature[1:], signature.options, self.settings))
+        self.attributes = plain, held = Attributes.of(module, skipped="parametrizations")
+        self._outline = repr((signature, plain, map_only(Tensor, Tensor.size, held)))
+        self.checksum = 0  # of the tensors among the attributes
+
+    @property
+    def key(self) -> str:
+        return f"{self._outline} {self.checksum}"
 
     def passes(self, test: Callable[[], bool]) -> bool:
         module, device = self.module, self._like[0].device
         with contextlib.ExitStack() as stack:
-            stack.enter_context(unsharded(list(module.parameters())))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             # Not the hooks of a checkpoint that the real call may be in.
@@ -102,7 +98,7 @@ class Trial:
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
             )
             stack.enter_context(seeded(device, 0))
-            stack.enter_context(_attributes_put_back(module))
+            stack.enter_context(snapshot.Trial(module))
             for each in dropouts_in(module):
                 each.eval()
             self._experts = {param: _made_up(param) for param in expert_params(module)}
@@ -120,12 +116,13 @@ class Trial:
         """In their results and in their gradients."""
         (rows, choices, *weights), dims = self._inputs(), self._signature.token_dims
         inputs, top_k = [each.requires_grad_() for each in (rows, *weights)], choices.shape[1]
-        with self._all_experts(), torch.enable_grad():
-            notes = _Notes(self.module)
+        with self._all_experts(), snapshot.Trial(self.module) as state, torch.enable_grad():
+            held = [each for each in state.tensors if not isinstance(each, nn.Parameter)]
+            copies = list(map(torch.clone, held))
             routing = choices + self._first, *map(torch.clone, weights)
             together = self._call(rows.clone(), *routing, lead=(*[2] * (dims - 1), -1))
-            if notes.have_changed():  # such as an auxiliary loss, of this rank's own tokens
-                return False
+            if state.may_have_effects() or not all(map(torch.equal, held, copies)):
+                return False  # it keeps a value of this rank's tokens, such as an auxiliary loss
             direction = torch.randn_like(together)
             wanted = _with_gradients(together, direction, inputs)
         with self._own_experts(), torch.enable_grad():
@@ -181,9 +178,8 @@ class Trial:
 
     def _own_experts(self) -> contextlib.AbstractContextManager[None]:
         def local(tensor: Tensor, is_stacked: bool) -> Tensor:
-            whole, shape = self._whole(tensor), (self._signature.experts,)
-            fits = tensor in self._experts or (is_stacked and tensor.shape[:1] == shape)
-            return self._split.scatter(whole, self._rank) if fits else whole
+            whole, is_stacked = self._whole(tensor), is_stacked or tensor in self._experts
+            return part_of(self._split, whole, self._rank) if is_stacked else whole
 
         numbers = functools.partial(self._signature.renumbered, self._held)
         return swapped(self.module, local, numbers)
@@ -202,43 +198,3 @@ def _with_gradients(result: Tensor, direction: Tensor, inputs: list[Tensor]) -> 
     if result.requires_grad:
         result.backward(direction.to(result.dtype))
     return [each.detach().float() for each in (result, *(t.grad for t in inputs))]  # type: ignore[union-attr]
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    own = {name: value for name, value in vars(module).items() if name not in _OF_TORCH}
-    return own | parameter_and_buffer_tables(module)[1]
-
-
-class _Notes:
-    """What a forward pass may leave on its module."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._outline, self._tensors = self._read()
-        self._copies = [each.clone() for each in self._tensors]
-
-    def _read(self) -> tuple[list[object], list[Tensor]]:
-        values = [v for each in self._module.modules() for v in _attributes(each).values()]
-        values += [v for each in values if type(each) is dict for v in each.values()]
-        outline: list[object] = [repr(v) if type(v) in PLAIN else id(v) for v in values]
-        outline += [len(each) for each in values if type(each) in _CONTAINERS]
-        return outline, [each for each in values if isinstance(each, Tensor)]
-
-    def have_changed(self) -> bool:
-        is_same = self._read()[0] == self._outline
-        return not (is_same and all(map(torch.equal, self._tensors, self._copies)))
-
-
-@contextlib.contextmanager
-def _attributes_put_back(module: nn.Module) -> Iterator[None]:
-    tables: list[Any] = []
-    for each in module.modules():
-        tables += vars(each), parameter_and_buffer_tables(each)[1]
-        tables += (value for value in _attributes(each).values() if type(value) in _CONTAINERS)
-    before = list(map(copy.copy, tables))
-    try:
-        yield
-    finally:
-        for table, old in zip(tables, before, strict=True):
-            table.clear()
-            (table.extend if isinstance(table, list) else table.update)(old)

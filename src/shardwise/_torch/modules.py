@@ -16,10 +16,10 @@ def rebuilt(
     children: Mapping[str, nn.Module],
     dropped_hooks: Collection[str],
 ) -> nn.Module:
-    """A shallow copy with these parameters and children. It shares the buffers."""
+    """A shallow copy with these parameters and children. It shares the buffers' values."""
     twin = object.__new__(type(module))
     state = vars(twin)
-    state.update(vars(module))
+    state.update(vars(module), _buffers=dict(module._buffers))
     for table, given in ("_parameters", params), ("_modules", children):
         state[table] = {name: None for name, each in state[table].items() if each is None}
         state[table].update(given)
