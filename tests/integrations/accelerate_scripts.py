@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardwise as sw
-from shardwise.integrations.accelerate import Accelerator, _weights
+from shardwise.integrations.accelerate import Accelerator
 from tests.integrations.trainers import Stream, collate, llama, texts
 from tests.support import devices
 
@@ -21,9 +21,7 @@ def ours(**options):
 
 
 def weights(accelerator, model):
-    """On each rank that asks, so that every rank's can be compared."""
-    is_ours = isinstance(accelerator, Accelerator)
-    state = (_weights.whole_weights if is_ours else accelerator.get_state_dict)(model)
+    state = accelerator.get_state_dict(model)
     return {name: value.cpu().clone() for name, value in state.items()}
 
 

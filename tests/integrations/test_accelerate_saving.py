@@ -225,32 +225,58 @@ def test_save_model_streams_the_stock_files(tmp_path):
         assert_same(got, want, 0)
 
 
-def test_get_state_dict_gathers_for_the_main_process(tmp_path):
+def test_get_state_dict_gives_each_rank_a_copy_if_those_fit(tmp_path):
     def job():
-        accelerator, model = ours()(), llama()
-        want = copy.deepcopy(model.state_dict())
-        accelerator.prepare(model, adam(model.parameters()))
+        accelerator, model, target = ours()(), llama(), llama(initializer_range=0.5)
+        want, optimizer = copy.deepcopy(dict(model.state_dict())), adam(model.parameters())
+        model, target, optimizer = accelerator.prepare(model, target, optimizer)
+        best = accelerator.get_state_dict(model)
         ids = torch.arange(2, 6, device=accelerator.device)[None]
-        accelerator.backward(model(ids, labels=ids).loss)  # the loop has ended within a step
-        state, is_main = accelerator.get_state_dict(model), accelerator.is_main_process
-        assert {sw.is_sharded(each) for each in state.values()} == {not is_main}
+        accelerator.backward(model(ids, labels=ids).loss)
+        optimizer.step()
+        for each in model, target:
+            each.load_state_dict(best)
+            assert_same(weights(accelerator, each), want, 0)
+
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_weights, "_host_bytes", lambda: 1)
+            state = accelerator.get_state_dict(model)
+            assert bool(state) == accelerator.is_main_process
             patch.delattr(_weights, "full_state_dict")
-            model.save_pretrained(tmp_path, is_main_process=is_main, state_dict=copy.copy(state))
+            model.save_pretrained(tmp_path, state_dict=copy.copy(state))
             accelerator.save({"model": state}, tmp_path / "state.pt")
             accelerator.wait_for_everyone()
-        best = copy.deepcopy(state)  # as a script for DDP may, on every rank
-        model.load_state_dict(llama(initializer_range=0.5).state_dict())
-        model.load_state_dict(best)
-        accelerator.wait_for_everyone()
-        saved = (
-            load_file(tmp_path / "model.safetensors"),
-            torch.load(tmp_path / "state.pt")["model"],
-        )
-        for each in best, weights(accelerator, model), *saved:
-            assert_same({name: value.cpu() for name, value in each.items()}, dict(want), 0)
+        assert_same(load_file(tmp_path / "model.safetensors"), want, 0)
+        assert_same(dict(torch.load(tmp_path / "state.pt")["model"]), want, 0)
 
-    on_ranks(3, job, shared_memory=False, timeout=20)
+    on_ranks(2, job, shared_memory=False, timeout=20)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("what", ["state dict", "subclass", "second save fails"])
+def test_a_safetensors_file_holds_the_weights(tmp_path, what):
+    def job():
+        accelerator, model = ours()(), Net(0)
+        if what == "subclass":
+            model.register_buffer("mask", torch.ones(3).as_subclass(Tagged))
+        accelerator.prepare(model, adam(model.parameters()))
+        if what == "state dict":
+            accelerator.save(model.state_dict(), path, safe_serialization=True)
+        else:
+            accelerator.save_model(model, tmp_path)
+        if what == "second save fails":
+            with pytest.MonkeyPatch.context() as patch, pytest.raises(sw.CheckpointError):
+                patch.setattr(sw._adapter_api.checkpoints, "_write_tensor", lambda *_: os.mkdir(""))
+                accelerator.save_model(model, tmp_path)
+
+    path, added = tmp_path / "model.safetensors", {"mask": torch.ones(3)}
+    on_ranks(2, job, shared_memory=False, timeout=10)
+    assert_same(
+        load_file(path), dict(Net(0).state_dict(), **added if what == "subclass" else {}), 0
+    )
 
 
 def test_a_file_that_cannot_be_written_fails_on_every_rank(tmp_path):

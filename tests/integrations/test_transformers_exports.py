@@ -56,7 +56,7 @@ def test_a_script_may_call_the_models_own_save_pretrained(tmp_path):
             if stage == 3 or sw.init().is_main:
                 trainer.model.save_pretrained(tmp_path / f"own {stage}")
             state = trainer.accelerator.get_state_dict(trainer.model)
-            assert bool(state) == (stage == 2 or sw.init().is_main)
+            torch.testing.assert_close(state, sw.full_state_dict(trainer.model))
 
     on_ranks(2, job, timeout=20)
     for stage in 2, 3:

@@ -15,6 +15,7 @@ from shardwise._adapter_api.checkpoints import (
     read_extra,
     saved_names,
     set_aside_if_damaged,
+    weight_files,
     without_frozen_base,
 )
 from shardwise._adapter_api.optimizers import (
@@ -149,7 +150,7 @@ __all__ = [  # noqa: RUF022
     "split_over_mesh", "share_random_state_in_group",
     "any_split", "has_example_inputs", "in_forward_or_backward", "split_again",
     # From checkpoints.py.
-    "hiding", "WeightFiles",
+    "hiding", "WeightFiles", "weight_files",
     "random_state_restorer", "read_extra", "saved_names", "has_checkpoint", "set_aside_if_damaged",
     "can_export", "exported_names", "without_frozen_base",
 ]  # fmt: skip

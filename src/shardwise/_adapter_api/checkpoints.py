@@ -23,7 +23,7 @@ from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.recipe import recipe_for
 from shardwise._checkpoint.stages import stage
 from shardwise._checkpoint.staging import withdraw
-from shardwise._checkpoint.storage import PathLike, locate
+from shardwise._checkpoint.storage import LocalPath, PathLike, locate
 from shardwise._comm.world import current_mesh
 from shardwise._errors import CheckpointError
 from shardwise._log import warn
@@ -82,25 +82,28 @@ def can_export(model: nn.Module) -> bool:
     return not (recipe.obstacle or recipe.caveat)
 
 
+def weight_files(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> "WeightFiles | None":
+    """None if its state dict has anything but plain tensors."""
+    try:
+        state = ModelState(model)
+    except CheckpointError:
+        return None
+    files = WeightFiles(state, dtypes)
+    return files if files.specs.keys() == files.values.keys() else None
+
+
 class WeightFiles:
     """A model's state dict for safetensors files, with a tied weight under its first name."""
 
-    def __init__(self, model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
-        state = ModelState(model)
+    def __init__(self, state: ModelState, dtypes: Mapping[str, torch.dtype]) -> None:
         state.require_values()
         entries, ties = state.entries(), {n for tied in state.tensors.values() for n in tied[1:]}
-        self._values = {name: entries.get(name) for name in state.names if name not in ties}
-        self._stored = [names[0] for names in state.tensors.values() if names[0] in self._values]
+        self.values = {name: entries.get(name) for name in state.names if name not in ties}
         self.specs = {
             name: Spec(tuple(value.shape), dtypes.get(name, exact_dtype(value)))
-            for name, value in self._values.items()
+            for name, value in self.values.items()
             if isinstance(value, Tensor) and value.dtype in DTYPE_CODES
         }
-
-    @property
-    def can_hold_all(self) -> bool:
-        """Not tensor subclasses, nor what is no tensor."""
-        return len(self.specs) == len(self._values)
 
     def write(
         self, path: Path, names: Iterable[str], amended: Callable[[Tensor, Tensor], Tensor]
@@ -112,12 +115,9 @@ class WeightFiles:
         group = current_mesh().all
         aligned = sorted(names, key=lambda name: -self.specs[name].dtype.itemsize)
         specs = {name: self.specs[name] for name in aligned}
-        own: dict[str, Any] = {name: self._values[name] for name in self._stored if name in specs}
+        own: dict[str, Any] = {name: value for name, value in self.values.items() if name in specs}
         wholes = whole_values(list(own.values()))
-        values = itertools.chain(
-            ((name, amended(whole.cpu(), t)) for name, (t, whole) in zip(own, wholes, strict=True)),
-            ((name, self._values[name]) for name in specs if name not in own),  # made by hooks
-        )
+        values = ((n, amended(whole.cpu(), t)) for n, (t, whole) in zip(own, wholes, strict=True))
         with stage(group, "write weights", f"write {path}", "Choose a writable folder."):
             try:
                 if group.rank == 0:
@@ -126,15 +126,16 @@ class WeightFiles:
                 deque(wholes, maxlen=0)  # the ranks go on together, even if the disk is full
 
 
-def _write_file(path: Path, specs: dict[str, Spec], values: Iterable[tuple[str, Any]]) -> None:
+def _write_file(path: Path, specs: dict[str, Spec], values: Iterable[tuple[str, Tensor]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
+    # Not in place: a failure would lose the old file, which a loaded model may still map.
+    with LocalPath(path).replacing() as file:
         _write_header(file, specs)
         starts = itertools.accumulate((spec.nbytes for spec in specs.values()), initial=file.tell())
         start_of = dict(zip(specs, starts, strict=False))
         for name, value in values:
             file.seek(start_of[name])
-            _write_tensor(file, value.detach().to(specs[name].dtype))
+            _write_tensor(file, value.to(specs[name].dtype))
 
 
 def exported_names(model: nn.Module) -> set[str]:

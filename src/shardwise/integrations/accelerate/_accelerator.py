@@ -279,7 +279,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         whole = _weights.made_whole(obj, self._sharding.models, for_all=False)
-        super().save(whole, f, safe_serialization)
+        if self._world.is_main:  # the stock method reads the tensors on ranks that write nothing
+            super().save(whole, f, safe_serialization)
 
     def save_model(
         self,

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import json
+import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -23,6 +24,7 @@ from shardwise.integrations.accelerate._replacing import replaced
 from shardwise.integrations.accelerate._roll_call import roll_call
 
 _SAVE = "save_pretrained"
+_MASTER_BYTES = 4
 _dtypes: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.dtype]] = weakref.WeakKeyDictionary()
 
 
@@ -109,10 +111,6 @@ class Deferred(MutableMapping[str, Any]):
         return len(self.whole)
 
 
-class _OnFirstRank(OrderedDict[str, Any]):
-    """The model's own state dict, for the callers of `get_state_dict` that got no whole one."""
-
-
 def _lent(model: nn.Module) -> _Lent | None:
     return method if isinstance(method := vars(model).get("state_dict"), _Lent) else None
 
@@ -160,8 +158,8 @@ def _streamable(model: nn.Module, as_safetensors: bool = True) -> api.WeightFile
     """Every rank calls it."""
     group, remedy = api.current_mesh().all, "Check the state_dict() methods of the model."
     with api.io_step(group, "list the weights", "save the model", remedy):
-        files = api.WeightFiles(model, _dtypes.get(model, {}))
-    if as_safetensors and files.can_hold_all:
+        files = api.weight_files(model, _dtypes.get(model, {})) if as_safetensors else None
+    if files:
         return files
     api.warn_once(
         f"{type(model).__name__} is saved without safetensors, or its state dict has more than "
@@ -218,22 +216,34 @@ def _write_folder(
     return True
 
 
-def whole_weights(model: nn.Module, for_all: bool = True) -> Any:
-    """On every rank that calls it, or else on the first of them."""
+def _whole_weights(model: nn.Module, for_all: bool) -> Any:
+    """On every rank that calls it, or else on the first of them, and empty on the others."""
     if (lent := _lent(model)) and lent.on_demand:
         return Deferred(model)
     if not _needs_others(model):
         return model.state_dict()
     state, callers = roll_call().request(_gather, model, for_all, False, "")
-    if len(callers) == init().size:
-        roll_call().begin()  # so that the others can read theirs, even within a step
-    return state if for_all or init().rank == callers[0] else _OnFirstRank(state)
+    return state if for_all or init().rank == callers[0] else {}
 
 
 def state_dict_of(model: nn.Module) -> Any:
-    """As under FSDP and DeepSpeed, sharded weights are gathered for one rank only."""
-    state = whole_weights(model, for_all=not any(map(is_sharded, model.parameters())))
-    return {} if isinstance(state, _OnFirstRank) and not roll_call().is_enabled else state
+    """For every caller, as under DDP. A model too large for that goes to one, as under FSDP."""
+    params = list(model.parameters())
+    size = sum(p.numel() * (_MASTER_BYTES if p.requires_grad else p.itemsize) for p in params)
+    copies = int(os.environ.get("LOCAL_WORLD_SIZE") or init().size)
+    for_all = size * copies <= _host_bytes() / 2 or not any(map(is_sharded, params))
+    state = _whole_weights(model, for_all)
+    if not (for_all or isinstance(state, Deferred)):
+        api.warn_once(
+            f"A copy of {type(model).__name__} for each rank would take over half of the host's "
+            "memory. So get_state_dict() gives one to the first rank that calls it, and {} to the "
+            "others. For a copy on each, call shardwise.full_state_dict()."
+        )
+    return state
+
+
+def _host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @contextlib.contextmanager
@@ -271,7 +281,7 @@ def made_whole(value: Any, models: Iterable[nn.Module], for_all: bool = True) ->
     for model in models if wanted else ():
         names = {id(p): name for name, p in model.named_parameters() if id(p) in wanted}
         if names:
-            state = whole_weights(model, for_all)
+            state = _whole_weights(model, for_all)
             copies |= {key: state[name] for key, name in names.items() if name in state}
     if not copies:
         return value
@@ -299,10 +309,10 @@ def _wrap_saving(owner: type) -> Callable[[], None]:
 
     @functools.wraps(plain)
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(kwargs.get("state_dict"), _OnFirstRank):
-            return None
-        if kwargs.get("state_dict") is not None:
-            kwargs["state_dict"] = made_whole(kwargs["state_dict"], [model])
+        if (given := kwargs.get("state_dict")) is not None:
+            if not (given or init().is_main):
+                return None  # `get_state_dict` has given the weights to the main process
+            kwargs["state_dict"] = made_whole(given, [model])
             return plain(model, *args, **kwargs)
         if not (roll_call().is_enabled or any(map(is_sharded, model.parameters()))):
             return plain(model, *args, **kwargs)  # under a Trainer, perhaps on one rank alone
