@@ -20,15 +20,15 @@ from shardwise._adapter_api.checkpoints import (
 )
 from shardwise._adapter_api.optimizers import (
     StateDict,
+    connected_to,
     finish_gradient_sync,
     gather_state,
     gives_shards,
+    held_by,
     is_replaced,
     link_of,
     load_optimizer_state,
-    load_plain_state_dict,
     make_plain,
-    no_sync,
     no_sync_if_free,
     plain_state_dict,
     redirected_methods,
@@ -66,8 +66,11 @@ from shardwise._adapter_api.params import (
 )
 from shardwise._adapter_api.splitting import (
     any_split,
+    group_size,
     has_example_inputs,
     in_forward_or_backward,
+    leads_group,
+    materialized,
     share_random_state_in_group,
     split_again,
     split_over_mesh,
@@ -98,7 +101,7 @@ from shardwise._params.stage3.unsharded import UnshardedParameter
 from shardwise._tensor.parameter import SplitParameter
 from shardwise._tensor.randomness import same_random_state_after
 from shardwise._tensor.row_wise import call_row_wise
-from shardwise._tensor.tensor import SplitTensor, whole_of
+from shardwise._tensor.tensor import SplitTensor
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.checkpoint import without_wrappers
 from shardwise._torch.subclasses import CopiedAsPlain, set_class
@@ -125,7 +128,7 @@ __all__ = [  # noqa: RUF022
     "adopt", "constructing", "parameters_in", "whole_values",
     "ParamClasses", "CopiedAsPlain", "Placeholder", "UnshardedParameter",
     "SplitParameter", "SplitTensor", "call_row_wise",
-    "observe_weight_use", "whole_of",
+    "observe_weight_use",
     # Checkpoint files.
     "LocalPath", "Location", "PathLike", "locate", "io_step", "load_converted",
     "make_durable", "new_staging_folder", "pass_over", "publish", "withdraw",
@@ -140,14 +143,14 @@ __all__ = [  # noqa: RUF022
     # From optimizers.py.
     "no_sync_if_free", "link_of", "is_replaced", "gives_shards", "make_plain",
     "whole_weights", "whole_optimizer_state", "load_optimizer_state", "settings_of",
-    "finish_gradient_sync", "no_sync", "redirected_methods", "shard_state_only", "step_with",
-    "gather_state", "plain_state_dict", "load_plain_state_dict", "StateDict",
+    "finish_gradient_sync", "redirected_methods", "shard_state_only", "step_with",
+    "gather_state", "plain_state_dict", "held_by", "connected_to", "StateDict",
     # From params.py.
     "has_managed", "origin_of", "in_gathered_block", "in_pass_or_construction",
     "went_through_shard", "is_all_sharded", "is_managed", "forward_all_gathers", "as_forward",
     "unshard_during_forward", "in_sharded_init", "final_local_shard",
     # From splitting.py.
-    "split_over_mesh", "share_random_state_in_group",
+    "split_over_mesh", "share_random_state_in_group", "group_size", "leads_group", "materialized",
     "any_split", "has_example_inputs", "in_forward_or_backward", "split_again",
     # From checkpoints.py.
     "hiding", "WeightFiles", "weight_files",

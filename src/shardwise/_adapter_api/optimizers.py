@@ -1,6 +1,7 @@
 """Optimizers and gradients."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from shardwise._params.access import full_state_dict
 from shardwise._settings import Settings
 
 StateDict = dict[str, Any]
+Owner = nn.Module | Optimizer  # of parameters
 
 
 def whole_weights(model: nn.Module) -> StateDict:
@@ -60,10 +62,23 @@ def finish_gradient_sync(optimizer: ShardedOptimizer, label: str) -> None:
     optimizer._engine.gradients.finish_sync(label)
 
 
-def no_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """`no_sync` of the optimizer that the model is sharded with, if there is one."""
-    engine = next(engines_of(model.parameters()), None)
-    return engine.gradients.no_sync() if engine else contextlib.nullcontext()
+def held_by(owners: Iterable[Owner]) -> set[int]:
+    """The ids of their parameters."""
+    return {
+        id(param)
+        for each in owners
+        for param in (each.parameters() if isinstance(each, nn.Module) else parameters(each))
+    }
+
+
+def connected_to(params: set[int], owners: Iterable[Owner]) -> set[Owner]:
+    """Those that hold one of these parameters, or share one with such an owner, and so on."""
+    held = {each: held_by([each]) for each in owners}
+    found: set[Owner] = set()
+    while more := [each for each in held if each not in found and held[each] & params]:
+        found.update(more)
+        params = params.union(*(held[each] for each in more))
+    return found
 
 
 def redirected_methods(optimizer: Optimizer) -> dict[str, Any]:
@@ -103,18 +118,15 @@ def plain_state_dict(sharded: ShardedOptimizer, state: dict[Tensor, StateDict]) 
     return save_whole(sharded._engine.adapters[0], state)
 
 
-def load_plain_state_dict(sharded: ShardedOptimizer, state_dict: StateDict) -> None:
-    sharded._engine.require_current()
-    load_whole(sharded._engine.adapters[0], state_dict)
-
-
 # Optimizers that an adapter wraps.
 
 
 def no_sync_if_free(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """`no_sync` where it costs no memory: at stage 1, whose gradients are whole in any case."""
     engine = next(engines_of(model.parameters()), None)
-    return no_sync(model) if engine and engine.settings.stage == 1 else contextlib.nullcontext()
+    if engine and engine.settings.stage == 1:
+        return engine.gradients.no_sync()
+    return contextlib.nullcontext()
 
 
 def link_of(optimizer: Optimizer) -> object:

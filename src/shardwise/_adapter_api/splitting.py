@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise._comm.mesh import SAME_BATCH_AXES
+from shardwise._activations.logits.tensor import Logits
+from shardwise._comm.mesh import SAME_BATCH_AXES, World
 from shardwise._comm.world import current_mesh
 from shardwise._errors import ArgumentError
 from shardwise._experts.finding import ExpertChoice
@@ -24,9 +25,30 @@ from shardwise._tensor.example import example_call
 from shardwise._tensor.parameter import SplitParameter, make_whole, split_of
 from shardwise._tensor.planning import checked_dim
 from shardwise._tensor.split import Split
+from shardwise._tensor.tensor import SplitTensor, whole_of
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.random_state import random_states, set_random_states
 from shardwise._torch.subclasses import set_class
+from shardwise._torch.tensors import leaves, map_only
+
+
+def group_size(world: World) -> int:
+    """How many neighbouring ranks share a batch."""
+    return world.size // world.data_size
+
+
+def leads_group(world: World) -> bool:
+    return world.rank % group_size(world) == 0
+
+
+def materialized(values: Any, purpose: str = "Gathering for metrics") -> Any:
+    """Lazy logits and split tensors as ordinary ones. All ranks of a group call it together."""
+
+    def plain(tensor: Tensor) -> Tensor:
+        return whole_of(tensor.copy_of_values(purpose) if isinstance(tensor, Logits) else tensor)
+
+    has_any = any(isinstance(each, Logits | SplitTensor) for each in leaves(values))
+    return map_only(Tensor, plain, values) if has_any else values
 
 
 def any_split(params: Iterable[Tensor]) -> bool:

@@ -76,7 +76,7 @@ class ZeroRedundancyOptimizer(ShardedOptimizer):
 
     def load_state_dict(self, state_dict: api.StateDict) -> None:
         """Load a plain optimizer's whole state, saved by any number of ranks."""
-        api.load_plain_state_dict(self, state_dict)
+        api.load_optimizer_state(self, state_dict)
         self._consolidated = None
 
     def join_hook(self, **_options: object) -> NoReturn:

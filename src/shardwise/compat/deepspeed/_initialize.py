@@ -74,7 +74,7 @@ def initialize(
     api.require_same(mesh.all, "configuration", facts, "Give every rank the same configuration.")
     settings.report_ignored()
     if plain is None:  # there is no state to offload
-        options = {name: value for name, value in options.items() if "offload" not in name}
+        options = api.without_offload(options)
     engine = DeepSpeedEngine(model, settings, shard(model, plain, **options), plain, scheduler)
     engine.collate_fn = collate_fn
     if training_data is not None:

@@ -120,7 +120,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
-        if _data_ranks.group_size(self._world) > 1:
+        if api.group_size(self._world) > 1:
             prepared.__class__ = _data_ranks.Scheduler
         return prepared
 
@@ -236,19 +236,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def gather(self, tensor: Any) -> Any:
         roll_call().communicate()
-        return _data_ranks.of_leaders(super().gather(_data_ranks.built(tensor)), self._world)
+        return _data_ranks.of_leaders(super().gather(api.materialized(tensor)), self._world)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         roll_call().communicate()
-        input_data = _data_ranks.built(input_data)
+        input_data = api.materialized(input_data)
         if use_gather_object or not all(isinstance(x, Tensor) for x in api.leaves(input_data)):
-            input_data = input_data if _data_ranks.leads_group(self._world) else []
+            input_data = input_data if api.leads_group(self._world) else []
             use_gather_object = True
         return super().gather_for_metrics(input_data, use_gather_object)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         roll_call().communicate()
-        tensor = _data_ranks.built(tensor)
+        tensor = api.materialized(tensor)
         if reduction == "sum":
             tensor = _data_ranks.only_on_leaders(tensor, self._world)
         return super().reduce(tensor, reduction, scale)

@@ -14,18 +14,9 @@ from accelerate.utils import recursively_apply, slice_tensors  # type: ignore[im
 from torch import Tensor
 
 from shardwise import ShardwiseError, World, init
-from shardwise import _adapter_api as api
+from shardwise._adapter_api import group_size, leads_group
 from shardwise.integrations.accelerate._replacing import replaced
 from shardwise.integrations.accelerate._roll_call import roll_call
-
-
-def group_size(world: World) -> int:
-    """How many neighbouring ranks share a batch."""
-    return world.size // world.data_size
-
-
-def leads_group(world: World) -> bool:
-    return world.rank % group_size(world) == 0
 
 
 @contextlib.contextmanager
@@ -37,19 +28,6 @@ def as_data_ranks() -> Iterator[None]:
             yield
     finally:
         AcceleratorState()  # which copies that state
-
-
-def built(values: Any) -> Any:
-    """Lazy and split tensors as ordinary ones. All ranks of a group must read those together."""
-
-    def build(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, api.Logits):
-            tensor = tensor.copy_of_values("Gathering for metrics")
-        return api.whole_of(tensor)
-
-    kinds = api.Logits, api.SplitTensor
-    has_any = any(isinstance(each, kinds) for each in api.leaves(values))
-    return api.map_only(Tensor, build, values) if has_any else values
 
 
 def of_leaders(gathered: Any, world: World) -> Any:

@@ -1,7 +1,7 @@
 """Shards models and optimizers as they are prepared, in whatever order and combination."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from accelerate.utils import broadcast_object_list  # type: ignore[import-untyped]
@@ -53,8 +53,8 @@ class Sharding:
             )
         self._models.update(dict.fromkeys(models))
         # An optimizer that takes over parameters replaces their earlier one.
-        taken = _params_of(new)
-        for earlier in [each for each in self._optimizers if _params_of([each]) & taken]:
+        taken = api.held_by(new)
+        for earlier in [each for each in self._optimizers if api.held_by([each]) & taken]:
             del self._optimizers[earlier]
         self._optimizers.update(dict.fromkeys(new))
         for model in models:
@@ -65,12 +65,7 @@ class Sharding:
                 self._shard(*self._connected_to(optimizer), for_evaluation)
 
     def _connected_to(self, first: nn.Module | Optimizer) -> tuple[list[Any], list[Any]]:
-        owners: list[nn.Module | Optimizer] = [*self._models, *self._optimizers]
-        known = {each: _params_of([each]) for each in owners}
-        found, params = {first}, set(known[first])
-        while more := [each for each in known if each not in found and known[each] & params]:
-            found.update(more)
-            params.update(*(known[each] for each in more))
+        found = {first, *api.connected_to(api.held_by([first]), [*self._models, *self._optimizers])}
         return [m for m in self._models if m in found], [o for o in self._optimizers if o in found]
 
     def _shard(
@@ -131,11 +126,3 @@ def _shard_with(model: nn.Module, optimizers: list[Optimizer], options: dict[str
     shard(model, optimizers, **options)
     for each, state in zip(earlier, states, strict=True):
         api.load_optimizer_state(each, state)
-
-
-def _params_of(owners: Iterable[nn.Module | Optimizer]) -> set[int]:
-    return {
-        id(param)
-        for each in owners
-        for param in (each.parameters() if isinstance(each, nn.Module) else api.parameters(each))
-    }

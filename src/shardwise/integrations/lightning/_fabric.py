@@ -30,13 +30,10 @@ _IN_FOLDER = "shardwise: in the folder"  # stands for a module or an optimizer a
 
 
 class _Accumulation(_BackwardSyncControl):
-    def __init__(self, stage: int) -> None:
-        self._stage = stage
-
     def no_backward_sync(
         self, module: nn.Module, enabled: bool
     ) -> contextlib.AbstractContextManager[None]:
-        return gradients.accumulating(module, self._stage) if enabled else contextlib.nullcontext()
+        return api.no_sync_if_free(module) if enabled else contextlib.nullcontext()
 
 
 class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
@@ -45,7 +42,7 @@ class ShardwiseFabricStrategy(FindsTasks, DDPStrategy):
     def __init__(self, stage: int = 3, *, state_dict_type: str = "full", **options: Any) -> None:
         self._options = Options(stage, state_dict_type, options, "precision")
         super().__init__(**self._options.for_lightning)
-        self._backward_sync_control = _Accumulation(stage)
+        self._backward_sync_control = _Accumulation()
         self._setups = _Setups(self._options)
 
     def __repr__(self) -> str:
@@ -262,51 +259,33 @@ class _Setups:
         """Returns the optimizers for Fabric to wrap."""
         if module is not None:
             self._modules[module] = None
-        taken = _ids([param for each in optimizers for param in api.parameters(each)])
+        taken = api.held_by(optimizers)
         # An earlier optimizer of the same parameters is replaced, and says so if it is stepped.
-        self._unused = [each for each in self._unused if taken.isdisjoint(_held(each.optimizer))]
-        modules, earlier = self._connected_to(
-            taken | (_held(module) if module is not None else set())
+        self._unused = [each for each in self._unused if not taken & api.held_by([each.optimizer])]
+        found = api.connected_to(
+            taken if module is None else taken | api.held_by([module]),
+            [*self._modules, *(each.optimizer for each in self._unused)],
         )
+        modules = [each for each in self._modules if each in found]
+        earlier = [each for each in self._unused if each.optimizer in found]
         for each in earlier:
             each.restore()
         added = [_Unused(each, dict(vars(each)), dict(each.state)) for each in optimizers]
         together = [each.optimizer for each in (*earlier, *added)]
         self._options.shard(modules[0] if len(modules) == 1 else nn.ModuleList(modules), together)
 
-        trainable = [
-            param for each in modules for param in each.parameters() if param.requires_grad
-        ]
+        trainable = {id(p) for each in modules for p in each.parameters() if p.requires_grad}
         self._unused += added
         for optimizer in optimizers:
             optimizer.register_step_pre_hook(lambda stepped, *_: self.note_use(stepped))
         # Fabric's wrapper bypasses all but the methods of a class, so it is best given ours. That
         # stands for all connected optimizers, so this must be the only one there will be.
-        if len(together) == len(optimizers) == 1 and taken >= _ids(trainable):
+        if len(together) == len(optimizers) == 1 and taken >= trainable:
             return [api.sharded_form(optimizers[0]) or optimizers[0]]
         return list(optimizers)
-
-    def _connected_to(self, params: set[int]) -> tuple[list[nn.Module], list[_Unused]]:
-        while True:
-            modules = [each for each in self._modules if params & _held(each)]
-            earlier = [each for each in self._unused if params & _held(each.optimizer)]
-            members: list[nn.Module | Optimizer] = [*modules, *(each.optimizer for each in earlier)]
-            if (reached := params.union(*map(_held, members))) == params:
-                return modules, earlier
-            params = reached
 
     def note_use(self, optimizer: Optimizer) -> None:
         """Its state is now sharded, so it cannot be sharded again with a later optimizer."""
         if self._unused:
             used = api.sharded_form(optimizer)
             self._unused = [e for e in self._unused if api.sharded_form(e.optimizer) is not used]
-
-
-def _ids(params: Sequence[Tensor]) -> set[int]:
-    return set(map(id, params))
-
-
-def _held(holder: nn.Module | Optimizer) -> set[int]:
-    return _ids(
-        list(holder.parameters()) if isinstance(holder, nn.Module) else api.parameters(holder)
-    )

@@ -1,6 +1,5 @@
 """Accumulation, clipping and loss scaling, as both strategies do them."""
 
-import contextlib
 import math
 
 import torch
@@ -9,11 +8,6 @@ from torch.optim import Optimizer
 
 from shardwise import GradScaler
 from shardwise import _adapter_api as api
-
-
-def accumulating(model: nn.Module, stage: int) -> contextlib.AbstractContextManager[None]:
-    """Stages 2 and 3 go on reducing, since waiting would keep whole gradients."""
-    return api.no_sync(model) if stage == 1 else contextlib.nullcontext()
 
 
 def clip_by_norm(

@@ -84,12 +84,6 @@ class Options:
             api.shard_for_evaluation(model, api.without_offload(self._for_shard))
 
 
-def ranks_to_a_batch() -> int:
-    """They are neighbours."""
-    world = init()
-    return world.size // world.data_size
-
-
 def sampler_options() -> dict[str, Any]:
     world = init()
     return {"num_replicas": world.data_size, "rank": world.data_rank}

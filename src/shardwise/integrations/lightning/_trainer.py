@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from shardwise import CheckpointError, ShardwiseError
+from shardwise import CheckpointError, ShardwiseError, init
 from shardwise import _adapter_api as api
 from shardwise._adapter_api import (
     current_mesh,
@@ -25,12 +25,7 @@ from shardwise._adapter_api import (
 )
 from shardwise.integrations.lightning import _checkpoints as checkpoints
 from shardwise.integrations.lightning import _gradients as gradients
-from shardwise.integrations.lightning._options import (
-    FindsTasks,
-    Options,
-    ranks_to_a_batch,
-    sampler_options,
-)
+from shardwise.integrations.lightning._options import FindsTasks, Options, sampler_options
 from shardwise.integrations.lightning._signals import defer_signals
 
 _FOLDER = "shardwise_folder"  # in a loaded checkpoint whose tensors are still on disk
@@ -74,7 +69,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         self._options.init_world(self.root_device, self.world_size)
-        if (step := ranks_to_a_batch()) > 1 and self._data_group is None:
+        if (step := api.group_size(init())) > 1 and self._data_group is None:
             columns = [list(range(first, self.world_size, step)) for first in range(step)]
             self._data_group, _ = dist.new_subgroups_by_enumeration(columns)
 
@@ -140,7 +135,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Any:
-        with gradients.accumulating(self._module, self._options.stage):
+        with api.no_sync_if_free(self._module):
             yield
 
     def _as_forward(self, wanted: bool = True) -> contextlib.AbstractContextManager[object]:
@@ -163,9 +158,7 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
         with self._as_forward():
             outputs = super().predict_step(*args, **kwargs)
         # They are kept, and may be read by one rank alone or after the weights have changed.
-        if any(isinstance(each, api.Logits | api.SplitTensor) for each in api.leaves(outputs)):
-            return api.map_only(Tensor, _with_values, outputs)
-        return outputs
+        return api.materialized(outputs, "Predicting")
 
     def on_predict_end(self) -> None:
         """Lightning repeats no sample here. So serve the ranks that have a batch more."""
@@ -234,14 +227,9 @@ class ShardwiseStrategy(FindsTasks, DDPStrategy):
             load_optimizer_state(optimizer, saved)
 
 
-def _with_values(tensor: Tensor) -> Tensor:
-    is_lazy = isinstance(tensor, api.Logits)
-    return api.whole_of(tensor.copy_of_values("Predicting") if is_lazy else tensor)  # type: ignore[attr-defined]
-
-
 def _count_each_batch_once(model: nn.Module) -> None:
     """Or torchmetrics would count a batch once for each rank that shares it."""
-    if ranks_to_a_batch() > 1:
+    if api.group_size(init()) > 1:
         for metric in model.modules():
             if isinstance(metric, Metric) and not (metric.process_group or metric.dist_sync_fn):
                 # Not a process group, which would keep the metric from being copied.
@@ -249,4 +237,4 @@ def _count_each_batch_once(model: nn.Module) -> None:
 
 
 def _from_data_ranks(state: Tensor, group: Any = None) -> list[Tensor]:
-    return gather_all_tensors(state, group)[:: ranks_to_a_batch()]
+    return gather_all_tensors(state, group)[:: api.group_size(init())]

@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 from transformers.trainer_utils import has_length
 
 from shardwise import _adapter_api as api
-from shardwise._adapter_api import ArgumentError, current_mesh
+from shardwise._adapter_api import ArgumentError, current_mesh, group_size, leads_group
 from shardwise.integrations.accelerate import Accelerator
-from shardwise.integrations.accelerate._data_ranks import built, group_size, leads_group
 from shardwise.integrations.accelerate._sharding import Sharding
 from shardwise.integrations.transformers._loader import RankLoader, warn_if_divided_twice
 from shardwise.integrations.transformers._private import replaced
@@ -114,7 +113,7 @@ class TrainerAccelerator(Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Every sample once, though the ranks' batches differ in size or are the same batch."""
-        input_data, world = built(input_data), self._world
+        input_data, world = api.materialized(input_data), self._world
         counts = self.own_samples != 0 and leads_group(world)
         if use_gather_object or not all(
             isinstance(each, Tensor) for each in api.leaves(input_data)

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardwise._adapter_api import current_mesh, warn_once
-from shardwise.integrations.accelerate._data_ranks import group_size, leads_group
+from shardwise._adapter_api import current_mesh, group_size, leads_group, warn_once
 from shardwise.integrations.transformers._private import replaced
 
 _IGNORED_LABEL = -100

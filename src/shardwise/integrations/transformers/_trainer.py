@@ -15,10 +15,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import shardwise as sw
 from shardwise import _adapter_api as api
-from shardwise._adapter_api import ArgumentError, current_mesh, warn_once
+from shardwise._adapter_api import ArgumentError, current_mesh, group_size, warn_once
 from shardwise.compat.deepspeed._config import Config
 from shardwise.compat.deepspeed._scaler import LossScaler
-from shardwise.integrations.accelerate._data_ranks import group_size
 from shardwise.integrations.accelerate._weights import only_dtype
 from shardwise.integrations.transformers import _arguments, _folders, _private
 from shardwise.integrations.transformers._accelerator import TrainerAccelerator
