@@ -185,6 +185,21 @@ def test_a_split_model_is_run_and_edited_alone(axis, build, tmp_path):
     on_ranks(2, lambda: [job(stage) for stage in (2, 3)], **{axis: 2}, timeout=30)
 
 
+def test_the_main_process_casts_up_to_save_as_diffusers_lora_scripts_do():
+    def job():
+        model = Net(0)
+        model.layers[0].requires_grad_(False).bfloat16()
+        want = {name: value.clone() for name, value in model.state_dict().items()}
+        accelerator, model, _ = prepared(ours(), model)
+        if accelerator.is_main_process:
+            state = model.to(torch.float32).state_dict()
+            assert all(state[name].cpu().equal(want[name].float()) for name in want)
+        accelerator.end_training()
+        assert_same(weights(accelerator, model), want, 0)
+
+    on_ranks(2, job, timeout=10)
+
+
 def test_tensor_groups_that_run_for_longer_leave_the_model_sharded():
     def job():
         accelerator, model, _ = prepared(ours(), llama())

@@ -37,6 +37,10 @@ _MADE_WHOLE = (
     "Only some ranks use the sharded weights here, so every rank holds the whole model until they "
     "are done. If it does not fit, run this code on all ranks."
 )
+_CAST_UNDONE = (
+    "One rank has cast a sharded model to a wider dtype. That lasted only until the ranks met "
+    "again, here. To keep the dtype, cast the model before accelerator.prepare()."
+)
 _DISCARDED = (
     "Another rank is saving a model or optimizer that this one has discarded, with its shards. "
     "Call accelerator.wait_for_everyone() before you delete it."
@@ -232,12 +236,21 @@ class RollCall:
         whole = contextlib.ExitStack()
         sharded: Any = [model for model in chosen if any(map(is_sharded, model.parameters()))]
         whole.enter_context(gathered(sharded, modifier_rank=modifier))
+        whole.callback(_undo_upcasts, {p: p.dtype for each in sharded for p in each.parameters()})
         self._whole = whole
 
     def _reshard(self) -> None:
         whole, self._whole = self._whole, None
         if whole:
             whole.close()
+
+
+def _undo_upcasts(dtypes: dict[nn.Parameter, torch.dtype]) -> None:
+    """Scripts cast up to save. Shards keep their dtype; `gathered` refuses a cast that rounds."""
+    for param, dtype in dtypes.items():
+        if dtype != param.dtype == torch.promote_types(dtype, param.dtype):
+            api.warn_at_user_line("lone cast", _CAST_UNDONE, any_rank=True)
+            param.data = param.data.to(dtype)
 
 
 def _ranks_of_split_model() -> int:
