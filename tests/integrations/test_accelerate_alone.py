@@ -319,6 +319,19 @@ def test_an_edit_within_a_step_must_be_every_ranks(axis, build, name, stage):
     on_ranks(2, job, **{axis: 2}, timeout=10)
 
 
+def test_saving_shows_a_lone_edit_of_a_weight_that_tensor_ranks_hold_whole(tmp_path, caplog):
+    def job():
+        accelerator, model, _ = prepared(ours(stage=2), llama())
+        accelerator.save_state(tmp_path / "same")
+        assert "differently" not in caplog.text
+        if accelerator.is_main_process:
+            model.model.norm.weight.data.mul_(2)
+        accelerator.save_state(tmp_path / "edited")
+        return "edited model.norm.weight differently" in caplog.text
+
+    assert on_ranks(2, job, tensor_parallel=2, timeout=10)[0]
+
+
 def test_a_collective_of_the_programs_own_ends_the_wait(tmp_path):
     def job():
         objects = prepared(ours(stage=2))

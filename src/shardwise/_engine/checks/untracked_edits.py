@@ -23,6 +23,7 @@ from shardwise._memory.elements import HostCopy, as_bytes, checksum, chunk_sums
 from shardwise._params.param import Bucket, ShardedParam, sharded_param
 from shardwise._params.replicated.bucket import ReplicatedBucket
 from shardwise._params.rounded_copies import plain
+from shardwise._tensor.parameter import split_of
 from shardwise._torch.tensors import norms
 
 WEIGHTS, GRADIENTS = "weights", "gradients"
@@ -163,8 +164,10 @@ def compare_whole_weights(named: Mapping[Tensor, list[str]]) -> None:
     groups: dict[Group, dict[str, Tensor]] = {}
     for param, (name, *_) in named.items():
         if (sparam := sharded_param(param)) and isinstance(sparam.bucket, ReplicatedBucket):
-            group = sparam.bucket.group.with_replicas
-            if group.size > 1 and not group.is_fake:
+            holders, mesh = [sparam.bucket.group.with_replicas], sparam.bucket.mesh
+            if mesh.world.tensor_size > 1 and not split_of(param):
+                holders.append(mesh.tensor())
+            for group in (each for each in holders if each.size > 1 and not each.is_fake):
                 sparam.bucket.wait_for_weights()
                 groups.setdefault(group, {})[name] = _as_numbers(plain(sparam.param))
     for group, weights in groups.items():
