@@ -231,6 +231,22 @@ def test_an_accelerator_leaves_room_for_temporaries_that_it_has_seen():
     run_ranks(1, job, transport="simulated")
 
 
+def test_a_batch_without_room_for_temporaries_that_were_seen_is_refused():
+    def job(_world):
+        limit, model = needed(Stack, ROWS, recompute=True) + 100_000, Stack()
+        optimizer = sw.shard(model, sgd(model.parameters()), memory=limit)
+        train(model, optimizer, {0: ROWS}, steps=1)
+        torch.zeros(limit // 2)  # between the steps, which says nothing about a batch
+        train(model, optimizer, {0: ROWS}, steps=1)
+        torch.accelerator.reset_peak_memory_stats()
+        model.blocks[0].register_forward_hook(lambda *_: torch.zeros(limit // 4).dim() and None)
+        train(model, optimizer, {0: ROWS}, steps=1)
+        with pytest.raises(sw.ShardwiseError, match=r"does not fit.*an earlier batch showed"):
+            train(model, optimizer, {0: ROWS}, steps=1)
+
+    run_ranks(1, job, transport="simulated")
+
+
 def test_it_logs_once_and_leaves_copies_and_discarded_models_alone():
     def job(world):
         gc.disable()

@@ -9,6 +9,10 @@ pass to come. Only temporaries are estimated, from the largest tensor that each 
 Each rank decides for its own batch, except that ranks must repeat a block together if it issues
 collectives. A rank whose batch cannot fit tells the others when forward ends, if they run forward
 in step. Otherwise they may be anywhere, and it tells them in the exchange before the update.
+
+An accelerator's allocator shows what the estimate missed. That counts as a need of later batches,
+which are refused if they have no room for it. So only a peak between a forward pass and that
+exchange counts: evaluation, generation or saving between the steps must not end a job.
 """
 
 import weakref
@@ -34,6 +38,7 @@ from shardwise._torch.tensors import leaves
 
 # Temporaries in a block unlike the one before. It may also make masks and biases for later ones.
 _UNFORESEEN = 5
+_MISSED = "temporaries that an earlier batch showed"
 _ALIKE = 0.8  # of the largest block; the earliest such block goes first, since it is needed last
 
 
@@ -43,6 +48,12 @@ class Choice(NamedTuple):
     recomputed: int = 0
     offloaded_bytes: int = 0
     peak_bytes: int = 0
+
+
+def _weakly(method: Callable[..., object]) -> Callable[..., object]:
+    """The model may outlive its engine."""
+    reference = weakref.WeakMethod(method)
+    return lambda *args: (alive := reference()) and alive(*args)
 
 
 class Budget:
@@ -68,16 +79,15 @@ class Budget:
         self._unused: set[UnitCost] = set()
         self._latest_units: set[UnitCost] = set()
         self._is_short = False  # nothing is left to free before the open segment
-        self._correction = self._high_water = self._forward_peak = 0
-        self._has_logged = self._was_training = self._in_forward = False
+        self._missed = self._high_water = self._forward_peak = 0
+        self._has_logged = self._was_training = self._in_forward = self._in_step = False
         self._built = 0  # bytes of logits, since the latest forward pass
         self._head_segment: Segment | None = None
         self._bare_work = 0  # of an output layer that may run anywhere after the last block
-        record = weakref.WeakMethod(self._record)  # the blocks may outlive their engine
-        self.recompute = Recompute(model, share, lambda call: (alive := record()) and alive(call))
+        self.recompute = Recompute(model, share, _weakly(self._record))
         self._watcher = Watcher(model, weakref.proxy(self))
-        expect = weakref.WeakMethod(self._expect_logits)
-        chunked_loss.call_before_build(lambda nbytes: (alive := expect()) and alive(nbytes))
+        chunked_loss.call_before_build(_weakly(self._expect_logits))
+        peers.before_exchange = _weakly(self._end_step)
 
     def remove(self) -> None:
         self.recompute.remove()
@@ -110,7 +120,9 @@ class Budget:
         for _, entry in self._ledger.note(tensors_in(inputs)):
             entry.stays = True
         if self._offloads:
-            self._ask_allocator(holdings)
+            others = self._ask_allocator() - holdings.allocated - self._ledger.total
+            holdings.steady["other tensors"] = max(0, others) + self.limit // 200
+            holdings.steady[_MISSED], self._in_step = self._missed, True
         self._base = sum(holdings.steady.values()) + holdings.gradients
         self._unused = {cost.bucket.unit for cost in holdings.params.values()}
         self._latest_units, self._forward_peak = set(), 0
@@ -124,21 +136,30 @@ class Budget:
             if alive.intersection(each) and not any(segment.is_spent for segment in each)
         ]
 
-    def _ask_allocator(self, holdings: Holdings) -> None:
-        """It knows of the user's other tensors, and of temporaries that the estimate missed."""
+    def _end_step(self) -> None:
+        if self._in_step:
+            self._ask_allocator()
+            self._in_step = False
+
+    def _ask_allocator(self) -> int:
+        """Returns the bytes of all tensors, and learns from a new peak above the limit."""
         stats = torch.accelerator.memory_stats(self._device)
         allocated, peak = (stats.get(f"allocated_bytes.all.{n}", 0) for n in ("current", "peak"))
-        known = holdings.allocated + self._ledger.total
-        holdings.steady["other tensors"] = max(0, allocated - known) + self.limit // 200
         if peak > max(self.limit, self._high_water) and 0 < self.choice.peak_bytes <= self.limit:
-            self._correction = max(self._correction, peak - self.choice.peak_bytes)
+            where = "in the update or between the steps, where recomputing cannot help."
+            if self._in_step:
+                self._missed += peak - self.choice.peak_bytes
+                where = (
+                    "in temporaries that Shardwise cannot foresee. Later batches leave room for "
+                    "them, or raise if they cannot."
+                )
             warn_at_user_line(
-                "over the memory limit",
-                f"This rank's tensors took {size(peak)}, above memory={size(self.limit)}, in "
-                "temporaries that Shardwise cannot foresee. Later batches leave room for them.",
+                ("over the memory limit", self._in_step),
+                f"This rank's tensors took {size(peak)}, above memory={size(self.limit)}, {where}",
                 any_rank=True,
             )
         self._high_water = peak
+        return int(allocated)
 
     def enter(
         self, module: nn.Module, params: list[nn.Parameter], inputs: Any, is_block: bool
@@ -282,7 +303,7 @@ class Budget:
 
     def _make_room(self, work: int) -> None:
         beside = self._base + self._gathered + max(work, self._bare_work)
-        room = self.limit - self._correction - beside
+        room = self.limit - beside
         if self._ledger.total > room and not self._is_short:
             self._is_short = not self._free(self._segments()[:-1], room, moves_ahead=True)
         self._forward_peak = max(self._forward_peak, self._ledger.total + beside)
@@ -309,8 +330,9 @@ class Budget:
         needs, update = projection.backward_needs(
             segments, list(book.entries.values()), self._holdings
         )
+        update.pop(_MISSED, None)
         for index, need in enumerate(needs):
-            room = before + self.limit - self._correction - sum(need.values())
+            room = before + self.limit - sum(need.values())
             if book.total > room and frees:
                 self._free(segments[:index], room)
             need[projection.ACTIVATIONS] -= before - book.total

@@ -27,6 +27,7 @@ class Peers:
         self._issued_before = 0
         self._failure: str | None = None
         self._asked_in, self._all_fit = -1, True
+        self.before_exchange: Callable[[], object] = lambda: None
         # So no rank may drop a block on its own.
         self.repeat_together = bool(self._partners or self._experts)
 
@@ -62,6 +63,7 @@ class Peers:
         return self._all_fit
 
     def payload(self) -> object:
+        self.before_exchange()
         return self._failure
 
     def compare(self, replies: Replies) -> None:
