@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise import _log
+from shardwise._activations import tiles
+from shardwise._activations.recompute import Recompute
 from shardwise._comm.world import current_mesh
 from shardwise._tensor.rules import elementwise
 from shardwise._tensor.tensor import in_context, whole_of
@@ -191,6 +193,9 @@ class Quantising(Conditioned):
         weight = at("weight", self.first.weight).t()
         tokens = F.linear(self.last(tokens), weight, self.earlier).tanh()
         scale = self.head(at("pooled", self.latent(tokens.mean(1))).sin())[:, None]
+        if place == "loss":
+            scores = self.head(Bending.apply(tokens.mean(1)))
+            scale = F.cross_entropy(scores, torch.arange(3, device=scores.device)) * scale
         if place == "checkpoint":
             return checkpoint(self.norm, tokens, Bending.apply(scale), use_reentrant=True)
         return self.norm(tokens, scale)
@@ -202,7 +207,7 @@ class Scaling(nn.Sequential):
 
 
 def functions_on_whole_tensors_get_the_gradient(world):
-    for place in "weight", "pooled", "checkpoint", "earlier":
+    for place in "weight", "pooled", "loss", "checkpoint", "earlier":
         results, plain = [], Quantising(Scaling(nn.Linear(4, 4)))
         model = copy.deepcopy(plain)
         if world.tensor_size > 1:
@@ -221,12 +226,35 @@ def functions_on_whole_tensors_get_the_gradient(world):
 def functions_on_own_tokens_warn(world):
     class ClampingExperts(nn.Linear):
         def forward(self, tokens, top_k_index=None, top_k_weights=None):
-            return F.linear(tokens, Clamping.apply(self.weight))
+            weight = Clamping.apply(self.weight) if place == "inside" else self.weight
+            return F.linear(tokens, weight, self.kept)
 
     model, _ = twins(nn.Sequential(nn.Linear(4, 4), ClampingExperts(4, 4)))
-    with warnings() as said:
-        model(values(0))
-    assert "Clamping in it sees only this rank's term" in str(said)
+    model[0].register_forward_hook(lambda _m, _args, out: out * Clamping.apply(model[0].bias))
+    for place in "inside", "before", "elsewhere":
+        model[1].kept = 2 * (Clamping.apply(model[1].bias) if place == "before" else model[1].bias)
+        with warnings() as said:
+            model(values(0))
+        assert ("Clamping, whose result it uses" in str(said)) == (place != "elsewhere"), place
+
+
+def functions_before_tiles_get_the_gradient(world):
+    class Kept(nn.Linear):
+        def forward(self, tokens):
+            return F.linear(tokens, self.weight, self.kept).tanh()
+
+    results, blocks = [], [nn.Sequential(Kept(4, 4)) for _ in range(2)]
+    for each in twins(nn.Sequential(*blocks)):
+        owner = Recompute(each, 1.0)
+        for [layer] in each:
+            layer.kept = Bending.apply(layer.bias)
+        small = mock.patch.multiple(tiles, _TILE_ROWS=4, _FEWEST_TILES=2, _TOKENS_PER_FEATURE=0)
+        with small, warnings() as said:
+            each(values(0)).sin().sum().backward()
+        assert not world.is_main or "runs in tiles" in str(said)
+        owner.remove()
+        results.append(gradients(each))
+    close(*results)
 
 
 def trains_what_is_not_the_models(world):
@@ -248,6 +276,7 @@ def trains_what_is_not_the_models(world):
 def test_hooks_are_right_or_loud():
     checks = [hooks_get_the_gradient, hooks_on_terms_warn, functions_get_the_gradient]
     checks += [functions_on_whole_tensors_get_the_gradient, functions_on_own_tokens_warn]
+    checks += [functions_before_tiles_get_the_gradient]
     on_ranks(2, [*checks, trains_what_is_not_the_models], context_parallel=2)
 
 

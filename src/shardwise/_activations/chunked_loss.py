@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise._activations.logits import losses  # noqa: F401 (registers the rules)
-from shardwise._activations.logits.formula import Projection, autocast_dtype
+from shardwise._activations.logits.formula import Projection
 from shardwise._activations.logits.labels import Labels, follow_labels, label_arguments
 from shardwise._activations.logits.output_layer import find_output_layers
 from shardwise._activations.logits.tensor import Logits
@@ -26,6 +26,7 @@ from shardwise._params.param import stored_param
 from shardwise._params.stage3.runtime import runtime
 from shardwise._params.stage3.unit import unit_of
 from shardwise._params.stage3.unsharded import UnshardedView
+from shardwise._tensor.casting import autocast_dtype
 from shardwise._tensor.collectives import tracked
 from shardwise._tensor.rules.operands import local_operand, replicated
 from shardwise._tensor.split import Split

@@ -32,6 +32,7 @@ from shardwise._log import warn_once
 from shardwise._params.packed import format_of
 from shardwise._params.param import ParamState, stored_param
 from shardwise._tensor.collectives import TypedFunction
+from shardwise._tensor.rules.operands import replicated, wide
 from shardwise._tensor.tensor import ContextTensor, SplitTensor, wrap
 from shardwise._torch.autograd import in_custom_function, in_function_transform
 from shardwise._torch.compiler import not_compiled_alone, under_compiler
@@ -254,7 +255,7 @@ def _plus(total: Tensor | None, term: Tensor | None) -> Tensor | None:
     if term is None:
         return total
     if total is None:
-        return term.to(torch.promote_types(term.dtype, torch.float32), copy=True)
+        return term.to(wide(term.dtype), copy=True)
     return total.add_(term)
 
 
@@ -312,8 +313,10 @@ def _in_tiles(
         "activations at the cost of one more forward pass."
     )
     record, weights, row = found
-    output = _Tiled.apply(record, row, local, *weights)
-    return wrap(output, tokens.sharding) if isinstance(tokens, ContextTensor) else output
+    if not isinstance(tokens, ContextTensor):
+        return _Tiled.apply(record, row, local, *weights)
+    weights = [replicated(each, tokens.sharding) for each in weights]
+    return wrap(_Tiled.apply(record, row, local, *weights), tokens.sharding)
 
 
 def _is_long(hidden: Tensor) -> bool:

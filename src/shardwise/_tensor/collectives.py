@@ -88,7 +88,7 @@ class _Map(TypedFunction):
     def forward(ctx: Any, tensor: Tensor, mapping: Mapping, how: Group | Split) -> Tensor:
         in_context = isinstance(how.group if isinstance(how, Split) else how, ContextGroup)
         ctx.opposite = (_BACKWARD_IN_CONTEXT if in_context else _BACKWARD)[mapping]
-        ctx.how, ctx.passes_terms = how, not in_context
+        ctx.how, ctx.on_context_group = how, in_context
         return mapping(tensor, how)
 
     @staticmethod

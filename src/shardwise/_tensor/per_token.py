@@ -7,7 +7,7 @@ could tell that the tokens stay apart.
 import contextlib
 import inspect
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,19 +16,26 @@ from shardwise._log import warn_at_user_line
 from shardwise._tensor.randomness import own_random_numbers
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import ContextTensor, local_of, wrap_inside
-from shardwise._tensor.whole_graph import author_of
+from shardwise._tensor.whole_graph import author_of, gets_unseen_term
 from shardwise._torch.compiler import compiled_only_inline
 from shardwise._torch.hooks import Hooks
-from shardwise._torch.node_order import function_of, next_node_number, node_of, number_of
+from shardwise._torch.node_order import edge_of, function_of, next_node_number, node_of, number_of
 from shardwise._torch.tensors import leaves, map_only
 
 _WITH_CUSTOM_FUNCTIONS = "Linear4bit", "BloomGelu"
 _WITH_LINEAR_BACKWARD = "shardwise", "torch", "transformers", "bitsandbytes"
 
 
+class _Call(NamedTuple):
+    split: Split
+    inputs: set[Any]  # their autograd nodes
+    first_node: int  # the number of the first that the call makes
+    undo: contextlib.ExitStack
+
+
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.calls: dict[nn.Module, tuple[Split, int, contextlib.ExitStack]] = {}
+        self.calls: dict[nn.Module, _Call] = {}
 
 
 _running = _Running()
@@ -68,7 +75,9 @@ def _before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         return torch.cat([local, local.new_zeros(shape)], split.dim)
 
     call = map_only(Tensor, own_tokens, (args, kwargs))
-    _running.calls[module] = split, next_node_number(), (undo := contextlib.ExitStack())
+    inputs = {node_of(each) for each in leaves(call) if isinstance(each, Tensor)}
+    undo = contextlib.ExitStack()
+    _running.calls[module] = _Call(split, inputs, next_node_number(), undo)
     if module.training and any(
         isinstance(each, nn.Dropout) and each.p for each in module.modules()
     ):
@@ -80,9 +89,9 @@ def _before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 def _after(module: nn.Module, _args: object, output: object) -> object:
     if torch.compiler.is_compiling() or module not in _running.calls:
         return None
-    split, first_node, undo = _running.calls.pop(module)
+    split, inputs, first_node, undo = _running.calls.pop(module)
     undo.close()
-    _warn_of_functions(module, output, first_node)
+    _warn_of_functions(module, output, inputs, first_node)
 
     def as_split(local: Tensor) -> Tensor:
         has_tokens = split.ownership.count(split.group.rank)
@@ -91,23 +100,25 @@ def _after(module: nn.Module, _args: object, output: object) -> object:
     return map_only(Tensor, as_split, output)
 
 
-def _warn_of_functions(module: nn.Module, output: object, first_node: int) -> None:
+def _warn_of_functions(module: nn.Module, output: object, seen: set[Any], first_node: int) -> None:
     """Of the user's own. Nothing tells whether one is on tokens or on weights, to average it."""
-    pending = [node_of(each) for each in leaves(output) if isinstance(each, Tensor)]
-    seen = set()
+    pending = [edge_of(each) for each in leaves(output) if isinstance(each, Tensor)]
     while pending:
-        node = pending.pop()
-        if node is None or node in seen or number_of(node) < first_node:
+        node, place = pending.pop()
+        if node in seen or not gets_unseen_term(node, place):
+            continue
+        # An older node made a tensor that the module has kept. Ours may lead on to earlier layers.
+        if number_of(node) < first_node and author_of(node) == "shardwise":
             continue
         seen.add(node)
-        pending += [source for source, _ in node.next_functions]
+        pending += node.next_functions
         if (kind := function_of(node)) and author_of(node) not in _WITH_LINEAR_BACKWARD:
             warn_at_user_line(
                 ("function on own tokens", kind),
                 f"With context parallelism, {type(module).__name__} runs on one rank's tokens, so "
-                f"the backward of {kind.__name__} in it sees only this rank's term of a gradient. "
-                "Scaling and masking are right, and clamping is not. If it is not linear in the "
-                "gradient, apply it outside of that module.",
+                f"the backward of {kind.__name__}, whose result it uses, sees only this rank's "
+                "term of a gradient. Scaling and masking are right, and clamping is not. If it is "
+                "not linear in the gradient, use it only outside of that module.",
                 any_rank=True,
             )
 

@@ -13,14 +13,14 @@ from shardwise._comm.mesh import Mesh
 from shardwise._layout.ownership import Ownership
 from shardwise._tensor.collectives import copy_to, gather_from, scatter_to
 from shardwise._tensor.split import Split
-from shardwise._tensor.tensor import SplitTensor
+from shardwise._tensor.tensor import whole_of
 
 
 def call_row_wise(
     mesh: Mesh, function: Callable[..., Any], args: Sequence[Any], by_row: Collection[int]
 ) -> tuple[Tensor | None, ...]:
     """`function(*args)`, whose results have a row for each row of the arguments at `by_row`."""
-    args, splits = [_whole(each) for each in args], []
+    args, splits = [whole_of(each) for each in args], []
     for group in mesh.context(), mesh.tensor():
         rows = len(args[min(by_row)])
         if not 1 < group.size <= rows:
@@ -33,9 +33,3 @@ def call_row_wise(
     for split in reversed(splits):
         results = tuple(None if each is None else gather_from(each, split) for each in results)
     return results
-
-
-def _whole(value: Any) -> Any:
-    while isinstance(value, SplitTensor):
-        value = value.whole()
-    return value

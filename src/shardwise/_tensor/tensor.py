@@ -318,7 +318,7 @@ class _FromLocal(TypedFunction):
     @staticmethod
     def forward(ctx: Any, edited: Tensor | None, local: Tensor, split: Split) -> Tensor:
         ctx.split, ctx.writes, ctx.leads_to_local = split, write_counter(local), True
-        ctx.passes_terms = not split.in_context
+        ctx.on_context_group = split.in_context
         ctx.set_materialize_grads(False)
         if edited is None:
             return placeholder(local, split)
@@ -346,7 +346,7 @@ _from_local = quick_apply(_FromLocal)  # once for every operator
 class _ToLocal(TypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
-        ctx.split, ctx.passes_terms = tensor.sharding, not tensor.sharding.in_context
+        ctx.split = tensor.sharding
         local = tensor.local_tensor
         return local.data if isinstance(local, SplitTensor) else local.detach()
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardwise._tensor.collectives import TypedFunction
 from shardwise._torch.node_order import edge_of, function_of, number_of
 
 # Keys in a node's metadata, which outlasts a pass: its tensors may be used again in the next.
@@ -34,7 +33,7 @@ class WholeGraph:
         pending, new, leaves = [edge_of(whole)], [], []
         while pending:
             node, output = pending.pop()
-            if not _gets_term(node, output) or _FOLLOWS in node.metadata:
+            if not gets_unseen_term(node, output):
                 continue
             if hasattr(node, "variable"):
                 leaves.append(node.variable)
@@ -58,11 +57,11 @@ def note_averaged(tensor: Tensor) -> None:
         node.metadata.setdefault(_AVERAGED, set()).add(output)
 
 
-def _gets_term(node: Any, output: int) -> bool:
-    if node is None or output in node.metadata.get(_AVERAGED, ()):
+def gets_unseen_term(node: Any, output: int) -> bool:
+    """Not if a `WholeGraph` has the node, a hook averages this output, or local tensors made it."""
+    if node is None or getattr(node, "on_context_group", False):
         return False
-    is_ours = issubclass(function_of(node) or object, TypedFunction)
-    return not is_ours or getattr(node, "passes_terms", False)  # on a tensor-parallel group
+    return _FOLLOWS not in node.metadata and output not in node.metadata.get(_AVERAGED, ())
 
 
 def author_of(node: Any) -> str:

@@ -15,17 +15,11 @@ import torch
 from torch import Tensor
 
 from shardwise._activations.logits.counted import Rows
-from shardwise._activations.logits.formula import (
-    Formula,
-    Operand,
-    Projection,
-    evaluate,
-    note_built,
-    without_autocast,
-)
+from shardwise._activations.logits.formula import Formula, Operand, Projection, evaluate, note_built
 from shardwise._activations.logits.kernels import Kernel, as_whole_rows, kernel_for
 from shardwise._activations.logits.sums import GradientSums
 from shardwise._errors import ShardwiseError
+from shardwise._tensor.casting import without_autocast
 from shardwise._tensor.collectives import TypedFunction
 from shardwise._tensor.rules.operands import wide
 from shardwise._tensor.tensor import whole_of

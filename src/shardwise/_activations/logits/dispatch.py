@@ -12,6 +12,7 @@ from shardwise._activations.logits.tensor import Function, Logits
 from shardwise._errors import ShardwiseError
 from shardwise._params.stage3.views import targets_of
 from shardwise._tensor.dispatch import is_torch_function, try_rule
+from shardwise._tensor.rules.operands import blank_like
 from shardwise._torch.autograd import never_compiled
 from shardwise._torch.calls import is_collective
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, plain_views_in
@@ -79,11 +80,7 @@ def _on_shape(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str
     if name in _ANSWERED:
         with ignoring_subclasses():
             return func(*args, **kwargs)
-
-    def blank(each: Logits) -> Tensor:
-        return torch.empty((), dtype=each.dtype, device=each.device).expand(each.shape)
-
-    args, kwargs = map_only(Logits, blank, (args, kwargs))
+    args, kwargs = map_only(Logits, blank_like, (args, kwargs))
     return func(*args, **kwargs)
 
 

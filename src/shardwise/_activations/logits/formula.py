@@ -1,8 +1,6 @@
 """A matrix that is not built: how to compute any of its rows from the output layer's input."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +10,7 @@ from shardwise._activations.logits.snapshot import Carry, Snapshot
 from shardwise._activations.logits.usage import Usage
 from shardwise._errors import ShardwiseError
 from shardwise._log import warn_at_user_line
+from shardwise._tensor.casting import autocast_dtype
 from shardwise._tensor.collectives import tracked
 from shardwise._tensor.split import Split
 from shardwise._torch.observation import write_counter
@@ -168,17 +167,6 @@ def no_rows(formula: Formula, device: torch.device) -> Tensor:
     if isinstance(formula, Operand) and not formula.by_row:
         return formula.tensor
     return torch.empty(0, formula.width, dtype=formula.dtype, device=device)
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    if autocast_dtype(device) is None:
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, enabled=False)
 
 
 Read = Callable[[Projection | Operand, Tensor], Tensor]

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise import _operators as operators
 from shardwise._tensor.dispatch import ELEMENTWISE, FOR_EACH, NOTHING, on_gathered, rule
 from shardwise._tensor.randomness import own_random_numbers
-from shardwise._tensor.rules.operands import broadcast_shapes, local_operand
+from shardwise._tensor.rules.operands import blank_like, broadcast_shapes, local_operand
 from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, in_context, wrap
 from shardwise._torch.stand_ins import shapes_only
 from shardwise._torch.tensors import ignoring_subclasses, leaves, map_only, write_data
@@ -57,7 +57,7 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Tensor | None:
 @rule(*operators.CONVERSIONS, "bool", "int", "long", "clone", "detach")
 def convert(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(each, SplitTensor) for each in (*args, *kwargs.values())):
-        args, kwargs = map_only(SplitTensor, _like, (args, kwargs))
+        args, kwargs = map_only(SplitTensor, blank_like, (args, kwargs))
     if not isinstance(tensor, SplitTensor):
         return func(tensor, *args, **kwargs)
     local = tensor.local
@@ -65,10 +65,6 @@ def convert(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(result, Tensor):
         return result
     return tensor if result is local else wrap(result, tensor.sharding)
-
-
-def _like(tensor: Tensor) -> Tensor:
-    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 @rule("zeros_like", "ones_like", "full_like", "empty_like")
@@ -97,7 +93,7 @@ def for_each_token(func: Function, input: SplitTensor, *args: Any, **kwargs: Any
 def without_values(func: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(leaf, SplitTensor) for leaf in leaves((args, kwargs))):
         return None
-    return func(_like(input), *args, **kwargs)
+    return func(blank_like(input), *args, **kwargs)
 
 
 @rule("stride", "storage_offset", "dim_order")
@@ -116,7 +112,7 @@ def is_contiguous(func: Function, tensor: SplitTensor, *args: Any, **kwargs: Any
 def detach_in_place(func: Function, tensor: SplitTensor) -> Tensor:
     func(tensor.local_tensor)
     with ignoring_subclasses():
-        write_data(tensor, _like(tensor))  # the placeholder refuses this operator too
+        write_data(tensor, blank_like(tensor))  # the placeholder refuses this operator too
         func(tensor)
     tensor.follow_local()
     return tensor
@@ -149,7 +145,7 @@ def fill_randomly(func: Function, tensor: SplitTensor, *args: Any, **kwargs: Any
     if any(isinstance(each, Tensor | torch.Generator) for each in (*args, *kwargs.values())):
         return None
     if tensor.numel() <= _MOST_DRAWS:
-        return tensor.copy_(func(_like(tensor).new_empty(tensor.shape), *args, **kwargs))
+        return tensor.copy_(func(blank_like(tensor).new_empty(tensor.shape), *args, **kwargs))
     with own_random_numbers(tensor.sharding.group):
         return on_local_tensors(func, True, (tensor, *args), kwargs)
 

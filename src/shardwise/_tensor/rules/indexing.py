@@ -16,6 +16,7 @@ from shardwise._tensor.collectives import reduce_from, tracked
 from shardwise._tensor.dispatch import NOTHING, rule
 from shardwise._tensor.rules.operands import local_operand, replicated
 from shardwise._tensor.rules.scans import at_position
+from shardwise._tensor.rules.shapes import sliced
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import Function, SplitTensor, local_of, whole_of, wrap
 from shardwise._torch.fake import is_fake
@@ -81,15 +82,9 @@ def _result_dim(items: Sequence[Any], place: int) -> int:
 def _choose(tensor: SplitTensor, items: list[Any], place: int) -> _Choice | None:
     (group, _, ownership), item = tensor.sharding, items[place]
     if isinstance(item, slice):
-        first, stop, step = item.indices(ownership.size)
-        if step != 1:
+        if not (found := sliced(tensor.sharding, item)):
             return None
-        kept, skipped = (
-            ownership.between(first, stop),
-            ownership.between(0, first).count(group.rank),
-        )
-        own = slice(skipped, skipped + kept.count(group.rank))
-        split = Split(group, _result_dim(items, place), kept)
+        own, split = found[0], found[1].at(_result_dim(items, place))
         return _Choice((*items[:place], own, *items[place + 1 :]), split)
     indices = [each for each in items if isinstance(each, Tensor)]
     if not isinstance(item, Tensor) or any(each.shape != (item.numel(),) for each in indices):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardwise import _operators as operators
 from shardwise._tensor import calls
+from shardwise._tensor.casting import autocast_dtype
 from shardwise._tensor.collectives import TypedFunction, reduce_from
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.rules.elementwise import on_local_tensors
@@ -93,8 +94,7 @@ def over_classes(
     result = torch.where(counted, powers.log() - (score - shift.squeeze(1)), 0)
     if reduction != "none":
         result = result.sum() / (counted.sum() if reduction == "mean" else 1)
-    autocast = not input.is_meta and torch.is_autocast_enabled(input.device.type)
-    return result if autocast else result.to(input.dtype)
+    return result if autocast_dtype(input.device) else result.to(input.dtype)
 
 
 @rule("cross_entropy", "nll_loss", in_context=True)

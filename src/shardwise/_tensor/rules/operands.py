@@ -18,6 +18,11 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def blank_like(tensor: Tensor) -> Tensor:
+    """For an operator that reads no values. It holds one element."""
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
 def replicated(tensor: Tensor, split: Split) -> Tensor:
     """The whole tensor, to combine with local tensors. Its gradient is all-reduced."""
     return collectives.copy_to(whole_on(tensor, split), split.group)

@@ -98,6 +98,19 @@ def repeat_interleave(
     return wrap(local, split)
 
 
+def sliced(split: Split, item: slice) -> tuple[slice, Split] | None:
+    """For a slice of the split dimension without a step: this rank's, and the result's split."""
+    group, dim, ownership = split
+    first, stop, step = item.indices(ownership.size)
+    if step != 1:
+        return None
+    kept, skipped = (
+        _between(ownership, first, stop),
+        _between(ownership, 0, first).count(group.rank),
+    )
+    return slice(skipped, skipped + kept.count(group.rank)), Split(group, dim, kept)
+
+
 @rule("__getitem__")
 def index(func: Function, tensor: SplitTensor, where: Any) -> Tensor | None:
     items = list(where) if isinstance(where, tuple) else [where]
@@ -109,15 +122,11 @@ def index(func: Function, tensor: SplitTensor, where: Any) -> Tensor | None:
     at = items.index(...) if ... in items else len(items)
     items[at : at + 1] = [slice(None)] * (tensor.dim() - indexed)
     place = [number for number, item in enumerate(items) if item is not None][tensor.sharding.dim]
-    group, _, ownership = tensor.sharding
-    if not isinstance(items[place], slice) or items[place].step not in (None, 1):
+    if not isinstance(items[place], slice) or not (found := sliced(tensor.sharding, items[place])):
         return None
-    first, stop, _ = items[place].indices(ownership.size)
-    kept = _between(ownership, first, stop)
-    skipped = _between(ownership, 0, first).count(group.rank)
-    items[place] = slice(skipped, skipped + kept.count(group.rank))
+    items[place], split = found
     dim = sum(not isinstance(item, int) for item in items[:place])
-    return wrap(func(tensor.local, tuple(items)), Split(group, dim, kept))
+    return wrap(func(tensor.local, tuple(items)), split.at(dim))
 
 
 @rule("narrow")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._tensor.casting import as_autocast_would, without_autocast
 from shardwise._tensor.collectives import (
     TypedFunction,
     gather_backward,
@@ -18,9 +19,8 @@ from shardwise._tensor.collectives import (
     reduce_from,
 )
 from shardwise._tensor.dispatch import rule
-from shardwise._tensor.rules.attention.casting import as_autocast_would, without_autocast
 from shardwise._tensor.rules.attention.repeats import repeats_of
-from shardwise._tensor.rules.attention.traffic import start_gather, start_sum
+from shardwise._tensor.rules.attention.traffic import observe_gather, start_gather, start_sum
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import ContextTensor, Function, SplitTensor, local_of, whole_on, wrap
 from shardwise._torch.compiler import compiled_only_inline
@@ -80,7 +80,7 @@ class _Product(TypedFunction):
         needs = ctx.needs_input_grad
         ctx.save_for_backward(own if needs[1] else None, other if needs[0] else None)
         whole = start_gather(other.movedim(split.dim, 0), split, _NAME)().movedim(0, split.dim)
-        with without_autocast(own):
+        with without_autocast(own.device):
             result = torch.einsum(str(equation), own, _repeated(whole, repeats))
         return result.detach()  # autograd would forbid editing a view in place
 
@@ -90,7 +90,7 @@ class _Product(TypedFunction):
         (left, right), output = ctx.equation
         overlaps = not torch.is_grad_enabled()  # otherwise the collectives must be differentiable
         for_own = for_other = leaving = None
-        with without_autocast(grad):
+        with without_autocast(grad.device):
             if other is not None and overlaps:
                 arriving = start_gather(other.movedim(split.dim, 0), split, _NAME)
             if own is not None:
@@ -116,10 +116,7 @@ def _with_gathered(equation: _Equation, own: Tensor, other: SplitTensor) -> Tens
     own, local = (each.to(as_autocast_would(each.dtype, each.device)) for each in (own, local))
     result = _Product.apply(own, local, equation, other.sharding, repeats)
     observe("attention", "is eager, and gathers keys and values")
-    observe("forward", "gather")
-    if result.requires_grad:
-        observe("backward", "gather")
-        observe("backward", "reduce-scatter")
+    observe_gather(result)
     return result
 
 

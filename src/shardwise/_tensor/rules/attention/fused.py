@@ -17,11 +17,11 @@ from torch import Tensor
 from shardwise._layout.ownership import Ownership
 from shardwise._log import warn_once
 from shardwise._tensor import masks
+from shardwise._tensor.casting import as_autocast_would
 from shardwise._tensor.collectives import observe
 from shardwise._tensor.dispatch import rule
 from shardwise._tensor.randomness import own_random_numbers
 from shardwise._tensor.rules.attention import gathered
-from shardwise._tensor.rules.attention.casting import as_autocast_would
 from shardwise._tensor.rules.attention.exchange import exchange
 from shardwise._tensor.rules.attention.heads import attend_by_heads
 from shardwise._tensor.rules.attention.repeats import repeats_of

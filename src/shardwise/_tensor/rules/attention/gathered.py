@@ -12,11 +12,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise._errors import ShardwiseError
-from shardwise._tensor.collectives import TypedFunction, gather_from, observe
-from shardwise._tensor.rules.attention.casting import without_autocast
+from shardwise._tensor.casting import without_autocast
+from shardwise._tensor.collectives import TypedFunction, gather_from
 from shardwise._tensor.rules.attention.rows import Fused, Operands, Recomputed, Rows
-from shardwise._tensor.rules.attention.traffic import Arrival, start_gather, start_sum
-from shardwise._tensor.rules.operands import dummy_result
+from shardwise._tensor.rules.attention.traffic import (
+    Arrival,
+    observe_gather,
+    start_gather,
+    start_sum,
+)
+from shardwise._tensor.rules.operands import dummy_result, wide
 from shardwise._tensor.split import Split
 from shardwise._torch.compiler import compiled_only_inline
 
@@ -63,11 +68,11 @@ class _Attend(TypedFunction):
     @staticmethod
     def forward(ctx: Any, rows: Rows, split: Split | None, *tensors: Any) -> Tensor:
         local = Operands(*tensors)
-        query, wide = local.query, torch.promote_types(local.query.dtype, torch.float32)
+        query = local.query
         shape = *query.shape[:3], local.value.shape[3]
         out = torch.empty_permuted(shape, (0, 2, 1, 3), dtype=query.dtype, device=query.device)
-        lse = query.new_empty(query.shape[:3], dtype=wide)
-        with without_autocast(query):
+        lse = query.new_empty(query.shape[:3], dtype=wide(query.dtype))
+        with without_autocast(query.device):
             ctx.states = [
                 rows.forward(operands, out[:, own], lse[:, own])
                 for own, _, operands in _rounds(local, split)
@@ -79,7 +84,7 @@ class _Attend(TypedFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        with without_autocast(grad):
+        with without_autocast(grad.device):
             if torch.is_grad_enabled():
                 grads = _differentiable_gradients(ctx, Operands(*saved[:4]), grad)
             else:
@@ -89,9 +94,9 @@ class _Attend(TypedFunction):
 
 def _gradients(ctx: Any, local: Operands, grad: Tensor, results: tuple[Tensor, ...]) -> list[Any]:
     split, wanted = ctx.split, ctx.needs_input_grad[2:]
-    wide, width = torch.promote_types(grad.dtype, torch.float32), local.key.shape[3]
+    dtype, width = wide(grad.dtype), local.key.shape[3]
     for_query, for_mask = (
-        torch.zeros_like(each, dtype=wide) if on and each is not None else None
+        torch.zeros_like(each, dtype=dtype) if on and each is not None else None
         for each, on in ((local.query, wanted[0]), (local.mask, wanted[3]))
     )
     batch, heads, tokens, value_width = local.value.shape
@@ -105,7 +110,7 @@ def _gradients(ctx: Any, local: Operands, grad: Tensor, results: tuple[Tensor, .
 
     for (own, shared, operands), state in zip(_rounds(local, split), ctx.states, strict=True):
         _, heads, tokens, _ = operands.key.shape
-        term = grad.new_zeros(tokens, batch, heads, width + value_width, dtype=wide)
+        term = grad.new_zeros(tokens, batch, heads, width + value_width, dtype=dtype)
         totals = _heads_of(for_query, own), *_unpacked(term, width), _heads_of(for_mask, own)
         ctx.rows.backward(operands, grad[:, own], [each[:, own] for each in results], state, totals)
         finish_sums()
@@ -145,8 +150,5 @@ def attend(rows: Rows, local: Operands, split: Split | None) -> Tensor:
     """`split` is that of the keys and values; None if they are whole."""
     out = _Attend.apply(rows, split, *local)
     if split:
-        observe("forward", "gather")
-        if out.requires_grad:
-            observe("backward", "gather")
-            observe("backward", "reduce-scatter")
+        observe_gather(out)
     return out

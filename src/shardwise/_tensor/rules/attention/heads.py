@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._tensor.casting import as_autocast_would
 from shardwise._tensor.randomness import own_random_numbers
 from shardwise._tensor.rules.attention.rows import Operands
 from shardwise._tensor.rules.operands import dummy_result, local_operand, replicated
@@ -44,8 +45,7 @@ def attend_by_heads(
         if operands[0].shape[split.dim]:
             return wrap(func(*operands, mask, dropout_p, is_causal, **kwargs), split)
     nothing = dummy_result(*(each for each in (*operands, mask) if each is not None))
-    if torch.is_autocast_enabled(query.device.type):
-        nothing = nothing.to(torch.get_autocast_dtype(query.device.type))
+    nothing = nothing.to(as_autocast_would(nothing.dtype, query.device))
     shape = [1 if dim == split.dim else size for dim, size in enumerate(query.shape[:-2])]
     batch = torch.broadcast_shapes(
         shape, *((*each.shape[:-3], 1) for each in (key, value) if split.dim == ndim - 3)

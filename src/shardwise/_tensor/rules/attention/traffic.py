@@ -8,9 +8,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardwise._tensor.collectives import observe
 from shardwise._tensor.split import Split
 
 Arrival = Callable[[], Tensor]  # waits
+
+
+def observe_gather(result: Tensor) -> None:
+    """Of an operand, which backward gathers again."""
+    observe("forward", "gather")
+    if result.requires_grad:
+        observe("backward", "gather")
+        observe("backward", "reduce-scatter")
 
 
 def start_gather(local: Tensor, split: Split, label: str) -> Arrival:
