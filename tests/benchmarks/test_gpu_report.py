@@ -62,6 +62,12 @@ def test_a_feature_is_rehearsed_against_a_plain_run(feature, simulated_ranks, ca
     assert capfd.readouterr().out.count("| ok |") >= 2
 
 
+@pytest.mark.skipif(not EVERYTHING, reason="set SHARDWISE_ALL_CASES")
+def test_a_limit_just_below_full_recomputation_holds_or_is_refused(simulated_ranks):
+    """At this length the estimate of forward is above that of backward, which is too low."""
+    features.main(["memory", "--tokens", "32", "--tiny"])
+
+
 def test_a_wrong_gradient_fails_its_part(simulated_ranks, monkeypatch, capfd):
     def faulty(model, *args, shard=sw.shard, **options):
         if options.get("chunked_loss"):

@@ -80,6 +80,7 @@ class Budget:
         self._latest_units: set[UnitCost] = set()
         self._is_short = False  # nothing is left to free before the open segment
         self._missed = self._high_water = self._forward_peak = 0
+        self._expected = 0  # the peak of the forward or backward pass that the allocator shows next
         self._has_logged = self._was_training = self._in_forward = self._in_step = False
         self._built = 0  # bytes of logits, since the latest forward pass
         self._head_segment: Segment | None = None
@@ -115,12 +116,13 @@ class Budget:
     def begin(self, inputs: Any) -> None:
         self._was_training, self._head_segment, self._bare_work = True, None, 0
         self._passes, self._in_forward, self._built = [*self._awaiting_backward(), []], True, 0
-        holdings = self._holdings = self._measure()
+        holdings = self._measure()
+        allocated, self._holdings = self._ask_allocator() if self._offloads else 0, holdings
         self._ledger.excluded, self._open = holdings.storages, None
         for _, entry in self._ledger.note(tensors_in(inputs)):
             entry.stays = True
         if self._offloads:
-            others = self._ask_allocator() - holdings.allocated - self._ledger.total
+            others = allocated - holdings.allocated - self._ledger.total
             holdings.steady["other tensors"] = max(0, others) + self.limit // 200
             holdings.steady[_MISSED], self._in_step = self._missed, True
         self._base = sum(holdings.steady.values()) + holdings.gradients
@@ -145,10 +147,11 @@ class Budget:
         """Returns the bytes of all tensors, and learns from a new peak above the limit."""
         stats = torch.accelerator.memory_stats(self._device)
         allocated, peak = (stats.get(f"allocated_bytes.all.{n}", 0) for n in ("current", "peak"))
-        if peak > max(self.limit, self._high_water) and 0 < self.choice.peak_bytes <= self.limit:
+        if peak > max(self.limit, self._high_water) and 0 < self._expected <= self.limit:
             where = "in the update or between the steps, where recomputing cannot help."
             if self._in_step:
-                self._missed += peak - self.choice.peak_bytes
+                missed = self._holdings.steady[_MISSED] + peak - self._expected
+                self._missed = max(self._missed, missed)
                 where = (
                     "in temporaries that Shardwise cannot foresee. Later batches leave room for "
                     "them, or raise if they cannot."
@@ -251,6 +254,9 @@ class Budget:
         self._ledger.finish_moving()
         where, need = self._fit_backward(segments)
         failure = None if sum(need.values()) <= self.limit else self._explain(where, need)
+        if self._in_step:  # now, or a high estimate of forward would hide a low one of backward
+            self._expected = 0 if failure else min(self._forward_peak, self.limit)
+            self._ask_allocator()
         # Ranks may differ in the code between blocks, and in the earlier graphs that they keep.
         calls = [segment.call() for segment in reversed(segments) if segment.is_block]
         dropped = [index for index, call in enumerate(calls) if call and call.dropped]
@@ -285,11 +291,11 @@ class Budget:
     # Choosing.
 
     def _note_choice(self, need: Need) -> None:
-        latest = self._passes[-1]
+        latest, self._expected = self._passes[-1], sum(need.values())
         self.choice = Choice(
             sum(bool((call := each.call()) and call.dropped) for each in latest),
             sum(moved.nbytes for each in latest for ref in each.on_host if (moved := ref())),
-            max(sum(need.values()), min(self._forward_peak, self.limit)),
+            max(self._expected, min(self._forward_peak, self.limit)),
         )
 
     def _start(self, segment: Segment) -> Segment:
