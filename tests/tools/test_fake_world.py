@@ -23,8 +23,10 @@ def alone(job):
 
 
 @pytest.mark.parametrize(("stage", "layers"), [(3, 4), (2, 1), (1, 1)])
-def test_one_of_1024_ranks_holds_and_sends_what_the_plan_says(stage, layers):
+def test_one_of_1024_ranks_holds_and_sends_what_the_plan_says(stage, layers, monkeypatch):
     """`benchmarks/fake_world.py` does the same with all 80 layers."""
+    # For an operator without a fake kernel, torch would fill real tensors of this model's size.
+    monkeypatch.delattr("torch._subclasses.fake_tensor.run_fallback_kernel")
     config = llama_70b(layers)
     traced, _ = alone(lambda: trace_engine(config, 1024, stage))
     assert traced == predict(config, 1024, stage)

@@ -109,8 +109,9 @@ class ReplicatedBucket(Bucket):
         self.wait_for_weights()
         written, views = set(edited_among(self.sparams)), self._views
         address, itemsize = self._whole.data_ptr(), self._whole.itemsize
-        with ignoring_subclasses():
-            attached = list(map(Tensor.is_set_to, params_of(views), views.values()))
+        pairs = zip(params_of(views), views.values(), strict=True)
+        with ignoring_subclasses():  # by the method, which a fake parameter overrides
+            attached = [param.is_set_to(view) for param, view in pairs]
         addresses = map(Tensor.data_ptr, views.values())
         return [
             sparam
