@@ -5,7 +5,9 @@
 For a larger --model, add --memory 70GB, or whatever a rank may use. For a --context that is too
 long for one rank, add --context-parallel 2. SIGTERM makes it save and stop. The same command
 resumes an interrupted run, on any number of ranks, and a larger --steps continues a finished one.
-The lines that mention `sw` or `world` are all that differs from a one-process script.
+
+The lines that mention `sw` or `world` are all that differs from a one-process script. To take it
+elsewhere, copy corpus.py, flags.py, folders.py and reporting.py along, into the same folder.
 """
 
 import argparse
@@ -37,6 +39,7 @@ def main(args: argparse.Namespace) -> None:
     check_model(args.model, args.context)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokens = tokenizer(text, verbose=False).input_ids
+    # Another model, text or setting gets another folder, so a run resumes only its own work.
     earlier = release_folder(args, text, world.data_size)
     folder = earlier or run_folder(args, text, world.data_size)
     train_blocks, held_out = split_blocks(tokens, args.context, world.data_size if earlier else 1)
@@ -133,7 +136,9 @@ if __name__ == "__main__":
         main(parse_arguments())
     except sw.RankLostError:
         raise
-    except (InputError, sw.ShardwiseError) as error:
+    except sw.ShardwiseError as error:  # perhaps on this rank alone, as when it has no GPU
+        sys.exit(f"error: {error}")
+    except InputError as error:
         # One rank a host reports it. If the others failed too, torchrun might kill that one first.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             sys.exit(f"error: {error}")

@@ -233,6 +233,20 @@ def test_a_missing_file_is_reported_once(finetune, tmp_path):
     assert errors(finetune(path)) == [f"error: cannot read {path}: No such file or directory"]
 
 
+def test_a_rank_that_fails_alone_says_why(monkeypatch):
+    def init(**_):
+        raise sw.ShardwiseError("This rank needs cuda:1")
+
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    monkeypatch.setattr(sys, "argv", [str(SCRIPT)])
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(sw, "init", init)
+    for name in "set_verbosity_error", "disable_progress_bar":  # they would outlast the test
+        monkeypatch.setattr(f"transformers.logging.{name}", lambda: None)
+    with pytest.raises(SystemExit, match="error: This rank needs cuda:1"):
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+
+
 def test_a_context_longer_than_the_models_is_refused(quickly):
     (message,) = errors(quickly("--context", 65))
     assert "between 2 and 64" in message
