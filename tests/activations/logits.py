@@ -1,14 +1,9 @@
 """A small language model, and ways to see whether its logits were built."""
 
-import contextlib
-import logging
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from shardwise import _log
 
 WORDS, WIDTH, BATCH, LENGTH = 53, 6, 3, 11
 
@@ -43,19 +38,6 @@ def batch(rank, step=0):
 
 def cross_entropy(logits, labels, **options):
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
-
-
-@contextlib.contextmanager
-def warnings():
-    """What is logged in the block, even if it has been said before."""
-    said, handler = [], logging.Handler()
-    handler.emit = lambda record: said.append(record.getMessage())
-    _log._said.clear()
-    _log.logger.addHandler(handler)
-    try:
-        yield said
-    finally:
-        _log.logger.removeHandler(handler)
 
 
 class Products(TorchDispatchMode):

@@ -15,11 +15,12 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 from shardwise._activations.chunked_loss import ChunkedLoss
 from tests import simulated
-from tests.activations.logits import WIDTH, WORDS, Products, Tiny, batch, cross_entropy, warnings
+from tests.activations.logits import WIDTH, WORDS, Products, Tiny, batch, cross_entropy
 from tests.engine.test_tensor_parallel import on_grid
 from tests.params import families
 from tests.params.checks import case
 from tests.support import devices
+from tests.support.checks import warnings
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_gradients, assert_same_weights, sgd, sharded
 

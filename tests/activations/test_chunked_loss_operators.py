@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from tests.activations.logits import WORDS, Products, Tiny, batch, cross_entropy, warnings
+from tests.activations.logits import WORDS, Products, Tiny, batch, cross_entropy
 from tests.engine.test_tensor_parallel import on_grid
 from tests.params.checks import case, refused
 from tests.support import devices
+from tests.support.checks import warnings
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_gradients, sharded
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import gc
-import logging
 import pickle
 import weakref
 
@@ -16,6 +15,7 @@ import shardwise as sw
 from benchmarks import memory_limits
 from tests.activations.test_recompute import WIDTH, Plain, Stack, count_runs
 from tests.support import devices
+from tests.support.checks import record_warnings
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_weights, sgd
 
@@ -171,9 +171,7 @@ def test_a_head_in_the_list_of_blocks_is_chunked_and_not_recomputed():
 
 def test_room_is_made_for_logits_that_the_loop_builds_or_else_it_is_logged():
     def job(world):
-        said, handler, ids = [], logging.Handler(), torch.randint(100, (ROWS,))
-        handler.emit = lambda record: said.append(record.getMessage())
-        logging.getLogger("shardwise").addHandler(handler)
+        said, ids = record_warnings(), torch.randint(100, (ROWS,))
 
         def first_peak(limit):
             blocks = [Plain() for _ in range(8)]
@@ -250,9 +248,7 @@ def test_a_batch_without_room_for_temporaries_that_were_seen_is_refused():
 def test_it_logs_once_and_leaves_copies_and_discarded_models_alone():
     def job(world):
         gc.disable()
-        said, handler, model = [], logging.Handler(), Stack()
-        handler.emit = lambda record: said.append(record.getMessage())
-        logging.getLogger("shardwise").addHandler(handler)
+        said, model = record_warnings(), Stack()
         optimizer = sw.shard(model, sgd(model.parameters()), stage=1, memory="1.5GiB")
         for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
             loss_of(twin, 9).backward()

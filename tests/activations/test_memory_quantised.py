@@ -8,6 +8,7 @@ from shardwise._params.packed import is_quantised, parts_of
 from tests.params import quantised as q
 from tests.params.quantised import eager  # noqa: F401 (fixture)
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 
 
 def stored_bytes(model):
@@ -20,7 +21,7 @@ def test_a_quantised_base_is_counted_as_it_is_held(tmp_path):
     base = q.save_base(tmp_path)
 
     def job(world):
-        for kind in "torchao", *["double", "int8"] * q.EVERYTHING:
+        for kind in "torchao", *["double", "int8"] * EVERYTHING:
             plain = q.moved(q.adapted(q.load(base, kind)), world.device)
             whole = stored_bytes(plain)
             q.train(plain, q.sgd(plain), range(2))

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from tests.activations.logits import warnings
 from tests.activations.test_recompute import WIDTH, Plain, Stack, count_runs, loss_of, train
+from tests.support.checks import warnings
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_gradients, assert_same_weights, sgd
 

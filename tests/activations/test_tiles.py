@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 import random
 import types
 from unittest import mock
@@ -18,6 +17,7 @@ import shardwise as sw
 from shardwise._activations import tiles
 from shardwise._activations.recompute import Recompute
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 
 
 def small_tiles():
@@ -171,7 +171,7 @@ def test_made_up_values_in_a_global_cannot_be_used():
 @pytest.mark.parametrize(
     ("context", "lora", "units", "modules"),
     [(2, False, None, 5), (1, False, nn.Linear, 4)]
-    + [(1, False, None, 5), (2, True, None, 9)] * ("SHARDWISE_ALL_CASES" in os.environ),
+    + [(1, False, None, 5), (2, True, None, 9)] * EVERYTHING,
 )
 def test_a_sharded_model_trains_as_without_tiles(context, lora, units, modules):
     """`modules` are four norms, the MLP unless it has units inside, and attention's adapters."""

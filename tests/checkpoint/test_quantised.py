@@ -11,9 +11,10 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 import shardwise as sw
 from shardwise._tools.command_line import main
 from tests.params import quantised as q
-from tests.params.quantised import EVERYTHING, eager  # noqa: F401 (fixture)
+from tests.params.quantised import eager  # noqa: F401 (fixture)
 from tests.params.test_quantised import parts
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 
 
 @pytest.mark.parametrize("kind", list(q.FORMATS) if EVERYTHING else ["double"])

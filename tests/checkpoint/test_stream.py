@@ -13,10 +13,11 @@ import shardwise as sw
 from tests.checkpoint import published
 from tests.params import families
 from tests.params import quantised as q
-from tests.params.quantised import EVERYTHING, eager  # noqa: F401 (fixture)
+from tests.params.quantised import eager  # noqa: F401 (fixture)
 from tests.params.test_costs import Tower, WholeBuffers, step
 from tests.support import devices
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 
 
 def lora(**options):

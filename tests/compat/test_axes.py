@@ -6,7 +6,8 @@ import torch
 import shardwise as sw
 from shardwise.compat import apex, colossalai, deepspeed
 from shardwise.compat.pytorch import ZeroRedundancyOptimizer
-from tests.integrations.trainers import assert_same, case, llama, mixtral, on_ranks
+from tests.integrations.trainers import assert_same, llama, mixtral, on_ranks
+from tests.params.checks import case
 
 MODELS = {"context_parallel": llama, "expert_parallel": mixtral}
 ADAM = {"lr": 0.01, "eps": 0.01}  # with which a step depends on the size of the gradient

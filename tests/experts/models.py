@@ -1,7 +1,6 @@
 """Tiny mixtures of experts, from transformers and written by hand, and their one-process oracle."""
 
 import copy
-import os
 from unittest import mock
 
 import torch
@@ -12,9 +11,9 @@ from torch import nn
 import shardwise as sw
 from tests.support import devices
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.support.training import SMALL_BUCKET_MB, assert_same_gradients, assert_same_weights, sgd
 
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 WIDTH, EXPERTS, WORDS = 16, 5, 31
 TEXT = {
     "vocab_size": WORDS, "hidden_size": WIDTH, "intermediate_size": 24, "num_hidden_layers": 2,

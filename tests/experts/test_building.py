@@ -14,8 +14,9 @@ from transformers import BitsAndBytesConfig
 
 import shardwise as sw
 from shardwise._torch.tensors import leaves
-from tests.experts.models import CLASSES, EVERYTHING, ByHand, divide, family, on_ranks
+from tests.experts.models import CLASSES, ByHand, divide, family, on_ranks
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.support.training import assert_same_weights, sgd
 
 

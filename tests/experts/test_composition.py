@@ -8,17 +8,8 @@ import pytest
 import torch
 
 import shardwise as sw
-from tests.experts.models import (
-    EVERYTHING,
-    ByHand,
-    check,
-    divide,
-    family,
-    loss_of,
-    on_ranks,
-    pair,
-    step_both,
-)
+from tests.experts.models import ByHand, check, divide, family, loss_of, on_ranks, pair, step_both
+from tests.support.sampling import EVERYTHING
 from tests.support.training import assert_same_weights
 
 mixtral = partial(family, "Mixtral", output_router_logits=False)

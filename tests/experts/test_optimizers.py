@@ -14,8 +14,9 @@ import shardwise as sw
 from shardwise._adapter_api.optimizers import load_optimizer_state, whole_optimizer_state
 from shardwise._optim.expert_probe import separable
 from shardwise._tensor.split import Split
-from tests.experts.models import EVERYTHING, ByHand, family, on_ranks, pair, step_both
+from tests.experts.models import ByHand, family, on_ranks, pair, step_both
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.support.training import assert_same_weights
 
 

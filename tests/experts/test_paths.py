@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from tests.experts.models import EVERYTHING, ByHand, check, loss_of, on_ranks, pair
+from tests.experts.models import ByHand, check, loss_of, on_ranks, pair
 from tests.experts.test_composition import checkpointed, mixtral, with_lora
+from tests.support.sampling import EVERYTHING
 from tests.support.training import assert_same_weights
 
 

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 from torch import nn
 
-from tests.experts.models import EVERYTHING, FAMILIES, KINDS, ByHand, check, family, on_ranks
+from tests.experts.models import FAMILIES, KINDS, ByHand, check, family, on_ranks
+from tests.support.sampling import EVERYTHING
 
 IMPLEMENTATIONS = ("grouped_mm", "eager", "batched_mm")
 LAYOUTS = [(2, 2), (3, 3), (4, 4), (4, 2)]  # ranks, and how many of them divide the experts

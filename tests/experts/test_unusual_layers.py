@@ -13,7 +13,6 @@ import shardwise as sw
 from shardwise._experts.asking import Asking
 from shardwise._experts.local import is_expert
 from tests.experts.models import (
-    EVERYTHING,
     EXPERTS,
     TEXT,
     WIDTH,
@@ -27,6 +26,7 @@ from tests.experts.models import (
     pair,
     step_both,
 )
+from tests.support.sampling import EVERYTHING
 
 OTHERS = {
     "JetMoeForCausalLM": {"num_local_experts": 3, "kv_channels": 4, "num_attention_heads": 4},

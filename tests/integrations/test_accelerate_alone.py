@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 
 import shardwise as sw
 from tests.integrations.accelerate_scripts import STOCK, Net, adam, batches, ours, weights
-from tests.integrations.trainers import assert_same, case, llama, mixtral, on_ranks
+from tests.integrations.trainers import assert_same, llama, mixtral, on_ranks
+from tests.params.checks import case
 from tests.support.sampling import EVERYTHING
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import os
 from pathlib import Path
 
@@ -16,7 +15,9 @@ from torch.utils.data import DataLoader
 import shardwise as sw
 from shardwise.integrations.accelerate import _weights
 from tests.integrations.accelerate_scripts import STOCK, Net, adam, batches, ours, weights
-from tests.integrations.trainers import LLAMA, assert_same, case, llama, lora, on_ranks
+from tests.integrations.trainers import LLAMA, assert_same, llama, lora, on_ranks
+from tests.params.checks import case
+from tests.support.checks import record_warnings
 
 
 class Counter:
@@ -333,9 +334,7 @@ def validating_alone(make):
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_the_main_process_validates_alone(shared_memory):
     def job():
-        said, handler = [], logging.Handler()
-        handler.emit = lambda record: said.append(record.getMessage())
-        logging.getLogger("shardwise").addHandler(handler)
+        said = record_warnings()
         results = [validating_alone(ours(stage=2))]
         assert not said
         results.append(validating_alone(ours()))

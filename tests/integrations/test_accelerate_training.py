@@ -18,7 +18,8 @@ from tests.integrations.accelerate_scripts import (
     uneven,
     weights,
 )
-from tests.integrations.trainers import alone, assert_same, case, mixtral, on_ranks
+from tests.integrations.trainers import alone, assert_same, mixtral, on_ranks
+from tests.params.checks import case
 
 
 @pytest.fixture(scope="module")

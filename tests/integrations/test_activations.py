@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.integrations import lightning_jobs, trainers
 from tests.integrations.lightning_jobs import Launch
-from tests.integrations.trainers import VOCABULARY, assert_same, case, llama, texts
+from tests.integrations.trainers import VOCABULARY, assert_same, llama, texts
+from tests.params.checks import case
 from tests.support.training import sgd
 
 OPTIONS = {

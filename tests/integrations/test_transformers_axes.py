@@ -8,13 +8,13 @@ from tests.integrations.trainers import (
     alone,
     assert_same,
     build,
-    case,
     llama,
     mixtral,
     on_ranks,
     outcome,
     texts,
 )
+from tests.params.checks import case
 
 ARGS = {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "eval_strategy": "epoch"}
 ARGS |= {"include_num_input_tokens_seen": "non_padding", "save_strategy": "steps", "save_steps": 3}

@@ -28,7 +28,6 @@ from tests.integrations.trainers import (
     alone,
     assert_same,
     build,
-    case,
     collate,
     llama,
     lora,
@@ -37,6 +36,7 @@ from tests.integrations.trainers import (
     texts,
     trained,
 )
+from tests.params.checks import case
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4}
 SAVING = ADAM | {"save_strategy": "steps", "save_steps": 1}

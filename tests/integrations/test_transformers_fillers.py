@@ -1,6 +1,5 @@
 """What the Trainer reports and gathers when the ranks' batches differ, and badly divided data."""
 
-import logging
 import math
 
 import pytest
@@ -9,6 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import shardwise as sw
 from shardwise.integrations.transformers import Trainer
 from tests.integrations.trainers import GLOBAL_BATCH, Stream, alone, build, collate, on_ranks, texts
+from tests.support.checks import record_warnings
 
 
 class Gathering:
@@ -41,9 +41,7 @@ def test_the_final_loss_and_gathered_metrics_are_those_of_one_process(tmp_path):
 
 def test_a_loader_that_is_divided_twice_or_never_gets_a_warning(tmp_path):
     def job():
-        said, handler = [], logging.Handler()
-        handler.emit = lambda record: said.append(record.getMessage())
-        logging.getLogger("shardwise").addHandler(handler)
+        said = record_warnings()
 
         def warnings(data, divided, prepared):
             trainer = build(tmp_path, {"stage": 2}, args={"max_steps": 1})

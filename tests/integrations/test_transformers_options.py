@@ -13,7 +13,6 @@ from tests.integrations.trainers import (
     alone,
     assert_same,
     build,
-    case,
     llama,
     lora,
     on_ranks,
@@ -21,6 +20,7 @@ from tests.integrations.trainers import (
     texts,
     trained,
 )
+from tests.params.checks import case
 
 TEMPLATE = {
     "train_batch_size": "auto",

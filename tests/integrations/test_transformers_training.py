@@ -15,7 +15,6 @@ from tests.integrations.trainers import (
     assert_same,
     bert,
     build,
-    case,
     collate,
     llama,
     lora,
@@ -25,6 +24,7 @@ from tests.integrations.trainers import (
     texts,
     trained,
 )
+from tests.params.checks import case
 
 EVALUATING = {"eval_strategy": "epoch", "gradient_accumulation_steps": 2}
 

@@ -17,6 +17,7 @@ from shardwise.integrations.trl import TrainerMixin
 from tests.integrations import trl_jobs as jobs
 from tests.integrations.trainers import arguments, assert_same, on_ranks
 from tests.integrations.trl_jobs import adapter, build, outcome, rows
+from tests.support.checks import warnings
 
 LAYER = "model.layers.0.mlp.up_proj.weight"
 
@@ -148,7 +149,7 @@ def the_head_is_not_gathered_for_each_chunk(folder):
 
 
 def a_loss_over_one_ranks_batch_is_logged(folder):
-    with jobs.warnings_of_ours() as messages:
+    with warnings() as messages:
         build(folder, "DPO", {}, ref_model=jobs.policy, args={"loss_type": ["aot"]})
     assert any("'aot' is computed over each rank" in each for each in messages) == sw.init().is_main
 
@@ -159,7 +160,7 @@ def a_model_is_whole_for_generation_only_if_it_fits(folder):
     weight = trainer.model.get_parameter(LAYER)
     with generation.whole_if_asked(trainer, is_limited=False):
         assert not sw.is_sharded(weight)
-    with pytest.MonkeyPatch.context() as patch, jobs.warnings_of_ours() as messages:
+    with pytest.MonkeyPatch.context() as patch, warnings() as messages:
         patch.setattr(generation, "_free_bytes", lambda _: 10**9 if sw.init().is_main else 10**4)
         with generation.whole_if_asked(trainer, is_limited=False):
             assert sw.is_sharded(weight)

@@ -11,10 +11,11 @@ import transformers as hf
 
 import shardwise as sw
 from tests.integrations import trl_jobs as jobs
-from tests.integrations.trainers import alone, assert_same, case, lora, on_ranks
+from tests.integrations.trainers import alone, assert_same, lora, on_ranks
 from tests.integrations.trl_jobs import Greedy, adapter, length, policy, scorer
-
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
+from tests.params.checks import case
+from tests.support.checks import warnings
+from tests.support.sampling import EVERYTHING
 
 
 def built_sharded(build):
@@ -147,7 +148,7 @@ def test_logs_and_weights_are_those_of_one_process(layout, folder, stock):
     size, world, options, _ = LAYOUTS[layout]
 
     def job():
-        with jobs.warnings_of_ours() as messages:
+        with warnings() as messages:
             return {name: run(folder, name, options) for name in CHOSEN[layout]}, messages
 
     for outcomes, messages in on_ranks(size, job, **world):

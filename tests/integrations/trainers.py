@@ -1,7 +1,5 @@
 """Tiny models and data for the Trainer, and the stock one in one process that it must match."""
 
-import contextlib
-
 import peft
 import pytest
 import torch
@@ -157,15 +155,6 @@ def on_ranks(size, job, **world):
 
 def assert_same(ours, stock, tolerance=2e-5):
     torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance / 10)
-
-
-@contextlib.contextmanager
-def case(name):
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"in the case {name}")
-        raise
 
 
 class Stream(IterableDataset):

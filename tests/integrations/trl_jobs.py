@@ -1,8 +1,5 @@
 """Tiny jobs for TRL's trainers, each of which runs on the stock class and on ours."""
 
-import contextlib
-import logging
-
 import datasets
 import peft
 import tokenizers
@@ -147,14 +144,3 @@ def outcome(trainer):
         for name, model in models.items()
         if model is not None
     }
-
-
-@contextlib.contextmanager
-def warnings_of_ours():
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("shardwise").addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("shardwise").removeHandler(handler)

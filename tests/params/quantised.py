@@ -1,7 +1,5 @@
 """Tiny quantised language models with adapters, and one loop for the ranks and for one process."""
 
-import os
-
 import bitsandbytes  # noqa: F401 (imported once, before the ranks fork)
 import peft
 import pytest
@@ -10,8 +8,8 @@ import transformers as hf
 from torchao.quantization import Int8WeightOnlyConfig
 
 import shardwise as sw
+from tests.support.sampling import EVERYTHING
 
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 _REPEATED = "compute_dtype", "two_units"  # on the simulated accelerator, by default
 VOCABULARY = 50
 FORMATS = {

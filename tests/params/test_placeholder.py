@@ -14,6 +14,7 @@ from shardwise._comm.world import current_mesh
 from tests.params.checks import all_sharded, assert_same_bits, on_both_paths, refused
 from tests.support.ranks import run_ranks
 from tests.support.training import (
+    Product,
     assert_same_gradients,
     assert_same_weights,
     batch,
@@ -155,18 +156,6 @@ def test_a_moving_average_of_another_sharded_model(transport):
         assert_same_weights(average, plain_average, 1e-7)
 
     run_ranks(3, job, transport=transport)
-
-
-class Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, inputs, weight):
-        ctx.save_for_backward(inputs, weight)
-        return inputs @ weight.T
-
-    @staticmethod
-    def backward(ctx, grad):
-        inputs, weight = ctx.saved_tensors
-        return grad @ weight, grad.T @ inputs
 
 
 class Stashing(torch.autograd.Function):

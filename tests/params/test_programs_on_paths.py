@@ -5,7 +5,6 @@ SHARDWISE_ALL_CASES=1 runs each program on both transports.
 
 import copy
 import inspect
-import os
 import pickle
 import threading
 import time
@@ -24,6 +23,7 @@ from shardwise._comm.world import current_mesh
 from tests.params.test_paths import loss_on, net
 from tests.params.test_random_paths import STRAIGHT, WIDTH, Block, Net
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.support.training import assert_same_weights, sgd
 
 LEARNED = 5  # steps after which passes are replayed
@@ -264,7 +264,7 @@ def placed(world, function):
         pytest.param(job, transport, id=f"{job.__name__}-{transport}")
         for index, job in enumerate(PROGRAMS)
         for turn, transport in enumerate(["gloo", "simulated"])
-        if index % 2 == turn or os.environ.get("SHARDWISE_ALL_CASES")
+        if index % 2 == turn or EVERYTHING
     ],
 )
 def test_program(job, transport):

@@ -20,11 +20,12 @@ from shardwise._params.param import sharded_params
 from shardwise._params.stage3 import building
 from tests.experts.models import family
 from tests.params import quantised as q
-from tests.params.quantised import EVERYTHING, eager  # noqa: F401 (fixture)
+from tests.params.quantised import eager  # noqa: F401 (fixture)
 from tests.params.test_costs import WholeBuffers
 from tests.params.test_states import Quantised
 from tests.support import devices
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.support.training import batch, small_model
 
 

@@ -5,7 +5,6 @@ SHARDWISE_ALL_CASES=1 runs every case on every transport, with several seeds.
 
 import contextlib
 import functools
-import os
 import random
 from typing import NamedTuple
 
@@ -17,9 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.support.training import assert_same_weights
 
-SEEDS = range(3 if os.environ.get("SHARDWISE_ALL_CASES") else 1)
+SEEDS = range(3 if EVERYTHING else 1)
 BLOCKS, WIDTH = 4, 5
 STRAIGHT = tuple(range(BLOCKS))
 

@@ -1,1 +1,1 @@
-"""What the tests share: forked ranks and a transport that exposes ordering faults."""
+"""What the tests share: forked ranks, their devices and transports, and plain oracles."""

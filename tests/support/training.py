@@ -21,6 +21,20 @@ def small_model(seed=0, dtype=torch.float32):
     ).to(dtype)
 
 
+class Product(torch.autograd.Function):
+    """A linear layer as a custom function, which saves its weight."""
+
+    @staticmethod
+    def forward(ctx, inputs, weight):
+        ctx.save_for_backward(inputs, weight)
+        return inputs @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        inputs, weight = ctx.saved_tensors
+        return grad @ weight, grad.T @ inputs
+
+
 def batch(rank, step=0, dtype=torch.float32):
     """Inputs and targets that differ between ranks and between steps."""
     generator = torch.Generator().manual_seed(1000 * step + rank)

@@ -1,7 +1,6 @@
 """Runs a function on operands that are split along the sequence, and on whole ones."""
 
 import contextlib
-import os
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -12,8 +11,6 @@ from shardwise._layout.ownership import Ownership
 from shardwise._tensor import collectives, dispatch
 from shardwise._tensor.split import Split
 from shardwise._tensor.tensor import whole_of, wrap
-
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))  # more ranks and families
 
 
 def join(size):

@@ -1,13 +1,12 @@
 """One tensor-parallel group of all ranks, and comparisons of split tensors with plain ones."""
 
 import copy
-import traceback
 
-import pytest
 import torch
 
 import shardwise as sw
 from shardwise._tensor.tensor import whole_of
+from tests.support.checks import run_checks
 from tests.support.lazy_transport import install
 from tests.support.ranks import run_ranks
 
@@ -19,16 +18,7 @@ def in_one_group(size, *checks, transport="shared"):
         if transport == "lazy":
             install()
         options = {"shared_memory": transport == "shared", "timeout": 30}
-        world, failures = sw.init(tensor_parallel=size, device="cpu", **options), []
-        for check in checks:
-            torch.manual_seed(0)
-            try:
-                check(world)
-            except (sw.DivergenceError, sw.RankLostError) as error:
-                raise AssertionError("\n".join([*failures, f"{check}: {error}"])) from error
-            except (Exception, pytest.fail.Exception):
-                failures.append(f"{check}\n{traceback.format_exc(limit=-4)}")
-        assert not failures, "\n".join(failures)
+        run_checks(sw.init(tensor_parallel=size, device="cpu", **options), checks)
 
     run_ranks(size, job, transport=None, timeout=120)
 

@@ -1,19 +1,16 @@
 """Ten families of models with their batches, and training them beside one plain process."""
 
 import copy
-import os
-import traceback
 
-import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
 
 import shardwise as sw
+from tests.support.checks import run_checks
 from tests.support.ranks import run_ranks
 
-EVERYTHING = bool(os.environ.get("SHARDWISE_ALL_CASES"))
 WORDS = 53
 _TEXT = {"vocab_size": WORDS, "hidden_size": 24, "intermediate_size": 44, "pad_token_id": 0}
 _TEXT |= {"num_hidden_layers": 2, "num_attention_heads": 4}
@@ -142,15 +139,6 @@ def on_ranks(size, checks, **layout):
     """Run each `check(world)` over Gloo, and report all that fail."""
 
     def job(_rank):
-        world, failures = sw.init(shared_memory=False, timeout=30, **layout), []
-        for check in checks:
-            torch.manual_seed(0)
-            try:
-                check(world)
-            except (sw.DivergenceError, sw.RankLostError) as error:
-                raise AssertionError("\n".join([*failures, f"{check}: {error}"])) from error
-            except (Exception, pytest.fail.Exception):
-                failures.append(f"{check}\n{traceback.format_exc(limit=-7)}")
-        assert not failures, "\n".join(failures)
+        run_checks(sw.init(shared_memory=False, timeout=30, **layout), checks)
 
     run_ranks(size, job, transport=None, timeout=200)

@@ -15,14 +15,8 @@ from shardwise._tensor.rules.attention import gathered, rows
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch import attention as kernels
 from tests.support.ranks import run_ranks
-from tests.tensor.attention_cases import (
-    EVERYTHING,
-    compare,
-    counting_saved,
-    cut,
-    join,
-    mean_over_ranks,
-)
+from tests.support.sampling import EVERYTHING
+from tests.tensor.attention_cases import compare, counting_saved, cut, join, mean_over_ranks
 
 attend = F.scaled_dot_product_attention
 causal = partial(attend, is_causal=True, enable_gqa=True)

@@ -16,8 +16,8 @@ from shardwise._tensor import masks
 from shardwise._tensor.tensor import whole_of
 from shardwise._torch.tracing import DispatchMode
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.tensor.attention_cases import (
-    EVERYTHING,
     compare,
     counting_saved,
     cut,

@@ -7,7 +7,8 @@ import functools
 
 import pytest
 
-from tests.tensor.context_cases import EVERYTHING, FAMILIES, on_ranks, trains_alike
+from tests.support.sampling import EVERYTHING
+from tests.tensor.context_cases import FAMILIES, on_ranks, trains_alike
 
 LAYOUTS = {
     "3": (3, {"context_parallel": 3}),

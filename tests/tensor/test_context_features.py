@@ -25,9 +25,9 @@ from shardwise._comm.world import current_mesh
 from shardwise._log import logger
 from shardwise._tensor.tensor import in_context, whole_of
 from tests.support import devices
+from tests.support.sampling import EVERYTHING
 from tests.tensor.attention_cases import counting_saved
 from tests.tensor.context_cases import (
-    EVERYTHING,
     FAMILIES,
     WORDS,
     assert_same_weights,

@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise import _log
 from shardwise._activations import tiles
 from shardwise._activations.recompute import Recompute
 from shardwise._comm.world import current_mesh
@@ -24,8 +23,9 @@ from shardwise._tensor.rules import elementwise
 from shardwise._tensor.tensor import in_context, whole_of
 from shardwise.compat.apex import DistributedFusedAdam
 from tests.params import quantised
+from tests.support.checks import warnings
+from tests.support.sampling import EVERYTHING
 from tests.tensor.context_cases import (
-    EVERYTHING,
     assert_same_weights,
     batch,
     build,
@@ -44,14 +44,6 @@ def sampled(request):
     name = request.node.name
     if "simulated" in name and "hooks" not in name and not EVERYTHING:
         pytest.skip("set SHARDWISE_ALL_CASES, or pass --simulated")
-
-
-@contextlib.contextmanager
-def warnings():
-    said = []
-    with mock.patch.object(_log.logger, "warning", said.append):
-        _log._said.clear()
-        yield said
 
 
 def twins(plain):

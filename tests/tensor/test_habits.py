@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import io
-import logging
 from collections import UserDict
 from functools import partial
 from types import SimpleNamespace
@@ -18,6 +17,8 @@ import shardwise as sw
 from shardwise._comm.world import current_mesh
 from shardwise._tensor.parameter import split_of
 from shardwise._torch.tensors import leaves
+from tests.support.checks import record_warnings
+from tests.support.training import Product
 from tests.tensor.checks import assert_close, assert_same_model, in_one_group, with_splits
 
 SPLITS = {"up.weight": 0, "up.bias": 0, "down.weight": 1}
@@ -71,20 +72,6 @@ class Exp(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad * ctx.saved_tensors[0]
-
-
-class Product(torch.autograd.Function):
-    """Saves its inputs."""
-
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x @ weight.T
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        return grad @ weight, grad.T @ x
 
 
 def twice(net, x):
@@ -315,13 +302,11 @@ def random_numbers_do_not_drift(world):
 
 
 def a_fallback_is_logged_once(world):
-    records, handler = [], logging.Handler()
-    handler.emit = records.append
-    logging.getLogger("shardwise").addHandler(handler)
+    said = record_warnings()
     model, _ = pair()
     for _ in range(2):
         model(X, middle=lambda h: h.cumprod(1))
-    assert ["cumprod" in record.getMessage() for record in records] == [True] * world.is_main
+    assert ["cumprod" in each for each in said] == [True] * world.is_main
 
 
 def test_forward_passes():

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 from tests.engine.test_tensor_parallel import on_grid, split_model
 from tests.params.checks import case
-from tests.params.test_placeholder import Product
 from tests.support.training import (
+    Product,
     assert_same_gradients,
     assert_same_weights,
     loss_of,

@@ -1,6 +1,5 @@
 """`plan` with context and expert parallelism, quantised bases and 8-bit optimizers."""
 
-import os
 import textwrap
 
 import bitsandbytes
@@ -14,6 +13,7 @@ import shardwise as sw
 from shardwise._comm.world import current_mesh
 from tests.params import quantised
 from tests.support.ranks import run_ranks
+from tests.support.sampling import EVERYTHING
 from tests.tools.test_plan import BATCH, HELD, llama, mixtral, row, second_step
 from tests.tools.test_plan_activations import room_for
 
@@ -99,7 +99,7 @@ def test_experts_that_cannot_be_divided_are_not_recommended_so():
 
 def test_a_quantised_base_counts_as_its_codes_and_scales(tmp_path):
     folder = quantised.save_base(tmp_path, layers=1)
-    kinds = ["double", "torchao"] + ["nf4", "int8"] * ("SHARDWISE_ALL_CASES" in os.environ)
+    kinds = ["double", "torchao"] + ["nf4", "int8"] * EVERYTHING
 
     def job(_world):
         for kind in kinds:
