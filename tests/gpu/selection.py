@@ -24,8 +24,8 @@ REPEATED = {
     "input_casts per_rank_layers rule scaler schedule stepping_gradients tensor_parallel",
     "data": "weighted",
     "params": "assignment copying fallback gathered master_edits quantised scopes to_empty",
-    "tensor": "context context_features context_habits context_rules attention attention_models "
-    "habits plans rules split",
+    "tensor": "context context_features context_habits context_hooks context_rules attention "
+    "attention_models habits plans rules split",
     "checkpoint": "export extra folders fsdp2 layouts meta quantised stream",
     "integrations": "transformers_checkpoints transformers_options transformers_training "
     "trl_training accelerate_saving accelerate_training transformers_axes",
